@@ -1,0 +1,1 @@
+"""Memory, transfers and workers of each kind of device. No algorithms."""

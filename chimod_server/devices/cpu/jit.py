@@ -1,0 +1,44 @@
+"""How CPU kernels are compiled: serial, without the GIL, with IEEE arithmetic, and cached on disk."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Without Numba's runtime a kernel cannot allocate, and pays for no reference counts. Its caller owns
+# every array, which is also how the memory budget comes to see them all.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+@cache
+def _folder_digest(folder: Path) -> bytes:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).digest()
+
+
+def kernel(function: F) -> F:
+    """Compile a function that Python calls. What it calls must live in its own folder or in this one."""
+    compiled = numba.njit(cache=True, **_OPTIONS)(function)
+    # Numba checks only the file that defines a kernel, and would miss a change in what that imports.
+    folders = Path(inspect.getfile(function)).parent, Path(__file__).parent
+    compiled._cache._cache_file._source_stamp = tuple(map(_folder_digest, folders))
+    return cast(F, compiled)
+
+
+def part(function: F) -> F:
+    """Compile a function that only kernels call. It gets no Python wrapper, which saves compile time."""
+    return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def frozen(array: Any) -> Any:
+    """A read-only view, so that one compiled form serves callers' read-only and writable arrays."""
+    view = array.view()
+    view.flags.writeable = False
+    return view

@@ -1,0 +1,36 @@
+"""The host's cores, as one pool of threads for kernels that release the GIL."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max(CORES - 1, 1), thread_name_prefix="chimod-cpu")
+
+
+# A child has none of its parent's threads.
+os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def together(work: Callable[[int], None], workers: int) -> None:
+    """Call `work(0)` here and `work(1)`, `work(2)`, ... on the pool; return when none is running.
+
+    The calls must draw on one shared queue, for those that have not begun when `work(0)` ends never will.
+    """
+    if workers == 1:
+        return work(0)
+    helpers = [_pool().submit(work, worker) for worker in range(1, workers)]
+    try:
+        work(0)
+    finally:
+        begun = [helper for helper in helpers if not helper.cancel()]
+        wait(begun)
+    for helper in begun:
+        helper.result()

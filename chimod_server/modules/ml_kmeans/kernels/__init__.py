@@ -1,0 +1,1 @@
+"""The few things that each device does for k-means."""

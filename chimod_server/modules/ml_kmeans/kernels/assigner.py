@@ -1,0 +1,49 @@
+"""What Lloyd's loop asks of a device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Array
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    """The clusters of some rows. The arrays may be the assigner's own, valid until its next call."""
+
+    counts: Array  # (k,) int64
+    sums: Array  # (k, limbs, dims) int64, in the form that `limbs_for` gives
+    mass: Array | None  # (k, limbs, 1) int64: the sums of the weights
+    changed: Array  # (k,) bool: the cluster gained or lost a row in this pass
+    moved: int
+    device: str
+    scored: int = 0  # distances that the filter estimated
+    rechecked: int = 0  # rows that the filter could not decide
+
+
+@dataclass(frozen=True, slots=True)
+class Measure:
+    """How well some centroids fit some rows."""
+
+    objective: int  # in `tally_units`
+    counts: Array  # (k,) int64
+    labels: Array | None  # (rows,) int32
+    distances: Array | None  # (rows,) float64, as the objective counts them, before weights
+    device: str
+
+
+class Assigner(Protocol):
+    """Keeps each row of one shard with its nearest centroid, for one metric and one k.
+
+    Labels, bounds and sums last from call to call, so a call costs less the less the centroids have moved.
+    """
+
+    def assign(self, centroids: Array) -> Steps[Totals]:
+        """`moved` and `changed` compare with the call before; on the first, every row has moved."""
+
+    def measure(self, centroids: Array, labels: bool) -> Steps[Measure]:
+        """Assign, and add up the distances. `labels` asks for each row's label and distance too."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,132 @@
+"""The rows that one machine holds for one job, with that job's caches."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from time import monotonic
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from chimod_server.devices.cpu.workers import CORES, together
+from chimod_server.passes.resources import Resources
+from chimod_server.passes.rows import R, RowsInfo, Source, Task
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Array, Block, Csr
+
+# Seconds of work in a block: enough to hide the Python around it, little enough to stop soon when asked.
+SHORTEST_BLOCK = 4e-4
+LONGEST_BLOCK = 8e-3
+
+
+class Closeable(Protocol):
+    def close(self) -> None: ...
+
+
+C = TypeVar("C", bound=Closeable)
+
+# Called with a block, the shard's row at which it starts, and the number of the worker.
+Visit = Callable[[Block, int, int], None]
+
+
+class Shard:
+    """The `Rows` of a job on one machine, and what a `Task` runs on."""
+
+    def __init__(
+        self, source: Source, resources: Resources, first_row: int = 0, whole: RowsInfo | None = None
+    ) -> None:
+        self.source = source
+        self.resources = resources
+        self.info = source.info
+        self.first_row = first_row  # the position of this shard among all the job's rows
+        self.whole = whole or source.info
+        self.workers = max(1, min(resources.threads, CORES, source.max_pins))
+        self._kept: dict[Hashable, Any] = {}
+
+    def run(self, task: Task[R]) -> Steps[R]:
+        return task.run(self)
+
+    def scan(self, visit: Visit, row_seconds: float, workers: int | None = None) -> Steps[None]:
+        """Visit every row once, in blocks of any size and in any order.
+
+        `row_seconds` estimates the most that one row costs one core.
+        """
+        cursor = _Cursor(self, row_seconds, workers or self.workers)
+
+        def work(worker: int) -> None:
+            try:
+                while span := cursor.advance():
+                    with self.source.pin(*span) as block:
+                        visit(block, span[0], worker)
+                    if monotonic() >= self.resources.deadline:
+                        break
+            except BaseException:
+                cursor.abandon()
+                raise
+
+        while cursor.at < self.info.rows:
+            together(work, cursor.workers)
+            yield None
+
+    def fetch(self, positions: Array) -> Steps[Array]:
+        order = np.argsort(positions, kind="stable")
+        wanted = positions[order]
+        out = np.empty((len(wanted), self.info.dims), self.info.dtype)
+        done = 0
+        while done < len(wanted):
+            start = int(wanted[done])
+            span = int(wanted[-1]) + 1 - start
+            reach = int(np.searchsorted(wanted, self.source.cut(start, span, span)))
+            with self.source.pin(start, int(wanted[reach - 1]) + 1) as block:
+                if isinstance(block.values, Csr):
+                    for slot, row in zip(order[done:reach], wanted[done:reach] - start, strict=True):
+                        out[slot] = block[row : row + 1].array
+                else:
+                    out[order[done:reach]] = block.values[wanted[done:reach] - start]
+            done = reach
+            if monotonic() >= self.resources.deadline:
+                yield None
+        return out
+
+    def keep(self, key: Hashable, make: Callable[[], C]) -> C:
+        """State that lasts from pass to pass. It is only a cache: a task must be able to rebuild it."""
+        if key not in self._kept:
+            self._kept[key] = make()
+        kept: C = self._kept[key]
+        return kept
+
+    def forget(self, key: Hashable) -> None:
+        if key in self._kept:
+            self._kept.pop(key).close()
+
+    def close(self) -> None:
+        for key in reversed(list(self._kept)):
+            self.forget(key)
+
+
+class _Cursor:
+    """Hands out blocks that shrink towards the end of the rows or of the turn, so workers finish together."""
+
+    def __init__(self, shard: Shard, row_seconds: float, workers: int) -> None:
+        self._shard, self._row_seconds = shard, row_seconds
+        self._least = max(16, int(SHORTEST_BLOCK / row_seconds))
+        self._most = max(64, int(LONGEST_BLOCK / row_seconds))
+        self._lock = threading.Lock()
+        self.workers = max(1, min(workers, shard.info.rows // self._least))
+        self.at = 0
+
+    def advance(self) -> tuple[int, int] | None:
+        with self._lock:
+            start, left = self.at, self._shard.info.rows - self.at
+            if not left:
+                return None
+            share = left if self.workers == 1 else left / (1.5 * self.workers)
+            in_turn = (self._shard.resources.deadline - monotonic()) / self._row_seconds
+            want = int(max(self._least, min(share, in_turn, self._most)))
+            self.at = self._shard.source.cut(start, min(want, left), min(self._most, left))
+            return start, self.at
+
+    def abandon(self) -> None:
+        with self._lock:
+            self.at = self._shard.info.rows

@@ -1,0 +1,110 @@
+"""The one seam between a client and a runtime, whether that is in this process or behind gRPC."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from clio_client.contract.blocks import Block
+from clio_client.contract.options import Params
+from clio_client.contract.results import Event, KMeansResult, Model, Prediction
+
+
+@dataclass(frozen=True)
+class DatasetOptions:
+    name: str | None = None  # None: the runtime makes one up, and the dataset is temporary
+    cache_pages: int | None = None
+    page_rows: int | None = None
+    replace: bool = False
+    lifecycle_days: float | None = None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    rows: int
+    dims: int
+    pages: int
+    page_rows: int
+    cache_pages: int | None
+    dtype: str
+    sparse: bool
+    weighted: bool
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class SaveAs:
+    name: str
+    replace: bool = False
+    lifecycle_days: float | None = None
+
+
+@dataclass(frozen=True)
+class FitRequest:
+    dataset: str
+    params: Params
+    labels: bool = False  # a wish: a result comes without labels when they do not fit in memory
+    save_as: SaveAs | None = None
+    request_id: str = ""  # the same id never starts a second job
+
+
+@dataclass(frozen=True)
+class JobInfo:
+    id: str
+    module: str
+    dataset: str
+    state: str  # queued, running, done, failed or cancelled
+    iteration: int
+    labels: bool
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    module: str
+    metric: str
+    k: int
+    dims: int
+
+
+@dataclass(frozen=True)
+class Status:
+    version: str
+    modules: tuple[str, ...]
+    devices: tuple[str, ...]
+    memory: dict[str, int] = field(default_factory=dict)  # bytes: limit, used, and their parts
+    queue: dict[str, int] = field(default_factory=dict)  # jobs: running, queued
+
+
+class Backend(Protocol):
+    def register(self, blocks: Iterable[Block], options: DatasetOptions) -> Dataset: ...
+    def datasets(self) -> list[Dataset]: ...
+    def dataset(self, name: str) -> Dataset: ...
+    def drop(self, name: str) -> None: ...
+
+    def fit(self, request: FitRequest, on_event: Callable[[Event], None] | None = None) -> KMeansResult:
+        """Run a job that is cancelled if this call ends early. `on_event` sees every stage."""
+
+    def submit(self, request: FitRequest) -> JobInfo:
+        """Start a job that outlives the caller."""
+
+    def jobs(self) -> list[JobInfo]: ...
+    def job(self, job_id: str) -> JobInfo: ...
+    def events(self, job_id: str) -> Iterator[Event]:
+        """The job's iterations from the first, ending when the job does."""
+
+    def result(self, job_id: str, timeout: float | None = None) -> KMeansResult: ...
+    def cancel(self, job_id: str) -> None: ...
+
+    def predict(self, model: Model | str, rows: Iterable[Block] | str) -> Iterator[Prediction]:
+        """Labels in input order, a block at a time. A string names a saved model or a dataset."""
+
+    def save_model(self, model: Model, save_as: SaveAs) -> ModelInfo: ...
+    def models(self) -> list[ModelInfo]: ...
+    def model(self, name: str) -> Model: ...
+    def drop_model(self, name: str) -> None: ...
+
+    def status(self) -> Status: ...
+    def close(self) -> None: ...

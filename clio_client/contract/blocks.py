@@ -1,0 +1,79 @@
+"""Rows in the one form that the runtime reads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+MAX_DIMS = 2_000_000
+MAX_CENTROID_VALUES = 270_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Csr:
+    """Sparse rows. Within a row the indices ascend and none repeats."""
+
+    data: Array  # (non-zeros,) float32 or float64
+    indices: Array  # (non-zeros,) int32
+    indptr: Array  # (rows + 1,) int64, from 0
+    dims: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.dims
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.data.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + self.indices.nbytes + self.indptr.nbytes
+
+    def __len__(self) -> int:
+        return len(self.indptr) - 1
+
+    def __getitem__(self, rows: slice) -> Csr:
+        start, stop, _ = rows.indices(len(self))
+        first, last = self.indptr[start], self.indptr[stop]
+        indptr = self.indptr[start : stop + 1] - first
+        return Csr(self.data[first:last], self.indices[first:last], indptr, self.dims)
+
+    def dense(self) -> Array:
+        out = np.zeros(self.shape, self.dtype)
+        out[np.repeat(np.arange(len(self)), np.diff(self.indptr)), self.indices] = self.data
+        return out
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """Consecutive rows. Dense values are C-contiguous, aligned, native float32 or float64."""
+
+    values: Array | Csr  # (rows, dims)
+    weights: Array | None = None  # (rows,) float64
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + (0 if self.weights is None else self.weights.nbytes)
+
+    @property
+    def array(self) -> Array:
+        """The values as a dense array; a copy only if they are sparse."""
+        return self.values.dense() if isinstance(self.values, Csr) else self.values
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: slice) -> Block:
+        return Block(self.values[rows], None if self.weights is None else self.weights[rows])
+
+
+def compute_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The float type in which numbers of this type are clustered."""
+    narrow = dtype.itemsize <= (4 if dtype.kind == "f" else 2)
+    return np.dtype(np.float32 if narrow else np.float64)

@@ -1,0 +1,74 @@
+"""An option is one dataclass field: its default, range and help text live there and nowhere else."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+from dataclasses import dataclass, field, fields
+from functools import cache
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from clio_client.errors import ParamsError
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    kind: type  # bool, int, float, str or np.ndarray
+    help: str
+    low: float = 0
+    high: float = 2**31 - 1
+    choices: tuple[str, ...] = ()
+
+    def accept(self, name: str, value: Any) -> Any:
+        """The value as a plain Python one, or an error that says what would do."""
+        if self.kind is np.ndarray:
+            return value  # each params class knows the shape of its own arrays
+        if self.kind is str:
+            if isinstance(value, str) and (value in self.choices or not self.choices):
+                return value
+            wanted = f"one of {', '.join(self.choices)}" if self.choices else "text"
+        elif self.kind is bool:
+            if isinstance(value, bool | np.bool_):
+                return bool(value)
+            wanted = "True or False"
+        else:
+            family = numbers.Integral if self.kind is int else numbers.Real
+            number: Any = value
+            if isinstance(value, family) and type(number) is not bool and self.low <= number <= self.high:
+                return self.kind(value)
+            wanted = "a whole number" if self.kind is int else "a number"
+            top = f"to {self.high}" if math.isfinite(self.high) else "up"
+            wanted += f" from {self.low} {top}"
+        raise ParamsError(f"{name} must be {wanted}, not {value!r:.80}")
+
+
+def option(default: Any, kind: type, help: str, *, kw_only: bool = True, **limits: Any) -> Any:
+    return field(default=default, kw_only=kw_only, metadata={"option": Option(kind, help, **limits)})
+
+
+@dataclass(frozen=True, eq=False)
+class Params:
+    """The options of one module. An option whose default is None may be left unset."""
+
+    module: ClassVar[str]
+
+    @classmethod
+    @cache
+    def options(cls) -> dict[str, Option]:
+        return {f.name: f.metadata["option"] for f in fields(cls)}
+
+    def __new__(cls, *_: Any, **given: Any) -> Self:
+        for name in given.keys() - cls.options().keys():
+            close = difflib.get_close_matches(name, cls.options(), n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(cls.options())}"
+            raise ParamsError(f"unknown option {name!r}; {hint}")
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for name, rule in self.options().items():
+            value = getattr(self, name)
+            if value is not getattr(type(self), name):
+                object.__setattr__(self, name, rule.accept(name, value))

@@ -1,0 +1,95 @@
+"""The options of `ml_kmeans`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from clio_client.contract.blocks import Array
+from clio_client.contract.options import Params, option
+from clio_client.errors import DataError, ParamsError
+
+METRICS = ("euclidean", "cosine", "cityblock", "kl", "itakura_saito")
+STARTS = ("first", "random", "uniform", "kmeans++", "kmeans||", "farthest", "hierarchical")
+MAX_SEED = 2**63 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class KMeansParams(Params):
+    module: ClassVar[str] = "ml_kmeans"
+
+    k: int = option(8, int, "number of clusters", low=1, kw_only=False)
+    iters: int = option(10, int, "most iterations to run", low=1, kw_only=False)
+    threads: int = option(256, int, "most threads to use; never changes a result", low=1, kw_only=False)
+    init_centroids: Array | None = option(None, np.ndarray, "k x dims centroids to start from", kw_only=False)
+    metric: str = option("euclidean", str, "how distance is measured", choices=METRICS)
+    center: str | None = option(
+        None, str, "what a centroid is; by default the metric's own", choices=("mean", "median")
+    )
+    init: str | None = option(None, str, "how to choose the first centroids", choices=STARTS)
+    init_rows: Array | None = option(None, np.ndarray, "positions of the k rows to start from")
+    seed: int | None = option(None, int, "seed of all random choices; drawn if missing", high=MAX_SEED)
+    n_init: int = option(1, int, "starts to try; the best objective is kept", low=1)
+    tol: float | None = option(
+        None,
+        float,
+        "stop when the squared centroid shift is at most this times the mean column variance",
+        high=math.inf,
+    )
+    accuracy: float | None = option(
+        None, float, "stop when the objective changes by less than this", high=math.inf
+    )
+    on_empty: str = option(
+        "keep",
+        str,
+        "where the centroid of an empty cluster goes",
+        choices=("keep", "farthest", "largest_sse"),
+    )
+    refine: bool = option(False, bool, "escape local minima by splitting and merging clusters")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        starts = [name for name in ("init_centroids", "init_rows", "init") if getattr(self, name) is not None]
+        if len(starts) > 1:
+            raise ParamsError(f"give one start, not both {starts[0]} and {starts[1]}")
+        if self.init_centroids is not None:
+            object.__setattr__(self, "init_centroids", _centroids(self.init_centroids, self.k))
+        if self.init_rows is not None:
+            object.__setattr__(self, "init_rows", row_positions(self.init_rows, self.k))
+
+
+def _numbers(name: str, value: Any, kinds: str, wanted: str) -> Array:
+    try:
+        array = np.array(value, order="C")  # a copy, since a job outlives the call that made it
+    except ValueError:
+        raise ParamsError(f"{name} has rows of different lengths") from None
+    if array.dtype.kind not in kinds:
+        raise ParamsError(f"{name} must hold {wanted}, not {array.dtype}")
+    array.flags.writeable = False
+    return array
+
+
+def _centroids(value: Any, k: int) -> Array:
+    """k x dims, from that shape or from the flat form that a result's `centroids` has."""
+    array = _numbers("init_centroids", value, "fiub", "numbers")
+    if array.ndim == 1 and array.size % k == 0:
+        array = array.reshape(k, -1)
+    if array.ndim != 2 or len(array) != k or not array.size:
+        raise ParamsError(f"init_centroids has shape {array.shape}, but k={k} needs ({k}, dims)")
+    if not np.isfinite(array).all():
+        row, column = np.argwhere(~np.isfinite(array))[0]
+        found = "NaN" if np.isnan(array[row, column]) else "infinity"
+        raise DataError(f"init_centroids has {found} at row {row}, column {column}")
+    return array
+
+
+def row_positions(value: Any, k: int) -> Array:
+    array = _numbers("init_rows", value, "iu", "whole numbers").astype(np.int64)
+    if array.shape != (k,):
+        raise ParamsError(f"init_rows has shape {array.shape}, but k={k} needs {k} positions")
+    if array.min() < 0:
+        raise ParamsError(f"init_rows has the negative position {array.min()}")
+    return array

@@ -1,0 +1,71 @@
+"""What a fit or a prediction gives back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from clio_client.contract.blocks import Array
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What one fit did to the page cache; all zero when the rows were not paged."""
+
+    faults: int = 0  # pages loaded into the cache
+    puts: int = 0  # pages written to storage
+    evicts: int = 0  # frames given to another page
+    get_errors: int = 0
+    put_errors: int = 0
+
+
+@dataclass(frozen=True)
+class Event:
+    """Progress. A job's log has one event an iteration; other stages only feed progress bars."""
+
+    iteration: int  # from 1; within another stage, the steps done so far
+    moved: int  # rows that changed label
+    elapsed: float = 0.0  # seconds since the job started; the runtime fills it in
+    stage: str = "lloyd"
+    total: int = 0  # the most steps that this stage can take; 0 if unknown
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """All that `predict` needs."""
+
+    centers: Array  # (k, dims)
+    metric: str = "euclidean"
+    module: str = "ml_kmeans"
+    notes: dict[str, str] = field(default_factory=dict)  # the caller's own, such as column names
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    labels: Array  # (rows,) int32
+    distances: Array  # (rows,) float64; a Euclidean one is not squared
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class KMeansResult:
+    centers: Array  # (k, dims), in the type that the rows were computed in
+    counts: Array  # (k,) int64: rows in each cluster in the last iteration
+    objective: float  # of the returned centroids
+    iterations: int
+    stop_reason: str  # "iters", "tol" or "accuracy"
+    seed: int | None = None
+    device: str = "cpu"
+    metric: str = "euclidean"
+    module: str = "ml_kmeans"
+    stats: Stats = Stats()
+    labels: Array | None = None
+    distances: Array | None = None
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def centroids(self) -> Array:
+        """The centres as k * dims values, row after row."""
+        return self.centers.reshape(-1)
+
+    @property
+    def model(self) -> Model:
+        return Model(self.centers, self.metric, self.module)
