@@ -39,6 +39,18 @@ class NameTakenError(InputError):
     reason = "NAME_TAKEN"
 
 
+class AuthError(ClioError):
+    """The token is missing, unknown or revoked."""
+
+    reason = "UNAUTHENTICATED"
+
+
+class ConfigError(InputError):
+    """A setting of the server or of a connection that is unknown, unreadable or unsafe."""
+
+    reason = "INVALID_CONFIG"
+
+
 class ResourceError(ClioError):
     """Not enough memory, disk or quota for this request."""
 
@@ -69,3 +81,7 @@ class JobCancelledError(ClioError):
 
 class DeadlineError(ClioError, TimeoutError):
     reason = "DEADLINE"
+
+
+class ClioWarning(UserWarning):
+    """A result is right, but may not be what the caller hoped for."""

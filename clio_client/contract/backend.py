@@ -4,11 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from clio_client.contract.blocks import Block
-from clio_client.contract.options import Params
+from clio_client.contract.options import Option, Params
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction
+from clio_client.errors import ParamsError
+
+MAX_NAME = 200
+
+_RULES = {
+    "cache_pages": Option(int, "most pages to keep in memory", low=1),
+    "page_rows": Option(int, "rows in a page", low=1),
+    "replace": Option(bool, "take the name from whatever has it"),
+    "lifecycle_days": Option(float, "days to keep it", low=1e-9, high=1_000_000),
+}
+
+
+def check_name(name: Any) -> str:
+    """Any printable text can name a dataset, a model or a job; a name never becomes a path."""
+    if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME and name.isprintable()):
+        raise ParamsError(f"a name must be 1 to {MAX_NAME} printable characters, not {name!r:.80}")
+    return name
+
+
+def _check_options(options: DatasetOptions | SaveAs) -> None:
+    for name, rule in _RULES.items():
+        if (value := getattr(options, name, None)) is not None:
+            object.__setattr__(options, name, rule.accept(name, value))
 
 
 @dataclass(frozen=True)
@@ -18,6 +41,11 @@ class DatasetOptions:
     page_rows: int | None = None
     replace: bool = False
     lifecycle_days: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.name is not None:
+            check_name(self.name)
+        _check_options(self)
 
 
 @dataclass(frozen=True)
@@ -40,6 +68,10 @@ class SaveAs:
     replace: bool = False
     lifecycle_days: float | None = None
 
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        _check_options(self)
+
 
 @dataclass(frozen=True)
 class FitRequest:
@@ -48,6 +80,7 @@ class FitRequest:
     labels: bool = False  # a wish: a result comes without labels when they do not fit in memory
     save_as: SaveAs | None = None
     request_id: str = ""  # the same id never starts a second job
+    rows: Block | None = None  # a few megabytes to fit in place of a dataset; not for `submit`
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -72,8 +73,29 @@ class Block:
     def __getitem__(self, rows: slice) -> Block:
         return Block(self.values[rows], None if self.weights is None else self.weights[rows])
 
+    def pieces(self, nbytes: int) -> Iterator[Block]:
+        """Views of consecutive rows, each with about this many bytes of values, and at least one row."""
+        values, start = self.values, 0
+        while start < len(self):
+            if isinstance(values, Csr):
+                full = values.indptr[start] + nbytes // (values.dtype.itemsize + 4)
+                stop = min(int(np.searchsorted(values.indptr, full, "right")) - 1, start + nbytes // 8)
+            else:
+                stop = start + nbytes // (values.shape[1] * values.itemsize)
+            stop = max(stop, start + 1)
+            yield self[start:stop]
+            start = stop
+
 
 def compute_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The float type in which numbers of this type are clustered."""
     narrow = dtype.itemsize <= (4 if dtype.kind == "f" else 2)
     return np.dtype(np.float32 if narrow else np.float64)
+
+
+def on_host(value: Any) -> Any:
+    """An array that is on a GPU, copied to the host. Anything else is returned as it is."""
+    if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
+        in_host_memory = value.__dlpack_device__()[0] == 1
+        return value if in_host_memory else np.from_dlpack(value, device="cpu")
+    return value

@@ -72,3 +72,7 @@ class Params:
             value = getattr(self, name)
             if value is not getattr(type(self), name):
                 object.__setattr__(self, name, rule.accept(name, value))
+
+    def for_array(self) -> Self:
+        """The same options, with the defaults that apply to an array but not to a dataset."""
+        return self

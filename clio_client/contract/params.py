@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from clio_client.contract.blocks import Array
+from clio_client.contract.blocks import Array, on_host
+from clio_client.contract.checks import check_finite
 from clio_client.contract.options import Params, option
-from clio_client.errors import DataError, ParamsError
+from clio_client.errors import ParamsError
 
 METRICS = ("euclidean", "cosine", "cityblock", "kl", "itakura_saito")
 STARTS = ("first", "random", "uniform", "kmeans++", "kmeans||", "farthest", "hierarchical")
@@ -60,10 +61,14 @@ class KMeansParams(Params):
         if self.init_rows is not None:
             object.__setattr__(self, "init_rows", row_positions(self.init_rows, self.k))
 
+    def for_array(self) -> Self:
+        has_start = self.init or self.init_centroids is not None or self.init_rows is not None
+        return self if has_start else replace(self, init="first")
+
 
 def _numbers(name: str, value: Any, kinds: str, wanted: str) -> Array:
     try:
-        array = np.array(value, order="C")  # a copy, since a job outlives the call that made it
+        array = np.array(on_host(value), order="C")  # a copy, since a job outlives the call that made it
     except ValueError:
         raise ParamsError(f"{name} has rows of different lengths") from None
     if array.dtype.kind not in kinds:
@@ -79,10 +84,7 @@ def _centroids(value: Any, k: int) -> Array:
         array = array.reshape(k, -1)
     if array.ndim != 2 or len(array) != k or not array.size:
         raise ParamsError(f"init_centroids has shape {array.shape}, but k={k} needs ({k}, dims)")
-    if not np.isfinite(array).all():
-        row, column = np.argwhere(~np.isfinite(array))[0]
-        found = "NaN" if np.isnan(array[row, column]) else "infinity"
-        raise DataError(f"init_centroids has {found} at row {row}, column {column}")
+    check_finite("init_centroids", array)
     return array
 
 

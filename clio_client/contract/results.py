@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import os
+import warnings
 from dataclasses import dataclass, field
 
-from clio_client.contract.blocks import Array
+import numpy as np
+
+from clio_client.contract.blocks import Array, compute_dtype
+from clio_client.contract.checks import check_finite
+from clio_client.contract.model_file import read_model, write_model
+from clio_client.errors import ClioWarning, DataError
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,24 @@ class Model:
     module: str = "ml_kmeans"
     notes: dict[str, str] = field(default_factory=dict)  # the caller's own, such as column names
 
+    def __post_init__(self) -> None:
+        centers = np.asarray(self.centers)
+        if centers.ndim != 2 or not centers.size or centers.dtype.kind not in "fiub":
+            raise DataError(f"a model needs k x dims numbers, not {centers.dtype} of shape {centers.shape}")
+        check_finite("the model", centers)
+        object.__setattr__(self, "centers", np.require(centers, compute_dtype(centers.dtype), ("C", "A")))
+        if not isinstance(self.notes, dict) or not all(
+            isinstance(text, str) for text in (self.metric, self.module, *self.notes, *self.notes.values())
+        ):
+            raise DataError("a model's metric and module must be text, and its notes a dict of text")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_model(path, self.centers, metric=self.metric, module=self.module, notes=self.notes)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Model:
+        return cls(*read_model(path, "metric", "module", "notes"))
+
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
@@ -69,3 +94,9 @@ class KMeansResult:
     @property
     def model(self) -> Model:
         return Model(self.centers, self.metric, self.module)
+
+
+def issue_warnings(result: KMeansResult) -> None:
+    """Raise a result's warnings at the line that called our caller."""
+    for text in result.warnings:
+        warnings.warn(text, ClioWarning, stacklevel=3)

@@ -1,0 +1,285 @@
+"""The client that people use. It speaks to any Backend: a server, or a runtime in this process."""
+
+from __future__ import annotations
+
+import dataclasses
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
+
+import numpy as np
+
+from clio_client import scope
+from clio_client.contract.backend import (
+    Backend,
+    Dataset,
+    DatasetOptions,
+    FitRequest,
+    JobInfo,
+    ModelInfo,
+    SaveAs,
+    Status,
+    check_name,
+)
+from clio_client.contract.blocks import Block
+from clio_client.contract.inputs import small_block, to_blocks
+from clio_client.contract.options import Params
+from clio_client.contract.params import KMeansParams
+from clio_client.contract.results import Event, KMeansResult, Model, Prediction, issue_warnings
+from clio_client.errors import ClioError, ParamsError
+from clio_client.progress import Listener, listener
+
+if TYPE_CHECKING:
+    from clio_client.transport.connection import ConnectionOptions
+
+ModelLike: TypeAlias = KMeansResult | Model | ModelInfo | str
+
+_CLEAN_UP_SECONDS = 2.0
+
+
+class KMeansClient:
+    """Safe to share between threads, and to use after `fork`.
+
+    `data` is a dataset, its name, or anything that `register` takes. `timeout` is in seconds.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        token: str | None = None,
+        *,
+        backend: Backend | None = None,
+        **options: Unpack[ConnectionOptions],
+    ) -> None:
+        """`address` is `host:port` or `unix:PATH`; by default, this user's local server."""
+        self._remote = backend is None
+        if backend is None:
+            from clio_client.transport import connect  # only now, since grpc is slow to import
+
+            backend = connect(address, token, **options)
+        self._backend = backend
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Drop this client's unnamed datasets and disconnect. Submitted jobs carry on."""
+        with _cleaning_up():
+            self._backend.close()
+
+    def status(self) -> Status:
+        return self._backend.status()
+
+    def register(
+        self,
+        data: Any,
+        name: str | None = None,
+        cache_pages: int | None = None,
+        page_rows: int | None = None,
+        weights: Any = None,
+        *,
+        replace: bool = False,
+        lifecycle_days: float | None = None,
+        timeout: float | None = None,
+    ) -> Dataset:
+        """Store an array, a memmap, a data frame, a sparse matrix, or an iterator of such blocks."""
+        options = DatasetOptions(name, cache_pages, page_rows, replace, lifecycle_days)
+        with scope.entered(scope.shortened(timeout)):
+            return self._backend.register(to_blocks(data, weights), options)
+
+    def datasets(self) -> list[Dataset]:
+        return self._backend.datasets()
+
+    def dataset(self, name: Dataset | str) -> Dataset:
+        return self._backend.dataset(_name(name))
+
+    def drop(self, name: Dataset | str) -> None:
+        self._backend.drop(_name(name))
+
+    def fit(
+        self,
+        data: Any,
+        params: Params | None = None,
+        *,
+        weights: Any = None,
+        labels: bool = False,
+        progress: bool | Listener = False,
+        save_as: str | None = None,
+        replace: bool = False,
+        lifecycle_days: float | None = None,
+        timeout: float | None = None,
+    ) -> KMeansResult:
+        """Fit and wait. The job is cancelled if this call is interrupted or this process ends."""
+        request = _request(params, labels, save_as, replace, lifecycle_days)
+        with (
+            scope.entered(scope.shortened(timeout)),
+            self._supplied(request, data, weights, inline=True) as request,
+            listener(progress) as on_event,
+        ):
+            result = self._backend.fit(request, on_event if self._remote else _within_scope(on_event))
+            if labels:
+                result = self._labelled(result, request.dataset or [request.rows])
+        issue_warnings(result)
+        return result
+
+    def submit(
+        self,
+        data: Any,
+        params: Params | None = None,
+        *,
+        weights: Any = None,
+        labels: bool = False,
+        save_as: str | None = None,
+        replace: bool = False,
+        lifecycle_days: float | None = None,
+    ) -> Job:
+        """Start a fit that outlives this client, and a restart of the server."""
+        request = _request(params, labels, save_as, replace, lifecycle_days)
+        with self._supplied(request, data, weights, inline=False) as request:
+            info = self._backend.submit(request)
+        # An array's temporary dataset has gone, so labels that the result lacks must come from the array.
+        return Job(self, info, data if labels and not isinstance(data, Iterator) else info.dataset)
+
+    def job(self, job_id: str) -> Job:
+        info = self._backend.job(check_name(job_id))
+        return Job(self, info, info.dataset)
+
+    def jobs(self) -> list[JobInfo]:
+        return self._backend.jobs()
+
+    def predict(self, model: ModelLike, data: Any, *, timeout: float | None = None) -> Prediction:
+        """Each row's nearest centroid, and its distance from it."""
+        with scope.entered(scope.shortened(timeout)):
+            parts = list(self.predict_stream(model, data))
+        labels, distances = zip(*((part.labels, part.distances) for part in parts), strict=True)
+        return Prediction(np.concatenate(labels), np.concatenate(distances))
+
+    def predict_stream(self, model: ModelLike, data: Any) -> Iterator[Prediction]:
+        """The same, a block at a time and in input order, in bounded memory."""
+        rows: Iterable[Block] | str = _name(data) if isinstance(data, Dataset | str) else to_blocks(data)
+        return self._backend.predict(
+            _name(model) if isinstance(model, ModelInfo | str) else _model(model), rows
+        )
+
+    def save_model(
+        self,
+        model: KMeansResult | Model,
+        name: str,
+        *,
+        replace: bool = False,
+        lifecycle_days: float | None = None,
+    ) -> ModelInfo:
+        return self._backend.save_model(_model(model), SaveAs(name, replace, lifecycle_days))
+
+    def models(self) -> list[ModelInfo]:
+        return self._backend.models()
+
+    def model(self, name: ModelInfo | str) -> Model:
+        """A saved model, which `Model.save` can write to a file."""
+        return self._backend.model(_name(name))
+
+    def drop_model(self, name: ModelInfo | str) -> None:
+        self._backend.drop_model(_name(name))
+
+    @contextmanager
+    def _supplied(self, request: FitRequest, data: Any, weights: Any, inline: bool) -> Iterator[FitRequest]:
+        """The request with its rows. A job keeps its rows to its end, even when their dataset is dropped."""
+        if isinstance(data, Dataset | str):
+            if weights is not None:
+                raise ParamsError("a dataset has its own weights: give them when you register it")
+            yield dataclasses.replace(request, dataset=_name(data))
+            return
+        request = dataclasses.replace(request, params=request.params.for_array())
+        blocks = to_blocks(data, weights)
+        if inline and (rows := small_block(blocks)) is not None:
+            yield dataclasses.replace(request, rows=rows)
+            return
+        name = self._backend.register(blocks, DatasetOptions()).name
+        try:
+            yield dataclasses.replace(request, dataset=name)
+        finally:
+            with _cleaning_up():
+                self._backend.drop(name)
+
+    def _labelled(self, result: KMeansResult, data: Any) -> KMeansResult:
+        """A runtime leaves labels out of a result when it has no room for them all at once."""
+        if result.labels is not None:
+            return result
+        found = self.predict(result, data)
+        return dataclasses.replace(result, labels=found.labels, distances=found.distances)
+
+
+class Job:
+    """A submitted fit."""
+
+    def __init__(self, client: KMeansClient, info: JobInfo, data: Any) -> None:
+        self.id = info.id
+        self._client, self._backend = client, client._backend
+        self._to_label = data if info.labels else None
+
+    def __repr__(self) -> str:
+        return f"Job({self.id!r})"
+
+    def info(self) -> JobInfo:
+        return self._backend.job(self.id)
+
+    def events(self) -> Iterator[Event]:
+        """One event an iteration, from the first, until the job ends."""
+        return self._backend.events(self.id)
+
+    def result(self, timeout: float | None = None) -> KMeansResult:
+        """Wait for the job. It carries on if the timeout passes."""
+        seconds = None if timeout is None else scope.SECONDS.accept("timeout", timeout)
+        result = self._backend.result(self.id, seconds)
+        if self._to_label is not None:
+            result = self._client._labelled(result, self._to_label)
+        issue_warnings(result)
+        return result
+
+    def cancel(self) -> None:
+        self._backend.cancel(self.id)
+
+
+def _request(
+    params: Params | None, labels: bool, save_as: str | None, replace: bool, lifecycle_days: float | None
+) -> FitRequest:
+    if not isinstance(params, Params | None):
+        raise ParamsError(f"params must be KMeansParams or another module's, not {type(params).__name__}")
+    if save_as is None and (replace or lifecycle_days is not None):
+        raise ParamsError("replace and lifecycle_days apply to a saved model, so they need save_as")
+    saving = None if save_as is None else SaveAs(save_as, replace, lifecycle_days)
+    return FitRequest("", params or KMeansParams(), bool(labels), saving, uuid.uuid4().hex)
+
+
+def _name(named: Dataset | ModelInfo | str) -> str:
+    return named.name if isinstance(named, Dataset | ModelInfo) else check_name(named)
+
+
+def _model(model: KMeansResult | Model) -> Model:
+    if not isinstance(model, KMeansResult | Model):
+        raise ParamsError(f"expected a result or a Model, not {type(model).__name__}")
+    return model if isinstance(model, Model) else model.model
+
+
+def _within_scope(on_event: Listener | None) -> Listener | None:
+    """A runtime in this process knows nothing of scopes, but stops a fit whose listener raises."""
+    if (limits := scope.current()) is None:
+        return on_event
+
+    def listen(event: Event) -> None:
+        limits.check()
+        if on_event:
+            on_event(event)
+
+    return listen
+
+
+@contextmanager
+def _cleaning_up() -> Iterator[None]:
+    """Try briefly, even after a cancellation: what is left behind expires anyway."""
+    with scope.entered(None), scope.entered(scope.shortened(_CLEAN_UP_SECONDS)), suppress(ClioError):
+        yield

@@ -1,0 +1,101 @@
+"""The structure of blocks. Kernels trust shapes and indices, and anyone can write a client."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from clio_client.contract.blocks import MAX_DIMS, Array, Block, Csr
+from clio_client.errors import DataError, LimitError
+
+NO_ROWS = "the data is empty: it has no rows"
+
+
+def checked(blocks: Iterable[Block]) -> Iterator[Block]:
+    """The blocks that have rows, if each is sound and all have one form. Sparse ones may differ in width."""
+    first, rows = None, 0
+    for block in blocks:
+        check_block(block, rows)
+        if not len(block):
+            continue
+        form = _form(block)
+        first = first or form
+        if form != first:
+            raise DataError(f"the block at row {rows} has {form}, but earlier ones have {first}")
+        rows += len(block)
+        yield block
+    if not rows:
+        raise DataError(NO_ROWS)
+
+
+def _form(block: Block) -> str:
+    width = "sparse" if isinstance(block.values, Csr) else block.values.shape[1]
+    return f"{width} columns of {block.values.dtype}{'' if block.weights is None else ' with weights'}"
+
+
+def check_block(block: Block, first_row: int = 0) -> None:
+    values = block.values
+    if isinstance(values, Csr):
+        _check_array("sparse values", values.data, 1, "float32", "float64")
+        _check_array("sparse indices", values.indices, 1, "int32")
+        _check_array("row offsets", values.indptr, 1, "int64")
+        check_bounds(values, first_row)
+        if (at := first_disorder(values)) is not None:
+            fault = "repeats" if values.indices[at] == values.indices[at - 1] else "is out of order"
+            raise DataError(f"column {values.indices[at]} {fault} in row {first_row + _row_of(values, at)}")
+    else:
+        _check_array("rows", values, 2, "float32", "float64")
+        check_width(values.shape[1])
+    if block.weights is not None:
+        _check_array("weights", block.weights, 1, "float64")
+        if len(block.weights) != len(block):
+            raise DataError(f"there are {len(block.weights)} weights for {len(block)} rows")
+
+
+def _check_array(name: str, array: Array, ndim: int, *dtypes: str) -> None:
+    if array.ndim != ndim or array.dtype not in dtypes:
+        wanted = f"{ndim}-dimensional {' or '.join(dtypes)}"
+        raise DataError(f"{name} must be {wanted}, not {array.dtype} of shape {array.shape}")
+    if not (array.flags.c_contiguous and array.flags.aligned):
+        raise DataError(f"{name} must be contiguous and aligned")
+
+
+def check_finite(name: str, centers: Array) -> None:
+    if not np.isfinite(centers).all():
+        row, column = np.argwhere(~np.isfinite(centers))[0]
+        found = "NaN" if np.isnan(centers[row, column]) else "infinity"
+        raise DataError(f"{name} has {found} at row {row}, column {column}")
+
+
+def check_width(dims: int) -> None:
+    if dims < 1:
+        raise DataError("the data is empty: it has no columns")
+    if dims > MAX_DIMS:
+        raise LimitError(f"the data has {dims:,} columns; the limit is {MAX_DIMS:,}")
+
+
+def check_bounds(rows: Csr, first_row: int = 0) -> None:
+    """Every offset and index points inside what it indexes."""
+    check_width(rows.dims)
+    indices, indptr = rows.indices, rows.indptr
+    if len(indices) != len(rows.data):
+        raise DataError(f"sparse rows have {len(indices)} indices for {len(rows.data)} values")
+    if not len(indptr) or indptr[0] != 0 or indptr[-1] != len(indices) or (indptr[1:] < indptr[:-1]).any():
+        raise DataError(f"the row offsets of sparse rows must rise from 0 to {len(indices)}")
+    if indices.min(initial=0) < 0 or indices.max(initial=0) >= rows.dims:
+        at = int(np.argmax((indices < 0) | (indices >= rows.dims)))
+        row = first_row + _row_of(rows, at)
+        raise DataError(f"row {row} has column {indices[at]}, outside 0 to {rows.dims - 1}")
+
+
+def first_disorder(rows: Csr) -> int | None:
+    """The position of the first index that is not above the one before it in its row."""
+    faults = np.zeros(len(rows.indices) + 1, bool)
+    np.less_equal(rows.indices[1:], rows.indices[:-1], out=faults[1:-1])
+    faults[rows.indptr] = False
+    return int(faults.argmax()) or None
+
+
+def _row_of(rows: Csr, position: int) -> int:
+    return int(np.searchsorted(rows.indptr, position, "right")) - 1

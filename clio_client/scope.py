@@ -1,0 +1,64 @@
+"""A deadline and a way to cancel, for all the calls that one method of a client makes."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+
+from clio_client.contract.options import Option
+from clio_client.errors import DeadlineError, JobCancelledError
+
+SECONDS = Option(float, "a time limit", high=math.inf)
+
+
+@dataclass(frozen=True)
+class Scope:
+    deadline: float = math.inf  # on `time.monotonic`'s clock
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    stoppers: set[Callable[[], object]] = field(default_factory=set)  # one for each call in flight
+
+    @property
+    def remaining(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def cancel(self) -> None:
+        """Safe from any thread."""
+        self.cancelled.set()
+        for stop in self.stoppers.copy():
+            stop()
+
+    def check(self) -> None:
+        if self.cancelled.is_set():
+            raise JobCancelledError("the call was cancelled")
+        if self.remaining <= 0:
+            raise DeadlineError("the call did not finish within its timeout")
+
+
+_current: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+def current() -> Scope | None:
+    return _current.get()
+
+
+@contextmanager
+def entered(scope: Scope | None) -> Iterator[None]:
+    token = _current.set(scope)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def shortened(timeout: float | None) -> Scope | None:
+    """The current scope, ending no later than this many seconds from now."""
+    if timeout is None:
+        return current()
+    scope = current() or Scope()
+    deadline = time.monotonic() + SECONDS.accept("timeout", timeout)
+    return replace(scope, deadline=min(scope.deadline, deadline))
