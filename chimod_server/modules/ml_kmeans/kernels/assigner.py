@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 
 
-@dataclass(frozen=True, slots=True)
-class Totals:
+class Totals(NamedTuple):
     """The clusters of some rows. The arrays may be the assigner's own, valid until its next call."""
 
     counts: Array  # (k,) int64
-    sums: Array  # (k, limbs, dims) int64, in the form that `limbs_for` gives
-    mass: Array | None  # (k, limbs, 1) int64: the sums of the weights
+    sums: Array  # (k, limbs, dims or more) int64, in the form that `limbs_for` gives; padding is zero
+    mass: Array | None  # (k, limbs, 1 or more) int64: the sums of the weights
     changed: Array  # (k,) bool: the cluster gained or lost a row in this pass
     moved: int
     device: str
@@ -23,8 +21,7 @@ class Totals:
     rechecked: int = 0  # rows that the filter could not decide
 
 
-@dataclass(frozen=True, slots=True)
-class Measure:
+class Measure(NamedTuple):
     """How well some centroids fit some rows."""
 
     objective: int  # in `tally_units`
@@ -45,5 +42,8 @@ class Assigner(Protocol):
 
     def measure(self, centroids: Array, labels: bool) -> Steps[Measure]:
         """Assign, and add up the distances. `labels` asks for each row's label and distance too."""
+
+    def labels(self, start: int, stop: int) -> Array:
+        """The labels (int32) that the last call gave these rows. Safe to call from several threads."""
 
     def close(self) -> None: ...

@@ -1,0 +1,312 @@
+"""Vector code for Numba kernels, written as Python expressions that emit portable LLVM IR.
+
+A function under `@vector_code` runs once, at compile time. Python loops and lists in it are unrolled, which
+is how a tile comes to live in registers; `code.loop`, `code.strips` and `code.when` happen at run time.
+Arithmetic is strict IEEE: nothing is fused or reordered unless it says so.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic
+
+from clio_client.contract.blocks import Array
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F32, F64 = ir.FloatType(), ir.DoubleType()
+
+_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+REGISTER_BYTES = 32 * 64 if "+avx512bw" in _FEATURES else 512  # all vector registers together
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Zeros that start on a cache line: a vector that straddles two takes twice as long to load."""
+    item = np.dtype(dtype)
+    nbytes = functools.reduce(int.__mul__, shape, item.itemsize)
+    raw = np.zeros(nbytes + 64, np.uint8)
+    return np.ndarray(shape, item, raw, -raw.__array_interface__["data"][0] % 64)
+
+
+def _bits(kind: Any) -> int:
+    return {F32: 32, F64: 64}.get(kind) or int(kind.width)
+
+
+def _suffix(kind: Any) -> str:
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{_suffix(kind.element)}"
+    return str(kind.intrinsic_name)
+
+
+def _arithmetic(on_floats: str, on_ints: str) -> Callable[[Value, Any], Value]:
+    def apply(self: Value, other: Any) -> Value:
+        left, right = self.matched(other)
+        return self.made(getattr(self.builder, on_floats if self.is_float else on_ints)(left.ir, right.ir))
+
+    return apply
+
+
+def _comparison(symbol: str) -> Callable[[Value, Any], Value]:
+    def apply(self: Value, other: Any) -> Value:
+        left, right = self.matched(other)
+        compare = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
+        return self.made(compare(symbol, left.ir, right.ir))
+
+    return apply
+
+
+class Value:
+    """A scalar or a vector. A scalar or a Python number spreads over the lanes of the other operand."""
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.ir = builder, value
+        self.lanes: int = getattr(value.type, "count", 0)  # 0: a scalar
+        self.kind = value.type.element if self.lanes else value.type
+        self.is_float = self.kind in (F32, F64)
+
+    __add__ = _arithmetic("fadd", "add")
+    __sub__ = _arithmetic("fsub", "sub")
+    __mul__ = _arithmetic("fmul", "mul")
+    __truediv__ = _arithmetic("fdiv", "sdiv")
+    __and__ = _arithmetic("", "and_")
+    __or__ = _arithmetic("", "or_")
+    __xor__ = _arithmetic("", "xor")
+    __lshift__ = _arithmetic("", "shl")
+    __rshift__ = _arithmetic("", "lshr")
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    equals = _comparison("==")
+
+    def __invert__(self) -> Value:
+        return self.made(self.builder.not_(self.ir))
+
+    def __abs__(self) -> Value:
+        return self.call("fabs")
+
+    def made(self, value: Any) -> Value:
+        return Value(self.builder, value)
+
+    def matched(self, other: Any) -> tuple[Value, Value]:
+        if not isinstance(other, Value):
+            other = self.made(self.kind(other))
+        lanes = max(self.lanes, other.lanes)
+        return self.spread(lanes), other.spread(lanes)
+
+    def spread(self, lanes: int) -> Value:
+        if self.lanes == lanes:
+            return self
+        single = self.builder.insert_element(ir.VectorType(self.kind, 1)(None), self.ir, I32(0))
+        return self.made(single).shuffled([0] * lanes)
+
+    def shuffled(self, picks: Iterable[int], other: Value | None = None) -> Value:
+        """Lanes picked from this vector followed by `other`."""
+        order = list(picks)
+        mask = ir.VectorType(I32, len(order))(order)
+        return self.made(self.builder.shuffle_vector(self.ir, (other or self).ir, mask))
+
+    def lane(self, index: int) -> Value:
+        return self.made(self.builder.extract_element(self.ir, I32(index)))
+
+    def to(self, kind: Any) -> Value:
+        """The same number in another type. Integers are signed, but for truth values."""
+        if kind == self.kind:
+            return self
+        wider = _bits(kind) > _bits(self.kind)
+        if kind in (F32, F64):
+            name = ("fpext" if wider else "fptrunc") if self.is_float else "sitofp"
+        elif self.is_float:
+            name = "fptosi"
+        else:
+            name = ("zext" if self.kind == I1 else "sext") if wider else "trunc"
+        target = ir.VectorType(kind, self.lanes) if self.lanes else kind
+        return self.made(getattr(self.builder, name)(self.ir, target))
+
+    def view(self, kind: Any) -> Value:
+        """The same bits as another type."""
+        lanes = self.lanes * _bits(self.kind) // _bits(kind)
+        return self.made(self.builder.bitcast(self.ir, ir.VectorType(kind, lanes) if lanes else kind))
+
+    def mask_bits(self) -> Value:
+        """A vector of truth values as an integer, with lane 0 in its lowest bit."""
+        packed = self.builder.bitcast(self.ir, ir.IntType(self.lanes))
+        return self.made(self.builder.zext(packed, I64))
+
+    def call(self, name: str, *others: Any) -> Value:
+        """One of LLVM's element-wise intrinsics, such as sqrt, rint, ctpop, fma or fmuladd."""
+        operands = [self.ir, *(self.matched(other)[1].ir for other in others)]
+        return _call(self.builder, f"llvm.{name}.{_suffix(self.ir.type)}", self.ir.type, operands)
+
+    def where(self, yes: Value, no: Any) -> Value:
+        yes, no = yes.spread(max(self.lanes, yes.lanes)).matched(no)
+        return self.made(self.builder.select(self.ir, yes.ir, no.ir))
+
+    def min(self, other: Value | float) -> Value:
+        return (self < other).where(self, other)
+
+    def max(self, other: Any) -> Value:
+        left, right = self.matched(other)
+        return (right < left).where(left, right)
+
+    def total(self) -> Value:
+        """The sum of the lanes, added in pairs."""
+        if self.lanes == 1:
+            return self.lane(0)
+        half = self.lanes // 2
+        return (self.shuffled(range(half)) + self.shuffled(range(half, self.lanes))).total()
+
+
+def _call(builder: Any, name: str, result: Any, operands: list[Any]) -> Value:
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
+    return Value(
+        builder, builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+    )
+
+
+class Buffer:
+    """An array whose last axis is contiguous. `buffer[i]` moves along the first axis; nothing is checked."""
+
+    def __init__(self, code: Code, pointer: Any, kind: Any, shape: list[Value], strides: list[Value]) -> None:
+        self.code, self.pointer, self.kind, self.shape, self.strides = code, pointer, kind, shape, strides
+
+    def __getitem__(self, index: Any) -> Buffer:
+        b, offset = self.code.builder, self.strides[0] * self.code.index(index)
+        moved = b.bitcast(b.gep(b.bitcast(self.pointer, I8.as_pointer()), [offset.ir]), self.pointer.type)
+        return Buffer(self.code, moved, self.kind, self.shape[1:], self.strides[1:])
+
+    def _address(self, at: Any, lanes: int) -> Any:
+        b, kind = self.code.builder, ir.VectorType(self.kind, lanes) if lanes else self.kind
+        return b.bitcast(b.gep(self.pointer, [self.code.index(at).ir]), kind.as_pointer())
+
+    def load(self, at: Any, lanes: int = 0, only: Value | None = None) -> Value:
+        """`lanes` neighbouring items. Those left out by the mask `only` are not read, and come as zero."""
+        b, address = self.code.builder, self._address(at, lanes)
+        if only is None:
+            return Value(b, b.load(address, align=_bits(self.kind) // 8))
+        vector = ir.VectorType(self.kind, lanes)
+        operands = [address, I32(_bits(self.kind) // 8), only.ir, vector(None)]
+        return _call(b, f"llvm.masked.load.{_suffix(vector)}.p0", vector, operands)
+
+    def store(self, at: Any, value: Value) -> None:
+        b = self.code.builder
+        address = b.bitcast(self._address(at, 0), value.ir.type.as_pointer())
+        b.store(value.ir, address, align=_bits(self.kind) // 8)
+
+    def gather(self, places: Value) -> Value:
+        b, vector = self.code.builder, ir.VectorType(self.kind, places.lanes)(None)
+        for lane in range(places.lanes):
+            vector = b.insert_element(vector, self.load(places.lane(lane)).ir, I32(lane))
+        return Value(b, vector)
+
+    def prefetch(self, at: Any) -> None:
+        b = self.code.builder
+        address = b.bitcast(self._address(at, 0), I8.as_pointer())
+        _call(b, "llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(3), I32(1)])
+
+
+class Variable:
+    """A value that changes inside a run-time loop."""
+
+    def __init__(self, first: Value) -> None:
+        self._builder, self._slot = first.builder, cgutils.alloca_once(first.builder, first.ir.type)
+        self.value = first
+
+    @property
+    def value(self) -> Value:
+        return Value(self._builder, self._builder.load(self._slot))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._builder.store(new.ir, self._slot)
+
+
+class Code:
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
+
+    def constant(self, kind: Any, number: float, lanes: int = 0) -> Value:
+        return Value(self.builder, kind(number)).spread(lanes)
+
+    def index(self, number: Value | int) -> Value:
+        return number.to(I64) if isinstance(number, Value) else self.constant(I64, number)
+
+    def counting(self, lanes: int) -> Value:
+        """0, 1, 2, ... as int32."""
+        return Value(self.builder, ir.VectorType(I32, lanes)(list(range(lanes))))
+
+    @contextmanager
+    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+        bounds = self.index(start).ir, self.index(stop).ir, I64(step)
+        with cgutils.for_range_slice(self.builder, *bounds) as (at, _):
+            yield Value(self.builder, at)
+            body = self.builder.block
+        # These loops are shaped by hand; unrolling them again would only cost compile time.
+        module, hints = self.builder.module, ("llvm.loop.unroll.disable", "llvm.loop.isvectorized")
+        name = ir.MDValue(module, [], name=str(len(module.metadata)))
+        flags = module.add_metadata([hints[0]]), module.add_metadata([hints[1], I32(1)])
+        name.operands = (name, *flags)
+        body.terminator.set_metadata("llvm.loop", name)
+
+    def strips(self, count: Value, lanes: int) -> Iterator[tuple[Value, int]]:
+        """Cover `count` items with whole vectors and then single lanes: yields (at, lanes) for each loop."""
+        whole = count & -lanes
+        with self.loop(0, whole, lanes) as at:
+            yield at, lanes
+        with self.loop(whole, count) as at:
+            yield at, 1
+
+    def masked_strips(self, count: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+        """Cover `count` items with whole vectors and one partial one: yields (at, mask) for each."""
+        whole = count & -lanes
+        with self.loop(0, whole, lanes) as at:
+            yield at, None
+        with self.when(whole < count):
+            yield whole, self.counting(lanes) < (count - whole).to(I32)
+
+    def when(self, condition: Value) -> Any:
+        return self.builder.if_then(condition.ir)
+
+
+def _wrap(context: Any, code: Code, kind: Any, value: Any) -> Any:
+    b = code.builder
+    if isinstance(kind, types.Array):
+        array = context.make_array(kind)(context, b, value)
+        shape, strides = (
+            [Value(b, n) for n in cgutils.unpack_tuple(b, t)] for t in (array.shape, array.strides)
+        )
+        return Buffer(code, array.data, context.get_data_type(kind.dtype), shape, strides)
+    if isinstance(kind, types.BaseNamedTuple):
+        if not kind.fields:
+            return kind.instance_class()  # a record with no fields selects code at compile time
+        members = zip(kind.fields, kind.types, cgutils.unpack_tuple(b, value), strict=True)
+        return SimpleNamespace(**{name: _wrap(context, code, t, v) for name, t, v in members})
+    return Value(b, value)
+
+
+def vector_code(returns: Any = types.void) -> Callable[[Callable[..., Value | None]], Any]:
+    """Make `emit(code, *arguments)` callable from a kernel as `emit(*arguments)`.
+
+    Arrays arrive as Buffers, numbers as Values, and named tuples as namespaces of those.
+    """
+
+    def decorate(emit: Callable[..., Value | None]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            code = Code(builder)
+            result = emit(code, *(_wrap(context, code, *a) for a in zip(signature.args, values, strict=True)))
+            return context.get_dummy_value() if result is None else result.ir
+
+        @functools.wraps(emit)
+        def typed(_: Any, *kinds: Any) -> Any:
+            return returns(*map(types.unliteral, kinds)), generate
+
+        return intrinsic(typed)
+
+    return decorate

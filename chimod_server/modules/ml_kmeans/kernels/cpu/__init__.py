@@ -1,0 +1,1 @@
+"""Dense rows on the CPU: filter, verify, and skip by bounds."""

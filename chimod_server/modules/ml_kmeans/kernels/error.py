@@ -1,0 +1,15 @@
+"""The constants of the filters' error bounds, for every device. docs/numerics.md derives them.
+
+Bounds are float32 distances (not squared), always rounded outwards.
+"""
+
+ROUNDOFF = 2.0**-24  # of one float32 operation, relative
+UP = 1 + 4 * ROUNDOFF  # covers an addition, this multiplication, and the reference's own float64 rounding
+DOWN = 1 - 4 * ROUNDOFF
+FLOOR = 2.0**-48  # a distance that covers whatever underflows in float32 squares, at any width
+CEILING = 2.0**126  # a score that overflowed is known to be at least this
+
+
+def accumulated(operations: int) -> float:
+    """The relative error of a sum of float32 terms, none negative, each rounded `operations` times."""
+    return operations * ROUNDOFF / (1 - operations * ROUNDOFF)

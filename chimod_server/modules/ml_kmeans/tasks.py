@@ -1,0 +1,121 @@
+"""The passes of Lloyd's loop. Each is a pure function of a shard and some centroids."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from chimod_server.modules.ml_kmeans.kernels.assigner import Assigner, Measure, Totals
+from chimod_server.modules.ml_kmeans.metrics import METRICS
+from chimod_server.passes.shard import Shard
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Array
+
+
+class _Kept:
+    """A shard's assigner, and the centroids that its labels belong to."""
+
+    def __init__(self) -> None:
+        self.assigner: Assigner | None = None
+        self.form: tuple[str, int] | None = None
+        self.centroids: Array | None = None
+
+    def take(self, shard: Shard, metric: str, first: Array, repeated: bool = True) -> Assigner:
+        """Until the caller sets `centroids` again, the assigner counts as spoilt by a pass cut short."""
+        if self.assigner is None or self.centroids is None or self.form != (metric, len(first)):
+            self.close()
+            self.assigner, self.form = METRICS[metric].assigner(shard, first, repeated), (metric, len(first))
+        self.centroids = None
+        return self.assigner
+
+    def holds(self, metric: str, centroids: Array) -> bool:
+        if self.centroids is None or self.form != (metric, len(centroids)):
+            return False
+        return self.centroids is centroids or np.array_equal(self.centroids, centroids)
+
+    def close(self) -> None:
+        if self.assigner is not None:
+            self.assigner.close()
+        self.assigner = self.centroids = None
+
+
+def assigned(shard: Shard, metric: str, centroids: Array) -> Steps[Assigner]:
+    """The shard's assigner, with the labels of these centroids. Free if the last pass was for them."""
+    kept = shard.keep("assigner", _Kept)
+    if not kept.holds(metric, centroids):
+        yield from kept.take(shard, metric, centroids).assign(centroids)
+        kept.centroids = centroids
+    assert kept.assigner is not None
+    return kept.assigner
+
+
+@dataclass(frozen=True, slots=True)
+class Assign:
+    """Sum the clusters of `centroids`. Moves count from the labels of `previous`, or from no labels."""
+
+    metric: str
+    centroids: Array
+    previous: Array | None
+
+    def run(self, shard: Shard) -> Steps[Totals]:
+        if self.previous is not None:
+            yield from assigned(shard, self.metric, self.previous)
+        kept = shard.keep("assigner", _Kept)
+        totals = yield from kept.take(shard, self.metric, self.centroids).assign(self.centroids)
+        kept.centroids = self.centroids
+        if self.previous is None:
+            return totals._replace(moved=shard.info.rows, changed=np.ones_like(totals.changed))
+        return totals
+
+    def merge(self, first: Totals, second: Totals) -> Totals:
+        width = min(first.sums.shape[2], second.sums.shape[2])  # devices pad differently
+        return Totals(
+            first.counts + second.counts,
+            first.sums[:, :, :width] + second.sums[:, :, :width],
+            None
+            if first.mass is None or second.mass is None
+            else first.mass[:, :, :1] + second.mass[:, :, :1],
+            first.changed | second.changed,
+            first.moved + second.moved,
+            _both(first.device, second.device),
+            first.scored + second.scored,
+            first.rechecked + second.rechecked,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Evaluate:
+    """Measure `centroids`. `alone` says that no other pass will follow, so nothing is kept for one."""
+
+    metric: str
+    centroids: Array
+    labels: bool = False
+    alone: bool = False
+
+    def run(self, shard: Shard) -> Steps[Measure]:
+        kept = shard.keep("assigner", _Kept)
+        assigner = kept.take(shard, self.metric, self.centroids, repeated=not self.alone)
+        measure = yield from assigner.measure(self.centroids, self.labels)
+        if self.alone:
+            kept.close()
+        else:
+            kept.centroids = self.centroids
+        return measure
+
+    def merge(self, first: Measure, second: Measure) -> Measure:
+        return Measure(
+            first.objective + second.objective,
+            first.counts + second.counts,
+            _end_to_end(first.labels, second.labels),
+            _end_to_end(first.distances, second.distances),
+            _both(first.device, second.device),
+        )
+
+
+def _end_to_end(first: Array | None, second: Array | None) -> Array | None:
+    return None if first is None or second is None else np.concatenate([first, second])
+
+
+def _both(first: str, second: str) -> str:
+    return "+".join(sorted({*first.split("+"), *second.split("+")}))
