@@ -59,7 +59,7 @@ def generated(kind: str, n: int, dims: int, k: int, seed: int) -> Array:
 
 
 def drawn(seed: int, count: int) -> Iterator[Workload]:
-    """Widths from 1 to 2048 and k from 2 to 16,384, evenly in their logarithms, each taking a peer seconds."""
+    """Widths from 1 to 2048 and k from 2 to 16,384, evenly in their logarithms, within a time budget."""
     rng = np.random.default_rng(seed)
     for number in range(count):
         dims, k = round(2 ** rng.uniform(0, 11)), round(2 ** rng.uniform(1, 14))
