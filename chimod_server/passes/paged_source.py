@@ -1,0 +1,54 @@
+"""Rows of a stored dataset, read through its page cache."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+
+from chimod_server.passes.rows import RowsInfo
+from chimod_server.storage.page_cache import Counts, PageCache
+from clio_client.contract.blocks import Block, Csr
+from clio_client.contract.results import Stats
+
+WIDENED_BYTES = 1 << 20  # the most that one block holds when rows are widened as they are read
+
+
+class PagedSource:
+    """One job's view of an open cache."""
+
+    def __init__(self, cache: PageCache, info: RowsInfo, counts: Counts, first_row: int = 0) -> None:
+        """`info` describes the rows from `first_row` on. It may widen their type, and leave out weights."""
+        self.info = info
+        self.max_pins = sys.maxsize if cache.layout.pages <= cache.spare else cache.spare
+        self._cache, self._first_row = cache, first_row
+        self._counts = counts
+        self._widen = info.dtype != cache.layout.form.dtype
+        self._changed = self._widen or (info.weights is None and cache.layout.form.weighted)
+        row_values = info.dims if info.nonzeros is None else 1 + info.nonzeros // info.rows
+        self._most = max(1, WIDENED_BYTES // (8 * row_values)) if self._widen else sys.maxsize
+
+    @property
+    def stats(self) -> Stats:
+        return Stats(**vars(self._counts))
+
+    def cut(self, start: int, want: int, most: int) -> int:
+        if start == 0:  # a pass begins, and memory may have come free since the last
+            self._cache.grow(self._counts)
+        stop = self._cache.cut(self._first_row + start, min(want, self._most), min(most, self._most))
+        return stop - self._first_row
+
+    def pin(self, start: int, stop: int) -> AbstractContextManager[Block]:
+        pinned = self._cache.pin(self._first_row + start, self._first_row + stop, self._counts)
+        return self._converted(pinned) if self._changed else pinned
+
+    @contextmanager
+    def _converted(self, pinned: AbstractContextManager[Block]) -> Iterator[Block]:
+        with pinned as block:
+            values, dtype = block.values, self.info.dtype
+            if isinstance(values, Csr):
+                values = replace(values, data=values.data.astype(dtype, copy=False))
+            else:
+                values = values.astype(dtype, copy=False)
+            yield Block(values, block.weights if self.info.weights else None)
