@@ -1,0 +1,49 @@
+"""The figures that a runtime publishes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from chimod_server.runtime.runtime import Runtime
+
+
+class Metric(NamedTuple):
+    name: str
+    kind: Literal["gauge", "counter"]
+    help: str
+    value: float
+    labels: dict[str, str]
+
+
+def _gauge(name: str, help: str, value: float, **labels: str) -> Metric:
+    return Metric(f"clio_{name}", "gauge", help, value, labels)
+
+
+def _counter(name: str, help: str, value: float, **labels: str) -> Metric:
+    return Metric(f"clio_{name}_total", "counter", help, value, labels)
+
+
+def measure(runtime: Runtime) -> Iterator[Metric]:
+    """Other threads change these tables, so each is copied before it is read."""
+    memory, scheduler = runtime.ledger.figures(), runtime.scheduler
+    yield _gauge("memory_limit_bytes", "Memory that the runtime may use.", memory["limit"])
+    for part in ("pages", "jobs", "row_state"):
+        yield _gauge("memory_bytes", "Memory in use.", memory[part], part=part)
+    for tenant, share in runtime.ledger.pool.shares.copy().items():
+        yield _gauge("tenant_memory_bytes", "Memory that a tenant uses.", share.used, tenant=tenant)
+    for tenant, kind, count, nbytes in runtime.store.catalog.totals():
+        yield _gauge("objects", "Stored datasets, models and jobs.", count, tenant=tenant, kind=kind)
+        yield _gauge("disk_bytes", "Disk that stored objects fill.", nbytes, tenant=tenant, kind=kind)
+    for state, count in scheduler.counts().items():
+        yield _gauge("jobs", "Fits that have not ended.", count, state=state)
+    for (tenant, state), count in dict(scheduler.outcomes).items():
+        yield _counter("jobs_ended", "Fits that have ended.", count, tenant=tenant, state=state)
+    for tenant, seconds in scheduler.turns.seconds.copy().items():
+        yield _counter("turn_seconds", "Time for which a tenant had the cores.", seconds, tenant=tenant)
+    for event, count in dict(runtime.datasets.page_counts).items():
+        yield _counter("page_events", "Page faults, evictions and read errors.", count, event=event)
+    for name, module in runtime.modules.loaded.copy().items():
+        for figure, value in module.monitor().items():
+            yield _gauge("module_figure", "What a module reports.", value, module=name, figure=figure)

@@ -1,0 +1,53 @@
+"""Where work runs. Every fit and prediction, with or without a runtime, gets its `Rows` here."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from chimod_server.module import FitContext, Module
+from chimod_server.passes.resources import Resources
+from chimod_server.passes.rows import Source
+from chimod_server.passes.shard import Shard
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import compute_dtype
+from clio_client.contract.options import Params
+from clio_client.contract.results import KMeansResult, Model, Prediction
+
+
+def rows_of(source: Source, resources: Resources) -> Shard:
+    return Shard(source, resources)
+
+
+def seed_of(params: Params, request_id: str = "") -> int:
+    """The caller's seed, or a drawn one. Every try of one request draws the same."""
+    seed: int | None = getattr(params, "seed", None)
+    if seed is not None:
+        return seed
+    return zlib.crc32(request_id.encode() or os.urandom(8)) >> 1
+
+
+def fit_steps(
+    module: Module[Any], source: Source, params: Params, context: FitContext, resources: Resources
+) -> Steps[KMeansResult]:
+    resources.threads = min(resources.threads, getattr(params, "threads", resources.threads))
+    with closing(rows_of(source, resources)) as rows:
+        result = yield from module.fit(rows, params, context)
+    return replace(result, seed=context.seed) if result.seed is None else result
+
+
+def predict_dtype(model: Model, rows: np.dtype[Any]) -> np.dtype[Any]:
+    """Neither the rows nor the centres are ever narrowed."""
+    return np.promote_types(compute_dtype(rows), compute_dtype(model.centers.dtype))
+
+
+def predict_steps(
+    module: Module[Any], source: Source, model: Model, resources: Resources
+) -> Steps[Prediction]:
+    with closing(rows_of(source, resources)) as rows:
+        return (yield from module.predict(rows, model))

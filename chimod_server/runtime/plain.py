@@ -1,0 +1,55 @@
+"""A fit or a prediction with no runtime: the caller's array, on the caller's thread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from time import monotonic
+
+from chimod_server.module import FitContext
+from chimod_server.passes.array_source import ArraySource
+from chimod_server.passes.resources import Resources
+from chimod_server.passes.steps import Steps, finish
+from chimod_server.runtime.modules import Modules
+from chimod_server.runtime.placement import fit_steps, predict_dtype, predict_steps, seed_of
+from clio_client.contract.blocks import Array, Csr
+from clio_client.contract.options import Params
+from clio_client.contract.results import Event, KMeansResult, Model, Prediction
+
+_modules = Modules()
+
+
+def fit(
+    values: Array | Csr,
+    weights: Array | None,
+    params: Params,
+    labels: bool,
+    on_event: Callable[[Event], None] | None,
+) -> KMeansResult:
+    module, resources = _modules.get(params.module), Resources()
+    resources.threads = min(resources.threads, getattr(params, "threads", resources.threads))
+    source = ArraySource(values, weights, resources)
+    module.admit(source.info, params)
+    steps = fit_steps(module, source, params, FitContext(seed_of(params), labels), resources)
+    with closing(steps):
+        return _reported(steps, on_event) if on_event else finish(steps)
+
+
+def _reported(steps: Steps[KMeansResult], on_event: Callable[[Event], None]) -> KMeansResult:
+    started = monotonic()
+    while True:
+        try:
+            step = next(steps)
+        except StopIteration as stop:
+            result: KMeansResult = stop.value
+            return result
+        if isinstance(step, Event):
+            on_event(replace(step, elapsed=monotonic() - started))
+
+
+def predict(model: Model, values: Array | Csr) -> Prediction:
+    module, resources = _modules.get(model.module), Resources()
+    module.admit_model(model)
+    source = ArraySource(values, None, resources, dtype=predict_dtype(model, values.dtype))
+    return finish(predict_steps(module, source, model, resources))

@@ -1,0 +1,149 @@
+"""One process's share of a machine, and everything stored in its data directory."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Literal, Self
+
+from chimod_server.runtime.backend import TenantBackend
+from chimod_server.runtime.datasets import Datasets
+from chimod_server.runtime.fits import Fits
+from chimod_server.runtime.ledger import Ledger
+from chimod_server.runtime.metrics import Metric, measure
+from chimod_server.runtime.modules import Modules
+from chimod_server.runtime.scheduler import Scheduler
+from chimod_server.runtime.settings import Settings
+from chimod_server.runtime.store import DAY, Store
+from chimod_server.runtime.tenants import OWNER, Tenant, Tenants
+from chimod_server.storage.catalog import Catalog
+from chimod_server.storage.database import Database
+from chimod_server.storage.directory import Directory
+from chimod_server.storage.faults import storing
+from clio_client.errors import ClioError, DeviceError, ResourceError
+
+EXPIRY_SECONDS = 1.0  # between looks for what has expired
+
+log = logging.getLogger(__name__)
+
+
+def _remove(directory: Path, maker: int) -> None:
+    if os.getpid() == maker:  # a forked child leaves it to its parent
+        shutil.rmtree(directory, ignore_errors=True)
+
+
+class Runtime:
+    def __init__(self, settings: Settings, on_fatal: Callable[[DeviceError], None] | None = None) -> None:
+        """Lock the data directory, sweep it, and resume its jobs."""
+        self.settings = settings
+        self.fault: DeviceError | None = None
+        self.modules = Modules()
+        self._on_fatal = on_fatal
+        with ExitStack() as closers:
+            self._open_storage(closers)
+            closers.callback(self.modules.close)
+            self._begin()
+            closers.callback(self._end)
+            with storing("sweep the data directory"):
+                self._directory.sweep(self._catalog.ids())
+            self.fits.resume()
+            self.store.delete_dropped()
+            self._closers = closers.pop_all()
+
+    def _open_storage(self, closers: ExitStack) -> None:
+        root = self.settings.data_dir
+        if root is None:
+            with storing("make a temporary directory"):
+                temporary = Path(tempfile.mkdtemp(prefix="clio-"))
+            closers.callback(_remove, temporary, os.getpid())
+            self._directory, database = Directory(temporary), Database(None)
+        else:
+            self._directory = Directory(Path(root))
+            self._directory.lock()
+            closers.callback(self._directory.unlock)
+            database = Database(self._directory)
+        closers.callback(database.close)
+        self._catalog, self.tenants = Catalog(database), Tenants(database)
+
+    def _begin(self) -> None:
+        """Make everything that has a lock or a thread."""
+        self.store = Store(self._directory, self._catalog, durable=self.settings.data_dir is not None)
+        self.ledger = Ledger(self.settings.memory, self.store)
+        self.datasets = Datasets(self.store, self.ledger)
+        self.scheduler = Scheduler(self.ledger)
+        self.fits = Fits(self)
+        self._places: Counter[tuple[str, str]] = Counter()
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._expirer = threading.Thread(target=self._keep_expiring, name="chimod-expiry", daemon=True)
+        self._expirer.start()
+
+    def after_fork(self) -> None:
+        """In a child, carry on with the parent's datasets but none of its jobs. For a temporary runtime."""
+        self._begin()
+        self.store.borrowed = self._catalog.ids()
+
+    def backend(self, tenant: Tenant = OWNER, client: str = "") -> TenantBackend:
+        """`client` identifies the maker of unnamed datasets, which go when its backend is closed."""
+        return TenantBackend(self, tenant, client)
+
+    @contextmanager
+    def place(self, tenant: Tenant, kind: Literal["uploads", "streams"]) -> Iterator[None]:
+        most: int = getattr(tenant.quota, kind)
+        with self._lock:
+            if self._places[tenant.name, kind] >= most:
+                raise ResourceError(f"this tenant has {most} {kind} open, which is its quota")
+            self._places[tenant.name, kind] += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._places[tenant.name, kind] -= 1
+
+    def metrics(self) -> list[Metric]:
+        return sorted(measure(self), key=lambda metric: metric.name)
+
+    def expire(self, now: float) -> None:
+        """Drop what has had its time and is not in use."""
+        for entry in self._catalog.expired(now):
+            if entry.client is not None and entry.id in self.datasets.used_at:
+                later = self.datasets.used_at.pop(entry.id) + entry.details["days"] * DAY
+                if later > now:
+                    self._catalog.update(entry.id, synced=False, expires=later)
+                    continue
+            if not self.store.in_use(entry):
+                self.store.drop(entry)
+
+    def _keep_expiring(self) -> None:
+        while not self._closing.wait(EXPIRY_SECONDS):
+            try:
+                self.expire(time.time())
+            except ClioError as error:
+                log.warning("expiry failed", extra={"fields": {"cause": str(error)}})
+
+    def drain(self, grace_seconds: float) -> None:
+        """Refuse new work, checkpoint submitted jobs, and give callers who are waiting this long."""
+        self.scheduler.drain(grace_seconds)
+
+    def _end(self) -> None:
+        self._closing.set()
+        self._expirer.join()
+        self.drain(0)
+        self.datasets.close()
+
+    def close(self) -> None:
+        self._closers.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,58 @@
+"""What an operator decides about a runtime."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from clio_client.errors import ParamsError
+
+DEVICES = ("auto", "cpu", "cuda")
+LEAST_MEMORY = 1 << 20
+
+_SIZE = re.compile(r"(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def parse_size(size: str | int) -> int:
+    """Bytes, from a count or from text such as "512MiB" (powers of 1024) or "2GB" (powers of 1000)."""
+    match = _SIZE.fullmatch(str(size).strip())
+    if not match:
+        raise ParamsError(f"{size!r:.80} is not a size; write it like 512MiB or 2GiB")
+    number, unit, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index((unit or " ").lower()))
+
+
+def format_size(nbytes: float) -> str:
+    power = min(4, max(0, int(nbytes).bit_length() - 1) // 10)
+    return f"{nbytes / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def _half_of_memory() -> int:
+    """Of the machine, or of the container if that has less."""
+    nbytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    container = Path("/sys/fs/cgroup/memory.max")
+    if os.access(container, os.R_OK) and (limit := container.read_text().strip()).isdigit():
+        nbytes = min(nbytes, int(limit))
+    return nbytes // 2
+
+
+@dataclass(frozen=True)
+class Settings:
+    data_dir: Path | None = None  # None: a temporary one, and nothing outlives the runtime
+    memory: int = _half_of_memory()  # for pages, per-row state and centroids
+    device: str = "auto"
+    device_memory: int | None = None
+    checkpoint_seconds: float = 2.0  # the least time between two checkpoints of a submitted job
+    job_days: float = 7.0  # how long a submitted job is kept after it ends
+    temporary_days: float = 1.0  # how long an unnamed dataset is kept unused
+
+    def __post_init__(self) -> None:
+        if self.memory < LEAST_MEMORY:
+            raise ParamsError(f"memory must be at least 1 MiB, not {format_size(self.memory)}")
+        if self.device not in DEVICES:
+            raise ParamsError(f"device must be one of {', '.join(DEVICES)}, not {self.device!r:.80}")
+        for name in ("checkpoint_seconds", "job_days", "temporary_days"):
+            if not getattr(self, name) > 0:
+                raise ParamsError(f"{name} must be above 0, not {getattr(self, name)}")
