@@ -1,0 +1,69 @@
+"""Fitting and predicting, on an array where it lies or through the runtime."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from clio_client import Dataset, KMeansParams, KMeansResult, Model, ModelInfo, Prediction
+from clio_client.contract.inputs import in_place
+from clio_client.contract.options import Params
+from clio_client.contract.results import issue_warnings
+from clio_client.progress import Listener, listener
+from clio_ml._runtime import client, current
+
+
+def _is_plain(data: Any) -> bool:
+    now = current()
+    return not isinstance(data, Dataset | str) and (now is None or now.runtime is not None)
+
+
+def fit(
+    data: Any,
+    params: Params,
+    *,
+    weights: Any = None,
+    labels: bool = False,
+    progress: bool | Listener = False,
+) -> KMeansResult:
+    """Fit with any module's params. An array needs no runtime, and is neither copied nor changed."""
+    if not _is_plain(data):
+        return client().fit(data, params, weights=weights, labels=labels, progress=progress)
+    from chimod_server.runtime import plain
+
+    with listener(progress) as on_event:
+        result = plain.fit(*in_place(data, weights), params.for_array(), bool(labels), on_event)
+    issue_warnings(result)
+    return result
+
+
+def fit_kmeans(
+    X: Any,
+    init_centroids: Any = None,
+    *,
+    weights: Any = None,
+    labels: bool = False,
+    progress: bool | Listener = False,
+    **options: Any,
+) -> KMeansResult:
+    """K-means on an array, a data frame, a sparse matrix or a dataset.
+
+    `options` are the fields of `KMeansParams`. An array with no start given starts from its first k rows.
+    """
+    params = KMeansParams(init_centroids=init_centroids, **options)
+    return fit(X, params, weights=weights, labels=labels, progress=progress)
+
+
+def fit_kmeans_reference(X: Any, init_centroids: Any, iters: int = 10) -> KMeansResult:
+    """The definition of the answer in plain NumPy: slow, and bit for bit what `fit_kmeans` returns."""
+    from chimod_server.modules.ml_kmeans import reference
+
+    return reference(X, init_centroids, iters)
+
+
+def predict(model: KMeansResult | Model | ModelInfo | str, X: Any) -> Prediction:
+    """Each row's nearest centroid, and its distance from it."""
+    if not (isinstance(model, KMeansResult | Model) and _is_plain(X)):
+        return client().predict(model, X)
+    from chimod_server.runtime import plain
+
+    return plain.predict(model if isinstance(model, Model) else model.model, in_place(X)[0])

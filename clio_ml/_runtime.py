@@ -1,0 +1,87 @@
+"""The runtime that `init` starts, or the server that it names."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from clio_client import Dataset, KMeansClient
+from clio_client.errors import ConfigError
+
+if TYPE_CHECKING:
+    from chimod_server.runtime.runtime import Runtime
+
+
+@dataclass
+class Current:
+    arguments: dict[str, Any]
+    client: KMeansClient
+    runtime: Runtime | None  # None: the work goes to a server
+    pid: int = field(default_factory=os.getpid)
+
+
+_current: Current | None = None
+
+
+def init(
+    memory: str | int | None = None,
+    device: str = "auto",
+    server: str | None = None,
+    *,
+    device_memory: str | int | None = None,
+    **connection: Any,
+) -> None:
+    """Start a runtime in this process, for datasets, or send all work to `server`.
+
+    `memory` bounds its pages and per-row state; the default is half of the machine's. `connection` is
+    what `KMeansClient` takes, such as `token` and `tls_ca`. Repeating a call does nothing.
+    """
+    global _current
+    sizes = {"memory": memory, "device_memory": device_memory}
+    arguments = {**sizes, "device": device, "server": server, **connection}
+    if _current is not None:
+        if arguments != _current.arguments:
+            raise ConfigError("init() was already called with other arguments; call finalize() first")
+    elif server is not None:
+        if memory is not None or device_memory is not None or device != "auto":
+            raise ConfigError("a server has its own memory and device; give those to `chimod-server serve`")
+        _current = Current(arguments, KMeansClient(server, **connection), None)
+    elif connection:
+        raise ConfigError(f"init() has no option {min(connection)!r}, unless it is given a server")
+    else:
+        from chimod_server.runtime.runtime import Runtime
+        from chimod_server.runtime.settings import Settings, parse_size
+
+        given: dict[str, Any] = {name: parse_size(size) for name, size in sizes.items() if size is not None}
+        runtime = Runtime(Settings(device=device, **given))
+        _current = Current(arguments, KMeansClient(backend=runtime.backend()), runtime)
+
+
+@atexit.register
+def finalize() -> None:
+    """Undo `init`. A runtime in this process takes its datasets with it; a server keeps the named ones."""
+    global _current
+    ending, _current = current(), None
+    if ending is not None:
+        (ending.runtime or ending.client).close()
+
+
+def current() -> Current | None:
+    if _current is not None and _current.runtime is not None and _current.pid != os.getpid():
+        _current.pid = os.getpid()
+        _current.runtime.after_fork()
+    return _current
+
+
+def client() -> KMeansClient:
+    """The client behind these functions, for jobs, saved models and the list of datasets."""
+    if (now := current()) is None:
+        raise ConfigError("datasets and saved models need a runtime: call clio_ml.init() first")
+    return now.client
+
+
+def dataset(data: Any, *arguments: Any, **options: Any) -> Dataset:
+    """Store rows as pages. The arguments are those of `KMeansClient.register`."""
+    return client().register(data, *arguments, **options)
