@@ -1,0 +1,118 @@
+"""All the device memory that we hold, under one limit: what jobs work in, and cached pages of rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from chimod_server.devices.cuda.arrays import DeviceArray
+from chimod_server.devices.cuda.driver import Driver
+from chimod_server.storage.eviction import Pool, Prefix, Share
+from clio_client.errors import ResourceError
+
+Key = tuple[Hashable, ...]  # a dataset, then whatever tells one form of its rows from another
+
+
+class Arena:
+    """Memory is taken from the card as it is needed, so other programs can use the rest."""
+
+    def __init__(self, driver: Driver, limit: int, settle: Callable[[], None]) -> None:
+        """`settle` waits until the card is using no memory."""
+        self.driver, self.pool, self._settle = driver, Pool(limit), settle
+        self._cached: dict[Key, Pages] = {}
+
+    def pages(self, key: Key, share: Share, sizes: list[int]) -> Pages:
+        if key not in self._cached:
+            self._cached[key] = Pages(self, share, sizes)
+        return self._cached[key]
+
+    def drop(self, dataset: Hashable) -> None:
+        for key in [key for key in self._cached if key[0] == dataset]:
+            self.pool.remove(self._cached.pop(key).prefix)
+
+    def evict_all(self) -> None:
+        for pages in self._cached.values():
+            self.pool.remove(pages.prefix)
+
+    def free(self, addresses: list[int]) -> None:
+        if addresses:
+            self._settle()
+        for address in addresses:
+            self.driver.free(address)
+
+
+class Pages:
+    """The cached pages of one dataset: those of a prefix that the pool sets, once they have been read."""
+
+    def __init__(self, arena: Arena, share: Share, sizes: list[int]) -> None:
+        self._arena, self._sizes = arena, sizes
+        self.prefix = Prefix(share, [0, *accumulate(sizes)], self._shrink)
+        self.held: dict[int, int] = {}  # addresses, by page
+        self.readers = 0
+
+    def read(self, readers: int) -> None:
+        """Count jobs in or out. While there are any, the pages do not give way to another dataset's."""
+        self.readers += readers
+        self.prefix.busy = self.readers > 0
+
+    def admit(self, page: int) -> int | None:
+        """Memory for a page that may be kept. It belongs in `held` once it is filled."""
+        if page >= self.prefix.pages:
+            return None
+        try:
+            return self._arena.driver.allocate(self._sizes[page])
+        except ResourceError:  # another program has the memory, so the page streams past like the rest
+            return None
+
+    def _shrink(self) -> None:
+        self._arena.free([self.held.pop(page) for page in list(self.held) if page >= self.prefix.pages])
+
+
+@dataclass
+class Workspace:
+    """Arrays that a job works in. They count against its tenant, and go back together."""
+
+    arena: Arena
+    share: Share
+
+    def __post_init__(self) -> None:
+        self._addresses: list[int] = []
+        self._nbytes = 0
+
+    @property
+    def spare(self) -> int:
+        """Bytes for arrays that a job could do without. A quarter stays for those that others cannot."""
+        return self.arena.pool.room(self.share) - int(min(self.arena.pool.limit, self.share.limit)) // 4
+
+    def array(self, dtype: DTypeLike, *shape: int) -> DeviceArray:
+        """Uninitialised. Cached pages give way to it."""
+        pool, nbytes = self.arena.pool, max(1, math.prod(shape)) * np.dtype(dtype).itemsize
+        unpinned = pool.limit - sum(share.charged for share in pool.shares.values())
+        for left, name in (
+            (self.share.limit - self.share.charged, "the tenant's quota"),
+            (unpinned, "the limit"),
+        ):
+            if nbytes > left:
+                raise ResourceError(
+                    f"out of device memory: the job holds {self._nbytes:,} bytes and needs {nbytes:,} more, "
+                    f"but {name} leaves {left:,}"
+                )
+        pool.charge(self.share, nbytes)
+        self._nbytes += nbytes
+        try:
+            address = self.arena.driver.allocate(nbytes)
+        except ResourceError:  # the card has less than the limit promises
+            self.arena.evict_all()
+            address = self.arena.driver.allocate(nbytes)
+        self._addresses.append(address)
+        return DeviceArray(address, shape, np.dtype(dtype))
+
+    def close(self) -> None:
+        self.arena.free(self._addresses)
+        self.arena.pool.charge(self.share, -self._nbytes)
+        self._addresses, self._nbytes = [], 0

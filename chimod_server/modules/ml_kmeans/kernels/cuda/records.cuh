@@ -1,0 +1,116 @@
+// The arrays of one assigner, and the few steps that all its kernels share.
+#pragma once
+#include "exact.cuh"
+
+// Where the filter stands, and how far it may err. docs/gpu.md derives the bound.
+struct Frame {
+  const double* origin;  // (dims,)
+  double scale;          // a power of two
+  i64 chunks;            // of CHUNK halves in a rounded point; 0 when there is no filter
+  double accumulation;   // relative error of a score, beyond the rounding of its inputs
+  double balance;        // sets the two terms of the bound against each other
+  double relative;       // error of a float64 squared distance, with room to spare
+  double underflow;      // the same, absolute
+};
+
+struct Centroids {
+  const Real* values;  // (count, dims)
+  const Real* before;  // those of the last pass
+  double* shifts;      // (count,) how far each has moved, at most
+  u16* halves;         // (whole tiles, chunks, CHUNK) negated
+  float* terms;        // (whole tiles, 2) the least half square, and the centroid's factor of the bound
+  double* slack;       // (whole tiles,) twice the part of the bound that no row affects
+  i64 count;
+  i64 dims;
+};
+
+// The rows in the frame, as the tensor cores read them.
+struct Rounded {
+  u16* halves;      // (rows, chunks, CHUNK)
+  double* squares;  // (rows,) squared length before rounding
+  float* factors;   // (rows,) the row's factor of the bound
+};
+
+struct State {
+  int* labels;    // (rows,) -1 at first
+  double* upper;  // (rows,) the row's own centroid is no farther than this
+  double* lower;  // (rows,) no other is nearer than this; 0 if nothing is known
+};
+
+// Each kernel hands the rows that it cannot finish to the next, in a list.
+enum List { OPEN, UNSURE, CROWDED, MOVED, LISTS };
+
+struct Work {
+  u32* lengths;  // (LISTS,)
+  int* rows;     // (LISTS, room)
+  float* cuts;   // beside UNSURE: only a centroid that scores this or less can be the nearest
+  int* left;     // beside MOVED: the label that the row had
+  i64 room;
+};
+
+// Zeroed before each pass.
+struct Report {
+  u64* lengths;        // (LISTS,) over the whole pass
+  u64* largest_shift;  // the bits of a double
+  u64* changed;        // (k,)
+  u64* tally;          // the objective
+  u64* doubts;         // not 0 if some mean is too near a tie for `divide_sums`
+};
+
+struct Sums {
+  u64* counts;  // (k,)
+  u64* values;  // (k, limbs, dims)
+  u64* mass;    // (k, mass_limbs)
+  Real* means;  // (k, dims)
+  const double* magic;
+  const double* mass_magic;
+  i64 limbs;
+  i64 mass_limbs;
+};
+
+DEV int* list_of(const Work& work, List list) { return work.rows + list * work.room; }
+
+DEV u32 push(const Work& work, List list, int row) {
+  u32 slot = atomicAdd(work.lengths + list, 1u);
+  list_of(work, list)[slot] = row;
+  return slot;
+}
+
+// Bounds on a true distance from its computed square, or on a computed square's root from the true square.
+DEV double above(const Frame& frame, double square) {
+  return sqrt(square * (1 + frame.relative) + frame.underflow);
+}
+DEV double below(const Frame& frame, double square) {
+  return sqrt(fmax(square * (1 - frame.relative) - frame.underflow, 0.0));
+}
+
+// Give a row its label, with squared distances that its own centroid is within and all others are beyond.
+DEV void decide(const Frame& frame, const State& state, const Work& work, int row, int label, double within,
+                double beyond) {
+  state.upper[row] = above(frame, within);
+  state.lower[row] = below(frame, beyond);
+  int was = state.labels[row];
+  if (was == label) return;
+  state.labels[row] = label;
+  work.left[push(work, MOVED, row)] = was;
+}
+
+// The two least values seen, and whose the least is. The lowest label wins a tie.
+template <class T>
+struct Nearest {
+  T best = INF, second = INF;
+  int label = 0;
+
+  DEV void see(T value, int whose) {
+    second = fmin(second, fmax(best, value));
+    if (value < best || (value == best && whose < label)) best = value, label = whose;
+  }
+
+  DEV void merge_lanes(int lanes) {
+    for (int distance = 1; distance < lanes; distance *= 2) {
+      T other_second = across(second, distance), other_best = across(best, distance);
+      see(other_best, across(label, distance));
+      second = fmin(second, other_second);
+    }
+  }
+};
