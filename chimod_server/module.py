@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from chimod_server.devices.cuda import GpuShare
 from chimod_server.passes.rows import Rows, RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
@@ -30,6 +31,9 @@ class Module(ABC, Generic[P]):
 
     def create(self) -> None:
         """Called once, when the runtime loads the module."""
+
+    def probe(self, device: GpuShare) -> None:
+        """Raise a DeviceError unless a card that has just been opened gives this module known answers."""
 
     def monitor(self) -> Mapping[str, float]:
         """Figures to publish with the runtime's metrics."""

@@ -73,7 +73,7 @@ class DeviceRows:
 
     @classmethod
     def of(cls, shard: Shard, card: Card) -> DeviceRows:
-        return shard.keep(cls, lambda: cls(shard, card))
+        return shard.keep("device rows", lambda: cls(shard, card))
 
     @property
     def nbytes(self) -> int:

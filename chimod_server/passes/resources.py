@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import IO, Protocol
 
 from chimod_server.devices.cpu.workers import CORES
+from chimod_server.devices.cuda import GpuShare
 
 
 class Budget(Protocol):
@@ -51,3 +52,4 @@ class Resources:
     threads: int = CORES
     # On `time.monotonic`'s clock: when the job should next yield. Another thread may bring it forward.
     deadline: float = math.inf
+    device: GpuShare | None = None  # None: the CPU does everything

@@ -9,6 +9,7 @@ import numpy as np
 from chimod_server.modules.ml_kmeans.kernels.assigner import Assigner, Totals
 from chimod_server.modules.ml_kmeans.kernels.cpu import norms
 from chimod_server.modules.ml_kmeans.kernels.cpu.assigner import CpuAssigner
+from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_assigner
 from chimod_server.modules.ml_kmeans.kernels.means import means
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.shard import Shard
@@ -29,7 +30,8 @@ class Metric(Protocol):
 
 class Euclidean:
     def assigner(self, shard: Shard, first: Array, repeated: bool) -> Assigner:
-        return CpuAssigner(shard, first, norms.Euclidean(), summing=repeated, repeated=repeated)
+        on_card = cuda_assigner(shard, first, repeated)
+        return on_card or CpuAssigner(shard, first, norms.Euclidean(), summing=repeated, repeated=repeated)
 
     def update(self, rows: Rows, totals: Totals, centroids: Array) -> Steps[Array]:
         yield from ()

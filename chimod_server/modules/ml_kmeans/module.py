@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from chimod_server.devices.cuda import GpuShare
 from chimod_server.module import FitContext, Module
 from chimod_server.modules.ml_kmeans import limits
 from chimod_server.modules.ml_kmeans.kernels.limbs import rounded
 from chimod_server.modules.ml_kmeans.lloyd import Progress, lloyd
 from chimod_server.modules.ml_kmeans.metrics import METRICS
+from chimod_server.modules.ml_kmeans.reference import reference
 from chimod_server.modules.ml_kmeans.tasks import Evaluate
 from chimod_server.passes.rows import Rows, RowsInfo
 from chimod_server.passes.steps import Steps
@@ -20,6 +22,11 @@ from clio_client.errors import DataError, ParamsError
 
 class KMeansModule(Module[KMeansParams]):
     params = KMeansParams
+
+    def probe(self, device: GpuShare) -> None:
+        from chimod_server.modules.ml_kmeans.kernels.cuda.probe import probe
+
+        probe(device, reference)
 
     def admit(self, info: RowsInfo, params: KMeansParams) -> int:
         limits.check_size(info, params.k)

@@ -19,6 +19,7 @@ class Totals(NamedTuple):
     device: str
     scored: int = 0  # distances that the filter estimated
     rechecked: int = 0  # rows that the filter could not decide
+    means: Array | None = None  # (k, dims): sums over mass, correctly rounded, if the device has divided them
 
 
 class Measure(NamedTuple):

@@ -13,3 +13,16 @@ CEILING = 2.0**126  # a score that overflowed is known to be at least this
 def accumulated(operations: int) -> float:
     """The relative error of a sum of float32 terms, none negative, each rounded `operations` times."""
     return operations * ROUNDOFF / (1 - operations * ROUNDOFF)
+
+
+UNDERFLOW = 2.0**-1040  # covers whatever underflows in a float64 squared distance, at any width
+
+
+def reference(dims: int) -> float:
+    """Eight times the relative error of a float64 squared distance, summed in any order."""
+    return (dims + 8) * 2.0**-50
+
+
+def tensor_cores(dims: int) -> float:
+    """The relative error of their float32 sum of fp16 products. A card must show this at start-up."""
+    return (dims + 16) * 4 * ROUNDOFF

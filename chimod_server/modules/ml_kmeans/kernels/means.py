@@ -1,4 +1,4 @@
-"""From exact sums to correctly rounded means. This runs on the host, whichever device made the sums."""
+"""From exact sums to correctly rounded means. This runs on the host, unless a card has done it already."""
 
 from __future__ import annotations
 
@@ -24,6 +24,10 @@ def means(totals: Totals, old: Array, info: RowsInfo) -> Array:
     divisors = (totals.counts * totals.changed).astype(np.float64)
     if totals.mass is not None:
         divisors = quotients(totals.mass, mass_limbs, np.sign(divisors), np.zeros((len(old), 1)))[:, 0].copy()
+    if totals.means is not None:
+        new = totals.means.copy()
+        new[divisors == 0] = old[divisors == 0]
+        return new
     return quotients(totals.sums, limbs, divisors, old.copy())
 
 

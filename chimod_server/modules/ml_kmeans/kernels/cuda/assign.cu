@@ -1,6 +1,22 @@
 // One pass of Lloyd's loop over some rows. The kernels run in this order, each on what the last left over.
 #include "sweep.cuh"
 
+// Once a pass: how far each centroid has moved, and its halves.
+KERNEL(1) prepare_centroids(Frame frame, Centroids centroids, Report report) {
+  each_item(centroids.count, POINT_LANES, [&](i64 label, int lane, bool live) {
+    double square = 0;
+    for (i64 at = label * centroids.dims + lane; at < (label + 1) * centroids.dims; at += POINT_LANES)
+      square = plus_square(square, centroids.values[at], centroids.before[at]);
+    double shift = above(frame, group_sum(square, POINT_LANES));
+    if (!live || lane) return;
+    centroids.shifts[label] = shift;
+    atomicMax(report.largest_shift, (u64)__double_as_longlong(shift));  // these order as their bits do
+  });
+  if (!frame.chunks) return;
+  each_item((centroids.count + TILE - 1) / TILE * TILE, POINT_LANES,
+            [&](i64 label, int lane, bool) { round_centroid(frame, centroids, label, lane); });
+}
+
 // Move each row's bounds with the centroids, and list the rows whose label they no longer prove.
 KERNEL(1) open_rows(Rows rows, Frame frame, Centroids centroids, State state, Work work, Report report) {
   double largest_shift = __longlong_as_double(*report.largest_shift);
@@ -16,6 +32,18 @@ KERNEL(1) open_rows(Rows rows, Frame frame, Centroids centroids, State state, Wo
     }
     push(work, frame.chunks ? OPEN : CROWDED, row);
   }
+}
+
+// Only in the first pass, if the card has room to keep the halves.
+KERNEL(1) round_rows(Rows rows, Frame frame, Rounded rounded) {
+  each_item(rows.count, POINT_LANES, [&](i64 row, int lane, bool live) {
+    u16* halves = rounded.halves + row * frame.chunks * CHUNK;
+    Squares squares = round_point(frame, rows.values + row * rows.dims, rows.dims, frame.scale, lane, halves);
+    if (!live || lane) return;
+    bool near = squares.whole <= FAR_ROW;
+    rounded.squares[row] = near ? squares.whole : INF;
+    rounded.factors[row] = near ? factor(frame, squares.kept, squares.lost) : 0;
+  });
 }
 
 // What float64 rounding, in the reference and here, can add to or take from a score.

@@ -58,8 +58,8 @@ class CudaAssigner:
             changed=host["changed"] != 0,
             moved=moved,
             device="cuda",
-            scored=opened * len(centroids),
-            rechecked=max(unsure, crowded),
+            scored=max(opened, crowded) * len(centroids),
+            rechecked=max(unsure, crowded) if self._chunks else 0,
             means=host["means"] if host["means"].size and not host["doubts"] else None,
         )
 
@@ -103,7 +103,11 @@ class CudaAssigner:
         }
         self._stream.fill(self._centroids["values"])
         self._lengths, self._distances = array(np.uint32, LISTS), array(np.float64, most)
-        lists = {"rows": array(np.int32, LISTS, most), "cuts": array(np.float32, most), "left": array(np.int32, most)}
+        lists = {
+            "rows": array(np.int32, LISTS, most),
+            "cuts": array(np.float32, most),
+            "left": array(np.int32, most),
+        }
         self._keep("Work", lengths=self._lengths, room=most, **lists)
         self._allocate_results(k, repeated)
         self._rounded = rounded_rows(self._rows, self._space, most, width, repeated) if width else None
@@ -114,7 +118,13 @@ class CudaAssigner:
         forms = limbs_for(whole)
         limbs = len(forms[0].magic) * repeated
         mass_limbs = len(forms[1].magic) * (repeated and info.weights is not None)
-        report = {"lengths": (LISTS,), "largest_shift": (), "changed": (k,), "tally": (TALLY_DIGITS,), "doubts": ()}
+        report = {
+            "lengths": (LISTS,),
+            "largest_shift": (),
+            "changed": (k,),
+            "tally": (TALLY_DIGITS,),
+            "doubts": (),
+        }
         sums = {"counts": (k,), "values": (k, limbs, info.dims), "mass": (k, mass_limbs, 1)}
         divides = repeated and info.rows == whole.rows
         self._mirror = mirror = Mirror(

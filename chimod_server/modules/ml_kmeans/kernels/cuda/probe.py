@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from chimod_server.devices.cuda import GpuShare
 from chimod_server.devices.cuda.arena import Workspace
 from chimod_server.devices.cuda.card import Card
 from chimod_server.modules.ml_kmeans.kernels import error
@@ -26,9 +27,8 @@ SOURCE = Path(__file__).with_name("probe.cu")
 FITS = [(np.float32, 130, 66, 1.0), (np.float64, 70, 40, 1.0), (np.float32, 3, 5, 1e-41)]
 
 
-def probe(resources: Resources, reference: Callable[[Array, Array, int], KMeansResult]) -> None:
-    assert resources.device is not None
-    card = resources.device.card_for(np.inf, 0)
+def probe(device: GpuShare, reference: Callable[[Array, Array, int], KMeansResult]) -> None:
+    card, resources = device.card_for(np.inf, 0), Resources(device=device)
     assert card is not None
     random = np.random.default_rng(0)
     for depth in (16, 256):
@@ -39,7 +39,9 @@ def probe(resources: Resources, reference: Callable[[Array, Array, int], KMeansR
         rows[2 * k :] = (rows[:k] + rows[k - 1 :: -1]) / 2  # too close for fp16 to call
         rows = (rows * size).astype(dtype)
         if not _reproduces(card, resources, rows, rows[:k], reference(rows, rows[:k], 1)):
-            raise DeviceError(f"the probe failed: a {rows.dtype} fit of {dims} columns gave other bits than it must")
+            raise DeviceError(
+                f"the probe failed: a {rows.dtype} fit of {dims} columns gave other bits than it must"
+            )
 
 
 def _reproduces(card: Card, resources: Resources, rows: Array, first: Array, known: KMeansResult) -> bool:
@@ -50,7 +52,8 @@ def _reproduces(card: Card, resources: Resources, rows: Array, first: Array, kno
         return (
             np.array_equal(totals.counts, known.counts)
             and (totals.means is None or np.array_equal(totals.means[filled], known.centers[filled]))
-            and rounded((measure := finish(assigner.measure(known.centers, True))).objective) == known.objective
+            and rounded((measure := finish(assigner.measure(known.centers, True))).objective)
+            == known.objective
             and np.array_equal(np.asarray(measure.labels), np.asarray(known.labels))
             and np.array_equal(np.sqrt(np.asarray(measure.distances)), np.asarray(known.distances))
         )
@@ -64,7 +67,11 @@ def _check_tensor_cores(card: Card, random: np.random.Generator, depth: int) -> 
     products = left.astype(np.float64) @ right.astype(np.float64).transpose(0, 2, 1)
     with card.turn(), closing(Workspace(card.arena, card.arena.pool.share(""))) as space:
         program, arrays = card.program(SOURCE, start.dtype), {}
-        for name, values in (("left", left.view(np.uint16)), ("right", right.view(np.uint16)), ("sums", start)):
+        for name, values in (
+            ("left", left.view(np.uint16)),
+            ("right", right.view(np.uint16)),
+            ("sums", start),
+        ):
             arrays[name] = space.array(values.dtype, *values.shape)
             card.compute.upload(arrays[name], values)
         program.launch("multiply", program.record("Products", **arrays, count=len(start), depth=depth))

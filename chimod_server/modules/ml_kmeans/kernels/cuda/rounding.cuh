@@ -43,17 +43,6 @@ DEV float factor(const Frame& frame, double length_square, double error_square) 
   return sqrt(length_square / frame.balance + error_square * frame.balance) * (1 + 2 * frame.accumulation);
 }
 
-KERNEL(1) round_rows(Rows rows, Frame frame, Rounded rounded) {
-  each_item(rows.count, POINT_LANES, [&](i64 row, int lane, bool live) {
-    u16* halves = rounded.halves + row * frame.chunks * CHUNK;
-    Squares squares = round_point(frame, rows.values + row * rows.dims, rows.dims, frame.scale, lane, halves);
-    if (!live || lane) return;
-    bool near = squares.whole <= FAR_ROW;
-    rounded.squares[row] = near ? squares.whole : INF;
-    rounded.factors[row] = near ? factor(frame, squares.kept, squares.lost) : 0;
-  });
-}
-
 DEV void round_centroid(const Frame& frame, const Centroids& centroids, i64 label, int lane) {
   bool padding = label >= centroids.count;
   const Real* point = centroids.values + (padding ? 0 : label * centroids.dims);
@@ -66,20 +55,4 @@ DEV void round_centroid(const Frame& frame, const Centroids& centroids, i64 labe
   centroids.terms[2 * label] = near ? squares.whole / 2 - own_error : FAR_SCORE;
   centroids.terms[2 * label + 1] = near ? factor(frame, squares.whole, error * error) : 0;
   centroids.slack[label] = near ? 2 * own_error : INF;
-}
-
-// Once a pass: how far each centroid has moved, and its halves.
-KERNEL(1) prepare_centroids(Frame frame, Centroids centroids, Report report) {
-  each_item(centroids.count, POINT_LANES, [&](i64 label, int lane, bool live) {
-    double square = 0;
-    for (i64 at = label * centroids.dims + lane; at < (label + 1) * centroids.dims; at += POINT_LANES)
-      square = plus_square(square, centroids.values[at], centroids.before[at]);
-    double shift = above(frame, group_sum(square, POINT_LANES));
-    if (!live || lane) return;
-    centroids.shifts[label] = shift;
-    atomicMax(report.largest_shift, (u64)__double_as_longlong(shift));  // these order as their bits do
-  });
-  if (!frame.chunks) return;
-  each_item((centroids.count + TILE - 1) / TILE * TILE, POINT_LANES,
-            [&](i64 label, int lane, bool) { round_centroid(frame, centroids, label, lane); });
 }

@@ -41,7 +41,7 @@ def rounded_rows(rows: DeviceRows, space: Workspace, most: int, width: int, repe
 
 
 class Labels:
-    """Labels and bounds. Where the card has no room for them, the host keeps the labels, and no row is skipped."""
+    """Labels and bounds. If the card has no room, the host keeps the labels and no row is skipped."""
 
     def __init__(self, rows: DeviceRows, space: Workspace, most: int, repeated: bool) -> None:
         self._stream, count = rows.card.compute, rows.shard.info.rows
@@ -53,7 +53,9 @@ class Labels:
             upper=space.array(np.float64, length),
             lower=space.array(np.float64, length),
         )
-        self._host = RowState(rows.shard.resources.budget, (count,), np.int32) if repeated and not kept else None
+        self._host = (
+            RowState(rows.shard.resources.budget, (count,), np.int32) if repeated and not kept else None
+        )
 
     @contextmanager
     def open(self, span: Span, fresh: bool) -> Iterator[dict[str, DeviceArray]]:
