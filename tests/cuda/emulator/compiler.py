@@ -35,7 +35,9 @@ def build(files, *arguments):
 @cache
 def machine():
     # A fault jumps from a fiber's stack to the thread's, which the fortified longjmp would refuse.
-    path = build(OWN_FILES, "-O3", "-ffp-contract=off", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "machine.cpp")
+    path = build(
+        OWN_FILES, "-O3", "-ffp-contract=off", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "machine.cpp"
+    )
     return ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
 
 
@@ -54,13 +56,17 @@ class Nvrtc:
         self._files = dict(zip(include_names, headers, strict=True)) | {"kernels.cpp": src}
         for old, new in self._edits:
             self._files = {name: text.replace(old, new) for name, text in self._files.items()}
-        self._files["kernels.cpp"] += "".join(f"EXPORT({name})\n" for name in re.findall(r"KERNEL\(\d\) (\w+)", src))
+        self._files["kernels.cpp"] += "".join(
+            f"EXPORT({name})\n" for name in re.findall(r"KERNEL\(\d\) (\w+)", src)
+        )
         return 1
 
     def compileProgram(self, prog, options):
         fusing = "-ffp-contract=off" if "--fmad=false" in options else "-ffp-contract=fast"
         defines = [option for option in options if option.startswith("-D")]
-        self._library = build(self._files | OWN_FILES, "-O1", fusing, *defines, "-include", "language.h", "kernels.cpp")
+        self._library = build(
+            self._files | OWN_FILES, "-O1", fusing, *defines, "-include", "language.h", "kernels.cpp"
+        )
 
     def getCUBIN(self, prog):
         return self._library.read_bytes()

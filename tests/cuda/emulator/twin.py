@@ -152,7 +152,9 @@ class Twin:
 
     @api
     def memsetAsync(self, ptr, value, size, stream):
-        self._handles[stream].waiting.append(lambda: self._holder(ptr, size) and ctypes.memset(ptr, value, size))
+        self._handles[stream].waiting.append(
+            lambda: self._holder(ptr, size) and ctypes.memset(ptr, value, size)
+        )
 
     @api
     def eventRecord(self, event, stream):
@@ -213,7 +215,9 @@ class Twin:
         kernel = self._handles[f]
         if not hasattr(self._thread, "has_context"):
             raise CudaError(NO_CONTEXT)
-        if shared_mem_bytes > kernel["most shared"] or {grid_dim_y, grid_dim_z, block_dim_y, block_dim_z} != {1}:
+        if shared_mem_bytes > kernel["most shared"] or {grid_dim_y, grid_dim_z, block_dim_y, block_dim_z} != {
+            1
+        }:
             raise CudaError(INVALID_VALUE)
         self.calls[kernel["name"]] += 1
         pointers = ctypes.c_void_p * len(kernel["sizes"])
@@ -222,7 +226,9 @@ class Twin:
 
         def run():
             arguments, shared = pointers(*map(ctypes.addressof, copies)), ctypes.c_size_t(shared_mem_bytes)
-            if status := machine().launch(kernel["body"], arguments, grid_dim_x, block_dim_x, shared, self.bug):
+            if status := machine().launch(
+                kernel["body"], arguments, grid_dim_x, block_dim_x, shared, self.bug
+            ):
                 self._fail(status)
 
         self._handles[stream].waiting.append(run)
