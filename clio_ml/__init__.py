@@ -30,7 +30,8 @@ _EXPORTS = {
     "clio_client": "ClioError ClioWarning Dataset KMeansParams KMeansResult Model Prediction",
     "clio_ml._fit": "fit fit_kmeans fit_kmeans_reference predict",
     "clio_ml._runtime": "client dataset finalize init",
-    "clio_ml.tables": "fit_graph fit_table",
+    "clio_ml.tables": "choose_k fit_table predict_table",
+    "clio_ml.graph": "fit_graph",
 }
 _HOMES = {name: home for home, names in _EXPORTS.items() for name in names.split()}
 

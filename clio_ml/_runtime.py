@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +25,23 @@ class Current:
 
 
 _current: Current | None = None
+
+
+def _start(device: str, **sizes: str | int | None) -> Runtime:
+    from chimod_server.runtime.runtime import Runtime
+    from chimod_server.runtime.settings import Settings, parse_size
+
+    given: dict[str, Any] = {name: parse_size(size) for name, size in sizes.items() if size is not None}
+    return Runtime(Settings(device=device, **given))
+
+
+@contextmanager
+def embedded(
+    memory: str | int | None = None, device: str = "auto", device_memory: str | int | None = None
+) -> Iterator[KMeansClient]:
+    """A runtime of the caller's own, apart from the one that `init` starts."""
+    with _start(device, memory=memory, device_memory=device_memory) as runtime:
+        yield KMeansClient(backend=runtime.backend())
 
 
 def init(
@@ -51,11 +70,7 @@ def init(
     elif connection:
         raise ConfigError(f"init() has no option {min(connection)!r}, unless it is given a server")
     else:
-        from chimod_server.runtime.runtime import Runtime
-        from chimod_server.runtime.settings import Settings, parse_size
-
-        given: dict[str, Any] = {name: parse_size(size) for name, size in sizes.items() if size is not None}
-        runtime = Runtime(Settings(device=device, **given))
+        runtime = _start(device, **sizes)
         _current = Current(arguments, KMeansClient(backend=runtime.backend()), runtime)
 
 

@@ -85,8 +85,8 @@ class Journal:
             details["error"] = getattr(error, "reason", JobCancelledError.reason), str(error)
             with suppress(ClioError):  # the end must be recorded even if there is no room for the events
                 self._write("outcome", {}, *log)
-        self._store.catalog.update(self.entry.id, self._store.durable, details=details, expires=after(days))
         self._store.directory.path(self.entry.id, "checkpoint").unlink(missing_ok=True)
+        self._store.catalog.update(self.entry.id, self._store.durable, details=details, expires=after(days))
 
     def outcome(self, modules: Modules) -> tuple[KMeansResult | None, ClioError | None, list[Event], int]:
         details = self.entry.details

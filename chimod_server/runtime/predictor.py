@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING
 
 from chimod_server.passes.array_source import ArraySource
@@ -69,6 +70,9 @@ class Predictor:
     def _job(self, opened: Opener, rows: int) -> Job[Prediction]:
         job = _Predict(self, self._need + ANSWER_BYTES * rows, opened)
         self.runtime.scheduler.check(job)
+        if stored := self._stored:  # a cancelled job may still be reading after `close`
+            self.runtime.store.hold(lambda: stored.entry)
+            job.subscribe(partial(self.runtime.datasets.release, stored), events=False)
         self._done += rows
         return job
 

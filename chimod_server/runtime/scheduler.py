@@ -154,13 +154,13 @@ class Scheduler:
             self._running.discard(job)
             if job.counted and not job.parked:
                 self.outcomes[job.tenant.name, final_state(error)] += 1
-            job.end(value, error)
             self._admit()
+        job.end(value, error)
 
     def stop(self, job: Job[Any], error: BaseException, park: bool = False) -> None:
         """End a job with this error: now if it is queued, otherwise at its next step."""
         with self._lock:
-            if job.ended or job.stopping is not None:
+            if job.stopping is not None or not (job in self._queue or job in self._running):
                 return
             job.parked, job.stopping, job.seat.urgent = park, error, True
             job.seat.resources.deadline = monotonic()
@@ -171,7 +171,7 @@ class Scheduler:
     def release(self, job: Job[Any]) -> None:
         with self._lock:
             keeps, job.keeps = job.keeps, 0
-            if job.ended and job.account and keeps:
+            if keeps and job.account and job not in self._running:
                 job.account.close()
                 self._admit()
         if not job.ended:

@@ -51,7 +51,9 @@ class Catalog:
         return {row[0] for row in self._database.read("SELECT id FROM entries")}
 
     def disk_used(self, tenant: str) -> int:
-        return int(self._database.read("SELECT total(nbytes) FROM entries WHERE tenant = ?", tenant)[0][0])
+        """Every object fills at least one block, so a quota also bounds how many there are."""
+        query = "SELECT total(max(nbytes, 4096)) FROM entries WHERE tenant = ?"
+        return int(self._database.read(query, tenant)[0][0])
 
     def totals(self) -> list[tuple[str, Kind, int, int]]:
         """For each tenant and kind: how many entries, and how many bytes."""
