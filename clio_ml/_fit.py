@@ -9,11 +9,10 @@ from clio_client.contract.inputs import in_place
 from clio_client.contract.options import Params
 from clio_client.contract.results import issue_warnings
 from clio_client.progress import Listener, listener
-from clio_ml._runtime import client, current
+from clio_ml._runtime import Current, client, current
 
 
-def _is_plain(data: Any) -> bool:
-    now = current()
+def _is_plain(data: Any, now: Current | None) -> bool:
     return not isinstance(data, Dataset | str) and (now is None or now.runtime is not None)
 
 
@@ -26,12 +25,14 @@ def fit(
     progress: bool | Listener = False,
 ) -> KMeansResult:
     """Fit with any module's params. An array needs no runtime, and is neither copied nor changed."""
-    if not _is_plain(data):
+    if not _is_plain(data, now := current()):
         return client().fit(data, params, weights=weights, labels=labels, progress=progress)
     from chimod_server.runtime import plain
 
     with listener(progress) as on_event:
-        result = plain.fit(*in_place(data, weights), params.for_array(), bool(labels), on_event)
+        result = plain.fit(
+            *in_place(data, weights), params.for_array(), bool(labels), on_event, now.runtime if now else None
+        )
     issue_warnings(result)
     return result
 
@@ -62,8 +63,11 @@ def fit_kmeans_reference(X: Any, init_centroids: Any, iters: int = 10) -> KMeans
 
 def predict(model: KMeansResult | Model | ModelInfo | str, X: Any) -> Prediction:
     """Each row's nearest centroid, and its distance from it."""
-    if not (isinstance(model, KMeansResult | Model) and _is_plain(X)):
+    now = current()
+    if not (isinstance(model, KMeansResult | Model) and _is_plain(X, now)):
         return client().predict(model, X)
     from chimod_server.runtime import plain
 
-    return plain.predict(model if isinstance(model, Model) else model.model, in_place(X)[0])
+    return plain.predict(
+        model if isinstance(model, Model) else model.model, in_place(X)[0], now.runtime if now else None
+    )

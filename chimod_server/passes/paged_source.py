@@ -18,9 +18,17 @@ WIDENED_BYTES = 1 << 20  # the most that one block holds when rows are widened a
 class PagedSource:
     """One job's view of an open cache."""
 
-    def __init__(self, cache: PageCache, info: RowsInfo, counts: Counts, first_row: int = 0) -> None:
+    def __init__(
+        self,
+        cache: PageCache,
+        info: RowsInfo,
+        counts: Counts,
+        first_row: int = 0,
+        cache_key: tuple[str, ...] = (),
+    ) -> None:
         """`info` describes the rows from `first_row` on. It may widen their type, and leave out weights."""
         self.info = info
+        self.cache_key = cache_key  # under which a device may keep these rows for later jobs
         self.max_pins = sys.maxsize if cache.layout.pages <= cache.spare else cache.spare
         self._cache, self._first_row = cache, first_row
         self._counts = counts

@@ -46,6 +46,11 @@ class TenantBackend:
     def upload(self, options: DatasetOptions, request_id: str = "") -> Upload:
         return Upload(self._runtime, self.tenant, options, self._client, request_id)
 
+    def uploaded(self, request_id: str) -> Dataset | None:
+        """What an earlier try of this request stored."""
+        entry = self._runtime.store.catalog.requested(self.tenant.name, "dataset", request_id)
+        return entry and Stored.of(entry).describe()
+
     def register(self, blocks: Iterable[Block], options: DatasetOptions) -> Dataset:
         upload = self.upload(options)
         try:
@@ -141,8 +146,9 @@ class TenantBackend:
             release = version("clio-ml")
         except PackageNotFoundError:
             release = "source"
+        memory = runtime.ledger.figures(self.tenant) | runtime.gpu.memory()
         queue = runtime.scheduler.counts(None if self.tenant is OWNER else self.tenant)
-        return Status(release, runtime.modules.names(), ("cpu",), runtime.ledger.figures(self.tenant), queue)
+        return Status(release, runtime.modules.names(), runtime.gpu.names, memory, queue)
 
     def close(self) -> None:
         store = self._runtime.store

@@ -123,11 +123,12 @@ class Datasets:
             cache = self._caches[key]
             cache.open()
         try:
-            info = stored.info
-            if rows is not None:
-                nonzeros = info.nonzeros and cache.layout.nonzeros_near(rows)
-                info = replace(info, rows=len(rows), dtype=dtype, weights=None, nonzeros=nonzeros)
-            yield PagedSource(cache, info, counts, rows.start if rows else 0)
+            if rows is None:
+                yield PagedSource(cache, stored.info, counts, cache_key=(stored.entry.id,))
+            else:
+                nonzeros = stored.info.nonzeros and cache.layout.nonzeros_near(rows)
+                info = replace(stored.info, rows=len(rows), dtype=dtype, weights=None, nonzeros=nonzeros)
+                yield PagedSource(cache, info, counts, rows.start)
         finally:
             cache.close()
             with self._lock:

@@ -31,6 +31,8 @@ def measure(runtime: Runtime) -> Iterator[Metric]:
     yield _gauge("memory_limit_bytes", "Memory that the runtime may use.", memory["limit"])
     for part in ("pages", "jobs", "row_state"):
         yield _gauge("memory_bytes", "Memory in use.", memory[part], part=part)
+    for figure, nbytes in runtime.gpu.memory().items():
+        yield _gauge(f"{figure}_bytes", "The GPU's memory.", nbytes)
     for tenant, share in runtime.ledger.pool.shares.copy().items():
         yield _gauge("tenant_memory_bytes", "Memory that a tenant uses.", share.used, tenant=tenant)
     for tenant, kind, count, nbytes in runtime.store.catalog.totals():

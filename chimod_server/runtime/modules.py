@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import chimod_server.modules
+from chimod_server.devices.cuda import GpuShare
 from chimod_server.module import Module
 from clio_client.errors import ClioError, NotFoundError
 
@@ -65,6 +66,15 @@ class Modules:
             log.exception("module failed to load", extra={"fields": {"module": name}})
             raise ClioError(f"the module {name!r} failed to load; the log says why") from error
         return module
+
+    def probe(self, device: GpuShare) -> None:
+        """Have every module check a card that has just been opened."""
+        for name in self.names():
+            try:
+                module = self.get(name)
+            except ClioError:  # one that cannot load will never use the card
+                continue
+            module.probe(device)
 
     def close(self) -> None:
         while self.loaded:

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from time import monotonic
+from typing import TYPE_CHECKING
 
+from chimod_server.devices.cuda import Gpu
 from chimod_server.module import FitContext
 from chimod_server.passes.array_source import ArraySource
-from chimod_server.passes.resources import Resources
+from chimod_server.passes.resources import FixedBudget, Resources
 from chimod_server.passes.steps import Steps, finish
 from chimod_server.runtime.modules import Modules
 from chimod_server.runtime.placement import fit_steps, predict_dtype, predict_steps, seed_of
@@ -17,7 +19,18 @@ from clio_client.contract.blocks import Array, Csr
 from clio_client.contract.options import Params
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction
 
+if TYPE_CHECKING:
+    from chimod_server.runtime.runtime import Runtime
+
 _modules = Modules()
+_gpu = Gpu("auto", probes=[_modules.probe])
+
+
+def _resources(runtime: Runtime | None) -> Resources:
+    """If the process has a runtime, its choice of device and its bound on memory hold here too."""
+    if runtime is None:
+        return Resources(device=_gpu.share())
+    return Resources(FixedBudget(runtime.settings.memory // 2), device=runtime.gpu.share())
 
 
 def fit(
@@ -26,8 +39,9 @@ def fit(
     params: Params,
     labels: bool,
     on_event: Callable[[Event], None] | None,
+    runtime: Runtime | None,
 ) -> KMeansResult:
-    module, resources = _modules.get(params.module), Resources()
+    module, resources = _modules.get(params.module), _resources(runtime)
     resources.threads = min(resources.threads, getattr(params, "threads", resources.threads))
     source = ArraySource(values, weights, resources)
     module.admit(source.info, params)
@@ -48,8 +62,8 @@ def _reported(steps: Steps[KMeansResult], on_event: Callable[[Event], None]) -> 
             on_event(replace(step, elapsed=monotonic() - started))
 
 
-def predict(model: Model, values: Array | Csr) -> Prediction:
-    module, resources = _modules.get(model.module), Resources()
+def predict(model: Model, values: Array | Csr, runtime: Runtime | None) -> Prediction:
+    module, resources = _modules.get(model.module), _resources(runtime)
     module.admit_model(model)
     source = ArraySource(values, None, resources, dtype=predict_dtype(model, values.dtype))
     return finish(predict_steps(module, source, model, resources))

@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Literal, Self
 
+from chimod_server.devices.cuda import Gpu
 from chimod_server.runtime.backend import TenantBackend
 from chimod_server.runtime.datasets import Datasets
 from chimod_server.runtime.fits import Fits
@@ -47,9 +48,13 @@ class Runtime:
         self.fault: DeviceError | None = None
         self.modules = Modules()
         self._on_fatal = on_fatal
+        self.gpu = Gpu(settings.device, settings.device_memory, [self.modules.probe], self._faulted)
         with ExitStack() as closers:
             self._open_storage(closers)
             closers.callback(self.modules.close)
+            closers.callback(self.gpu.close)
+            if settings.data_dir is not None or settings.device == "cuda":  # else when a fit is worth it
+                self.gpu.start()
             self._begin()
             closers.callback(self._end)
             with storing("sweep the data directory"):
@@ -76,15 +81,23 @@ class Runtime:
     def _begin(self) -> None:
         """Make everything that has a lock or a thread."""
         self.store = Store(self._directory, self._catalog, durable=self.settings.data_dir is not None)
+        self.store.on_delete.append(self.gpu.drop)
         self.ledger = Ledger(self.settings.memory, self.store)
         self.datasets = Datasets(self.store, self.ledger)
-        self.scheduler = Scheduler(self.ledger)
+        self.scheduler = Scheduler(self.ledger, self.gpu)
         self.fits = Fits(self)
         self._places: Counter[tuple[str, str]] = Counter()
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._expirer = threading.Thread(target=self._keep_expiring, name="chimod-expiry", daemon=True)
         self._expirer.start()
+
+    def _faulted(self, reason: str) -> None:
+        """The job that met the fault fails, so it cannot bring down the next server too. Others resume."""
+        self.fault = DeviceError(f"the GPU faulted: {reason}")
+        if self._on_fatal:
+            self.scheduler.park()
+            self._on_fatal(self.fault)
 
     def after_fork(self) -> None:
         """In a child, carry on with the parent's datasets but none of its jobs. For a temporary runtime."""

@@ -10,6 +10,7 @@ from contextlib import closing
 from time import monotonic
 from typing import Any, TypeVar
 
+from chimod_server.devices.cuda import Gpu
 from chimod_server.passes.steps import Checkpoint, Steps
 from chimod_server.runtime.job import Job, T, final_state
 from chimod_server.runtime.ledger import Ledger
@@ -28,8 +29,8 @@ log = logging.getLogger(__name__)
 
 
 class Scheduler:
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(self, ledger: Ledger, gpu: Gpu) -> None:
+        self.ledger, self._gpu = ledger, gpu
         self.turns = Turns()
         self.outcomes: Counter[tuple[str, str]] = Counter()  # of fits, by tenant and final state
         self._lock = threading.RLock()
@@ -125,6 +126,8 @@ class Scheduler:
 
     def _drive(self, job: Job[T], on_event: OnEvent) -> T:
         job.begin()
+        quota = job.tenant.quota
+        job.seat.resources.device = self._gpu.share(job.tenant.name, quota.device_memory, quota.weight)
         with closing(_explained(job, job.steps(job.seat.resources))) as steps:
             while True:
                 self.turns.take(job.seat)
@@ -177,11 +180,19 @@ class Scheduler:
         if not job.ended:
             job.cancel()
 
-    def drain(self, grace: float) -> None:
-        """Park the jobs that will resume after a restart, and give the others time to end."""
+    def park(self) -> list[Job[Any]]:
+        """Admit no more, and stop the submitted jobs that are not in mid-turn. Returns every job."""
         with self._lock:
             self._draining = True
             jobs = [*self._queue, *self._running]
+        for job in jobs:
+            if job.durable and job.seat.since is None:
+                self._shut_down(job)
+        return jobs
+
+    def drain(self, grace: float) -> None:
+        """Park the jobs that will resume after a restart, and give the others time to end."""
+        jobs = self.park()
         for job in jobs:
             if job.durable or job.state == "queued":
                 self._shut_down(job)

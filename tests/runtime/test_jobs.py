@@ -127,6 +127,25 @@ def test_a_drain_parks_submitted_jobs_and_lets_waiting_callers_finish(start, run
     assert (len(files("*.values")), files("*.checkpoint")) == (1, [])
 
 
+def test_a_device_fault_fails_the_job_that_met_it_and_parks_the_others(start, runtime, owner, toy):
+    def fault(tag, _):
+        if tag:
+            runtime._faulted("a bad address")
+            raise runtime.fault
+
+    reported = []
+    runtime._on_fatal, toy.on_step = reported.append, fault
+    bystander = owner.submit(X, ToyParams(steps=3, pause_at=2))
+    assert toy.paused.acquire(timeout=30)
+    culprit = owner.submit(X, ToyParams(tag="culprit"))
+    with pytest.raises(ClioError, match="a bad address"):
+        culprit.result()
+    assert reported == [runtime.fault]
+    runtime.close()
+    backend = start().backend()
+    assert (backend.result(bystander.id).resumed_at, backend.job(culprit.id).state) == (1, "failed")
+
+
 def test_a_job_that_no_longer_fits_fails_at_the_restart(start, runtime, owner, files):
     job = owner.submit(X, ToyParams(pause_at=1, need=30 << 20))
     runtime.close()
