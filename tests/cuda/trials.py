@@ -71,9 +71,9 @@ def settled_rows_are_skipped(open_gpu):
 
 def the_lowest_label_wins_a_tie(open_gpu):
     rows = rows_of("ties", 200, 5)
-    for k in (7, 70):
-        with assigning(open_gpu(), rows, rows[:k]) as assign:
-            assign(rows[:k])
+    for centroids in (rows[:7], rows[:70], np.repeat(rows[:3], 50, axis=0)):
+        with assigning(open_gpu(), rows, centroids) as assign:
+            assign(centroids)
 
 
 def a_poor_first_frame_is_replaced(open_gpu):

@@ -107,7 +107,8 @@ class Driver:
 
     def compile(self, source: str, headers: Mapping[str, str], options: Sequence[str]) -> bytes:
         nvrtc = self._nvrtc
-        program = nvrtc.createProgram(source, "kernels.cu", list(headers.values()), list(headers))
+        names, texts = ([each.encode() for each in part] for part in (headers, headers.values()))
+        program = nvrtc.createProgram(source, "kernels.cu", texts, names)
         try:
             nvrtc.compileProgram(program, options)
             return bytes(nvrtc.getCUBIN(program)) + b"\0"  # CuPy drops the last byte

@@ -53,7 +53,10 @@ class Nvrtc:
         return "emulated", digest(OWN_FILES, self._edits)
 
     def createProgram(self, src, name, headers, include_names):
-        self._files = dict(zip(include_names, headers, strict=True)) | {"kernels.cpp": src}
+        self._files = {
+            name.decode(): text.decode() for name, text in zip(include_names, headers, strict=True)
+        }
+        self._files["kernels.cpp"] = src
         for old, new in self._edits:
             self._files = {name: text.replace(old, new) for name, text in self._files.items()}
         self._files["kernels.cpp"] += "".join(

@@ -44,14 +44,14 @@ class Allocation:
         whole = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
         self._map = mmap.mmap(-1, whole + mmap.PAGESIZE)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
-        ctypes.memset(start, 0xFF, whole)
+        ctypes.memset(start, 0x7F, whole)  # as an index, far out of range
         assert libc.mprotect(ctypes.c_void_p(start + whole), mmap.PAGESIZE, 0) == 0
         self.address = start + (whole - size) // 16 * 16
 
 
 class Stream:
     def __init__(self):
-        self.waiting, self.done = deque(), 0
+        self.waiting, self.done, self.computes = deque(), 0, False
 
     def run_until(self, position):
         while self.done < position:
@@ -68,8 +68,9 @@ class Twin:
     hostAllocPortable, streamNonBlocking, eventDisableTiming, memcpyDefault = 1, 1, 2, 4
     CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 
-    def __init__(self, memory=256 << 20, major=9):
-        self.memory, self.major = memory, major
+    def __init__(self, memory=256 << 20, major=9, quick_copies=False):
+        """With `quick_copies`, a stream that has no kernels runs ahead, rather than lag."""
+        self.memory, self.major, self.quick_copies = memory, major, quick_copies
         self.fault = self.bug = self.uploaded = 0
         self.calls, self.allocations = Counter(), {}
         self._handles = [None]
@@ -160,6 +161,8 @@ class Twin:
     def eventRecord(self, event, stream):
         stream = self._handles[stream]
         self._handles[event] = lambda position=stream.end: stream.run_until(position)
+        if self.quick_copies and not stream.computes:
+            stream.run_until(stream.end)
 
     @api
     def streamWaitEvent(self, stream, event):
@@ -232,3 +235,4 @@ class Twin:
                 self._fail(status)
 
         self._handles[stream].waiting.append(run)
+        self._handles[stream].computes = True
