@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from time import monotonic
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from clio_client.errors import StorageError
 Paths = Callable[[str], Path]  # from the name of a part to its file
 
 READ_AHEAD_BYTES = 8 << 20
+DISK_SECONDS = 3e-4  # a read that takes this long probably waited for the disk
 
 
 class Written(NamedTuple):
@@ -136,6 +138,9 @@ class PageReader:
     def __init__(self, paths: Paths, layout: Layout, what: str) -> None:
         self._layout, self._what = layout, what
         self._ahead = max(2, READ_AHEAD_BYTES * layout.pages // layout.nbytes[-1])
+        self._cold_until = (
+            0.0  # advice costs a tenth of a read from the kernel's cache, so is not always given
+        )
         self._files: list[int] = []
         try:
             with storing(f"read {what}"):
@@ -146,11 +151,12 @@ class PageReader:
             raise
 
     def read(self, page: int, into: Sequence[memoryview]) -> None:
-        """Fill one buffer a part, and ask the kernel to start on a page further on."""
-        later, checksum = page + self._ahead, 0
+        """Fill one buffer a part. While the disk is being waited for, ask it for a page further on too."""
+        began, later, checksum = monotonic(), page + self._ahead, 0
+        advise = began < self._cold_until and later < self._layout.pages and hasattr(os, "posix_fadvise")
         try:
             for number, (file, offsets) in enumerate(zip(self._files, self._layout.offsets, strict=True)):
-                if later < self._layout.pages and hasattr(os, "posix_fadvise"):
+                if advise:
                     size = offsets[later + 1] - offsets[later]
                     os.posix_fadvise(file, offsets[later], max(size, 1), os.POSIX_FADV_WILLNEED)
                 rest, at = into[number], offsets[page]
@@ -163,6 +169,8 @@ class PageReader:
             raise self._damaged(page, str(error.strerror)) from error
         if checksum != self._layout.checksums[page]:
             raise self._damaged(page, "its checksum does not match")
+        if (now := monotonic()) - began > DISK_SECONDS:
+            self._cold_until = now + 20 * (now - began)
 
     def _damaged(self, page: int, why: str) -> StorageError:
         return StorageError(f"page {page} of {self._what} is damaged ({why}); register the data again")
