@@ -24,8 +24,8 @@ from clio_client.contract.blocks import Block
 
 T = TypeVar("T")
 
-# A device page is many host pages, so that each launch fills the card.
-PAGES_IN_LIMIT, LARGEST_PAGE = 32, 1 << 30
+# A device page is many host pages: enough, if the limit allows, to hide the launches around its copy.
+GOOD_PAGE, LARGEST_PAGE = 128 << 20, 1 << 30
 ROW_SCRATCH = 256  # bytes, counted with each row so that a page's scratch arrays are small too
 IN_FLIGHT = 4  # spans that the host may run ahead of the card; a turn ends only once they are done
 BYTE_SECONDS = 1e-10  # for one core to fill a pinned buffer
@@ -58,7 +58,8 @@ class DeviceRows:
         assert tenant is not None
         self._share = card.arena.pool.share(tenant.tenant, tenant.quota, tenant.weight)
         self._row_bytes = info.dims * info.dtype.itemsize + 8 * (info.weights is not None)
-        page_bytes = min(LARGEST_PAGE, int(min(card.limit, tenant.quota)) // PAGES_IN_LIMIT)
+        limit = int(min(card.limit, tenant.quota))
+        page_bytes = min(max(GOOD_PAGE, limit // 32), limit // 8, LARGEST_PAGE)
         self.page_rows = max(1, min(info.rows, page_bytes // (self._row_bytes + ROW_SCRATCH)))
         self._starts = range(0, info.rows, self.page_rows)
         self._sizes = [self._row_bytes * min(self.page_rows, info.rows - start) + 4 for start in self._starts]

@@ -141,7 +141,7 @@ def test_repeated_scans_keep_a_fixed_part_and_idle_datasets_give_way(twin):
     for key in ("a", "b"):
         sent = [uploaded(twin, one_pass, gpu.share(), (key,), rows) for _ in range(3)]
         assert sent[0] > 1.99
-        assert max(sent[1:]) < 1.25
+        assert max(sent[1:]) < 1.35
         assert twin.used <= MIB
 
 
@@ -154,12 +154,12 @@ def test_a_tenant_keeps_to_its_quota(twin):
 
 
 def test_out_of_memory_evicts_and_retries_and_then_fails_one_job(twin):
-    gpu = Gpu("cuda", 8 * MIB)
+    gpu = Gpu("cuda", 2 * MIB)
     one_pass(gpu.share(), ("a",))
     twin.memory = twin.used  # another program takes the rest of the card
     assert_fits(gpu, Case(WIDE_ROWS, 3, 1))
-    for k, reason in ((300, "CUDA is out of memory"), (1000, "the limit leaves")):
-        twin.memory = MIB if k == 300 else 1 << 30
+    for k, reason in ((50, "CUDA is out of memory"), (1000, "the limit leaves")):
+        twin.memory = MIB // 2 if k == 50 else 1 << 30
         with pytest.raises(ResourceError, match=reason):
             fit(Case(np.tile(WIDE_ROWS, 2), k), Resources(device=gpu.share()))
         assert gpu.memory()["device_used"] == twin.used == 0
@@ -167,7 +167,7 @@ def test_out_of_memory_evicts_and_retries_and_then_fails_one_job(twin):
 
 
 def test_a_page_that_cannot_be_read_is_not_cached(twin, monkeypatch):
-    gpu = Gpu("cuda", 8 * MIB)
+    gpu = Gpu("cuda", 2 * MIB)
     shard = shard_of(WIDE_ROWS, None, Resources(device=gpu.share()))
     shard.source.cache_key, pin = ("a",), shard.source.pin
 

@@ -84,7 +84,7 @@ def a_poor_first_frame_is_replaced(open_gpu):
 
 
 def pages_stream_past_the_cache(open_gpu):
-    rows = rows_of("blobs", 1500, 200)
+    rows = rows_of("blobs", 1500, 400)
     assert_fits(open_gpu(1 << 20), Case(rows, 2, 2, np.arange(1500.0)))
 
 
