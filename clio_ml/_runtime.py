@@ -78,8 +78,8 @@ def init(
 def finalize() -> None:
     """Undo `init`. A runtime in this process takes its datasets with it; a server keeps the named ones."""
     global _current
-    ending, _current = current(), None
-    if ending is not None:
+    ending, _current = _current, None
+    if ending is not None and ending.pid == os.getpid():  # what a child inherits is its parent's to end
         (ending.runtime or ending.client).close()
 
 

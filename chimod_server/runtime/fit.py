@@ -15,7 +15,7 @@ from chimod_server.passes.steps import Steps
 from chimod_server.runtime import models
 from chimod_server.runtime.datasets import Stored
 from chimod_server.runtime.job import ANSWER_BYTES, Job
-from chimod_server.runtime.placement import fit_steps, seed_of
+from chimod_server.runtime.placement import fit_steps, seed_of, threads_of
 from chimod_server.runtime.tenants import Tenant
 from clio_client.contract.backend import FitRequest, JobInfo
 from clio_client.contract.blocks import Array, Block
@@ -56,6 +56,7 @@ class Fit(Job[KMeansResult]):
         )
 
     def steps(self, resources: Resources) -> Steps[KMeansResult]:
+        resources.threads = threads_of(self.request.params)
         context = FitContext(self.seed, self._labels, self._resume)
         with self._source() as source:
             result = yield from fit_steps(self._module, source, self.request.params, context, resources)

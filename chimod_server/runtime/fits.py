@@ -28,7 +28,7 @@ class Fits:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._store = runtime, runtime.store
         self._lock = threading.Lock()
-        self._submitting = threading.Lock()
+        self._submitting: dict[str, threading.Lock] = {}  # by tenant, so that one request makes one job
         # The scheduler keeps a job alive until it ends; after that, callers who ask at once share one copy.
         self._jobs: WeakValueDictionary[str, Fit | PastFit] = WeakValueDictionary()
 
@@ -40,7 +40,7 @@ class Fits:
             return self._accepted(Fit(self._runtime, tenant, request, stored))
 
     def submit(self, tenant: Tenant, request: FitRequest) -> JobInfo:
-        with self._submitting:
+        with self._submitting.setdefault(tenant.name, threading.Lock()):
             if earlier := self._store.catalog.requested(tenant.name, "job", request.request_id):
                 return self._info(tenant, earlier)
             with self._handing_over(self._runtime.datasets.hold(tenant, request.dataset)) as stored:

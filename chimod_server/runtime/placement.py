@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from chimod_server.devices.cpu.workers import CORES
 from chimod_server.module import FitContext, Module
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.rows import Source
@@ -32,10 +33,13 @@ def seed_of(params: Params, request_id: str = "") -> int:
     return zlib.crc32(request_id.encode() or os.urandom(8)) >> 1
 
 
+def threads_of(params: Params) -> int:
+    return min(CORES, getattr(params, "threads", CORES))
+
+
 def fit_steps(
     module: Module[Any], source: Source, params: Params, context: FitContext, resources: Resources
 ) -> Steps[KMeansResult]:
-    resources.threads = min(resources.threads, getattr(params, "threads", resources.threads))
     with closing(rows_of(source, resources)) as rows:
         result = yield from module.fit(rows, params, context)
     return replace(result, seed=context.seed) if result.seed is None else result

@@ -14,7 +14,7 @@ from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.resources import FixedBudget, Resources
 from chimod_server.passes.steps import Steps, finish
 from chimod_server.runtime.modules import Modules
-from chimod_server.runtime.placement import fit_steps, predict_dtype, predict_steps, seed_of
+from chimod_server.runtime.placement import fit_steps, predict_dtype, predict_steps, seed_of, threads_of
 from clio_client.contract.blocks import Array, Csr
 from clio_client.contract.options import Params
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction
@@ -42,7 +42,7 @@ def fit(
     runtime: Runtime | None,
 ) -> KMeansResult:
     module, resources = _modules.get(params.module), _resources(runtime)
-    resources.threads = min(resources.threads, getattr(params, "threads", resources.threads))
+    resources.threads = threads_of(params)
     source = ArraySource(values, weights, resources)
     module.admit(source.info, params)
     steps = fit_steps(module, source, params, FitContext(seed_of(params), labels), resources)

@@ -6,6 +6,7 @@ import fcntl
 import os
 import re
 import secrets
+import stat
 from collections.abc import Container, Iterable
 from pathlib import Path
 
@@ -54,6 +55,8 @@ class Directory:
         return bool(found)
 
     def _make(self) -> None:
+        if self.root.exists() and self.root.stat().st_mode & stat.S_ISVTX:
+            raise StorageError(f"{self.root} is shared with other users; name a folder inside it")
         self.root.mkdir(0o700, parents=True, exist_ok=True)
         self.objects.mkdir(0o700, exist_ok=True)
         (self.root / "FORMAT").write_text(f"{FORMAT}\n")

@@ -77,6 +77,13 @@ def test_the_directory_is_private_and_has_one_runtime(start, runtime):
     start()
 
 
+def test_a_shared_folder_is_not_made_private(start, tmp_path):
+    tmp_path.chmod(0o1777)
+    with pytest.raises(StorageError, match="shared with other users"):
+        start(data_dir=tmp_path)
+    assert tmp_path.stat().st_mode & 0o777 == 0o777
+
+
 def test_leftovers_are_swept_and_other_peoples_files_are_not(start, runtime, files):
     runtime.close()
     for name in "0" * 24 + ".values", "notes.txt":
