@@ -1,0 +1,35 @@
+"""Dense and sparse rows in one form, for kernels that serve both."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from chimod_server.devices.cpu.jit import frozen
+from chimod_server.passes.rows import RowsInfo
+from clio_client.contract.blocks import Array, Csr
+
+
+class Runs(NamedTuple):
+    """Row i is `data[starts[i] : starts[i + 1]]`. Its columns are as many, from `starts[i] * sparse` on."""
+
+    data: Array
+    columns: Array  # int32; dense rows all share one list
+    starts: Array  # (rows + 1,) int64
+    sparse: int
+
+
+def runs_of(values: Array | Csr) -> Runs:
+    if isinstance(values, Csr):
+        return Runs(frozen(values.data), frozen(values.indices), frozen(values.indptr), 1)
+    columns, starts = (
+        np.arange(values.shape[1], dtype=np.int32),
+        np.arange(0, values.size + 1, values.shape[1]),
+    )
+    return Runs(frozen(values.reshape(-1)), frozen(columns), frozen(starts), 0)
+
+
+def row_size(info: RowsInfo) -> float:
+    """How many values are stored for the average row."""
+    return info.dims if info.nonzeros is None else info.nonzeros / max(info.rows, 1)

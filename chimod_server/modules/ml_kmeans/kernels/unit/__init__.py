@@ -1,0 +1,1 @@
+"""Scaling rows to unit length, for the cosine metric."""

@@ -1,0 +1,72 @@
+"""Unit vectors as docs/metrics.md defines them. Dense and sparse rows come out with the same bits."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from chimod_server.devices.cpu.jit import frozen, kernel, part
+from chimod_server.modules.ml_kmeans.kernels.cpu.distances import exact_distances
+from chimod_server.modules.ml_kmeans.kernels.cpu.norms import Euclidean
+from chimod_server.modules.ml_kmeans.kernels.runs import runs_of
+from clio_client.contract.blocks import Array, Csr
+
+PIECE_BYTES = 1 << 19  # of dense rows: still in cache when they are read again to be divided
+FAINT, BOOST = 2.0**-900, 2.0**600  # squares may have underflowed in a sum this small; this lifts them clear
+
+
+def to_unit(values: Array | Csr, out: Array) -> None:
+    """Write the rows at unit length to `out`, which is flat. A row of zeros stays as it is."""
+    runs, slack = runs_of(values), 2.0**-21 if values.dtype.itemsize == 4 else 0.0
+    if isinstance(values, Csr):
+        return _divide(runs.data, runs.starts, np.empty(0), slack, out)
+    step = max(8, PIECE_BYTES // (values.shape[1] * values.itemsize))
+    origin, labels = np.zeros((1, values.shape[1]), values.dtype), np.zeros(min(step, len(values)), np.int32)
+    squares = np.empty(len(labels))
+    for start in range(0, len(values), step):
+        exact_distances(Euclidean(), frozen(values[start : start + step]), origin, labels, squares)
+        _divide(runs.data, runs.starts[start : start + step + 1], squares, slack, out)
+
+
+def first_zero_row(values: Array | Csr) -> int | None:
+    runs = runs_of(values)
+    row = _first_zero_row(runs.data, runs.starts)
+    return row if row < len(values) else None
+
+
+@part
+def _squares(row: Array, scale: float) -> tuple[float, int]:
+    total, nonzeros = 0.0, 0
+    for i in range(len(row)):
+        total += (row[i] * scale) * (row[i] * scale)
+        nonzeros += row[i] != 0
+    return total, nonzeros
+
+
+@kernel
+def _divide(data: Array, starts: Array, squares: Array, slack: float, out: Array) -> None:
+    """`squares` holds the rows' squared lengths, or is empty."""
+    for at in range(len(starts) - 1):
+        row, target = data[starts[at] : starts[at + 1]], out[starts[at] : starts[at + 1]]
+        scale, square = 1.0, squares[at] if len(squares) else _squares(row, 1.0)[0]
+        # What is of unit length but for rounding is left alone, so that scaling twice changes nothing.
+        gap = abs(square - 1)
+        if gap <= slack or (gap < 2.0**-30 and gap <= (_squares(row, 1.0)[1] + 4) * 2.0**-52):
+            square = 1.0
+        elif square < FAINT:
+            scale, square = BOOST, _squares(row, BOOST)[0] or 1.0
+        length = math.sqrt(square)
+        for i in range(len(row)):
+            target[i] = row[i] * scale / length
+
+
+@kernel
+def _first_zero_row(data: Array, starts: Array) -> int:
+    for row in range(len(starts) - 1):
+        at = starts[row]
+        while at < starts[row + 1] and data[at] == 0:
+            at += 1
+        if at == starts[row + 1]:
+            return row
+    return len(starts) - 1
