@@ -48,6 +48,7 @@ def _first_below(least: float, values: Array | Csr, first_row: int, need: str) -
 @dataclass(frozen=True)
 class FirstFault:
     domain: Domain
+    dims: int
 
     def run(self, shard: Shard) -> Steps[str | None]:
         faults: dict[int, str] = {}
@@ -55,7 +56,7 @@ class FirstFault:
         def look(block: Block, start: int, _: int) -> None:
             values = block.values
             if isinstance(values, Csr):  # a sparse block may be narrower than the whole
-                values = Csr(values.data, values.indices, values.indptr, shard.whole.dims)
+                values = Csr(values.data, values.indices, values.indptr, self.dims)
             if fault := self.domain(values, shard.first_row + start):
                 faults[start] = fault
 

@@ -7,6 +7,7 @@ import numpy as np
 from chimod_server.modules.ml_kmeans.kernels.limbs import limbs_for
 from chimod_server.passes.rows import RowsInfo
 from clio_client.contract.blocks import MAX_CENTROID_VALUES, Array
+from clio_client.contract.checks import check_width
 from clio_client.errors import DataError, LimitError, ParamsError
 
 LARGEST_TOTAL = 1.7e308
@@ -45,7 +46,8 @@ def check_range(info: RowsInfo, centroids: Array | None = None) -> None:
 
 def given_centroids(centroids: Array, info: RowsInfo, what: str) -> Array:
     """The caller's centroids in the rows' type."""
-    if centroids.shape[1] != info.dims:
+    check_width(centroids.shape[1])
+    if centroids.shape[1] != info.dims and info.nonzeros is None:  # sparse rows go on in zeros
         raise DataError(
             f"{what} has {centroids.shape[1]} columns (shape {centroids.shape}), but the data has {info.dims}"
         )
@@ -57,4 +59,5 @@ def given_centroids(centroids: Array, info: RowsInfo, what: str) -> Array:
 def least_memory(info: RowsInfo, k: int) -> int:
     """Centroids (old, new, best, and the filters' three forms), one worker's sums, and scratch space."""
     limbs = len(limbs_for(info)[0].magic)
-    return (k + 16) * (info.dims + 8) * (6 * info.dtype.itemsize + 8 * limbs) + (2 << 20)
+    padding = 16 if info.nonzeros is None else 0
+    return (k + padding) * (info.dims + 8) * (6 * info.dtype.itemsize + 8 * limbs) + (2 << 20)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chimod_server.modules.ml_kmeans.metrics import METRICS
+from chimod_server.modules.ml_kmeans.metrics import metric_for
 from chimod_server.modules.ml_kmeans.tasks import Assign
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.steps import Checkpoint, Steps
@@ -25,9 +25,9 @@ class Progress(NamedTuple):
 
 
 def lloyd(rows: Rows, params: KMeansParams, at: Progress) -> Steps[Progress]:
-    metric = METRICS[params.metric]
+    metric = metric_for(params.metric, params.center)
     while at.iteration < params.iters:
-        totals = yield from rows.run(Assign(params.metric, at.centroids, at.previous))
+        totals = yield from rows.run(Assign(metric, at.centroids, at.previous))
         centroids = yield from metric.update(rows, totals, at.centroids)
         at = Progress(centroids, at.centroids, totals.counts.copy(), at.iteration + 1)
         yield Event(at.iteration, totals.moved, total=params.iters)

@@ -18,13 +18,19 @@ from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_assigner
 from chimod_server.modules.ml_kmeans.kernels.limbs import rounded
 from chimod_server.modules.ml_kmeans.kernels.means import means
 from chimod_server.modules.ml_kmeans.kernels.ruler import DenseRuler, Ruler
+from chimod_server.modules.ml_kmeans.kernels.table import divergences
+from chimod_server.modules.ml_kmeans.kernels.table.assigner import TableAssigner, TableRuler, table_bytes
+from chimod_server.modules.ml_kmeans.kernels.table.records import LARGEST_VALUE
 from chimod_server.modules.ml_kmeans.kernels.unit.scale import to_unit
-from chimod_server.modules.ml_kmeans.views import Change, View
+from chimod_server.modules.ml_kmeans.views import Change, View, columns_to_keep, narrowed
 from chimod_server.passes.rows import Rows, RowsInfo
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
+from chimod_server.passes.survey import extent_of
 from clio_client.contract.blocks import Array
-from clio_client.errors import DataError
+from clio_client.errors import DataError, LimitError
+
+SMALLEST_VALUE = 1e-140  # for the divergences: well clear of their floor
 
 
 class Prepared(NamedTuple):
@@ -32,48 +38,71 @@ class Prepared(NamedTuple):
 
     rows: Rows
     centroids: Array | None
+    columns: Array | None  # the caller's columns that these have; None if all
+    dims: int  # the caller's
 
     def restore(self, centroids: Array) -> Array:
         """Centroids of `rows`, as the caller expects them."""
-        return centroids
+        if self.columns is None:
+            return centroids
+        whole = np.zeros((len(centroids), self.dims), centroids.dtype)
+        whole[:, self.columns] = centroids
+        return whole
 
 
 @dataclass(frozen=True)
 class Metric:
     center: str = "mean"
 
+    divergence: ClassVar[divergences.Divergence]
+    norm: ClassVar[norms.Norm | None] = None  # the same distance for the dense kernels, if they have it
     squared: ClassVar[bool] = False  # the distance is the squared Euclidean one between prepared rows
     unit: ClassVar[bool] = False
-    norm: ClassVar[norms.Norm]
     domain: ClassVar[domains.Domain | None] = None
 
-    def admit(self, info: RowsInfo, k: int) -> int:
-        """Refuse what cannot work; otherwise return the bytes needed beyond those of Euclidean means."""
-        return 0
+    def admit(self, info: RowsInfo, k: int, given: Array | None) -> int:
+        """The bytes that a fit needs beyond those of dense Euclidean means."""
+        dims, need = narrowed(info, given).dims, 0
+        if self._dense_norm(info) is None:
+            need += table_bytes(k, dims)
+        if info.nonzeros is not None:
+            need += info.dims * (k * info.dtype.itemsize + 16)  # `restore`, and the maps between columns
+        return need
 
     def model_memory(self, centroids: Array) -> int:
-        return 0
+        """The same for predicting, which may meet sparse rows."""
+        return table_bytes(*centroids.shape)
 
     def prepare(self, rows: Rows, given: Array | None, what: str, repeated: bool = True) -> Steps[Prepared]:
         """Check the rows and the `given` centroids, which errors call `what`."""
+        if given is not None and given.shape[1] < rows.info.dims:
+            given = np.pad(given, ((0, 0), (0, rows.info.dims - given.shape[1])))
+        dims = rows.info.dims if given is None else given.shape[1]
         if domain := type(self).domain:
+            if fault := (yield from rows.run(domains.FirstFault(domain, dims))):
+                raise DataError(f"the data has {fault}")
             if given is not None and (fault := domain(given, 0)):
                 raise DataError(f"{what} has {fault}")
-            if fault := (yield from rows.run(domains.FirstFault(domain))):
-                raise DataError(f"the data has {fault}")
-        if self.unit:
-            rows = View(rows, Change(unit=True), repeated)
-        return Prepared(rows, None if given is None else self.valid(given, given))
+        self._check_range(rows.info, given)
+        columns = yield from columns_to_keep(rows, given)
+        if self.unit or columns is not None:
+            rows = View(rows, Change(self.unit, columns), repeated)
+        if given is not None:
+            given = given if columns is None else given.take(columns, axis=1)
+            given = self.valid(given, given)
+        return Prepared(rows, given, columns, dims)
 
     def assigner(self, shard: Shard, first: Array, repeated: bool) -> Assigner:
         """Unless `repeated`, it will only be asked to measure, and only once."""
-        return self.dense_assigner(shard, first, repeated)
-
-    def dense_assigner(self, shard: Shard, first: Array, repeated: bool) -> Assigner:
-        return CpuAssigner(shard, first, self.norm, repeated and self.center == "mean", repeated)
+        norm, summing = self._dense_norm(shard.info), repeated and self.center == "mean"
+        if norm is None:
+            return TableAssigner(shard, first, self.divergence, summing)
+        on_card = cuda_assigner(shard, first, repeated) if self.squared else None
+        return on_card or CpuAssigner(shard, first, norm, summing, repeated)
 
     def ruler(self, centroids: Array, info: RowsInfo) -> Ruler:
-        return DenseRuler(self.norm, centroids)
+        norm = self._dense_norm(info)
+        return TableRuler(self.divergence, centroids, info) if norm is None else DenseRuler(norm, centroids)
 
     def update(self, rows: Rows, totals: Totals, centroids: Array) -> Steps[Array]:
         """New centroids for the clusters that `centroids` has just been given."""
@@ -91,13 +120,20 @@ class Metric:
         """Distances as users see them, from those that the objective adds. May work in place."""
         return distances
 
+    def _dense_norm(self, info: RowsInfo) -> norms.Norm | None:
+        return self.norm if info.nonzeros is None else None
+
+    def _check_range(self, info: RowsInfo, given: Array | None) -> None:
+        if self._dense_norm(info) is None and not self.unit:
+            largest = (info.values if given is None else info.values | extent_of(given)).largest
+            if largest > LARGEST_VALUE:
+                raise LimitError(f"values up to {largest:.3g} would overflow float64; scale the data down")
+
 
 class Euclidean(Metric):
-    squared = True
+    divergence = divergences.Squares()
     norm = norms.Euclidean()
-
-    def dense_assigner(self, shard: Shard, first: Array, repeated: bool) -> Assigner:
-        return cuda_assigner(shard, first, repeated) or super().dense_assigner(shard, first, repeated)
+    squared = True
 
     def reported(self, distances: Array) -> Array:
         np.sqrt(distances, out=distances)
@@ -127,7 +163,56 @@ class Cosine(Euclidean):
         return distances
 
 
-METRICS: dict[str, Metric] = {"euclidean": Euclidean(), "cosine": Cosine()}
+class Cityblock(Metric):
+    divergence = divergences.Gaps()
+    norm = norms.Cityblock()
+
+
+class KullbackLeibler(Metric):
+    divergence = divergences.KullbackLeibler()
+    domain = domains.not_negative
+
+    def valid(self, points: Array, fallback: Array) -> Array:
+        return _within(0.0, super().valid(points, fallback), fallback)
+
+    def _check_range(self, info: RowsInfo, given: Array | None) -> None:
+        super()._check_range(info, given)
+        if 0 < info.values.largest < SMALLEST_VALUE:
+            raise LimitError(
+                f"values of at most {info.values.largest:.3g} are too small for kl; scale the data up"
+            )
+
+
+class ItakuraSaito(Metric):
+    divergence = divergences.ItakuraSaito()
+    domain = domains.positive
+
+    def valid(self, points: Array, fallback: Array) -> Array:
+        least = float(np.finfo(fallback.dtype).smallest_subnormal)
+        return _within(least, super().valid(points, fallback), fallback)
+
+    def _check_range(self, info: RowsInfo, given: Array | None) -> None:
+        super()._check_range(info, given)
+        extent = info.values if given is None else info.values | extent_of(given)
+        weight = 1.0 if info.weights is None else max(info.weights.largest, 1.0)
+        total = extent.largest / extent.smallest * info.dims * info.rows * weight
+        if extent.smallest < SMALLEST_VALUE or total > 1e300:
+            raise LimitError(
+                f"values from {extent.smallest:.3g} to {extent.largest:.3g} take itakura_saito beyond float64"
+            )
+
+
+def _within(least: float, points: Array, fallback: Array) -> Array:
+    return points if points.min() >= least else np.where(points >= least, points, fallback)
+
+
+METRICS: dict[str, Metric] = {
+    "euclidean": Euclidean(),
+    "cosine": Cosine(),
+    "cityblock": Cityblock("median"),
+    "kl": KullbackLeibler(),
+    "itakura_saito": ItakuraSaito(),
+}
 
 
 def metric_for(name: str, center: str | None = None) -> Metric:

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.assigner import Assigner, Measure, Totals
-from chimod_server.modules.ml_kmeans.metrics import METRICS
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
+
+
+class Assigns(Protocol):
+    """What these passes need of a metric."""
+
+    def assigner(self, shard: Shard, first: Array, repeated: bool) -> Assigner: ...
 
 
 class _Kept:
@@ -18,18 +24,18 @@ class _Kept:
 
     def __init__(self) -> None:
         self.assigner: Assigner | None = None
-        self.form: tuple[str, int] | None = None
+        self.form: tuple[Assigns, int] | None = None
         self.centroids: Array | None = None
 
-    def take(self, shard: Shard, metric: str, first: Array, repeated: bool = True) -> Assigner:
+    def take(self, shard: Shard, metric: Assigns, first: Array, repeated: bool = True) -> Assigner:
         """Until the caller sets `centroids` again, the assigner counts as spoilt by a pass cut short."""
         if self.assigner is None or self.centroids is None or self.form != (metric, len(first)):
             self.close()
-            self.assigner, self.form = METRICS[metric].assigner(shard, first, repeated), (metric, len(first))
+            self.assigner, self.form = metric.assigner(shard, first, repeated), (metric, len(first))
         self.centroids = None
         return self.assigner
 
-    def holds(self, metric: str, centroids: Array) -> bool:
+    def holds(self, metric: Assigns, centroids: Array) -> bool:
         if self.centroids is None or self.form != (metric, len(centroids)):
             return False
         return self.centroids is centroids or np.array_equal(self.centroids, centroids)
@@ -40,7 +46,7 @@ class _Kept:
         self.assigner = self.centroids = None
 
 
-def assigned(shard: Shard, metric: str, centroids: Array) -> Steps[Assigner]:
+def assigned(shard: Shard, metric: Assigns, centroids: Array) -> Steps[Assigner]:
     """The shard's assigner, with the labels of these centroids. Free if the last pass was for them."""
     kept = shard.keep("assigner", _Kept)
     if not kept.holds(metric, centroids):
@@ -54,7 +60,7 @@ def assigned(shard: Shard, metric: str, centroids: Array) -> Steps[Assigner]:
 class Assign:
     """Sum the clusters of `centroids`. Moves count from the labels of `previous`, or from no labels."""
 
-    metric: str
+    metric: Assigns
     centroids: Array
     previous: Array | None
 
@@ -88,7 +94,7 @@ class Assign:
 class Evaluate:
     """Measure `centroids`. `alone` says that no other pass will follow, so nothing is kept for one."""
 
-    metric: str
+    metric: Assigns
     centroids: Array
     labels: bool = False
     alone: bool = False

@@ -1,0 +1,28 @@
+"""Work on centroids or clusters, shared among a shard's workers and cut into turns as a scan is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import monotonic
+
+from chimod_server.devices.cpu.workers import together
+from chimod_server.passes.shard import SHORTEST_BLOCK, Shard
+from chimod_server.passes.steps import Steps
+
+
+def spread(shard: Shard, work: Callable[[int, int], None], count: int, item_seconds: float) -> Steps[None]:
+    """Call `work(start, stop)` on ranges that cover `count` items."""
+    step = max(1, int(SHORTEST_BLOCK / item_seconds))
+    starts, left = iter(range(0, count, step)), count > 0
+
+    def take_turn(_: int) -> None:
+        nonlocal left
+        for start in starts:
+            work(start, min(start + step, count))
+            if monotonic() >= shard.resources.deadline:
+                return
+        left = False
+
+    while left:
+        together(take_turn, min(shard.workers, -(-count // step)))
+        yield None

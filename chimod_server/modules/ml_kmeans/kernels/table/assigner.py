@@ -1,0 +1,201 @@
+"""The `Assigner` and the `Ruler` over the table kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from chimod_server.devices.cpu.jit import frozen
+from chimod_server.devices.cpu.vector import aligned
+from chimod_server.modules.ml_kmeans.kernels.assigner import Measure, Totals
+from chimod_server.modules.ml_kmeans.kernels.cpu.distances import add_to_tally
+from chimod_server.modules.ml_kmeans.kernels.limbs import LOWEST_BIT, TALLY_DIGITS, tally_units
+from chimod_server.modules.ml_kmeans.kernels.runs import row_size, runs_of
+from chimod_server.modules.ml_kmeans.kernels.spread import spread
+from chimod_server.modules.ml_kmeans.kernels.table.assign import assign_block, capped_distances
+from chimod_server.modules.ml_kmeans.kernels.table.divergences import Divergence, Norm
+from chimod_server.modules.ml_kmeans.kernels.table.estimate import SIDE, STRIP, fill
+from chimod_server.modules.ml_kmeans.kernels.table.exact import describe, distances
+from chimod_server.modules.ml_kmeans.kernels.table.records import (
+    DIGIT_BITS,
+    DIGITS,
+    LANES,
+    NONZEROS,
+    SHORT,
+    WIDE,
+    Centroids,
+    Scratch,
+    Table,
+)
+from chimod_server.modules.ml_kmeans.kernels.table.sums import NO_WEIGHTS, SharedSums
+from chimod_server.passes.row_state import RowState
+from chimod_server.passes.rows import RowsInfo
+from chimod_server.passes.shard import Shard
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Array, Block
+
+FLOAT32_RANGE = 2.0**-30, 2.0**45  # outside it, a float32 filter would overflow or say nothing
+MAGIC = np.array([math.ldexp(1.5, 52 + LOWEST_BIT + DIGIT_BITS * digit) for digit in range(DIGITS)])
+
+
+def table_bytes(k: int, dims: int) -> int:
+    return (dims + LANES) * _width(k) * 8 + k * (4 * min(dims, SHORT) + 8 * DIGITS + 128)
+
+
+class TableAssigner:
+    def __init__(self, shard: Shard, first: Array, divergence: Divergence, summing: bool) -> None:
+        self._shard, self._divergence = shard, divergence
+        info, budget, k = shard.info, shard.resources.budget, len(first)
+        self._centroids = _new_centroids(first)
+        self._table: Table | None = None
+        self._precise = False  # float32 has left too many rows in doubt
+        self._sums = SharedSums(shard.whole, k, summing, shard.workers)
+        self._labels = RowState(budget, (info.rows,), np.int32)
+        self._margins = RowState(budget, (info.rows,), np.float64)
+        self._row_seconds = 2e-8 + (row_size(info) + 4) * (k + 32) * 4e-11
+
+    def assign(self, centroids: Array) -> Steps[Totals]:
+        return self._pass(centroids)
+
+    def measure(self, centroids: Array, labels: bool) -> Steps[Measure]:
+        rows = self._shard.info.rows
+        all_labels, all_distances = (np.empty(rows, np.int32), np.empty(rows)) if labels else (None, None)
+        units: list[int] = []
+
+        def add_up(block: Block, start: int, found: Array) -> None:
+            own, tally = (
+                _own(self._divergence, self._centroids, block, found),
+                np.zeros(TALLY_DIGITS, np.int64),
+            )
+            add_to_tally(own, frozen(NO_WEIGHTS if block.weights is None else block.weights), tally)
+            units.append(tally_units(tally))
+            if all_labels is not None and all_distances is not None:
+                all_labels[start : start + len(block)], all_distances[start : start + len(block)] = found, own
+
+        totals = yield from self._pass(centroids, add_up)
+        return Measure(sum(units), totals.counts.copy(), all_labels, all_distances, "cpu")
+
+    def labels(self, start: int, stop: int) -> Array:
+        with self._labels.window(start, stop, write=False) as labels:
+            return labels.copy()
+
+    def close(self) -> None:
+        self._labels.close()
+        self._margins.close()
+
+    def _pass(self, new: Array, then: Callable[[Block, int, Array], None] | None = None) -> Steps[Totals]:
+        fresh, divergence = self._table is None, self._divergence
+        table, drifts = yield from self._move_to(frozen(new))
+        centroids, closings = self._centroids, drifts + drifts.max()
+        short = isinstance(divergence, Norm) and bool(centroids.facts[:, NONZEROS].max() <= SHORT)
+        self._sums.changed[:] = fresh
+        work = [(0, 0, 0)]
+
+        def visit(block: Block, start: int, worker: int) -> None:
+            runs, stop, scratch = runs_of(block.values), start + len(block), _scratch(table.offsets)
+            with self._labels.window(start, stop) as labels, self._margins.window(start, stop) as margins:
+                if fresh:
+                    labels.fill(-1)
+                old = labels.copy()
+                counts = assign_block(
+                    divergence, runs, centroids, table, short, closings, labels, margins, scratch
+                )
+                work.append((self._sums.move(runs, block.weights, old, labels, worker), *counts))
+                if then:
+                    then(block, start, labels)
+
+        yield from self._shard.scan(visit, self._row_seconds)
+        moved, scored, doubtful = map(sum, zip(*work, strict=True))
+        # Ties are common among starts taken from rows. Later, doubt means a column that is far from zero.
+        self._precise |= not fresh and 4 * doubtful > self._shard.info.rows + 4000
+        return self._sums.totals(moved, scored * len(new), doubtful)
+
+    def _move_to(self, new: Array) -> Steps[tuple[Table, Array]]:
+        """Bring the centroids and their table up to date. Also return how far each has moved."""
+        (k, dims), old, divergence = new.shape, self._centroids.exact, self._divergence
+        centroids = self._centroids = self._centroids._replace(exact=new)
+        drifts = np.zeros(k)
+        if self._table is not None and np.array_equal(old[0], new[0]) and np.array_equal(old, new):
+            return self._table, drifts
+
+        def each_centroid(start: int, stop: int) -> None:
+            describe(divergence, old, centroids, start, stop, _scratch(drifts[:0]), drifts)
+
+        yield from spread(self._shard, each_centroid, k, 1e-7 + dims * 1e-9)
+        kind = np.float64 if self._precise else _filter_type(divergence, centroids, self._shard.whole)
+        if self._table is None or self._table.entries.dtype != kind:
+            self._table = None  # never two at once
+            self._table = _new_table(k, dims, kind)
+        table = self._table
+        table.offsets[:k] = centroids.offsets
+
+        def each_strip(start: int, stop: int) -> None:
+            fill(divergence, new, start, stop, table)
+
+        yield from spread(self._shard, each_strip, -(-dims // STRIP), STRIP * (k + 4) * 5e-10)
+        return table, drifts
+
+
+class TableRuler:
+    def __init__(self, divergence: Divergence, centroids: Array, info: RowsInfo) -> None:
+        self._divergence, self._info = divergence, info
+        self._centroids = described = _new_centroids(centroids)
+        drifts = np.empty(len(centroids))
+        describe(divergence, described.exact, described, 0, len(centroids), _scratch(drifts[:0]), drifts)
+        self.row_seconds = 2e-8 + row_size(info) * 1e-9
+
+    def own(self, block: Block, labels: Array) -> Array:
+        return _own(self._divergence, self._centroids, block, labels)
+
+    def capped(self, block: Block, caps: Array) -> Array:
+        table, out = self._table, np.empty((len(self._centroids.exact), len(block)))
+        caps, runs = frozen(np.ascontiguousarray(caps, np.float64)), runs_of(block.values)
+        capped_distances(self._divergence, runs, self._centroids, table, caps, _scratch(table.offsets), out)
+        return out
+
+    @cached_property
+    def _table(self) -> Table:
+        k, dims = self._centroids.exact.shape
+        table = _new_table(k, dims, _filter_type(self._divergence, self._centroids, self._info))
+        table.offsets[:k] = self._centroids.offsets
+        fill(self._divergence, self._centroids.exact, 0, -(-dims // STRIP), table)
+        return table
+
+
+def _own(divergence: Divergence, centroids: Centroids, block: Block, labels: Array) -> Array:
+    out = np.empty(len(block))
+    distances(divergence, runs_of(block.values), centroids, frozen(labels), _scratch(out[:0]), out)
+    return out
+
+
+def _filter_type(divergence: Divergence, centroids: Centroids, info: RowsInfo) -> type:
+    least, most = FLOAT32_RANGE
+    fits = least < info.values.largest < most and centroids.offsets.max() < most * most
+    return np.float32 if fits and isinstance(divergence, Norm) else np.float64
+
+
+def _width(k: int) -> int:
+    """A narrow table stays narrow, to stay in cache: a vector then reads on into the lines that follow."""
+    step = SIDE if k <= LANES // 2 else LANES
+    return -(-k // step) * step
+
+
+def _new_centroids(exact: Array) -> Centroids:
+    k, dims = exact.shape
+    supports = np.empty((k, min(dims, SHORT) + WIDE), np.int32)
+    digits, facts = np.empty((k, DIGITS), np.int64), np.empty((k, 3), np.int64)
+    return Centroids(frozen(np.ascontiguousarray(exact)), digits, facts, supports, np.empty(k), MAGIC)
+
+
+def _new_table(k: int, dims: int, kind: type) -> Table:
+    offsets: Array = np.full(-(-k // LANES) * LANES, np.finfo(kind).max / 4, kind)
+    return Table(aligned((dims + LANES, _width(k)), kind), offsets)
+
+
+def _scratch(offsets: Array) -> Scratch:
+    return Scratch(
+        np.empty_like(offsets), np.empty(3), np.zeros((DIGITS, WIDE), np.int64), np.empty(DIGITS, np.int64)
+    )
