@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from chimod_server.module import FitContext
 from chimod_server.modules.ml_kmeans import MODULE, reference
 from chimod_server.modules.ml_kmeans.kernels.cpu import assigner
-from chimod_server.modules.ml_kmeans.kernels.cpu.plan import Plan
+from chimod_server.modules.ml_kmeans.kernels.cpu.plan import Plan, codings_for
 from chimod_server.passes import shard
 from chimod_server.passes.resources import FixedBudget, Resources
 from chimod_server.passes.steps import Checkpoint, finish
@@ -50,16 +50,19 @@ def cases(draw):
 @settings(max_examples=250, derandomize=True, deadline=None, database=None)
 @given(
     cases(),
-    st.builds(Plan, st.booleans(), st.booleans(), st.sampled_from([16, 48, 256]), st.sampled_from([16, 128])),
+    st.builds(
+        Plan,
+        st.lists(st.none(), min_size=1, max_size=3),
+        st.booleans(),
+        st.sampled_from([16, 48, 256]),
+        st.sampled_from([16, 128]),
+    ),
     st.sampled_from([0, 1 << 30]),
     st.integers(1, 3),
 )
 def test_any_plan_budget_and_threads(case, plan, spare, threads):
-    planned = assigner.plan_for
-
-    def forced(info, k, codable, *rest):
-        coded = plan.coded and planned(replace(info, dims=64), 4096, codable, *rest).coded
-        return Plan(coded, coded and plan.keep_codes, plan.width, plan.tile_rows)
+    def forced(info, *_):
+        return replace(plan, codings=codings_for(info)[-len(plan.codings) :])
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(assigner, "plan_for", forced)

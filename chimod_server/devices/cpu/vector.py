@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import repeat
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,7 +27,8 @@ I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
-REGISTER_BYTES = 32 * 64 if "+avx512bw" in _FEATURES else 512  # all vector registers together
+REGISTERS, VECTOR_BYTES = (32, 64) if "+avx512bw" in _FEATURES else (16, 32)  # Arm's 32 of 16 pair up
+HAS_BYTE_PRODUCTS = "+avx512vnni" in _FEATURES or "+avxvnni" in _FEATURES
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
@@ -95,9 +97,13 @@ class Value:
     def made(self, value: Any) -> Value:
         return Value(self.builder, value)
 
+    def like(self, number: float) -> Value:
+        """A scalar constant of the same type."""
+        return self.made(self.kind(number))
+
     def matched(self, other: Any) -> tuple[Value, Value]:
         if not isinstance(other, Value):
-            other = self.made(self.kind(other))
+            other = self.like(other)
         lanes = max(self.lanes, other.lanes)
         return self.spread(lanes), other.spread(lanes)
 
@@ -156,12 +162,56 @@ class Value:
         left, right = self.matched(other)
         return (right < left).where(left, right)
 
-    def total(self) -> Value:
-        """The sum of the lanes, added in pairs."""
+    def folded(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """All the lanes as one scalar, combined in pairs."""
         if self.lanes == 1:
             return self.lane(0)
         half = self.lanes // 2
-        return (self.shuffled(range(half)) + self.shuffled(range(half, self.lanes))).total()
+        return combine(self.shuffled(range(half)), self.shuffled(range(half, self.lanes))).folded(combine)
+
+    def total(self) -> Value:
+        return self.folded(Value.__add__)
+
+
+Bundle = tuple[Value, ...]
+
+
+def fold_each(bundles: list[Bundle], combine: Callable[[Bundle, Bundle], Bundle]) -> Bundle:
+    """Fold the lanes of each of 2**n bundles of vectors, into lane i of the answer for bundle i.
+
+    Each step halves the lanes that a bundle takes and packs two into one, so few shuffles are wasted.
+    """
+    count = len(bundles)
+    while len(bundles) > 1 or bundles[0][0].lanes > count:
+        lanes = bundles[0][0].lanes * min(len(bundles), 2)
+        neighbours = zip(bundles[::2], bundles[1::2] or bundles, strict=True)
+        bundles = [
+            combine(
+                *(tuple(map(Value.shuffled, left, repeat(range(odd, lanes, 2)), right)) for odd in (0, 1))
+            )
+            for left, right in neighbours
+        ]
+    return bundles[0]
+
+
+def transposed(square: list[Value]) -> list[Value]:
+    side = len(square)
+    for step in (1 << bit for bit in range(side.bit_length() - 1)):
+        low = [i - step + side if i & step else i for i in range(side)]
+        halves = low, [i + step for i in low]
+        square = [square[i & ~step].shuffled(halves[bool(i & step)], square[i | step]) for i in range(side)]
+    return square
+
+
+def byte_products(total: Value, unsigned: Value, signed: Value) -> Value:
+    """Add to each int32 lane the products of its four bytes. Only where HAS_BYTE_PRODUCTS."""
+    lanes = VECTOR_BYTES // 4
+    if total.lanes > lanes:
+        halves = range(lanes), range(lanes, 2 * lanes)
+        low, high = (byte_products(*(v.shuffled(half) for v in (total, unsigned, signed))) for half in halves)
+        return low.shuffled(range(2 * lanes), high)
+    name = f"llvm.x86.avx512.vpdpbusd.{8 * VECTOR_BYTES}"
+    return _call(total.builder, name, total.ir.type, [total.ir, unsigned.ir, signed.ir])
 
 
 def _call(builder: Any, name: str, result: Any, operands: list[Any]) -> Value:
@@ -177,6 +227,14 @@ class Buffer:
     def __init__(self, code: Code, pointer: Any, kind: Any, shape: list[Value], strides: list[Value]) -> None:
         self.code, self.pointer, self.kind, self.shape, self.strides = code, pointer, kind, shape, strides
 
+    @property
+    def item_bytes(self) -> int:
+        return _bits(self.kind) // 8
+
+    def after(self, index: Any) -> Buffer:
+        """Like `array[index:]`, though the shape is left as it was."""
+        return Buffer(self.code, self[index].pointer, self.kind, self.shape, self.strides)
+
     def __getitem__(self, index: Any) -> Buffer:
         b, offset = self.code.builder, self.strides[0] * self.code.index(index)
         moved = b.bitcast(b.gep(b.bitcast(self.pointer, I8.as_pointer()), [offset.ir]), self.pointer.type)
@@ -190,15 +248,15 @@ class Buffer:
         """`lanes` neighbouring items. Those left out by the mask `only` are not read, and come as zero."""
         b, address = self.code.builder, self._address(at, lanes)
         if only is None:
-            return Value(b, b.load(address, align=_bits(self.kind) // 8))
+            return Value(b, b.load(address, align=self.item_bytes))
         vector = ir.VectorType(self.kind, lanes)
-        operands = [address, I32(_bits(self.kind) // 8), only.ir, vector(None)]
+        operands = [address, I32(self.item_bytes), only.ir, vector(None)]
         return _call(b, f"llvm.masked.load.{_suffix(vector)}.p0", vector, operands)
 
     def store(self, at: Any, value: Value) -> None:
         b = self.code.builder
         address = b.bitcast(self._address(at, 0), value.ir.type.as_pointer())
-        b.store(value.ir, address, align=_bits(self.kind) // 8)
+        b.store(value.ir, address, align=self.item_bytes)
 
     def gather(self, places: Value) -> Value:
         b, vector = self.code.builder, ir.VectorType(self.kind, places.lanes)(None)
@@ -206,10 +264,12 @@ class Buffer:
             vector = b.insert_element(vector, self.load(places.lane(lane)).ir, I32(lane))
         return Value(b, vector)
 
-    def prefetch(self, at: Any) -> None:
+    def prefetch(self, at: Value, items: int = 1) -> None:
+        """Any address will do, even one outside the array."""
         b = self.code.builder
-        address = b.bitcast(self._address(at, 0), I8.as_pointer())
-        _call(b, "llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(3), I32(1)])
+        for line in range(0, items, 64 // self.item_bytes):
+            address = b.bitcast(self._address(at + line, 0), I8.as_pointer())
+            _call(b, "llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(3), I32(1)])
 
 
 class Variable:
@@ -273,6 +333,9 @@ class Code:
 
     def when(self, condition: Value) -> Any:
         return self.builder.if_then(condition.ir)
+
+    def either(self, condition: Value) -> Any:
+        return self.builder.if_else(condition.ir)
 
 
 def _wrap(context: Any, code: Code, kind: Any, value: Any) -> Any:

@@ -5,40 +5,39 @@ from __future__ import annotations
 from typing import Any
 
 from chimod_server.devices.cpu.jit import kernel
-from chimod_server.modules.ml_kmeans.kernels.cpu.bounds import (
-    code_errors,
-    conclude,
-    direct_errors,
-    loosen,
-    merge,
-    pick,
-)
+from chimod_server.modules.ml_kmeans.kernels.cpu.bounds import conclude, loosen, merge, pick, set_errors
 from chimod_server.modules.ml_kmeans.kernels.cpu.encode import encode
 from chimod_server.modules.ml_kmeans.kernels.cpu.records import (
     MOVED,
     RECHECKED,
+    RESIDUAL,
     SCORED,
     Bounds,
     Centroids,
+    CodedCentroids,
     Codes,
     Sums,
     Tile,
+    View,
 )
-from chimod_server.modules.ml_kmeans.kernels.cpu.scan import scan_codes, scan_direct
-from chimod_server.modules.ml_kmeans.kernels.cpu.settle import settle
+from chimod_server.modules.ml_kmeans.kernels.cpu.scan import scan
+from chimod_server.modules.ml_kmeans.kernels.cpu.settle import settle, tightened
 from chimod_server.modules.ml_kmeans.kernels.cpu.sums import move_row
 from clio_client.contract.blocks import Array
 
-# Where the rows' int16 codes come from, unless `codes_at` gives their place among the kept ones.
-NO_CODES, SCRATCH_CODES = -1, -2
+SCRATCH = -1  # for `codes_at`: the codes are a worker's own, and last for one tile
+# A fresh upper bound saves more than it costs with this many groups, once drift is this share of the old one.
+TIGHTEN_FROM, TIGHTEN_DRIFT = 8, 0.1
 
 
 @kernel
 def assign_block(
     norm: Any,
+    coding: Any,
     block: Array,
     weights: Array,
     centroids: Centroids,
+    coded: CodedCentroids,
     bounds: Bounds,
     bounds_at: int,
     codes: Codes,
@@ -47,39 +46,41 @@ def assign_block(
     tile: Tile,
     out: Sums,
 ) -> None:
-    """`weights` is (rows, 1), or empty. `fresh` means that no row has a label or a code yet."""
-    tile_rows = len(tile.best)
-    for start in range(0, len(block), tile_rows):
-        rows, at = block[start : start + tile_rows], bounds_at + start
-        count, first_code = len(rows), codes_at + start if codes_at >= 0 else 0
+    """`weights` is (rows, 1), or empty. `fresh` means that no row has a label yet."""
+    for start in range(0, len(block), len(tile.best)):
+        rows, at = block[start : start + len(tile.best)], bounds_at + start
+        count, first_code = len(rows), 0 if codes_at == SCRATCH else codes_at + start
 
         unsettled = loosen(bounds, at, count, centroids, tile)
         if not unsettled:
             continue
-        if codes_at == SCRATCH_CODES or (fresh and codes_at >= 0):
-            for i in range(unsettled):
-                encode(rows[tile.picks[i]], centroids.origin, codes, first_code + tile.picks[i])
+        tighten = len(bounds.lower) >= TIGHTEN_FROM and not fresh
+        for i in range(unsettled if tighten or codes.words.size else 0):
+            row, ahead = tile.picks[i], rows[tile.picks[i + 2]]
+            slot = bounds.slot[at + row]
+            if tighten and centroids.drift[slot] > TIGHTEN_DRIFT * bounds.upper[at + row]:
+                bounds.upper[at + row] = tightened(
+                    norm, rows[row], centroids.exact[centroids.ids[slot]], ahead
+                )
+            if codes.words.size and (codes_at == SCRATCH or not codes.facts[RESIDUAL, first_code + row]):
+                encode(coding, rows[row], coded.origin, codes, first_code + row, ahead)
 
+        view = View(norm, coding, rows, codes, first_code, centroids, coded)
         for group in range(len(bounds.lower)):
             picked = pick(bounds, at, count, centroids, group, tile)
-            out.work[SCORED] += picked * centroids.width
-            if codes_at == NO_CODES:
-                scan_direct(norm, rows, centroids, group, picked, tile)
-            else:
-                scan_codes(codes, first_code, centroids, group, picked, tile)
+            out.work[SCORED] += picked * min(centroids.width, len(centroids.exact) - group * centroids.width)
+            scan(view, group, picked, tile)
             merge(count, centroids, group, tile)
-        if codes_at == NO_CODES:
-            direct_errors(norm, count, centroids, tile)
-        else:
-            code_errors(codes, first_code, count, centroids, tile)
+        set_errors(view, tile)
 
         doubtful = conclude(norm, bounds, at, count, centroids, tile)
         for i in range(count if fresh else doubtful):
             row = i if fresh else tile.picks[i]
+            ahead = rows[row + count if fresh else tile.picks[i + 3]]  # only fetched, never read
             slot = tile.winner[row]
             if tile.runner_up[row] <= tile.cutoff[row]:
                 out.work[RECHECKED] += 1
-                slot = settle(norm, rows[row], row, bounds.upper[at + row], centroids, tile, out.work)
+                slot, bounds.upper[at + row] = settle(view, row, ahead, tile, out.work)
             new, old = centroids.ids[slot], -1 if fresh else centroids.ids[bounds.slot[at + row]]
             if new == old:
                 continue
@@ -91,8 +92,7 @@ def assign_block(
                 out.counts[old] -= 1
                 out.changed[old] = True
             if out.sums.size:
-                move_row(
-                    rows[row], weights[start + row, 0] if len(weights) else 1.0, out.magic, out.sums, new, old
-                )
+                weight = weights[start + row, 0] if len(weights) else 1.0
+                move_row(rows[row], weight, out.magic, out.sums, new, old, ahead)
             if out.mass.size:
-                move_row(weights[start + row], 1.0, out.mass_magic, out.mass, new, old)
+                move_row(weights[start + row], 1.0, out.mass_magic, out.mass, new, old, weights[0])

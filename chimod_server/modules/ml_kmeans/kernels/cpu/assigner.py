@@ -12,12 +12,12 @@ import numpy as np
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.vector import aligned
 from chimod_server.modules.ml_kmeans.kernels.assigner import Measure, Totals
-from chimod_server.modules.ml_kmeans.kernels.cpu.assign import NO_CODES, SCRATCH_CODES, assign_block
+from chimod_server.modules.ml_kmeans.kernels.cpu.assign import assign_block
 from chimod_server.modules.ml_kmeans.kernels.cpu.distances import add_to_tally, exact_distances
-from chimod_server.modules.ml_kmeans.kernels.cpu.encode import code_words
+from chimod_server.modules.ml_kmeans.kernels.cpu.filters import Filters
 from chimod_server.modules.ml_kmeans.kernels.cpu.layout import Layout
 from chimod_server.modules.ml_kmeans.kernels.cpu.norms import Euclidean, Norm
-from chimod_server.modules.ml_kmeans.kernels.cpu.plan import CODED_RANGE, plan_for
+from chimod_server.modules.ml_kmeans.kernels.cpu.plan import plan_for
 from chimod_server.modules.ml_kmeans.kernels.cpu.records import (
     BATCH,
     MOVED,
@@ -25,7 +25,6 @@ from chimod_server.modules.ml_kmeans.kernels.cpu.records import (
     SCORED,
     SETTLING,
     Bounds,
-    Codes,
     Sums,
     Tile,
 )
@@ -37,13 +36,11 @@ from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
 
 NO_WEIGHTS = frozen(np.empty((0, 1)))
-ORIGIN_SAMPLE = 256
 
 
 @dataclass(slots=True)
 class _Worker:
     tile: Tile
-    codes: Codes
     sums: Sums
 
 
@@ -61,19 +58,15 @@ class CpuAssigner:
             threads += 1
         self._workers: list[_Worker | None] = [None] * threads
 
-        codable = isinstance(norm, Euclidean) and _codable(first)
-        self._plan = plan = plan_for(info, k, codable, budget.spare, repeated)
-        self._layout = Layout(norm, first, plan.width, _origin(first) if plan.coded else None)
-        self._coded = plan.coded
+        self._plan = plan = plan_for(info, k, isinstance(norm, Euclidean), budget.spare, repeated)
+        self._layout = Layout(norm, first, plan.width)
         self._groups = groups = len(self._layout.centroids.group_drift)
         self._bounds: Bounds | RowState
         if self._take(info.rows * 4 * (2 + groups)):
             self._bounds = _bounds_in(np.zeros((2 + groups, info.rows), np.float32))
         else:
             self._bounds = RowState(budget, (info.rows, 2 + groups), np.float32)
-        self._codes: Codes | None = None
-        if plan.keep_codes and self._take(info.rows * 4 * (code_words(dims) + 3)):
-            self._codes = _new_codes(info.rows, dims)
+        self._filters = Filters(plan, self._layout.centroids, info.rows, budget)
         self._fresh = True
         self._row_seconds = 4e-9 + dims * 1e-10 + groups * plan.width * (dims + 4) * 8e-12
 
@@ -110,41 +103,39 @@ class CpuAssigner:
     def close(self) -> None:
         if isinstance(self._bounds, RowState):
             self._bounds.close()
+        self._filters.close()
         self._shard.resources.budget.give(self._taken)
         self._taken = 0
 
     def _pass(self, centroids: Array, then: Callable[[Block, int, Array], None] | None = None) -> Steps[Sums]:
         """Assign every row, and hand each block with its rows' slots to `then` while it is still pinned."""
-        self._coded = self._coded and _codable(centroids)
         self._layout.move_to(frozen(centroids))
+        self._filters.begin_pass()
         total = self._worker(0).sums
         total.changed[:], total.work[:] = self._fresh, 0
 
         def visit(block: Block, start: int, number: int) -> None:
             worker = self._worker(number)
-            codes, codes_at = worker.codes, SCRATCH_CODES if self._coded else NO_CODES
-            if self._coded and self._codes is not None:
-                codes, codes_at = self._codes, start
+            filter_, before = self._filters.current, worker.sums.work[: SETTLING + 1].tolist()
             with self._open(start, start + len(block)) as (bounds, at):
                 assign_block(
                     self._norm,
+                    filter_.coding,
                     frozen(block.array),
                     _weights(block),
                     self._layout.centroids,
+                    filter_.centroids,
                     bounds,
                     at,
-                    codes,
-                    codes_at,
+                    *filter_.codes_for(number, start),
                     self._fresh,
                     worker.tile,
                     worker.sums,
                 )
                 if then:
                     then(block, start, bounds.slot[at : at + len(block)])
-            # Settling costs about four times what the int16 filter saves on a score. Where the data is too
-            # fine for int16, the direct filter takes over; the bounds hold for both.
-            if self._coded and 4 * worker.sums.work[SETTLING] > worker.sums.work[SCORED] + 100_000:
-                self._coded = False
+            work = worker.sums.work
+            self._filters.judge(filter_, work[SCORED] - before[SCORED], work[SETTLING] - before[SETTLING])
 
         yield from self._shard.scan(visit, self._row_seconds, len(self._workers))
         self._fresh = False
@@ -178,8 +169,7 @@ class CpuAssigner:
                 mass_magic=self._limbs[1].magic,
                 work=np.zeros(16, np.int64),
             )
-            codes = _new_codes(rows * (self._plan.coded and self._codes is None), dims)
-            worker = self._workers[number] = _Worker(_new_tile(self._groups, rows), codes, sums)
+            worker = self._workers[number] = _Worker(_new_tile(self._groups, rows), sums)
         return worker
 
     def _take(self, nbytes: int) -> bool:
@@ -193,26 +183,8 @@ def _weights(block: Block) -> Array:
     return weights
 
 
-def _codable(centroids: Array) -> bool:
-    return bool(max(centroids.max(), -centroids.min()) < CODED_RANGE[1])
-
-
-def _origin(centroids: Array) -> Array:
-    """A point amid the data that a few far centroids do not drag away."""
-    sample = centroids[:: -(-len(centroids) // ORIGIN_SAMPLE)]
-    gaps = sample - sample.mean(axis=0)
-    lengths = np.einsum("ij,ij->i", gaps, gaps)
-    near = sample[lengths <= 4 * np.sort(lengths)[len(sample) // 2]]
-    origin: Array = near.mean(axis=0)
-    return origin
-
-
 def _bounds_in(fields: Array) -> Bounds:
     return Bounds(fields[0].view(np.int32), fields[1], fields[2:])
-
-
-def _new_codes(rows: int, dims: int) -> Codes:
-    return Codes(np.empty((rows, code_words(dims)), np.int32), np.empty((3, rows), np.float32))
 
 
 @cache

@@ -11,6 +11,7 @@ from typing import Any
 from numba import types
 
 from chimod_server.devices.cpu.vector import F32, I32, Code, Value, Variable, vector_code
+from chimod_server.modules.ml_kmeans.kernels.cpu.codings import Direct
 from chimod_server.modules.ml_kmeans.kernels.cpu.encode import length_error
 from chimod_server.modules.ml_kmeans.kernels.cpu.norms import Euclidean, Norm
 from chimod_server.modules.ml_kmeans.kernels.cpu.records import (
@@ -35,6 +36,12 @@ class _Error:
     squared: Value
     linear: Value
     stretch: Value
+
+    @classmethod
+    def of(cls, norm: Norm, tile: Any, row: Value, lanes: int) -> _Error:
+        return cls(
+            norm, *(term.load(row, lanes) for term in (tile.squared_error, tile.linear_error, tile.stretch))
+        )
 
     def above(self, score: Value) -> Value:
         return (self.norm.root(score + self.squared) + self.linear) * self.stretch
@@ -123,8 +130,11 @@ def _score(packed: Value, centroids: Any) -> Value:
 
 
 @vector_code()
-def direct_errors(code: Code, norm: Norm, count: Value, centroids: Any, tile: Any) -> None:
-    """Set the rows' error terms for `scan_direct`."""
+def set_errors(code: Code, view: Any, tile: Any) -> None:
+    """Set the terms of each row's error bound."""
+    norm, centroids, count = view.norm, view.centroids, view.rows.shape[0]
+    if not isinstance(view.coding, Direct):
+        return _set_code_errors(code, view, tile)
     roundings = centroids.exact.shape[1].to(F32) * (1.1 if centroids.exact.kind == F32 else 0)
     stretch = _stretch(norm, roundings * ROUNDOFF, centroids)
     with code.loop(0, count, LANES) as row:
@@ -133,10 +143,10 @@ def direct_errors(code: Code, norm: Norm, count: Value, centroids: Any, tile: An
         tile.stretch.store(row, stretch.spread(LANES))
 
 
-@vector_code()
-def code_errors(code: Code, codes: Any, first: Value, count: Value, centroids: Any, tile: Any) -> None:
-    """The same for `scan_codes`. Of its two bounds, each row takes the tighter at its best score."""
-    reach, worst, share = (centroids.limits.load(item) for item in (REACH, WORST_RESIDUAL, WORST_SHARE))
+def _set_code_errors(code: Code, view: Any, tile: Any) -> None:
+    """Two bounds hold. Each row takes the tighter at its best score."""
+    codes, first, centroids, count = view.codes, view.first_code, view.centroids, view.rows.shape[0]
+    reach, worst, share = (view.coded.limits.load(item) for item in (REACH, WORST_RESIDUAL, WORST_SHARE))
     rounding = length_error(centroids.exact.shape[1])
     plain, stretched = (
         _stretch(Euclidean(), rounding * 0, centroids),
@@ -167,17 +177,14 @@ def conclude(
     code: Code, norm: Norm, bounds: Any, at: Value, count: Value, centroids: Any, tile: Any
 ) -> Value:
     """Turn scores into bounds. Pick the rows that have a new winner, or no clear one."""
-
-    def error(row: Value, lanes: int) -> _Error:
-        terms = tile.squared_error, tile.linear_error, tile.stretch
-        return _Error(norm, *(term.load(row, lanes) for term in terms))
-
     picker = _Picker(code, tile)
     for row, lanes in code.strips(count, LANES):
-        best, bound = tile.best.load(row, lanes), error(row, lanes)
+        best, bound = tile.best.load(row, lanes), _Error.of(norm, tile, row, lanes)
         scanned, upper = best < UNSCANNED, bound.above(_score(best, centroids))
         cutoff = bound.cutoff(upper).view(I32) | centroids.place_mask.to(I32)
         tile.cutoff.store(row, cutoff)
+        bounds.upper.prefetch(at + count + row)
+        bounds.slot.prefetch(at + count + row)
         bounds.upper.store(at + row, scanned.where(upper, bounds.upper.load(at + row, lanes)))
         stays = tile.winner.load(row, lanes).equals(bounds.slot.load(at + row, lanes))
         picker.add(row, scanned & (~stays | (tile.runner_up.load(row, lanes) <= cutoff)))
@@ -187,6 +194,13 @@ def conclude(
             one, cutoff = tile.firsts[group].load(row, lanes), tile.cutoff.load(row, lanes)
             holds_winner = (one <= cutoff) & (cutoff < tile.runner_up.load(row, lanes))
             other = holds_winner.where(tile.seconds[group].load(row, lanes), one)
-            lower = error(row, lanes).below(_score(other, centroids))
+            lower = _Error.of(norm, tile, row, lanes).below(_score(other, centroids))
+            lowers.prefetch(at + count + row)  # for the next tile
             lowers.store(at + row, (one < UNSCANNED).where(lower, lowers.load(at + row, lanes)))
     return picker.finish()
+
+
+@vector_code(types.int32)
+def cutoff_at(code: Code, norm: Norm, tile: Any, row: Value, distance: Value) -> Value:
+    """The greatest packed score, but for its place bits, of a centroid within `distance` of a row."""
+    return _Error.of(norm, tile, row, 0).cutoff(distance).view(I32)

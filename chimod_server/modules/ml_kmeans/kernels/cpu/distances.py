@@ -8,7 +8,7 @@ import numpy as np
 from numba import types
 
 from chimod_server.devices.cpu.jit import kernel
-from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable, vector_code
+from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable, transposed, vector_code
 from chimod_server.modules.ml_kmeans.kernels.cpu.norms import Norm
 from chimod_server.modules.ml_kmeans.kernels.limbs import TALLY_BITS
 from clio_client.contract.blocks import Array
@@ -36,21 +36,12 @@ def _exact_distances(
         totals = Variable(code.constant(F64, 0, SIDE))
         ahead = rows[at + 2 * SIDE]
         for column, mask in code.masked_strips(dims, SIDE):
-            for line in range(0, SIDE * SIDE, 8 if rows.kind == F64 else 16):
-                ahead.prefetch(column * SIDE + line)
+            ahead.prefetch(column * SIDE, SIDE * SIDE)
             gaps = [x.load(column, SIDE, mask).to(F64) - c.load(column, SIDE, mask).to(F64) for x, c in pairs]
-            for terms in _transposed([norm.term(gap) for gap in gaps]):
+            for terms in transposed([norm.term(gap) for gap in gaps]):
                 totals.value += terms
         for lane, pick in enumerate(picks):
             out.store(pick, totals.value.lane(lane))
-
-
-def _transposed(square: list[Value]) -> list[Value]:
-    for step in (1, 2, 4):
-        low = [i if not i & step else i - step + SIDE for i in range(SIDE)]
-        halves = low, [i + step for i in low]
-        square = [square[i & ~step].shuffled(halves[bool(i & step)], square[i | step]) for i in range(SIDE)]
-    return square
 
 
 @kernel

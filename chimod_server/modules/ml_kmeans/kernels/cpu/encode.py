@@ -1,20 +1,27 @@
-"""The int16 copy of a row or a centroid."""
+"""The integer code of a row or a centroid."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from chimod_server.devices.cpu.vector import F32, I16, I32, Buffer, Code, Value, Variable, vector_code
-from chimod_server.modules.ml_kmeans.kernels.cpu.records import NORM, RESIDUAL, UNIT
+import numpy as np
+
+from chimod_server.devices.cpu.vector import F32, I32, Buffer, Code, Value, Variable, aligned, vector_code
+from chimod_server.modules.ml_kmeans.kernels.cpu.codings import Coding, Direct, Int8
+from chimod_server.modules.ml_kmeans.kernels.cpu.records import FACTS, NORM, OFFSET, RESIDUAL, UNIT, Codes
 from chimod_server.modules.ml_kmeans.kernels.error import FLOOR, ROUNDOFF
 
-LENGTH = 32700.0  # of every code: no value overflows int16, and no product of two codes overflows int32
 LANES = 16
 
 
-def code_words(dims: int) -> int:
+def code_words(coding: Coding, dims: int) -> int:
     """The int32 words in one code."""
-    return -(-dims // LANES) * LANES // 2
+    return 0 if isinstance(coding, Direct) else -(-dims // LANES) * LANES // coding.columns_a_word()
+
+
+def new_codes(coding: Coding, count: int, dims: int) -> Codes:
+    count *= not isinstance(coding, Direct)
+    return Codes(aligned((count, code_words(coding, dims)), np.int32), np.zeros((FACTS, count), np.float32))
 
 
 def length_error(dims: Value) -> Value:
@@ -23,10 +30,16 @@ def length_error(dims: Value) -> Value:
 
 
 @vector_code()
-def encode(code: Code, vector: Buffer, origin: Buffer, codes: Any, at: Value) -> None:
-    """Write `vector` as code number `at`."""
+def encode(
+    code: Code, coding: Coding, vector: Buffer, origin: Buffer, codes: Any, at: Value, ahead: Buffer
+) -> None:
+    """Write `vector` as code number `at`, and meanwhile fetch `ahead`, which is to be encoded soon."""
+    if isinstance(coding, Direct):
+        return
     dims, words = vector.shape[0], codes.words[at]
-    squares, code_squares, residual_squares = (Variable(code.constant(F32, 0, LANES)) for _ in range(3))
+    squares, peak, code_sum, code_squares, residual_squares = (
+        Variable(code.constant(F32, 0, LANES)) for _ in range(5)
+    )
 
     def centred(column: Value, mask: Value | None) -> Value:
         return (vector.load(column, LANES, mask) - origin.load(column, LANES, mask)).to(F32)
@@ -35,14 +48,17 @@ def encode(code: Code, vector: Buffer, origin: Buffer, codes: Any, at: Value) ->
         total.value = value.call("fmuladd", value, total.value)
 
     for column, mask in code.masked_strips(dims, LANES):
-        add_square(squares, centred(column, mask))
+        add_square(squares, value := centred(column, mask))
+        peak.value = peak.value.max(abs(value))
     norm = squares.value.total()
     length = norm.call("sqrt")
-    scale = code.constant(F32, LENGTH) / length.max(FLOOR)
+    scale = coding.scale(length.max(FLOOR), peak.value.folded(Value.max).max(FLOOR))
     for column, mask in code.masked_strips(dims, LANES):
+        ahead.prefetch(column, LANES)
         scaled = centred(column, mask) * scale
         whole = scaled.call("rint")
-        words.store(column >> 1, whole.to(I32).to(I16))
+        words.store(column / coding.columns_a_word(), whole.to(I32).to(coding.item()))
+        code_sum.value += whole
         add_square(code_squares, whole)
         add_square(residual_squares, scaled - whole)
 
@@ -52,3 +68,5 @@ def encode(code: Code, vector: Buffer, origin: Buffer, codes: Any, at: Value) ->
     codes.facts[UNIT].store(at, length / code_length.max(1))
     codes.facts[NORM].store(at, norm)
     codes.facts[RESIDUAL].store(at, residual * 1.02 + length * length_error(dims) * 2 + 2 * FLOOR)
+    if isinstance(coding, Int8):
+        codes.facts[OFFSET].store(at, code_sum.value.total() * -128)

@@ -17,21 +17,11 @@ from chimod_server.devices.cpu.vector import (
     Value,
     Variable,
     aligned,
+    transposed,
     vector_code,
 )
-from chimod_server.modules.ml_kmeans.kernels.cpu.encode import code_words, encode
 from chimod_server.modules.ml_kmeans.kernels.cpu.norms import Norm
-from chimod_server.modules.ml_kmeans.kernels.cpu.records import (
-    NORM,
-    PANEL,
-    REACH,
-    RESIDUAL,
-    UNIT,
-    WORST_RESIDUAL,
-    WORST_SHARE,
-    Centroids,
-    Codes,
-)
+from chimod_server.modules.ml_kmeans.kernels.cpu.records import PANEL, Centroids
 from chimod_server.modules.ml_kmeans.kernels.error import FLOOR, UP
 from clio_client.contract.blocks import Array
 
@@ -41,36 +31,31 @@ SKETCH_DIMS = 64  # columns that grouping looks at
 class Layout:
     """Owns a `Centroids` record, and brings it up to date for each pass."""
 
-    def __init__(self, norm: Norm, first: Array, width: int, origin: Array | None) -> None:
-        """With an `origin`, the centroids are encoded for the int16 filter too."""
-        (k, dims), coded = first.shape, origin is not None
+    def __init__(self, norm: Norm, first: Array, width: int) -> None:
+        k, dims = first.shape
         groups = -(-k // width)
         slots = groups * width
         ids = np.full(slots, -1, np.int32)
         ids[:k] = _neighbours_together(first, width)
         self._norm = norm
-        self._codes = Codes(np.zeros((1, code_words(dims)), np.int32), np.zeros((3, 1), np.float32))
         self._hashes = np.zeros(k, np.uint32)
         self._table = np.empty(1 << (2 * k).bit_length(), np.int32)
         self._slot_of = np.argsort(ids[:k])
         self.centroids = Centroids(
-            exact=first.copy(),
+            exact=aligned(first.shape, first.dtype),
             ids=ids,
             hidden=np.ones(slots, np.bool_),
-            panels=aligned((slots // PANEL, dims, PANEL), first.dtype),
-            word_panels=aligned((slots // PANEL * coded, -(-dims // 2), PANEL), np.int32),
-            facts=aligned((3, slots), np.float32),
-            origin=np.zeros(dims, first.dtype) if origin is None else origin,
-            limits=np.zeros(3, np.float32),
+            stale=np.ones(slots, np.bool_),
+            panels=aligned((-(-k // PANEL), dims, PANEL), first.dtype),
             drift=np.zeros(slots, np.float32),
             group_drift=np.zeros(groups, np.float32),
             width=width,
             place_mask=(1 << (width - 1).bit_length()) - 1,
         )
-        self.centroids.panels[k // PANEL :] = self.centroids.facts[NORM] = np.inf
+        self.centroids.panels[k // PANEL :] = np.inf
 
     def move_to(self, new: Array) -> None:
-        _move_to(self._norm, new, self.centroids, self._slot_of, self._codes, self._hashes, self._table)
+        _move_to(self._norm, new, self.centroids, self._slot_of, self._hashes, self._table)
 
 
 def _neighbours_together(points: Array, width: int) -> Array:
@@ -137,19 +122,26 @@ def _equal(code: Code, left: Buffer, right: Buffer) -> Value:
 
 
 @vector_code()
-def _write_lane(code: Code, panels: Buffer, slot: Value, vector: Buffer, hidden: Value) -> None:
-    lane = panels[slot >> 4]
-    with code.loop(0, panels.shape[1]) as column:
-        value = vector.load(column)
-        lane.store(
-            column * PANEL + (slot & PANEL - 1), (~hidden).where(value, np.inf) if value.is_float else value
-        )
+def write_panel(code: Code, panel: Buffer, vectors: Buffer, ids: Buffer, hidden: Buffer) -> None:
+    """Transpose `vectors[ids]` into a panel. Floats are infinite where `hidden`."""
+    depth = panel.shape[0]
+    for lane in range(0, PANEL, 8):
+        sources = [vectors[ids.load(lane + i).max(0)] for i in range(8)]
+        shown = hidden.load(lane, 8).equals(0)
+        with code.loop(0, depth, 8) as column:
+            mask = code.counting(8) < (depth - column).to(I32)
+            for i, lanes in enumerate(transposed([source.load(column, 8, mask) for source in sources])):
+                with code.when(column + i < depth):
+                    panel[column + i].store(lane, shown.where(lanes, np.inf) if lanes.is_float else lanes)
+
+
+@vector_code(types.boolean)
+def any_of_panel(code: Code, flags: Buffer, slot: Value) -> Value:
+    return ~flags.load(slot, PANEL).equals(0).mask_bits().equals(2**PANEL - 1)
 
 
 @kernel
-def _move_to(
-    norm: Any, new: Array, to: Centroids, slot_of: Array, codes: Codes, hashes: Array, table: Array
-) -> None:
+def _move_to(norm: Any, new: Array, to: Centroids, slot_of: Array, hashes: Array, table: Array) -> None:
     for group in range(len(to.group_drift)):
         to.group_drift[group] = 0
     for entry in range(len(table)):
@@ -157,8 +149,7 @@ def _move_to(
     for index in range(len(new)):
         slot, centroid = slot_of[index], to.exact[index]
         drift = to.drift[slot] = _replace(norm, centroid, new[index])
-        stale = drift > 0 or to.hidden[slot]
-        if stale:
+        if drift > 0 or to.hidden[slot]:
             hashes[index] = _hash(centroid)
 
         # A copy of an earlier centroid loses every tie. Left in, it would put all its twin's rows in doubt.
@@ -173,21 +164,8 @@ def _move_to(
             if to.hidden[slot]:
                 drift = np.float32(np.inf)  # no lower bound has taken it into account
             to.group_drift[slot // to.width] = max(to.group_drift[slot // to.width], drift)
-        if not (stale or hidden):
-            continue
-        to.hidden[slot] = hidden
-        _write_lane(to.panels, slot, centroid, hidden)
-        if len(to.word_panels):
-            encode(centroid, to.origin, codes, 0)
-            _write_lane(to.word_panels, slot, codes.words[0], hidden)
-            to.facts[UNIT, slot] = -2 * codes.facts[UNIT, 0]
-            to.facts[NORM, slot] = np.inf if hidden else codes.facts[NORM, 0]
-            to.facts[RESIDUAL, slot] = codes.facts[RESIDUAL, 0]
+        to.stale[slot], to.hidden[slot] = drift > 0 or hidden != to.hidden[slot], hidden
 
-    reach = worst = share = 0.0
-    for slot in range(len(new) if len(to.word_panels) else 0):
-        if not to.hidden[slot]:
-            length, residual = np.sqrt(to.facts[NORM, slot]), to.facts[RESIDUAL, slot]
-            reach, worst = max(reach, length), max(worst, residual)
-            share = max(share, (residual - 3 * FLOOR) / max(length, FLOOR))
-    to.limits[REACH], to.limits[WORST_RESIDUAL], to.limits[WORST_SHARE] = reach, worst, share
+    for slot in range(0, len(new), PANEL):
+        if any_of_panel(to.stale, slot):
+            write_panel(to.panels[slot // PANEL], to.exact, to.ids[slot:], to.hidden[slot:])

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from chimod_server.devices.cpu.vector import HAS_BYTE_PRODUCTS
+from chimod_server.modules.ml_kmeans.kernels.cpu.codings import Coding, Direct, Int8, Int16
 from chimod_server.modules.ml_kmeans.kernels.cpu.records import PANEL
 from chimod_server.passes.rows import RowsInfo
 
-# Outside this range of magnitudes the int16 filter's float32 steps would overflow or say nothing.
+# Outside this range of magnitudes a code's float32 steps would overflow or say nothing.
 CODED_RANGE = 2.0**-36, 2.0**48
-GROUP_WORK = (
-    4096  # columns times centroids in a group: enough that keeping its bound is cheap beside scoring it
-)
+INT8_DIMS = 1 << 16  # past this, a product of int8 codes could overflow
+GROUP_BYTES = 8192  # of centroids in a group: enough that its bound is cheap beside scoring it
 MAX_WIDTH = 256  # more place bits than this cost the scores too much precision
 MAX_GROUPS = 256
 TILE_BYTES = 1 << 19  # of rows, to stay in a core's L2 cache
@@ -19,28 +20,43 @@ TILE_BYTES = 1 << 19  # of rows, to stay in a core's L2 cache
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    coded: bool  # start with the int16 filter
+    codings: tuple[Coding, ...]  # the filters to try, from the coarsest to Direct
     keep_codes: bool  # encode each row once, not in every pass that needs it
     width: int  # slots in a group
     tile_rows: int
 
 
-def plan_for(info: RowsInfo, k: int, codable: bool, spare: int, repeated: bool) -> Plan:
+def codings_for(info: RowsInfo) -> tuple[Coding, ...]:
+    """All that can serve for these rows under the Euclidean norm."""
+    if not CODED_RANGE[0] < info.values.largest < CODED_RANGE[1]:
+        return (Direct(),)
+    return (
+        (Int8(), Int16(), Direct()) if HAS_BYTE_PRODUCTS and info.dims <= INT8_DIMS else (Int16(), Direct())
+    )
+
+
+def plan_for(info: RowsInfo, k: int, euclidean: bool, spare: int, repeated: bool) -> Plan:
     """`spare` is the memory that there is for per-row state; `repeated`, whether more passes will follow."""
     rows, dims = max(info.rows, 1), info.dims
-    panels = -(-k // PANEL)
-    per_group = (
-        min(max(GROUP_WORK // (dims * PANEL), 1), MAX_WIDTH // PANEL) if repeated else MAX_WIDTH // PANEL
-    )
+    keep_codes = repeated and rows * (2 * dims + 64) <= spare
+    codings = codings_for(info)[-_worth_trying(info, k, keep_codes) :] if euclidean else (Direct(),)
+    row_bytes = dims * (info.dtype.itemsize, 2, 1)[len(codings) - 1]
+
+    panels, widest = -(-k // PANEL), MAX_WIDTH // PANEL
+    per_group = min(max(round(GROUP_BYTES / (row_bytes * PANEL)), 1), widest) if repeated else widest
     groups = max(1, min(-(-panels // per_group), MAX_GROUPS, (spare // rows - 8) // 4))
-    width = -(-panels // groups) * PANEL
+    if groups == 1:  # rows are read once, so the tile need only outlast the latency of memory
+        tile_rows = max(TILE_BYTES // 4 // row_bytes, 48)
+    else:
+        tile_rows = max(TILE_BYTES // (row_bytes + 8 * groups), 256)
+    # An odd number of cache lines, or one row's scores for all the groups would crowd one cache set.
+    tile_rows = min(tile_rows, 1024, rows, (1 << 21) // row_bytes) // PANEL * PANEL | PANEL
+    return Plan(codings, keep_codes, -(-panels // groups) * PANEL, tile_rows)
 
-    # The direct filter's cost, in float32 columns times slots, against what encoding a row costs.
-    direct = dims * panels * PANEL * info.dtype.itemsize // 4
-    codable &= dims >= 48 // info.dtype.itemsize and CODED_RANGE[0] < info.values.largest < CODED_RANGE[1]
-    keep_codes = codable and repeated and direct >= 1024 and rows * (8 + 4 * groups + 2 * dims + 44) <= spare
-    coded = keep_codes or (codable and direct >= 4096 + 32 * dims)
 
-    row_bytes = dims * (2 if coded else info.dtype.itemsize) + 8 * groups
-    tile_rows = min(max(TILE_BYTES // row_bytes, 256 if dims <= 8192 else PANEL), 1024, rows + PANEL - 1)
-    return Plan(coded, keep_codes, width, tile_rows // PANEL * PANEL)
+def _worth_trying(info: RowsInfo, k: int, keep_codes: bool) -> int:
+    """How many filters, counting back from Direct. A code pays only when many centroids share its cost."""
+    row_bytes = info.dims * info.dtype.itemsize
+    if row_bytes < 48 or k <= 40 or row_bytes * (k - 32) < (4096 if keep_codes else 16384):
+        return 1
+    return 3 if info.dims >= 96 and k >= 384 else 2

@@ -4,7 +4,7 @@ Centroids sit in *slots*, ordered so that neighbours share a *group*. A group is
 a panel is the 16 centroids that one vector scores at once. Rows are handled a *tile* at a time.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from clio_client.contract.blocks import Array
 
@@ -12,32 +12,50 @@ PANEL = 16
 BATCH = 8  # the most rows that are scored together; lists of picked rows are padded to it
 UNSCANNED = 2**31 - 1  # in place of a packed score
 
-# The columns of `Codes.facts`, and the items of `Centroids.limits` and `Sums.work`.
-UNIT, NORM, RESIDUAL = range(3)
+# The rows of `Codes.facts`, and the items of `CodedCentroids.limits` and `Sums.work`.
+UNIT, NORM, RESIDUAL, OFFSET, FACTS = range(5)
 REACH, WORST_RESIDUAL, WORST_SHARE = range(3)
 MOVED, SCORED, RECHECKED, SETTLING = range(4)
 
 
 class Codes(NamedTuple):
-    """Vectors less the origin, as `unit * words`: int16 values of the same length as the real ones."""
+    """Vectors less the origin, each as a unit times small integers, of the same length as the real one."""
 
-    words: Array  # (vectors, ceil(dims / 16) * 8) int32, each holding two columns
-    facts: Array  # (3, vectors) float32: unit, squared length, and a bound on the distance to the real one
+    words: Array  # (vectors, words) int32, each holding two or four columns
+    # (FACTS, vectors) float32: the unit, the squared length, a bound on the distance to the real vector
+    # (zero until it is encoded), and what `Int8` adds to each of its products.
+    facts: Array
 
 
 class Centroids(NamedTuple):
     exact: Array  # (k, dims), in the caller's order
     ids: Array  # (slots,) int32: the centroid in each slot; -1 pads the last group
     hidden: Array  # (slots,) bool: padding, or a copy of an earlier centroid, which can never win
+    stale: Array  # (slots,) bool: moved, hidden or shown since the last pass
     panels: Array  # (slots / 16, dims, 16); infinite where hidden
-    word_panels: Array  # (slots / 16, ceil(dims / 2), 16) int32; empty if the int16 filter is not in use
-    facts: Array  # (3, slots) float32, as in Codes, but the unit is times -2
-    origin: Array  # (dims,)
-    limits: Array  # (3,) float32: the greatest length, residual, and residual as a share of the length
     drift: Array  # (slots,) float32: how far each centroid has moved since the last pass
     group_drift: Array  # (groups,) float32: the most of those
     width: int  # slots in a group
     place_mask: int  # the low bits of a packed score, which hold the place within the group
+
+
+class CodedCentroids(NamedTuple):
+    codes: Codes  # by slot; the squared length is infinite where hidden
+    panels: Array  # (slots / 16, words, 16) int32
+    origin: Array  # (dims,)
+    limits: Array  # (3,) float32: the greatest length, residual, and residual as a share of the length
+
+
+class View(NamedTuple):
+    """A tile of rows and the centroids, in all the forms that one filter reads."""
+
+    norm: Any
+    coding: Any
+    rows: Array
+    codes: Codes
+    first_code: int  # of the tile, in `codes`
+    centroids: Centroids
+    coded: CodedCentroids
 
 
 class Bounds(NamedTuple):

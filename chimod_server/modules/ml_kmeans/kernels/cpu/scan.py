@@ -1,140 +1,141 @@
-"""The filters: estimate the distances from some picked rows to one group, and keep each row's two least.
+"""Score some picked rows against one group of centroids, and keep each row's two least scores.
 
 A score is packed as its float32 bits, which order as integers do, with the centroid's place in the low ones.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Iterator
 from typing import Any
 
 from chimod_server.devices.cpu.vector import (
     F32,
-    F64,
-    I16,
     I32,
-    REGISTER_BYTES,
-    Buffer,
+    REGISTERS,
+    VECTOR_BYTES,
+    Bundle,
     Code,
     Value,
     Variable,
+    fold_each,
     vector_code,
 )
-from chimod_server.modules.ml_kmeans.kernels.cpu.norms import Norm
-from chimod_server.modules.ml_kmeans.kernels.cpu.records import BATCH, NORM, PANEL, UNIT
+from chimod_server.modules.ml_kmeans.kernels.cpu.records import BATCH, PANEL
+from chimod_server.modules.ml_kmeans.kernels.cpu.scores import Differences, scores_of
 
 INFINITE = 0x7F800000
-
-Pair = tuple[Value, Value]  # the least and the next, lane by lane
-# Given some rows of the tile, returns what scores them against a panel.
-Scorer = Callable[[list[Value]], Callable[[Value], list[Value]]]
+AHEAD = 64  # rows of one cache line that it takes to hide the latency of memory
+LINES = 8  # cache lines of each row that are fetched ahead; the CPU's own prefetcher takes it from there
 
 
 @vector_code()
-def scan_direct(
-    code: Code, norm: Norm, rows: Buffer, centroids: Any, group: Value, picked: Value, tile: Any
-) -> None:
-    """Sum the differences in the rows' own type. The error is relative, so this suits any data."""
-
-    def scorer(picks: list[Value]) -> Callable[[Value], list[Value]]:
-        chosen = [rows[pick] for pick in picks]
-
-        def score(panel: Value) -> list[Value]:
-            totals = [Variable(code.constant(rows.kind, 0, PANEL)) for _ in picks]
-            columns = centroids.panels[panel]
-            with code.loop(0, rows.shape[1]) as column:
-                values = columns.load(column * PANEL, PANEL)
-                for row, total in zip(chosen, totals, strict=True):
-                    total.value = norm.add_term(total.value, values - row.load(column))
-            return [total.value.to(F32) for total in totals]
-
-        return score
-
-    _scan(code, scorer, rows, centroids, group, picked, tile)
+def scan(code: Code, view: Any, group: Value, picked: Value, tile: Any) -> None:
+    scanner = _Scan(code, view, group, picked, tile)
+    if not isinstance(scanner.scores, Differences):
+        return scanner.by_panels()
+    # Panels waste their empty lanes, and pairs must sum across theirs. Take whichever issues less.
+    row_bytes = view.rows.shape[1] * view.rows.item_bytes
+    by_pairs = (scanner.live + 1 >> 1) * ((row_bytes + 63 >> 6) * 2 + 7)
+    by_panels = (scanner.live + PANEL - 1 >> 4) * ((row_bytes >> 2) + 4) + 12
+    with code.either(by_pairs < by_panels) as (few, many):
+        with few:
+            scanner.by_pairs(scanner.scores)
+        with many:
+            scanner.by_panels()
 
 
-@vector_code()
-def scan_codes(
-    code: Code, codes: Any, first: Value, centroids: Any, group: Value, picked: Value, tile: Any
-) -> None:
-    """|x|^2 + |c|^2 - 2 x.c, with an exact product of int16 codes: twice the columns an instruction."""
+class _Scan:
+    def __init__(self, code: Code, view: Any, group: Value, picked: Value, tile: Any) -> None:
+        self._code, self._centroids, self._tile = code, view.centroids, tile
+        self._group, self._picked, self._first = group, picked, group * view.centroids.width
+        self.live = (view.centroids.exact.shape[0] - self._first).min(view.centroids.width)
+        self.scores = scores_of(view)
 
-    def scorer(picks: list[Value]) -> Callable[[Value], list[Value]]:
-        places = [code.index(pick) + first for pick in picks]
-        chosen = [codes.words[place] for place in places]
+    def by_panels(self) -> None:
+        """Sixteen centroids in the lanes, against one column of each row at a time."""
+        code, scores = self._code, self.scores
+        vectors = PANEL * scores.rows.item_bytes // VECTOR_BYTES
+        for _, picks in self._batches(min(BATCH, REGISTERS // 2 // vectors)):
+            least = [self._no_scores(PANEL) for _ in picks]
+            rest = code.index(0)
+            if REGISTERS == 32 and not isinstance(scores, Differences):  # room to use each row's column twice
+                rest = self.live & -2 * PANEL
+                with code.loop(0, rest, 2 * PANEL) as place:
+                    self._score_panels([place, place + PANEL], picks, least)
+            with code.loop(rest, self.live, PANEL) as place:
+                self._score_panels([place], picks, least)
+            self._store(picks, fold_each([(one.value, two.value) for one, two in least], _least_two))
 
-        def score(panel: Value) -> list[Value]:
-            dots = [Variable(code.constant(I32, 0, PANEL)) for _ in picks]
-            columns = centroids.word_panels[panel]
-            with code.loop(0, columns.shape[0]) as column:
-                words = columns.load(column * PANEL, PANEL)
-                for row, dot in zip(chosen, dots, strict=True):
-                    dot.value += _pair_products(words, row.load(column).spread(PANEL))
-            units, norms = (centroids.facts[fact].load(panel * PANEL, PANEL) for fact in (UNIT, NORM))
-            return [
-                (dot.value.to(F32) * units).call(
-                    "fmuladd", codes.facts[UNIT].load(place), norms + codes.facts[NORM].load(place)
-                )
-                for dot, place in zip(dots, places, strict=True)
-            ]
+    def _score_panels(self, places: list[Value], picks: list[Value], least: list[list[Variable]]) -> None:
+        code, scores = self._code, self.scores
+        panels = [scores.panels[self._first + place >> 4] for place in places]
+        totals = [[Variable(scores.start(pick)) for _ in places] for pick in picks]
+        with code.loop(0, scores.panels.shape[1]) as column:
+            values = [panel.load(column * PANEL, PANEL) for panel in panels]
+            for pick, each in zip(picks, totals, strict=True):
+                for value, total in zip(values, each, strict=True):
+                    total.value = scores.add(total.value, value, scores.rows[pick].load(column))
+        for pick, each, two in zip(picks, totals, least, strict=True):
+            for place, total in zip(places, each, strict=True):
+                score = scores.score(total.value, pick, self._first + place)
+                self._keep(two, score, code.counting(PANEL) + place.to(I32))
 
-        return score
+    def by_pairs(self, scores: Differences) -> None:
+        """A row's columns in the lanes, against two centroids at a time."""
+        code, centroids = self._code, self._centroids
+        lanes = VECTOR_BYTES // scores.rows.item_bytes
+        for at, picks in self._batches(REGISTERS // 4):
+            least = self._no_scores(len(picks))
+            with code.loop(0, self.live, 2) as place:
+                slots = [self._first + place + i for i in range(2)]
+                pair = [centroids.exact[centroids.ids.load(slot).max(0)] for slot in slots]
+                totals = [[Variable(scores.zero(lanes)) for _ in picks] for _ in pair]
+                # Each pair fetches two rows of the next batch, so that memory works while the core does.
+                later = at + len(picks) + (place & len(picks) - 1)
+                coming = [scores.rows[self._tile.picks.load(later + i)] for i in range(2)]
+                for column, mask in code.masked_strips(scores.rows.shape[1], lanes):
+                    for ahead in coming:
+                        ahead.prefetch(column)
+                    values = [centroid.load(column, lanes, mask) for centroid in pair]
+                    for r, pick in enumerate(picks):
+                        row = scores.rows[pick].load(column, lanes, mask)
+                        for value, each in zip(values, totals, strict=True):
+                            each[r].value = scores.add(each[r].value, value, row)
+                for i, (slot, each) in enumerate(zip(slots, totals, strict=True)):
+                    (sums,) = fold_each([(total.value,) for total in each], lambda a, b: (a[0] + b[0],))
+                    shown = centroids.hidden.load(slot).equals(0)
+                    self._keep(least, shown.where(sums.to(F32), math.inf), (place + i).to(I32))
+            self._store(picks, (least[0].value, least[1].value))
 
-    _scan(code, scorer, codes.words, centroids, group, picked, tile, first)
+    def _batches(self, height: int) -> Iterator[tuple[Value, list[Value]]]:
+        code, rows, picks = self._code, self.scores.rows, self._tile.picks
+        lines = (rows.shape[1] * rows.item_bytes + 63 >> 6).min(LINES)
+        ahead = (code.index(AHEAD) / lines & -BATCH).max(2 * BATCH)
+        with code.loop(ahead * -1, self._picked, height) as at:
+            with code.when(at + ahead < self._picked):
+                coming = [rows[picks.load(at + ahead + i)] for i in range(height)]
+                with code.loop(0, lines) as line:
+                    for row in coming:
+                        row.prefetch(line * (64 // rows.item_bytes))
+            with code.when(~(at < 0)):
+                yield at, [picks.load(at + i) for i in range(height)]
 
+    def _no_scores(self, lanes: int) -> list[Variable]:
+        return [Variable(self._code.constant(I32, INFINITE, lanes)) for _ in range(2)]
 
-def _pair_products(left: Value, right: Value) -> Value:
-    """The form that LLVM turns into pmaddwd or, with the addition that follows, vpdpwssd."""
-    products = left.view(I16).to(I32) * right.view(I16).to(I32)
-    return products.shuffled(range(0, 2 * PANEL, 2)) + products.shuffled(range(1, 2 * PANEL, 2))
+    def _keep(self, least: list[Variable], score: Value, place: Value) -> None:
+        # The sign goes too: a score just below zero is no further from the truth for it.
+        packed = score.view(I32) & (self._centroids.place_mask ^ 0x7FFFFFFF).to(I32) | place
+        one, two = least
+        two.value = two.value.min(one.value.max(packed))
+        one.value = one.value.min(packed)
 
-
-def _scan(
-    code: Code,
-    scorer: Scorer,
-    rows: Buffer,
-    centroids: Any,
-    group: Value,
-    picked: Value,
-    tile: Any,
-    first: Value | int = 0,
-) -> None:
-    item = 8 if rows.kind == F64 else 4
-    height = min(BATCH, REGISTER_BYTES // 2 // (PANEL * item))
-    panels = centroids.width / PANEL
-    keep = (centroids.place_mask ^ 0x7FFFFFFF).to(I32)  # drops the sign too: a score just below 0 is fine
-    with code.loop(0, picked, height) as at:
-        picks = [tile.picks.load(at + i) for i in range(height)]
-        score = scorer(picks)
-        least = [[Variable(code.constant(I32, INFINITE, PANEL)) for _ in range(2)] for _ in picks]
-        with code.loop(0, panels) as panel:
-            places = code.counting(PANEL) + (panel * PANEL).to(I32)
-            for scores, (one, two) in zip(score(group * panels + panel), least, strict=True):
-                packed = scores.view(I32) & keep | places
-                two.value = two.value.min(one.value.max(packed))
-                one.value = one.value.min(packed)
-        firsts, seconds = _least_of_each([(one.value, two.value) for one, two in least])
+    def _store(self, picks: list[Value], least: Bundle) -> None:
         for lane, pick in enumerate(picks):
-            tile.firsts[group].store(pick, firsts.lane(lane))
-            tile.seconds[group].store(pick, seconds.lane(lane))
+            self._tile.firsts[self._group].store(pick, least[0].lane(lane))
+            self._tile.seconds[self._group].store(pick, least[1].lane(lane))
 
 
-def _least_of_each(pairs: list[Pair]) -> Pair:
-    """Reduce every row's lanes at once: each step halves the lanes of a row and packs two vectors in one."""
-    rows = len(pairs)
-    while pairs[0][0].lanes > rows or len(pairs) > 1:
-        if len(pairs) == 1:
-            lanes, neighbours = pairs[0][0].lanes, [(pairs[0], pairs[0])]
-        else:
-            lanes, neighbours = 2 * PANEL, list(zip(pairs[::2], pairs[1::2], strict=True))
-        pairs = []
-        for left, right in neighbours:
-            (a1, a2), (b1, b2) = (
-                [
-                    mine.shuffled(range(side, lanes, 2), theirs)
-                    for mine, theirs in zip(left, right, strict=True)
-                ]
-                for side in (0, 1)
-            )
-            pairs.append((a1.min(b1), a1.max(b1).min(a2.min(b2))))
-    return pairs[0]
+def _least_two(a: Bundle, b: Bundle) -> Bundle:
+    return a[0].min(b[0]), a[0].max(b[0]).min(a[1].min(b[1]))

@@ -13,11 +13,15 @@ LANES = 8  # the sums' columns are padded to this
 
 @vector_code()
 def move_row(
-    code: Code, row: Buffer, weight: Value, magic: Buffer, sums: Buffer, new: Value, old: Value
+    code: Code, row: Buffer, weight: Value, magic: Buffer, sums: Buffer, new: Value, old: Value, ahead: Buffer
 ) -> None:
-    """Add `weight * row` to cluster `new`, and take it from cluster `old` unless that is negative."""
+    """Add `weight * row` to cluster `new`, and take it from cluster `old` unless that is negative.
+
+    Meanwhile fetch the row `ahead`.
+    """
     limbs = sums.shape[1]
     for column, mask in code.masked_strips(row.shape[0], LANES):
+        ahead.prefetch(column)
         rest = Variable(row.load(column, LANES, mask).to(F64) * weight)
         with code.loop(0, limbs) as done:
             limb = limbs - 1 - done
