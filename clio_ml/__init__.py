@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from clio_ml._runtime import dataset as dataset
     from clio_ml._runtime import finalize as finalize
     from clio_ml._runtime import init as init
+    from clio_ml.graph import fit_graph as fit_graph
+    from clio_ml.tables.fit import fit_table as fit_table
+    from clio_ml.tables.predict import predict_table as predict_table
+    from clio_ml.tables.sweep import choose_k as choose_k
 
 # How many columns of a row are not features.
 COLUMNS = {"kmeans": 0}
@@ -30,7 +34,9 @@ _EXPORTS = {
     "clio_client": "ClioError ClioWarning Dataset KMeansParams KMeansResult Model Prediction",
     "clio_ml._fit": "fit fit_kmeans fit_kmeans_reference predict",
     "clio_ml._runtime": "client dataset finalize init",
-    "clio_ml.tables": "choose_k fit_table predict_table",
+    "clio_ml.tables.fit": "fit_table",
+    "clio_ml.tables.predict": "predict_table",
+    "clio_ml.tables.sweep": "choose_k",
     "clio_ml.graph": "fit_graph",
 }
 _HOMES = {name: home for home, names in _EXPORTS.items() for name in names.split()}

@@ -1,0 +1,64 @@
+"""The `clio` command. Nothing slow is imported until a command needs it."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from clio_client.errors import ClioError, ClioWarning, InputError
+from clio_ml.cli import clustering, manage, pai
+from clio_ml.cli.flags import Parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and give its status: 2 for a mistake in the input, 1 for any other failure."""
+    if argv is None:
+        _own_the_process()
+    parser = Parser(prog="clio", description="Cluster a table, in this process or on a server.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (clustering, pai, manage):
+        module.add_commands(commands)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", ClioWarning)
+            warnings.showwarning = lambda message, *_, **__: print(
+                f"clio: warning: {message}", file=sys.stderr
+            )
+            arguments = vars(parser.parse_args(argv))
+            arguments.pop("run")(**arguments)
+            sys.stdout.flush()
+    except ClioError as error:
+        print(f"clio: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except MemoryError:
+        print("clio: out of memory", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\nclio: cancelled", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as with `clio jobs | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+class _NoPandas:
+    """Arrow imports pandas whenever it is installed, which takes longer than a small job does."""
+
+    @staticmethod
+    def find_spec(name: str, *_: Any, **__: Any) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name, name=name)
+
+
+def _own_the_process() -> None:
+    sys.meta_path.insert(0, _NoPandas())
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) == signal.SIG_DFL:
+            signal.signal(stop, signal.default_int_handler)  # so that temporary files are removed
+    stdout: Any = sys.stdout
+    stdout.reconfigure(errors="backslashreplace")

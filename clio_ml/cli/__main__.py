@@ -1,0 +1,5 @@
+import sys
+
+from clio_ml.cli import main
+
+sys.exit(main())

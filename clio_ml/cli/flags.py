@@ -1,0 +1,76 @@
+"""Flags, made from the fields of params classes."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NoReturn
+
+from clio_client.contract.options import Params
+from clio_client.errors import ParamsError
+
+
+class Parser(argparse.ArgumentParser):
+    """A flag that is not given is left out of the result, so that its default lives in one place."""
+
+    def __init__(self, **details: Any) -> None:
+        super().__init__(argument_default=argparse.SUPPRESS, allow_abbrev=False, **details)
+
+    def error(self, message: str) -> NoReturn:
+        raise ParamsError(f"{message} (see `{self.prog} --help`)")
+
+
+def add_command(
+    commands: Any, name: str, help: str, run: Callable[..., None], usage: str | None = None
+) -> Parser:
+    parser: Parser = commands.add_parser(name, help=help, description=f"{help[0].upper()}{help[1:]}.")
+    parser.usage = usage and f"%(prog)s {usage}"
+    parser.set_defaults(run=run)
+    return parser
+
+
+def whole_numbers(text: str) -> list[int]:
+    return [int(each) for each in text.split(",")]
+
+
+# Arrays have no general form on a command line.
+_ARRAYS: dict[str, dict[str, Any]] = {
+    "init_centroids": {"metavar": "FILE", "help": "a table of the centres to start from"},
+    "init_rows": {"metavar": "ROWS", "type": whole_numbers},
+}
+_ALIASES = {"k": ["-k"], "init_centroids": ["--init-centers"], "standardize": ["--standardise"]}
+
+
+def add_flags(
+    parser: Parser,
+    kind: type[Params],
+    title: str,
+    defaults: Mapping[str, Any] | None = None,
+    only: Collection[str] | None = None,
+) -> None:
+    group = parser.add_argument_group(title)
+    for name, rule in kind.options().items():
+        if only is not None and name not in only:
+            continue
+        default = (defaults or {}).get(name, getattr(kind, name, None))
+        shown = "" if default is None or default is False or default == () else f" (default: {default})"
+        details: dict[str, Any] = {"help": rule.help + shown}
+        if name in _ARRAYS:
+            details |= _ARRAYS[name]
+        elif rule.kind is bool:
+            details["action"] = argparse.BooleanOptionalAction
+        elif rule.kind is tuple:
+            details["metavar"] = "A,B"
+        elif rule.choices:
+            details["metavar"] = "{" + " ".join(rule.choices) + "}"
+        elif rule.kind is not str:
+            details |= {"type": rule.kind, "metavar": "N" if rule.kind is int else "X"}
+        group.add_argument(f"--{name.replace('_', '-')}", *_ALIASES.get(name, ()), **details)
+
+
+def add_report_flags(parser: Any) -> None:
+    parser.add_argument("--force", action="store_true", help="replace outputs that exist")
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+    parser.add_argument(
+        "--progress", action=argparse.BooleanOptionalAction, help="show progress; by default, on a terminal"
+    )

@@ -1,0 +1,1 @@
+"""Tables in, tables out: files and data frames become blocks, and results become files."""

@@ -1,0 +1,204 @@
+"""One call from a table to its clusters' tables."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from clio_client import Dataset, Event, KMeansClient, KMeansResult
+from clio_client.contract.blocks import MAX_DIMS, Array
+from clio_client.contract.options import Params
+from clio_client.errors import NameTakenError, ParamsError
+from clio_client.progress import Listener, listener
+from clio_ml.tables import plots
+from clio_ml.tables.intake import Intake, intake_of
+from clio_ml.tables.options import Method, Place, Reading, Roles, sorted_out
+from clio_ml.tables.output import Outputs
+from clio_ml.tables.pairs import Pairs
+from clio_ml.tables.place import connected, on_server
+from clio_ml.tables.readers.table import made_up_names
+from clio_ml.tables.recipe import Recipe
+from clio_ml.tables.results import (
+    INDEX,
+    Assignments,
+    Out,
+    TableResult,
+    center_table,
+    table_paths,
+    write_communities,
+)
+from clio_ml.tables.sample import Sample
+from clio_ml.tables.starts import centers_in, rows_with
+from clio_ml.tables.streams import spool
+from clio_ml.tables.upload import uploaded
+
+File = str | os.PathLike[str] | None
+
+
+def fit_table(
+    data: Any = None,
+    k: int | None = None,
+    out: Out = None,
+    *,
+    dataset: str | Dataset | None = None,
+    method: str = "kmeans",
+    format: str = "csv",
+    force: bool = False,
+    save_model: File = None,
+    plot: File = None,
+    communities: File = None,
+    progress: bool | Listener = False,
+    **options: Any,
+) -> TableResult:
+    """Cluster a file, a folder, a data frame or an array; or `dataset`, which is already registered.
+
+    The tables are written in the folder `out`, if one is given. `options` are the fields of the method's
+    params and of `Reading`, `Roles` and `Place`; `init_centroids` may be a table too.
+    """
+    job = _Job(*sorted_out(method, {"k": k, **options}))
+    job.check(data, dataset, communities)
+    stored_as = str(save_model) if on_server(save_model, job.place) else None
+    extras = {"model": None if stored_as else save_model, "plot": plot, "communities": communities}
+    paths = table_paths(out, format, "assignments", "counts", "centers")
+    sample = Sample(plots.SAMPLE_ROWS) if plot and dataset is None else None
+    if plot:
+        plots.require_matplotlib()
+    with Outputs(paths | extras, force, data) as outputs, ExitStack() as stack:
+        intake = None if data is None else stack.enter_context(intake_of(data, job.reading, job.roles))
+        pairs = intake.pairs if intake else None
+        params = job.params(intake)
+        client = stack.enter_context(connected(job.place, _centroid_values(params, intake)))
+        if stored_as and not force and stored_as in (model.name for model in client.models()):
+            raise NameTakenError(f"the server has a model called {stored_as!r}; give --force to replace it")
+        appended = stack.enter_context(spool())
+        if intake:
+            upload = uploaded(client, intake, progress, sample, appended.append, means=bool(save_model))
+            rows, recipe = stack.enter_context(upload)
+        else:
+            rows = client.dataset(dataset or "")
+            pairs = Pairs(job.reading.item_delimiter, job.reading.kv_delimiter) if rows.sparse else None
+            recipe = Recipe(["features"] if pairs else made_up_names(rows.dims), rows.sparse)
+
+        result, moved = _fit(client, rows, job.started(params, recipe, appended), progress)
+
+        model = recipe.noted_in(result.model) if intake else result.model
+        assigner = Assignments(len(result.centers), appended if intake and intake.appended else None)
+        hold = out is None or communities is not None
+        assignments = assigner.deliver(client.predict_stream(result, rows), outputs, hold)
+        centers = center_table(recipe.unscaled(result.centers), recipe.columns, pairs)
+        if "centers" in outputs.paths:
+            outputs.write("centers", [centers])
+        if communities and assignments is not None:
+            ids, labels = assignments.column(0).combine_chunks(), assignments[INDEX].to_numpy()
+            write_communities(outputs, ids, labels, len(centers))
+        if plot:
+            view = _view(client, sample, result, recipe) if sample else None
+            with outputs.draft("plot") as draft:
+                plots.plot_fit(draft, view, assigner.counts, moved)
+        if stored_as:
+            client.save_model(model, stored_as, replace=force)
+        elif save_model:
+            with outputs.draft("model") as draft:
+                model.save(draft)
+    summary = (intake.summary() if intake else {}) | _summary(result, recipe, assigner.counts)
+    summary["files"] = outputs.names
+    kept = assignments if out is None else None
+    return TableResult(kept, assigner.count_table(), centers, model, summary, result).like(data)
+
+
+@dataclass(frozen=True)
+class _Job:
+    method: Method
+    reading: Reading
+    roles: Roles
+    place: Place
+    given: dict[str, Any]  # the options of the method
+
+    def check(self, data: Any, dataset: Any, communities: File) -> None:
+        if (data is None) == (dataset is None):
+            raise ParamsError("give a table or a dataset to cluster, but not both")
+        if dataset is not None and (roles := self.roles.changed()):
+            raise ParamsError(f"{roles[0]} applies to a table; a dataset is clustered as it is")
+        if (self.roles.start_ids or communities) and not self.roles.id_column:
+            raise ParamsError("start ids and communities need the column of ids: give --id-column")
+        if self.roles.start_ids and "init_rows" in self.given:
+            raise ParamsError("give one start, not both start_ids and init_rows")
+
+    def params(self, intake: Intake | None) -> Params:
+        """Checked before any row is read. A start of known length stands in for a missing k."""
+        given = dict(self.given)
+        if ids := self.roles.start_ids:
+            if given.get("k", len(ids)) != len(ids):
+                raise ParamsError(f"there are {len(ids)} start ids, but k is {given['k']}")
+            given["init_rows"] = np.arange(len(ids))  # until the ids have been found
+        if "init_centroids" in given:
+            features = intake.features if intake and intake.table.named else None
+            centers = centers_in(
+                given["init_centroids"], features, intake.pairs if intake else None, self.reading
+            )
+            given["init_centroids"] = centers
+        for name, ndim in (("init_rows", 1), ("init_centroids", 2)):
+            if "k" not in given and np.ndim(given.get(name, 0)) == ndim:
+                given["k"] = len(given[name])
+        return self.method.params(**self.method.settings(given))
+
+    def started(self, params: Any, recipe: Recipe, appended: Iterable[pa.RecordBatch]) -> Params:
+        """The params, with their start in the terms of the uploaded rows."""
+        start = {}
+        if self.roles.start_ids:
+            start["init_rows"] = rows_with(self.roles.start_ids, appended)
+        elif "init_centroids" in self.given and params.init_centroids.shape[1] == len(recipe.columns):
+            start["init_centroids"] = recipe.scaled(params.init_centroids)
+        started: Params = replace(params, **start)
+        return started
+
+
+def _centroid_values(params: Any, intake: Intake | None) -> int:
+    return int(params.k) * (len(intake.features) if intake and not intake.pairs else MAX_DIMS)
+
+
+def _fit(
+    client: KMeansClient, rows: Dataset, params: Params, progress: bool | Listener
+) -> tuple[KMeansResult, list[int]]:
+    """The result, and how many rows moved in each iteration."""
+    moved = []
+    with listener(progress) as show:
+
+        def on_event(event: Event) -> None:
+            if event.stage == "lloyd":
+                moved.append(event.moved)
+            if show:
+                show(event)
+
+        return client.fit(rows, params, progress=on_event), moved
+
+
+def _view(client: KMeansClient, sample: Sample, result: KMeansResult, recipe: Recipe) -> plots.View:
+    rows, columns, points = sample.finish()
+    labels, centers = client.predict(result, rows).labels, result.centers[:, columns]
+    if result.metric == "cosine":  # its centres have unit length
+        points = points / np.linalg.norm(points, axis=1, keepdims=True)
+    if recipe.sparse or len(columns) > 2:
+        return plots.projected(points, labels, centers)
+    points, centers, names = recipe.unscaled(points), recipe.unscaled(centers), recipe.columns
+    if len(columns) == 1:
+        points, centers = np.column_stack([points, labels]), np.column_stack([centers, range(len(centers))])
+    return plots.View(points, labels, centers, [*names, "cluster"][:2])
+
+
+def _summary(result: KMeansResult, recipe: Recipe, counts: Array) -> dict[str, Any]:
+    reported = "objective", "iterations", "stop_reason", "seed", "metric", "device"
+    return {
+        "rows": int(counts.sum()),
+        "k": len(counts),
+        "counts": counts.tolist(),
+        "standardized": recipe.scales is not None,
+        **{name: getattr(result, name) for name in reported},
+        "warnings": list(result.warnings),
+    }

@@ -1,0 +1,119 @@
+"""Numbers as people write them: with either decimal mark, with thousands grouped, or missing."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from clio_client.contract.blocks import Array
+from clio_client.errors import DataError
+
+MISSING = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "\\n", "-", "?", "."))
+
+# A column's style is its decimal mark, and then the other mark may group thousands. Where nothing has shown
+# which is which, the style is PLAIN: a point is decimal, and a comma is refused.
+PLAIN = ""
+_SPACES = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
+_GROUPERS = {PLAIN: _SPACES, ".": "," + _SPACES, ",": "." + _SPACES}
+_MINUS = "\N{MINUS SIGN}"
+
+
+def _digits(style: str) -> str:
+    mark, whole = f"[{style or '.'}]", rf"\d+|[1-9]\d{{0,2}}(?:[{_GROUPERS[style]}]\d{{3}})+"
+    return rf"(?:(?:{whole})(?:{mark}\d*)?|{mark}\d+)(?:[eE][-+]?\d+)?"
+
+
+NUMBER = rf"[-+]?(?:{_digits('.')}|{_digits(',')})"
+_FITS = {style: re.compile(rf"[-+{_MINUS}]?{_digits(style)}").fullmatch for style in ".,"}
+# Money, percentages and accountants' negatives are not read, but their column is plainly meant as numbers.
+_MEANT = re.compile(rf"[-+({_MINUS}$€£¥]*\s?(?:{NUMBER}|(?i:inf|infinity))\s?[-)%$€£¥]*").fullmatch
+
+
+class NotANumberError(Exception):
+    def __init__(self, row: int) -> None:
+        self.row = row
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in MISSING
+
+
+def looks_numeric(cell: str) -> bool:
+    return _MEANT(cell.strip()) is not None
+
+
+def mostly_numeric(cells: Sequence[str]) -> bool:
+    return bool(cells) and 2 * sum(map(looks_numeric, cells)) >= len(cells)
+
+
+def styles_of(samples: Mapping[str, Sequence[str]], usual: str, source: str) -> dict[str, str]:
+    """Each column's style, from its own cells or else from the others'. `usual` is the format's own mark."""
+    styles, doubts = {}, {}
+    for name, cells in samples.items():
+        votes = 0
+        for cell in cells:
+            if "," in cell or "." in cell:
+                point, comma = bool(_FITS["."](cell)), bool(_FITS[","](cell))
+                votes += point - comma
+                if point and comma and (name not in doubts or usual not in cell):
+                    doubts[name] = cell
+        if votes:
+            styles[name] = "." if votes > 0 else ","
+    shown = set(styles.values())
+    for name in samples:
+        if name in styles:
+            continue
+        if len(shown) == 1:
+            styles[name] = min(shown)
+        elif name not in doubts:
+            styles[name] = PLAIN
+        elif usual in doubts[name]:
+            styles[name] = usual
+        else:
+            raise DataError(
+                f"{source}, column {name!r}: {doubts[name]!r} could have decimals or thousands; "
+                "give the decimal mark with --decimal , or --decimal ."
+            )
+    return styles
+
+
+def to_numbers(cells: pa.Array, style: str = PLAIN) -> Array:
+    """Float64, with NaN for what is missing."""
+    if not pa.types.is_string(cells.type):
+        return _floats(cells)
+    with suppress(pa.ArrowInvalid):
+        return _floats(_swapped(cells) if style == "," else cells)
+    text = pc.replace_substring(pc.utf8_trim_whitespace(cells), _MINUS, "-")
+    text = pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(MISSING)), None, text)
+    with suppress(pa.ArrowInvalid):
+        return _floats(_swapped(text) if style == "," else text)
+    row = pc.index(pc.match_substring_regex(text, f"^[-+]?{_digits(style)}$"), False).as_py()
+    if row >= 0:
+        raise NotANumberError(row)
+    text = pc.replace_substring_regex(text, f"[+{_GROUPERS[style]}]", "")
+    return _floats(pc.replace_substring(text, ",", "."))
+
+
+def text_bytes(text: pa.Array) -> memoryview:
+    """The cells of a string array, end to end."""
+    _, offsets, data = text.buffers()
+    start, stop = np.frombuffer(offsets, np.int32)[[text.offset, text.offset + len(text)]]
+    return memoryview(data or b"")[start:stop]
+
+
+def _swapped(text: pa.Array) -> pa.Array:
+    """Commas for points and points for commas, so that a thousands point is never read as decimal."""
+    valid, offsets, data = text.buffers()
+    swapped = pa.py_buffer(bytes(data or b"").translate(bytes.maketrans(b".,", b",.")))
+    return pa.Array.from_buffers(text.type, len(text), [valid, offsets, swapped], offset=text.offset)
+
+
+def _floats(cells: pa.Array) -> Array:
+    if pa.types.is_decimal(cells.type):
+        cells = cells.cast(pa.string())  # the direct cast is not correctly rounded
+    return np.asarray(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))

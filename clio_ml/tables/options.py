@@ -1,0 +1,138 @@
+"""The options of a job on a table. Each is a keyword of `fit_table` and a flag of `clio`."""
+
+from __future__ import annotations
+
+import csv
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from clio_client.contract.options import Option, Params, option
+from clio_client.contract.params import KMeansParams
+from clio_client.errors import ParamsError
+from clio_ml.tables.wording import suggestion
+
+P = TypeVar("P", bound=Params)
+
+INPUT_FORMATS = ("csv", "parquet", "jsonl", "xlsx", "npy", "npz", "libsvm")
+EVERY_NUMBER = ("*",)  # as `columns`: the numeric ones, even if they are appended
+PREDICTION_ROLES = ("columns", "append", "id_column", "sparse", "missing")
+
+
+@dataclass(frozen=True)
+class Method:
+    """A way to cluster a table, and the defaults that give its best answer."""
+
+    params: type[Params]
+    help: str
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    search: Mapping[str, Any] = field(default_factory=dict)  # more defaults, unless the caller picks a start
+
+    def settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        starts = given.keys() & {"init", "init_centroids", "init_rows"}
+        searching = all(name == "init" and given[name] == self.search.get(name) for name in starts)
+        return {**self.defaults, **(self.search if searching else {}), **given}
+
+
+METHODS = {
+    "kmeans": Method(
+        KMeansParams,
+        "cluster a table with k-means",
+        {"iters": 1000, "tol": 0.0},
+        {"init": "kmeans++", "refine": True},
+    ),
+}
+
+
+class _List(Option):
+    def accept(self, name: str, value: Any) -> tuple[str, ...]:
+        """Text is split as a line of CSV is, so that an item with a comma in it can be quoted."""
+        if isinstance(value, str):
+            value = next(csv.reader([" ".join(value.splitlines())], skipinitialspace=True))
+            return tuple(item.strip() for item in value if item.strip())
+        return tuple(map(str, value if isinstance(value, Iterable) else [value]))
+
+
+def _list(help: str) -> Any:
+    return field(default=(), kw_only=True, metadata={"option": _List(tuple, help)})
+
+
+@dataclass(frozen=True, eq=False)
+class Reading(Params):
+    """How the input is written."""
+
+    input_format: str | None = option(None, str, "by default, from the file's name", choices=INPUT_FORMATS)
+    delimiter: str | None = option(None, str, "the character between fields, or 'tab'; detected by default")
+    decimal: str | None = option(None, str, "the decimal mark; detected by default", choices=(".", ","))
+    encoding: str = option("utf-8", str, "of a text file, such as cp1252 or utf-16")
+    header: bool | None = option(None, bool, "whether the first row names the columns; detected by default")
+    skip_rows: int | None = option(None, int, "lines above the table; detected by default")
+    footer: int | None = option(None, int, "rows to leave out at the end, such as totals")
+    sheet: str | None = option(None, str, "the sheet of a workbook")
+    partitions: tuple[str, ...] = _list(
+        "the partitions of a folder to read, as in year=2024/month=1,year=2025"
+    )
+    item_delimiter: str = option(",", str, "what stands between key:value pairs")
+    kv_delimiter: str = option(":", str, "what stands between a key and its value")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.delimiter in ("tab", "\\t"):
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and (len(self.delimiter.encode()) != 1 or self.delimiter in '"\r\n'):
+            raise ParamsError(f"delimiter must be one ASCII character or 'tab', not {self.delimiter!r}")
+        if not self.kv_delimiter or self.item_delimiter in self.kv_delimiter:
+            raise ParamsError("item_delimiter and kv_delimiter must differ, and neither may be empty")
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise ParamsError(f"there is no encoding called {self.encoding!r}") from None
+
+
+@dataclass(frozen=True, eq=False)
+class Roles(Params):
+    """What the columns are for."""
+
+    columns: tuple[str, ...] = _list("the columns to cluster; by default the numeric ones with no other role")
+    append: tuple[str, ...] = _list("columns to copy into the assignments")
+    id_column: str | None = option(None, str, "the column that identifies a row; it is appended too")
+    weight_column: str | None = option(None, str, "the column of row weights")
+    sparse: bool = option(False, bool, "the columns hold key:value pairs, which are merged into one row")
+    missing: str = option(
+        "error",
+        str,
+        "on a missing value: stop, drop the row, or use the column's mean",
+        choices=("error", "drop", "mean"),
+    )
+    standardize: bool = option(False, bool, "give each column mean 0 and variance 1 before clustering")
+    start_ids: tuple[str, ...] = _list("ids of the rows to start from")
+
+    def changed(self) -> list[str]:
+        return [name for name in self.options() if getattr(self, name) != getattr(Roles, name)]
+
+
+@dataclass(frozen=True, eq=False)
+class Place(Params):
+    """Where the work runs."""
+
+    server: str | None = option(None, str, "HOST:PORT, unix:PATH, or 'local' for this user's own server")
+    token: str | None = option(None, str, "a tenant's token; by default $CLIO_TOKEN")
+    tls_ca: str | None = option(None, str, "the certificate to trust; by default $CLIO_TLS_CA")
+    memory: str | None = option(None, str, "memory for rows in this process, such as 4GiB; by default 512MiB")
+    device: str = option("auto", str, "the device in this process", choices=("auto", "cpu", "cuda"))
+
+
+def taken(kind: type[P], options: dict[str, Any]) -> P:
+    """Remove this class's options from the dict, and return them as one of it."""
+    values = {name: options.pop(name, None) for name in kind.options()}
+    return kind(**{name: value for name, value in values.items() if value is not None})
+
+
+def sorted_out(method: str, options: dict[str, Any]) -> tuple[Method, Reading, Roles, Place, dict[str, Any]]:
+    """A job's options by their kind. Those of the method come last, and None counts as not given."""
+    way = METHODS[Option(str, "", choices=tuple(METHODS)).accept("method", method)]
+    given = {name: value for name, value in options.items() if value is not None}
+    known = [name for kind in (way.params, Reading, Roles, Place) for name in kind.options()]
+    if unknown := given.keys() - set(known):
+        raise ParamsError(f"unknown option {min(unknown)!r}; {suggestion(min(unknown), known)}")
+    return way, taken(Reading, given), taken(Roles, given), taken(Place, given), given

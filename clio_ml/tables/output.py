@@ -1,0 +1,157 @@
+"""Writing tables, so that a job's files appear whole or not at all."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import chain, takewhile
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from clio_client.errors import DataError, InputError, NameTakenError, ParamsError
+from clio_ml.tables.numbers import NUMBER, text_bytes
+from clio_ml.tables.streams import in_order
+
+_FORMULA = r"(?s)^(?:[\t\r]|\s*[-+=@].)"
+_SPECIAL = '[",;\t\r\n]|^ | $'  # a spreadsheet may split on a semicolon or a tab, whatever we meant
+
+
+class Outputs:
+    """Files are written under hidden names, and get their own together when the `with` block succeeds."""
+
+    def __init__(self, paths: dict[str, Any], force: bool, source: Any = None) -> None:
+        self.paths = {kind: Path(path) for kind, path in paths.items() if path is not None}
+        self.names = {kind: str(path) for kind, path in self.paths.items()}
+        self._force = force
+        self._drafts: dict[Path, Path] = {}
+        self._made: list[Path] = []
+        real = [os.path.realpath(path) for path in self.paths.values()]
+        for path, location in zip(self.paths.values(), real, strict=True):
+            if real.count(location) > 1:
+                raise ParamsError(f"two outputs would both be written to {path}")
+            if isinstance(source, str | os.PathLike) and os.path.realpath(source) == location:
+                raise ParamsError(f"{path} is the input; write the result somewhere else")
+        self._check()
+
+    def _check(self) -> None:
+        for path in self.paths.values():
+            with _writing(path):
+                if path.exists() and not path.is_file():
+                    raise InputError(f"cannot write {path}: it is not a file")
+                if path.exists() and not self._force:
+                    raise NameTakenError(f"{path} exists; give --force to replace it")
+                folder = next(parent for parent in path.absolute().parents if parent.exists())
+                if not folder.is_dir() or not os.access(folder, os.W_OK):
+                    raise InputError(f"cannot write {path}: {folder} is not a folder that you can write in")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        try:
+            if failure is None:
+                self._check()
+                try:
+                    self._publish()
+                except KeyboardInterrupt:  # too late: stopping now would mix old files with new
+                    self._publish()
+                    raise
+        finally:
+            for draft in self._drafts.values():
+                draft.unlink(missing_ok=True)
+            for folder in reversed(self._made):
+                with suppress(OSError):  # not empty
+                    folder.rmdir()
+
+    def _publish(self) -> None:
+        for path, draft in self._drafts.items():
+            with _writing(path), suppress(FileNotFoundError):
+                draft.replace(path)
+
+    @contextmanager
+    def draft(self, kind: str) -> Iterator[Path]:
+        """Where to write this output."""
+        path = Path(os.path.realpath(self.paths[kind]))
+        with _writing(self.paths[kind]):
+            self._made += reversed(list(takewhile(lambda folder: not folder.exists(), path.parents)))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = self._drafts[path] = path.with_name(f".{uuid.uuid4().hex}.part")
+            yield draft
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+
+    def write(self, kind: str, tables: Iterable[pa.Table]) -> None:
+        """One file from one or more tables: Parquet if its name says so, and otherwise CSV."""
+        write = _write_parquet if self.is_parquet(kind) else _write_csv
+        with self.draft(kind) as draft, draft.open("xb") as file:
+            rest = iter(tables)
+            first = next(rest)
+            write(file, first.schema, chain([first], rest))
+
+    def is_parquet(self, kind: str) -> bool:
+        return self.paths[kind].suffix.lower() == ".parquet"
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, TimeoutError):
+            raise
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+    except pa.ArrowException as error:
+        raise DataError(f"cannot write {path}: {error}") from None
+
+
+def _write_parquet(file: BinaryIO, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+
+    repeating = [name for name in schema.names if name != "distance"]
+    with pa.parquet.ParquetWriter(file, schema, use_dictionary=repeating) as writer:
+        for table in tables:
+            writer.write_table(table)
+
+
+def _write_csv(file: BinaryIO, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    file.write((",".join(_fields(pa.array(schema.names)).to_pylist()) + "\n").encode())
+    for lines in in_order(partial(_lines, batch) for table in tables for batch in table.to_batches(1 << 16)):
+        file.write(lines)
+
+
+def _lines(batch: pa.RecordBatch) -> memoryview:
+    *fields, last = map(_fields, batch.columns)
+    last = pc.binary_join_element_wise(last, "\n", "")
+    return text_bytes(pc.binary_join_element_wise(*fields, last, ","))
+
+
+def _fields(column: pa.Array) -> pa.Array:
+    text = as_text(column)
+    if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+        return text
+    data = bytes(text_bytes(text))
+    if any(sign in data for sign in b"-+=@\t\r"):
+        formula = pc.match_substring_regex(text, _FORMULA)
+        if formula.true_count:
+            formula = pc.and_not(formula, pc.match_substring_regex(text, f"^ *{NUMBER} *$"))
+            text = pc.if_else(formula, pc.binary_join_element_wise("'", text, ""), text)
+    return quoted(text) if any(special in data for special in b'",;\t\r\n ') else text
+
+
+def quoted(text: pa.Array) -> pa.Array:
+    """Each cell as a field of CSV."""
+    wrapped = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
+    return pc.if_else(pc.match_substring_regex(text, _SPECIAL), wrapped, text)
+
+
+def as_text(column: pa.Array) -> pa.Array:
+    if pa.types.is_nested(column.type):
+        values: Sequence[Any] = column.to_pylist()
+        column = pa.array([None if v is None else json.dumps(v, default=str) for v in values], pa.string())
+    return column.cast(pa.string()).fill_null("")

@@ -1,0 +1,45 @@
+"""The client that a job talks to: a server's, or that of a runtime in this process."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from clio_client import KMeansClient
+from clio_client.errors import ConfigError, ResourceError
+from clio_ml._runtime import current, embedded
+from clio_ml.tables.options import Place
+
+ROW_MEMORY = 512 << 20
+CENTROID_BYTES = 128  # for each value of a centroid: its copies, and its exact sums on each thread
+
+
+@contextmanager
+def connected(place: Place, centroid_values: int = 0) -> Iterator[KMeansClient]:
+    own_runtime = place.memory is not None or place.device != "auto"
+    if place.server is not None:
+        if own_runtime:
+            raise ConfigError("a server has its own memory and device; give those to `chimod-server serve`")
+        address = None if place.server == "local" else place.server
+        with KMeansClient(address, place.token, tls_ca=place.tls_ca) as client:
+            yield client
+    elif place.token or place.tls_ca:
+        raise ConfigError("--token and --tls-ca are for a server; name it with --server")
+    elif (started := current()) and not own_runtime:
+        yield started.client
+    else:
+        from chimod_server.runtime.settings import Settings
+
+        usual = min(Settings().memory, ROW_MEMORY + CENTROID_BYTES * centroid_values)
+        with embedded(place.memory or usual, place.device) as client:
+            try:
+                yield client
+            except ResourceError as error:
+                raise ResourceError(f"{error} (see --memory, and $TMPDIR for the disk)") from None
+
+
+def on_server(model: Any, place: Place) -> bool:
+    """Whether this names a model on the server. Anything with a dot or a slash in it is a file."""
+    return place.server is not None and isinstance(model, str) and not re.search("[./]", model)

@@ -1,0 +1,1 @@
+"""Every kind of input, read as a `Table`."""

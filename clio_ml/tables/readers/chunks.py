@@ -1,0 +1,96 @@
+"""A text file, perhaps compressed, as runs of whole lines that can be parsed independently."""
+
+from __future__ import annotations
+
+import bz2
+import codecs
+import gzip
+import lzma
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from io import BufferedReader
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from clio_client.errors import DataError, LimitError
+from clio_ml.tables.readers.table import BATCH_BYTES, NOT_UTF8
+
+MAX_LINE_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Chunk:
+    data: bytes
+    lines: range  # the numbers of its lines
+    last: bool
+
+
+def _only_member(file: BufferedReader) -> Any:
+    archive = zipfile.ZipFile(file)
+    names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+    if len(names) != 1:
+        raise zipfile.BadZipFile(f"it is an archive of {len(names)} files, not of one table")
+    return archive.open(names[0])
+
+
+_UNPACKERS: dict[bytes, Callable[[BufferedReader], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+    b"PK\x03\x04": _only_member,
+    b"\x28\xb5\x2f\xfd": lambda file: pa.CompressedInputStream(file, "zstd"),
+}
+
+
+def chunks(file: BufferedReader, name: str, encoding: str, quoted: bool = False) -> Iterator[Chunk]:
+    """At least one chunk. With `quoted`, none ends between a pair of double quotes."""
+    magic = file.peek(8)
+    stream = next((unpack(file) for start, unpack in _UNPACKERS.items() if magic.startswith(start)), file)
+    if codecs.lookup(encoding).name != "utf-8":
+        stream = pa.transcoding_input_stream(pa.PythonFile(stream, "r"), encoding, "utf-8")
+    data, line = stream.read(BATCH_BYTES).removeprefix(codecs.BOM_UTF8), 1
+    if data.count(0, 0, 4096) > 4:
+        raise DataError(f"{name} {NOT_UTF8}")
+    # A short end joins the chunk before it, so that a footer is never split.
+    while len(more := stream.read(BATCH_BYTES)) == BATCH_BYTES:
+        if cut := _cut(data, quoted):
+            whole = data[:cut]
+            lines = range(line, line + count_lines(whole))
+            yield Chunk(whole, lines, last=False)
+            line = lines.stop
+        elif len(data) > MAX_LINE_BYTES:
+            raise LimitError(f"{name}, line {line}: a line may have at most {MAX_LINE_BYTES >> 20} MiB")
+        data = data[cut:] + more
+    data += more
+    yield Chunk(data, range(line, line + count_lines(data)), last=True)
+
+
+def line_start(data: bytes, stop: int) -> int:
+    """The position after the last line end before `stop`, or 0."""
+    feed = data.rfind(b"\n", 0, stop)
+    return max(feed, data.rfind(b"\r", max(feed, 0), stop)) + 1
+
+
+def count_lines(data: bytes) -> int:
+    codes = np.frombuffer(data, np.uint8)
+    ends = codes == ord("\n")
+    if b"\r" in data:
+        ends[:-1] |= (codes[:-1] == ord("\r")) & ~ends[1:]
+    return int(np.count_nonzero(ends[:-1])) + bool(data)
+
+
+def count_quotes(data: bytes, stop: int) -> int:
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8, stop) == ord('"'))) if b'"' in data else 0
+
+
+def _cut(data: bytes, quoted: bool) -> int:
+    cut = last = line_start(data, len(data) - data.endswith(b"\r"))  # a line feed may be still to come
+    inside = quoted and count_quotes(data, cut) % 2
+    while inside:
+        start = line_start(data, data.rfind(b'"', 0, cut))
+        inside ^= data.count(b'"', start, cut) % 2
+        cut = start
+    return cut or last  # a quote that never closes is an inch mark, or an error that the parser will name

@@ -1,0 +1,131 @@
+"""Where the table lies in a delimited file: its delimiter, its header, and what is above and below it."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice, zip_longest
+from typing import NamedTuple
+
+from clio_client.errors import DataError
+from clio_ml.tables.numbers import is_missing, looks_numeric
+from clio_ml.tables.options import Reading
+from clio_ml.tables.readers.chunks import line_start
+
+DELIMITERS = "\t;|,"  # a comma loses a tie, since it may be a decimal mark
+TOP_ROWS = 100  # that decide the delimiter and the header
+
+_PAIR = re.compile(r"\d+:[-+.\d]").match
+_TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum:?", re.IGNORECASE).fullmatch
+
+csv.field_size_limit(2**31 - 1)  # one cell of key:value pairs can pass the default
+
+
+class Row(NamedTuple):
+    line: int
+    end: int  # its last line
+    cells: list[str]
+
+
+def rows_of(text: str, delimiter: str, line: int = 1, strict: str | None = None) -> Iterator[Row]:
+    """The rows that are not blank, without spaces outside quotes. `strict` names the file in errors."""
+    stop = re.escape(delimiter) + r"\r\n"
+    if delimiter != " " and re.search(f" (?![^{stop}])| (?<![^{stop}] )", text):
+        cell = f'"[^"]*(?:""[^"]*)*"|(?:[^{stop}]*[^{stop} ])?'
+        text = re.sub(f"(?<![^{stop}]) *+({cell}) *(?![^{stop}])", lambda found: found[1], text)
+    lines = io.StringIO(text, newline="")
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict is not None)
+    done = 0
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                yield Row(line + done, line + reader.line_num - 1, cells)
+            done = reader.line_num
+    except csv.Error:
+        raise DataError(f"{strict}, line {line + done}: a quoted value does not end with its field") from None
+
+
+def find_delimiter(text: str) -> str:
+    """The one that splits the most rows into the same number of fields."""
+    top = "".join(islice(io.StringIO(text, newline=""), TOP_ROWS))
+
+    def agreement(delimiter: str) -> int:
+        rows = [row.cells for row in rows_of(top, delimiter)]
+        widths = Counter(map(len, reversed(rows))).most_common(1)
+        if not widths or widths[0][0] == 1:
+            return 0
+        return widths[0][1] if delimiter != " " else any(map(looks_numeric, rows[-1]))
+
+    best = max(DELIMITERS + " ", key=agreement)
+    return best if agreement(best) else ","
+
+
+def find_header(rows: list[Row], name: str, reading: Reading) -> tuple[int, bool]:
+    """The position of the table's first row among these, and whether that row names the columns."""
+    rows = rows[:TOP_ROWS]
+    body = [row.cells for row in rows[len(rows) // 2 :]]
+    columns = [[cell for cell in cells if not is_missing(cell)] for cells in zip_longest(*body, fillvalue="")]
+    numeric = [at for at, cells in enumerate(columns) if 2 * sum(map(_is_value, cells)) >= len(cells) > 0]
+    width = sorted(sum(map(bool, cells)) for cells in body)[len(body) // 2]
+
+    def is_title(cells: list[str]) -> bool:
+        """A header names every numeric column, except perhaps the first: a data frame's index."""
+        filled = {at for at, cell in enumerate(cells) if cell.strip()}
+        if cells[0] and len(filled) <= width / 2:
+            return True
+        return not filled.issuperset(at for at in numeric if at) and not any(map(_is_value, cells))
+
+    first = 0
+    while reading.skip_rows is None and first < len(rows) - 1 and is_title(rows[first].cells):
+        first += 1
+    if reading.header is not None:
+        return first, reading.header
+    named = _names_columns(rows[first], body, numeric, name)
+    if first and not named:
+        raise DataError(
+            f"{name}, line {rows[first - 1].line}: this line does not name all the columns of line "
+            f"{rows[first].line}; give --skip-rows (the lines above the table), --no-header or --delimiter"
+        )
+    return first, named
+
+
+def _is_value(cell: str) -> bool:
+    return looks_numeric(cell) or _PAIR(cell) is not None
+
+
+def _names_columns(row: Row, body: list[list[str]], numeric: list[int], name: str) -> bool:
+    cells = [row.cells[at].strip() for at in numeric if at < len(row.cells)]
+    values = [cell for cell in cells if _is_value(cell)]
+    if not values:
+        return True
+    whole = [int(cell) for cell in values if cell.isdecimal() and len(cell) < 9]
+    if any(not _is_value(cell) and not is_missing(cell) for cell in cells):
+        if len(whole) == len(values):
+            return True
+    elif len(whole) < max(len(values), 2):
+        return False
+    elif whole == list(range(len(whole))):  # as a data frame names columns that have no names
+        return len(whole) > 3 or not row.cells[0] or any("." in cell for cell in body[-1])
+    elif not (whole == sorted(set(whole)) and whole[0] >= 1900 and whole[-1] <= 2100):  # years
+        return False
+    raise DataError(f"{name}, line {row.line}: this could be names or data; give --header or --no-header")
+
+
+def without_footer(data: bytes, delimiter: str, name: str, footer: int | None) -> bytes:
+    """The last chunk, less its blank rows at the end and `footer` other rows."""
+    stop, left = len(data), footer or 0
+    while stop:
+        start = line_start(data, stop - 1)
+        row = next(rows_of(data[start:stop].decode(errors="replace"), delimiter), None)
+        if row and not left and footer is None and _TOTAL(label := next(filter(None, row.cells))):
+            raise DataError(
+                f"{name}: the last row, {label!r}, looks like totals; "
+                "give --footer 1 to leave it out, or --footer 0 to cluster it"
+            )
+        if (row or b'"' in data[start:stop].replace(b'""', b"")) and not left:
+            break
+        stop, left = start, left - bool(row)
+    return data[:stop]

@@ -1,0 +1,129 @@
+"""Inputs whose columns have types: Parquet, data frames and arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from io import BufferedReader
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from clio_client.contract.blocks import Block, Csr, compute_dtype
+from clio_client.contract.inputs import in_place
+from clio_client.errors import DataError
+from clio_ml.tables.options import Reading
+from clio_ml.tables.readers.table import BATCH_BYTES, Batch, Column, Part, Table, made_up_names, unique_names
+
+HEAD_ROWS = 4096
+
+
+def read_parquet(file: BufferedReader, name: str, reading: Reading) -> Table:
+
+    parquet = pa.parquet.ParquetFile(file, buffer_size=64 << 10, pre_buffer=False)
+    schema = parquet.schema_arrow
+    if len(set(schema.names)) < len(schema):
+        raise DataError(f"{name} has two columns of one name")
+    table = _arrow(
+        name,
+        schema if parquet.metadata.num_rows else pa.schema([]),
+        lambda columns, rows: parquet.iter_batches(rows, columns=columns),
+    )
+    index = (schema.pandas_metadata or {}).get("index_columns", ())
+    table.labels = tuple(each for each in index if isinstance(each, str))
+    return table
+
+
+def read_npy(file: BufferedReader, name: str, reading: Reading) -> Table:
+    array = np.load(file.name, mmap_mode="r")
+    if array.dtype.names:
+        return read_object({key: array[key] for key in array.dtype.names}, name)
+    return _matrix(array[:, None] if array.ndim == 1 else array, name)
+
+
+def read_npz(file: BufferedReader, name: str, reading: Reading) -> Table:
+    with np.lib.npyio.NpzFile(file) as archive:
+        if "format" not in archive or archive["format"].astype(str) != "csr":
+            raise DataError(f"{name} is not a CSR matrix saved by SciPy; save a dense array as .npy")
+        return _matrix(Csr(archive["data"], archive["indices"], archive["indptr"], archive["shape"][1]), name)
+
+
+def read_object(data: Any, name: str = "the table") -> Table:
+    """A data frame, a dict of columns, or an array."""
+    index: list[str] = []
+    if hasattr(data, "iloc") and data.ndim == 2:
+        index = [each for each in data.index.names if each is not None and each not in data.columns]
+        data = data.reset_index(index) if index else data
+    elif hasattr(data, "__arrow_c_stream__"):
+        data = pa.table(data)
+    elif not isinstance(data, Mapping):
+        return _matrix(data, name)
+    items = zip(data.column_names, data.columns, strict=True) if isinstance(data, pa.Table) else data.items()
+    columns = [(key, _column(values)) for key, values in items]
+    frame = pa.table([values for _, values in columns], unique_names(key for key, _ in columns))
+    schema = frame.schema if len(frame) else pa.schema([])
+    table = _arrow(name, schema, lambda columns, rows: frame.select(columns).to_batches(rows))
+    table.labels = tuple(map(str, index))
+    return table
+
+
+def _column(values: Any) -> Any:
+    if isinstance(values, pa.ChunkedArray):
+        return values
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # values of several types, such as a word among numbers
+        return pa.array([None if each is None else str(each) for each in values], pa.string())
+
+
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return pa.string() if kind in (pa.large_string(), pa.string_view(), pa.null()) else kind
+
+
+def _arrow(name: str, schema: pa.Schema, batches: Callable[[list[str], int], Iterable[Any]]) -> Table:
+    columns = {field.name: Column(_plain_type(field.type)) for field in schema}
+
+    def batch(rows: pa.RecordBatch, start: int) -> Batch:
+        cells = {key: rows[key].cast(columns[key].type) for key in rows.schema.names}
+        return Batch(cells, range(start, start + len(rows)))
+
+    def parts(features: list[str], others: list[str], styles: dict[str, str]) -> Iterator[Part]:
+        wanted, start = list(dict.fromkeys(features + others)), 0
+        size = HEAD_ROWS if columns[wanted[0]].is_text else max(1024, BATCH_BYTES // 8 // len(wanted))
+        for rows in batches(wanted, size):
+            yield partial(batch, rows, start)
+            start += len(rows)
+
+    if texts := [key for key, column in columns.items() if column.is_text]:
+        head = next(rows for rows in batches(texts, HEAD_ROWS) if len(rows))
+        columns |= {key: Column.of_text(head[key].to_pylist(), len(texts)) for key in texts}
+    return Table(name=name, columns=columns, parts=parts, unit="row")
+
+
+def _matrix(data: Any, name: str) -> Table:
+    values, _ = in_place(data)
+    if isinstance(values, Csr):
+        columns = {"features": Column(pa.string())}
+    else:
+        dtype = compute_dtype(values.dtype)
+        columns = dict.fromkeys(made_up_names(values.shape[1]), Column(pa.from_numpy_dtype(dtype)))
+
+    def batch(rows: Any, start: int, features: list[int], others: list[str]) -> Batch:
+        places = range(start, start + len(rows))
+        if isinstance(rows, Csr):
+            return Batch({}, places, rows)
+        cells = {key: pa.array(rows[:, int(key[1:])].astype(rows.dtype.newbyteorder("="))) for key in others}
+        return Batch(cells, places, np.take(rows, features, axis=1))
+
+    def parts(features: list[str], others: list[str], styles: dict[str, str]) -> Iterator[Part]:
+        if isinstance(values, Csr) and others:
+            raise DataError(f"{name} is a sparse matrix, and has no column to append or to weigh by")
+        positions, start = [] if isinstance(values, Csr) else [int(key[1:]) for key in features], 0
+        for piece in Block(values).pieces(BATCH_BYTES):
+            yield partial(batch, piece.values, start, positions, others)
+            start += len(piece)
+
+    delimiter = "," if isinstance(values, Csr) else None
+    return Table(name=name, columns=columns, parts=parts, unit="row", named=False, item_delimiter=delimiter)

@@ -1,0 +1,50 @@
+"""Starts that are given in a table's terms: as a table of centres, or as the ids of rows."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from clio_client.contract.blocks import Array, Block
+from clio_client.contract.inputs import in_place
+from clio_client.errors import ParamsError
+from clio_ml.tables.intake import intake_of
+from clio_ml.tables.options import Reading, Roles
+from clio_ml.tables.output import as_text
+from clio_ml.tables.pairs import Pairs
+
+
+def centers_in(source: Any, features: list[str] | None, pairs: Pairs | None, reading: Reading) -> Any:
+    """Columns are matched by name if both sides have names, and otherwise by position."""
+    if not (isinstance(source, str | os.PathLike) or hasattr(source, "columns")):
+        return source
+    style = Reading(encoding=reading.encoding)
+    if pairs:
+        style = replace(style, item_delimiter=pairs.between, kv_delimiter=pairs.within)
+    with intake_of(source, style, Roles(sparse=bool(pairs)), features) as intake:
+        return Block(in_place(intake.blocks())[0]).array
+
+
+def rows_with(start_ids: Sequence[str], appended: Iterable[pa.RecordBatch]) -> Array:
+    """The position of each id, in the first column of these batches."""
+    found: dict[str, list[int]] = {each: [] for each in start_ids}
+    if len(found) < len(start_ids):
+        raise ParamsError("start_ids names a row twice")
+    start = 0
+    for batch in appended:
+        ids = as_text(batch.column(0))
+        for row in np.flatnonzero(pc.is_in(ids, pa.array(start_ids))).tolist():
+            rows = found[ids[row].as_py()]
+            rows.append(start + row)
+            if len(rows) > 1:
+                raise ParamsError(f"the start id {ids[row].as_py()!r} is ambiguous: more than one row has it")
+        start += len(batch)
+    if unknown := [each for each, rows in found.items() if not rows]:
+        raise ParamsError(f"the start id {unknown[0]!r} is unknown: no row that is clustered has it")
+    return np.concatenate(list(found.values()))

@@ -1,0 +1,76 @@
+"""Moving rows along in bounded memory: on several threads, in other sizes, or by way of the disk."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import IO, Any, Generic, TypeVar
+
+from clio_client.errors import ResourceError
+
+T = TypeVar("T")
+
+THREADS = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+SPOOL_BYTES = 16 << 20  # kept in memory; more goes to a temporary file with no name
+
+
+def in_order(tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
+    """The tasks' results, worked out a few ahead of the caller."""
+    pending: deque[Future[T]] = deque()
+    with ThreadPoolExecutor(THREADS, "clio-tables") as pool:
+        for task in tasks:
+            pending.append(pool.submit(task))
+            if len(pending) > THREADS:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+class Dispenser:
+    """Hands out the rows of sliceable pieces in any other sizes."""
+
+    def __init__(self, pieces: Iterable[Any]) -> None:
+        self._pieces = iter(pieces)
+        self._rest: Any = ()
+
+    def take(self, rows: int) -> list[Any]:
+        """Slices with this many rows in all, or fewer at the end."""
+        slices = []
+        while rows:
+            if not len(self._rest) and (piece := next(self._pieces, None)) is not None:
+                self._rest = piece
+            if not (count := min(rows, len(self._rest))):
+                break
+            slices.append(self._rest[:count])
+            self._rest, rows = self._rest[count:], rows - count
+        return slices
+
+
+class Spool(Generic[T]):
+    """Keeps items for a later pass, so that the input is read only once, and may be a pipe."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._count = file, 0
+
+    def append(self, item: T) -> None:
+        try:
+            pickle.dump(item, self._file, protocol=5)
+            self._file.flush()
+        except OSError as error:
+            raise ResourceError(f"cannot write to {tempfile.gettempdir()}: {error.strerror}") from None
+        self._count += 1
+
+    def __iter__(self) -> Iterator[T]:
+        self._file.seek(0)
+        return (pickle.load(self._file) for _ in range(self._count))
+
+
+@contextmanager
+def spool() -> Iterator[Spool[Any]]:
+    with tempfile.SpooledTemporaryFile(SPOOL_BYTES) as file:
+        yield Spool(file)

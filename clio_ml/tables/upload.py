@@ -1,0 +1,55 @@
+"""From an intake to a dataset."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+import pyarrow as pa
+
+from clio_client import ClioError, Dataset, Event, KMeansClient
+from clio_client.contract.blocks import Block
+from clio_client.progress import Listener, listener
+from clio_ml.tables.intake import Intake
+from clio_ml.tables.recipe import Moments, Recipe
+from clio_ml.tables.sample import Sample
+from clio_ml.tables.streams import spool
+
+
+@contextmanager
+def uploaded(
+    client: KMeansClient,
+    intake: Intake,
+    progress: bool | Listener,
+    sample: Sample | None,
+    keep: Callable[[pa.RecordBatch], None] | None = None,
+    means: bool = False,
+) -> Iterator[tuple[Dataset, Recipe]]:
+    """A temporary dataset of the rows, filled in and scaled. With `means`, the recipe always has those."""
+    rewrite = not intake.pairs and (intake.roles.standardize or intake.roles.missing == "mean")
+    moments = Moments(intake.features) if rewrite or (means and not intake.pairs) else None
+    with spool() as waiting, listener(progress) as on_event:
+        blocks = reported(intake.blocks(keep), on_event)
+        if moments:
+            blocks = moments.watch(blocks)
+        if moments and rewrite:
+            for block in blocks:
+                waiting.append(block)
+            blocks = moments.recipe(intake.roles.standardize).applied(waiting)
+        dataset = client.register(sample.watch(blocks) if sample else blocks)
+    try:
+        plain = Recipe(intake.features, sparse=bool(intake.pairs))
+        yield dataset, moments.recipe(intake.roles.standardize) if moments else plain
+    finally:
+        with suppress(ClioError):  # it expires anyway
+            client.drop(dataset)
+
+
+def reported(blocks: Iterable[Block], on_event: Listener | None) -> Iterator[Block]:
+    rows, start = 0, time.monotonic()
+    for block in blocks:
+        rows += len(block)
+        if on_event:
+            on_event(Event(rows, 0, time.monotonic() - start, stage="rows read"))
+        yield block

@@ -1,0 +1,13 @@
+"""Names in messages."""
+
+import difflib
+from collections.abc import Sequence
+
+
+def listed(names: Sequence[str], most: int = 20) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def suggestion(name: str, names: Sequence[str]) -> str:
+    close = difflib.get_close_matches(name, names[:10_000], n=1)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {listed(names)}"
