@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.limbs import limbs_for
-from chimod_server.passes.rows import RowsInfo
+from chimod_server.modules.ml_kmeans.ranges import Ranges
+from chimod_server.passes.rows import Rows, RowsInfo
+from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import MAX_CENTROID_VALUES, Array
 from clio_client.contract.checks import check_width
 from clio_client.errors import DataError, LimitError, ParamsError
 
 LARGEST_TOTAL = 1.7e308
-LARGEST_TERM = 1e280  # of a sum: splitting it into limbs takes some room above it
+LARGEST_TERM = 1e290  # of a sum: splitting it into limbs takes some room above it
 SMALLEST_SPREAD = 1.5e-154  # whose square is the smallest normal float64
 
 
@@ -24,24 +28,49 @@ def check_size(info: RowsInfo, k: int) -> None:
         )
 
 
-def check_range(info: RowsInfo, centroids: Array | None = None) -> None:
-    """Refuse magnitudes at which float64 distances or sums stop meaning anything."""
-    largest = info.values.largest
-    weight = 1.0 if info.weights is None else info.weights.largest
-    if weight == 0:
+def check_weights(info: RowsInfo) -> None:
+    if info.weights is not None and not info.weights.largest:
         raise DataError("all the weights are zero")
-    gap = largest + max(largest, 0.0 if centroids is None else float(np.abs(centroids).max()))
-    if (
-        gap * gap * info.dims * info.rows * max(weight, 1.0) > LARGEST_TOTAL
-        or weight * max(largest, 1.0) > LARGEST_TERM
-    ):
-        weighted = "" if info.weights is None else f" with weights up to {weight:.3g}"
+
+
+def check_range(rows: Rows, centroids: Array | None = None, summed: bool = True) -> Steps[None]:
+    """Refuse rows whose float64 distances stop meaning anything, or whose sums do if they are `summed`."""
+    info, terms = rows.info, 1.0
+    largest = smallest = 0.0 if centroids is None else max(float(centroids.max()), -float(centroids.min()))
+    largest, smallest = max(largest, info.values.largest), min(smallest or math.inf, info.values.smallest)
+    weighted = "" if info.weights is None else f" with weights up to {info.weights.largest:.3g}"
+    if summed:
+        weight = 1.0 if info.weights is None else info.weights.largest
+        terms = max(info.rows * weight, 1.0)
+        if max(largest, 1.0) * max(weight, 1.0) > LARGEST_TERM:
+            raise LimitError(
+                f"values up to {largest:.3g}{weighted} would overflow float64 in sums; scale the data down"
+            )
+    # Magnitudes clear nearly all data without a pass: distinct values differ by a part in 2**53 or more.
+    if 4 * largest * largest * info.dims * terms < LARGEST_TOTAL and smallest > SMALLEST_SPREAD * 2**53:
+        return
+    spreads = _spreads((yield from rows.run(Ranges())), centroids)
+    widest = float(spreads.max())
+    diagonal = math.hypot(*spreads.tolist())
+    if diagonal * diagonal * terms > LARGEST_TOTAL:
         raise LimitError(
-            f"values up to {gap - largest:.3g}{weighted} would overflow float64 in squared distances "
+            f"values up to {widest:.3g} apart{weighted} would overflow float64 in squared distances "
             "or their sums; scale the data down"
         )
-    if 0 < gap < SMALLEST_SPREAD:
-        raise LimitError(f"values of at most {largest:.3g} underflow float64 when squared; scale the data up")
+    if 0 < widest < SMALLEST_SPREAD:
+        raise LimitError(
+            f"the values are at most {widest:.3g} apart, which underflows float64 when squared; "
+            "scale the data up"
+        )
+
+
+def _spreads(ends: Array, centroids: Array | None) -> Array:
+    """How far apart the values of each column are. Sparse rows are zero beyond their width."""
+    parts = [ends] if centroids is None else [ends, centroids.min(axis=0)[None], centroids.max(axis=0)[None]]
+    width = max(part.shape[1] for part in parts)
+    with np.errstate(over="ignore"):
+        spreads: Array = np.ptp(np.vstack([np.pad(p, ((0, 0), (0, width - p.shape[1]))) for p in parts]), 0)
+    return spreads
 
 
 def given_centroids(centroids: Array, info: RowsInfo, what: str) -> Array:

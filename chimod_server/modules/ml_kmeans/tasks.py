@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +12,8 @@ from chimod_server.modules.ml_kmeans.kernels.assigner import Assigner, Measure, 
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
+
+ASSIGNER = "assigner"  # the key that a shard keeps it under
 
 
 class Assigns(Protocol):
@@ -48,7 +51,7 @@ class _Kept:
 
 def assigned(shard: Shard, metric: Assigns, centroids: Array) -> Steps[Assigner]:
     """The shard's assigner, with the labels of these centroids. Free if the last pass was for them."""
-    kept = shard.keep("assigner", _Kept)
+    kept = shard.keep(ASSIGNER, _Kept)
     if not kept.holds(metric, centroids):
         yield from kept.take(shard, metric, centroids).assign(centroids)
         kept.centroids = centroids
@@ -67,7 +70,7 @@ class Assign:
     def run(self, shard: Shard) -> Steps[Totals]:
         if self.previous is not None:
             yield from assigned(shard, self.metric, self.previous)
-        kept = shard.keep("assigner", _Kept)
+        kept = shard.keep(ASSIGNER, _Kept)
         totals = yield from kept.take(shard, self.metric, self.centroids).assign(self.centroids)
         kept.centroids = self.centroids
         if self.previous is None:
@@ -100,7 +103,7 @@ class Evaluate:
     alone: bool = False
 
     def run(self, shard: Shard) -> Steps[Measure]:
-        kept = shard.keep("assigner", _Kept)
+        kept = shard.keep(ASSIGNER, _Kept)
         assigner = kept.take(shard, self.metric, self.centroids, repeated=not self.alone)
         measure = yield from assigner.measure(self.centroids, self.labels)
         if self.alone:
@@ -117,6 +120,20 @@ class Evaluate:
             _end_to_end(first.distances, second.distances),
             _both(first.device, second.device),
         )
+
+
+@dataclass(frozen=True, slots=True)
+class Forget:
+    """Give back the memory of what the shards keep under `key`."""
+
+    key: Hashable
+
+    def run(self, shard: Shard) -> Steps[None]:
+        yield from ()
+        shard.forget(self.key)
+
+    def merge(self, first: None, second: None) -> None:
+        return None
 
 
 def _end_to_end(first: Array | None, second: Array | None) -> Array | None:

@@ -1,0 +1,102 @@
+"""Passes over the clusters that the last assignment made. They leave its totals as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from chimod_server.modules.ml_kmeans.kernels.census.count import COST, MASS, REACH, ROW, count_in
+from chimod_server.modules.ml_kmeans.kernels.cpu.distances import add_to_tally
+from chimod_server.modules.ml_kmeans.kernels.limbs import TALLY_DIGITS, tally_units
+from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import scale_for
+from chimod_server.modules.ml_kmeans.kernels.seeding.seeder import weights_of
+from chimod_server.modules.ml_kmeans.metrics import Metric
+from chimod_server.modules.ml_kmeans.tasks import assigned
+from chimod_server.passes.rows import Rows
+from chimod_server.passes.shard import Shard
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Array, Block
+
+# Called with a block, the position of its first row, the worker, and its rows' labels and distances.
+Visit = Callable[[Block, int, int, Array, Array], None]
+
+
+class Clusters(NamedTuple):
+    """Each array has an item a cluster. Costs and masses are whole numbers, in units of their own."""
+
+    costs: Array  # the cluster's share of the objective
+    masses: Array
+    reaches: Array  # the distance of its farthest row that has weight
+    farthest: Array  # that row's position
+
+
+def census(rows: Rows, metric: Metric, centroids: Array, peak: float = 0.0) -> Steps[Clusters]:
+    """`peak` is at least any row's distance times its weight; without it, the costs are zero."""
+    info = rows.info
+    scales = scale_for(peak, info.rows), scale_for(info.weights.largest if info.weights else 1.0, info.rows)
+    found = yield from rows.run(_Census(metric, centroids, scales))
+    return Clusters(found[:, COST], found[:, MASS], found.view(np.float64)[:, REACH], found[:, ROW])
+
+
+def ranked(values: Array) -> Array:
+    """The clusters whose value is not zero, the greatest first."""
+    return np.argsort(-values, kind="stable")[: np.count_nonzero(values)]
+
+
+@dataclass(frozen=True, slots=True)
+class _Census:
+    metric: Metric
+    centroids: Array
+    scales: tuple[float, float]
+
+    def run(self, shard: Shard) -> Steps[Array]:
+        found = np.zeros((shard.workers, len(self.centroids), 4), np.int64)
+
+        def visit(block: Block, first: int, worker: int, labels: Array, distances: Array) -> None:
+            count_in(labels, distances, weights_of(block), first, self.scales, found[worker])
+
+        yield from _scan(shard, self.metric, self.centroids, visit)
+        return reduce(self.merge, found)
+
+    def merge(self, first: Array, second: Array) -> Array:
+        tied = first[:, REACH] == second[:, REACH]
+        wins = np.where(tied, first[:, ROW] < second[:, ROW], first[:, REACH] > second[:, REACH])
+        both = np.where(wins[:, None], first, second)
+        both[:, :REACH] = first[:, :REACH] + second[:, :REACH]
+        return both
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """The objective, in the units of a `Measure`."""
+
+    metric: Metric
+    centroids: Array
+
+    def run(self, shard: Shard) -> Steps[int]:
+        units: list[int] = []
+
+        def visit(block: Block, first: int, worker: int, labels: Array, distances: Array) -> None:
+            add_to_tally(distances, weights_of(block), tally := np.zeros(TALLY_DIGITS, np.int64))
+            units.append(tally_units(tally))
+
+        yield from _scan(shard, self.metric, self.centroids, visit)
+        return sum(units)
+
+    def merge(self, first: int, second: int) -> int:
+        return first + second
+
+
+def _scan(shard: Shard, metric: Metric, centroids: Array, visit: Visit) -> Steps[None]:
+    assigner = (yield from assigned(shard, metric, centroids)) if len(centroids) > 1 else None
+    ruler = metric.ruler(centroids, shard.whole)
+
+    def measure(block: Block, start: int, worker: int) -> None:
+        labels = assigner.labels(start, start + len(block)) if assigner else np.zeros(len(block), np.int32)
+        visit(block, shard.first_row + start, worker, labels, ruler.own(block, labels))
+
+    yield from shard.scan(measure, 3e-9 + ruler.row_seconds)

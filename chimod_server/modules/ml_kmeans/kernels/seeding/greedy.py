@@ -1,0 +1,167 @@
+"""The steps of greedy k-means++. docs/algorithms.md describes the method."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chimod_server.devices.cpu.jit import kernel
+from chimod_server.devices.cpu.vector import aligned
+from chimod_server.modules.ml_kmeans.kernels.seeding.chance import derived, draw_targets
+from chimod_server.modules.ml_kmeans.kernels.seeding.panels import PANEL_BYTES, WHOLE, table, try_picks
+from clio_client.contract.blocks import Array
+
+GAINS = 16  # item j + 1 is candidate j's
+TILE_BYTES = 1 << 18
+FINISHED = -1
+
+
+class Contest(NamedTuple):
+    """The newest centre, in lane 0 of each panel, and the candidates for the next."""
+
+    panels: Array
+    reach: Array  # (panels, centres + 1): no lane can improve on a row this near to its owner
+    squares: Array  # scratch
+    margins: Array  # (2,): the factor and the allowance that make `reach` safe from rounding
+
+
+def new_contest(dims: int, dtype: np.dtype[Any], trials: int, centres: int) -> Contest:
+    lanes, limits = PANEL_BYTES // dtype.itemsize, np.finfo(dtype)
+    panels = max(1, -(-trials // (lanes - 1)))
+    return Contest(
+        aligned((panels, dims, lanes), dtype),
+        np.empty((panels, centres + 1), dtype),
+        np.empty((centres, panels * lanes), dtype),
+        np.array([(1 - 4 * (dims + 4) * float(limits.eps)) / 4, float(limits.tiny) * 2**22]),
+    )
+
+
+def new_picks(row_bytes: int) -> Array:
+    return np.empty(min(max(TILE_BYTES // row_bytes, 64), 2048), np.int32)
+
+
+@kernel
+def arrange(centres: Array, candidates: Array, contest: Contest) -> None:
+    """A point twice as far from a centre as that centre's row is cannot be nearer to the row."""
+    panels, lanes = contest.panels, contest.panels.shape[2]
+    for panel in range(len(panels)):
+        for lane in range(lanes):
+            number = panel * (lanes - 1) + lane - 1
+            point = candidates[number] if lane and number < len(candidates) else centres[-1]
+            for column in range(len(point)):
+                panels[panel, column, lane] = point[column]
+    table(centres, panels, contest.squares)
+    for panel in range(len(panels)):
+        contest.reach[panel, 0] = -1  # owners count from 1; 0 is not known
+        for centre in range(len(centres)):
+            least = np.inf
+            for lane in range(lanes):
+                least = min(least, contest.squares[centre, panel * lanes + lane])
+            contest.reach[panel, centre + 1] = least * contest.margins[0] - contest.margins[1]
+
+
+@kernel
+def try_rows(
+    rows: Array,
+    weights: Array,
+    contest: Contest,
+    label: int,
+    scale: float,
+    nearest: Array,
+    owner: Array,
+    picks: Array,
+    gains: Array,
+) -> None:
+    """Take the newest centre, `label`, into `nearest` and `owner`, and add up the candidates' gains."""
+    for start in range(0, len(rows), len(picks)):
+        for number in range(len(contest.panels)):
+            reach, panel, count = contest.reach[number], contest.panels[number], np.uint64(0)
+            for row in range(np.uint64(start), np.uint64(min(start + len(picks), len(rows)))):
+                picks[count] = row
+                count += np.uint64(nearest[row] > reach[np.uint32(owner[row])])
+            mine = gains[number * (panel.shape[1] - 1) :]
+            try_picks(rows, weights, picks, count, panel, label, scale, nearest, owner, mine)
+
+
+@kernel
+def weigh(nearest: Array, weights: Array, scale: float, running: Array) -> float:
+    """Write the running total of units, and return the peak."""
+    total = peak = np.int64(0)
+    for row in range(len(nearest)):
+        mass = np.float64(nearest[row]) * (weights[row] if len(weights) else 1.0)
+        peak = max(peak, np.float64(mass).view(np.int64))  # bits order as the numbers do, but quicker
+        total += np.float64(mass * scale + WHOLE).view(np.int64) - np.float64(WHOLE).view(np.int64)
+        running[row] = total
+    return np.int64(peak).view(np.float64)
+
+
+@kernel
+def scale_for(peak: float, rows: int) -> float:
+    """The finest at which a row's units fit 52 bits and their total 62."""
+    room = min(52, 62 - math.frexp(float(rows))[1])
+    return math.ldexp(1.0, min(room - math.frexp(peak)[1], 1023)) if peak else 0.0
+
+
+@kernel
+def decide(total: int, gains: Array, scale: float, next_scale: float, trials: int) -> tuple[int, int]:
+    """After a trial: the candidate that becomes a centre or -1, and how many to draw next or FINISHED."""
+    if scale * 256 < next_scale:
+        return -1, 0  # the units were too coarse to go by
+    if not total:
+        return -1, FINISHED
+    best, gain = -1, 0
+    for candidate in range(len(gains)):
+        if gains[candidate] > gain + (gain >> 18):  # a tie goes to the first, whatever the rounding
+            best, gain = candidate, gains[candidate]
+    # The running totals do not know of the winner yet. If it changes them much, bring them up to date first.
+    return best, 0 if gain > total // 2 else trials
+
+
+@kernel
+def grow(
+    rows: Array,
+    weights: Array,
+    seed: int,
+    goal: int,
+    at: tuple[int, int, int, float],
+    centres: Array,
+    candidates: Array,
+    contest: Contest,
+    nearest: Array,
+    owner: Array,
+    running: Array,
+    picks: Array,
+    scratch: Array,
+) -> tuple[int, int, int, float]:
+    """The loop of `seeding.plus_plus` over one block, until there are `goal` centres.
+
+    `at` is the step, the number of centres, the number of candidates, and the scale.
+    """
+    step, count, drawn, scale = at
+    gains, targets, taken = scratch[0], scratch[1], 0
+    while count < goal and drawn != FINISHED:
+        step += 1
+        for item in range(GAINS):
+            gains[item] = 0
+        if drawn or taken < count:
+            taken = count
+            arrange(centres[:count], candidates[:drawn], contest)
+            try_rows(rows, weights, contest, count, scale, nearest, owner, picks, gains)
+        next_scale = scale_for(weigh(nearest, weights, scale, running), len(rows))
+        best, drawn = decide(running[-1], gains[1 : drawn + 1], scale, next_scale, len(candidates))
+        scale = next_scale
+        if best >= 0:
+            for column in range(rows.shape[1]):
+                centres[count, column] = candidates[best, column]
+            count += 1
+        draw_targets(derived(seed, step), running[-1], targets)
+        for candidate in range(drawn):
+            low, high = 0, len(rows) - 1
+            while low < high:
+                middle = (low + high) // 2
+                low, high = (low, middle) if running[middle] > targets[candidate] else (middle + 1, high)
+            for column in range(rows.shape[1]):
+                candidates[candidate, column] = rows[low, column]
+    return step, count, drawn, scale

@@ -1,0 +1,76 @@
+"""Leaving local minima: split the costliest clusters, settle, merge the cheapest pairs, settle again.
+
+This is the cycle of Fritzke's breathing k-means, with Ward's cost in place of its utility.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from chimod_server.modules.ml_kmeans.census import census, ranked
+from chimod_server.modules.ml_kmeans.kernels.limbs import rounded
+from chimod_server.modules.ml_kmeans.lloyd import Progress, Rules, lloyd
+from chimod_server.modules.ml_kmeans.relay import silently
+from chimod_server.modules.ml_kmeans.tasks import Evaluate
+from chimod_server.modules.ml_kmeans.ward import merged
+from chimod_server.passes.rows import Rows
+from chimod_server.passes.steps import Checkpoint, Steps
+from clio_client.contract.blocks import Array
+from clio_client.contract.results import Event
+
+GAIN = 1e-4  # the share of the objective that a cycle must save to count as a success
+NUDGE = 1 / 64
+SETTLING_ITERS, SETTLING_TOL = 30, 1e-4
+MOST_CYCLES = 200
+
+
+def depth_for(k: int) -> int:
+    """How many centroids a cycle adds at first. Each failure makes it fewer."""
+    return 0 if k == 1 else min(k, max(5, k // 10))
+
+
+def refined(rows: Rows, rules: Rules, start: Array | Mapping[str, Array]) -> Steps[Array]:
+    """Centroids no worse than Lloyd's from `start`, which may also be one of this function's checkpoints."""
+    if isinstance(start, Mapping):
+        best, now, (cycle, depth) = start["refined"], start["refining"], start["cycle"].tolist()
+    else:
+        best = now = (yield from silently(lloyd(rows, rules, Progress(start)))).centroids
+        cycle, depth = 0, depth_for(len(best))
+    least = objective = yield from _objective(rows, rules, best)
+    if now is not best:
+        objective = yield from _objective(rows, rules, now)
+    settling = Rules(rules.metric, SETTLING_ITERS, rules.variance, SETTLING_TOL)
+    while depth and least and cycle < MOST_CYCLES:
+        yield Event(cycle, 0, stage="refine")
+        yield Checkpoint({"refined": best, "refining": now, "cycle": np.array([cycle, depth])})
+        now = yield from silently(_cycle(rows, settling, now, objective, depth))
+        objective, cycle = (yield from _objective(rows, rules, now)), cycle + 1
+        if objective >= least * (1 - GAIN):
+            depth -= max(1, depth // 3)
+        if objective < least:
+            best, least = now, objective
+    return best
+
+
+def _objective(rows: Rows, rules: Rules, centroids: Array) -> Steps[float]:
+    return rounded((yield from rows.run(Evaluate(rules.metric, centroids))).objective)
+
+
+def _cycle(rows: Rows, rules: Rules, centroids: Array, objective: float, depth: int) -> Steps[Array]:
+    metric = rules.metric
+    clusters = yield from census(rows, metric, centroids, objective)
+    split = ranked(clusters.costs)[:depth]
+    # A twin a small step towards the farthest row cuts its cluster in two across that direction.
+    gaps = np.subtract((yield from rows.fetch(clusters.farthest[split])), centroids[split], dtype=np.float64)
+    twins = metric.valid(centroids[split] + gaps * NUDGE, centroids[split])
+    grown = yield from lloyd(rows, rules, Progress(np.concatenate([centroids, twins])))
+    masses = (
+        grown.counts
+        if rows.info.weights is None
+        else (yield from census(rows, metric, grown.centroids)).masses
+    )
+    assert masses is not None
+    shrunk = yield from merged(metric, rows.info, grown.centroids, masses, len(centroids))
+    return (yield from lloyd(rows, rules, Progress(shrunk))).centroids

@@ -1,0 +1,120 @@
+"""The starts, by name. docs/algorithms.md describes each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from chimod_server.modules.ml_kmeans.census import census
+from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import FINISHED
+from chimod_server.modules.ml_kmeans.lloyd import Progress, Rules, lloyd
+from chimod_server.modules.ml_kmeans.metrics import Metric
+from chimod_server.modules.ml_kmeans.ranges import Ranges
+from chimod_server.modules.ml_kmeans.relay import silently
+from chimod_server.modules.ml_kmeans.seeding.passes import Farthest, Sample
+from chimod_server.modules.ml_kmeans.seeding.plus_plus import STAGE, Draws, first_centre, plus_plus
+from chimod_server.modules.ml_kmeans.tasks import Forget
+from chimod_server.modules.ml_kmeans.variance import Variance
+from chimod_server.modules.ml_kmeans.ward import merged
+from chimod_server.passes.array_source import ArraySource
+from chimod_server.passes.resources import FixedBudget, Resources
+from chimod_server.passes.rows import Rows, RowsInfo
+from chimod_server.passes.shard import Shard
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Array
+from clio_client.contract.results import Event
+
+ROUNDS = 5  # of k-means||
+SAMPLE_ROWS, SAMPLE_VALUES = 1024, 1 << 20  # of a hierarchical start, where k leaves the choice
+
+
+def _first(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
+    return rows.fetch(np.arange(k))
+
+
+def _random(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
+    return (yield from _sample(rows, k, seed))[0]
+
+
+def _sample(rows: Rows, count: int, seed: int) -> Steps[tuple[Array, Array]]:
+    """Rows that have weight, and the weight that each stands for."""
+    times, positions, weights = (yield from rows.run(Sample(seed, count))).T
+    masses = weights if count == rows.info.rows else np.maximum(weights, 1 / times[-1])
+    return (yield from rows.fetch(positions[weights > 0].astype(np.int64))), masses[weights > 0]
+
+
+def _uniform(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
+    low, high = yield from rows.run(Ranges())
+    points = np.linspace(low, high, k)
+    return metric.valid(points, np.repeat((yield from _first(rows, metric, 1, seed)), k, axis=0))
+
+
+def _farthest(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
+    centres, count = np.empty((k, rows.info.dims), rows.info.dtype), 1
+    centres[:1] = yield from first_centre(rows, seed)
+    while count < k:
+        distance, minus_position = yield from rows.run(Farthest(metric, (STAGE, seed), centres[:count]))
+        if not distance:
+            break
+        centres[count : count + 1] = yield from rows.fetch(np.array([-minus_position]))
+        count += 1
+        yield Event(count, 0, stage=STAGE, total=k)
+    yield from rows.run(Forget((STAGE, seed)))
+    return centres[:count]
+
+
+def _parallel(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
+    """k-means||: draw many rows in each of a few passes, then cluster those."""
+    points, draws, rounds = (yield from first_centre(rows, seed)), Draws(rows, metric, seed), 0
+    while rounds < ROUNDS or len(points) < k:
+        _, wanted = yield from draws.trial(points, points[:0], k + 8)
+        if wanted == FINISHED:
+            break
+        if wanted:
+            drawn = yield from rows.fetch(np.unique((yield from draws.positions(wanted))))
+            _, distinct = np.unique(drawn.view(f"V{drawn[0].nbytes}"), return_index=True)
+            points, rounds = np.concatenate([points, drawn[np.sort(distinct)]]), rounds + 1
+            yield Event(min(rounds, ROUNDS), 0, stage=STAGE, total=ROUNDS)
+    yield from draws.end()
+    if len(points) <= k:
+        return points
+    masses = (yield from census(rows, metric, points)).masses
+    resources = Resources(FixedBudget(points.nbytes + 64 * len(points)), threads=1, deadline=0.0)
+    with closing(Shard(ArraySource(points, masses / masses.max(), resources), resources)) as few:
+        start = Progress((yield from plus_plus(few, metric, k, seed)))
+        return (yield from silently(lloyd(few, Rules(metric, 10, Variance(1), tol=0), start))).centroids
+
+
+def _sample_size(info: RowsInfo, k: int) -> int:
+    return min(info.rows, max(2 * k, min(max(SAMPLE_ROWS, 4 * k), SAMPLE_VALUES // info.dims)))
+
+
+def _hierarchical(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
+    points, masses = yield from _sample(rows, _sample_size(rows.info, k), seed)
+    return (yield from merged(metric, rows.info, points, masses, k))
+
+
+class Start(NamedTuple):
+    choose: Callable[[Rows, Metric, int, int], Steps[Array]]  # may find fewer than k centroids
+    random: bool
+    holds: Callable[[RowsInfo, int], int] = lambda info, k: k  # its memory, counted in centroids
+
+
+STARTS = {
+    "first": Start(_first, False),
+    "uniform": Start(_uniform, False),
+    "random": Start(_random, True),
+    "kmeans++": Start(plus_plus, True, lambda info, k: max(k, 8)),
+    "kmeans||": Start(_parallel, True, lambda info, k: min(info.rows, ROUNDS * (k + 8) + 1)),
+    "farthest": Start(_farthest, True),
+    "hierarchical": Start(_hierarchical, True, lambda info, k: max(k, _sample_size(info, k) // 3)),
+}
+
+
+def first_centroids(rows: Rows, metric: Metric, init: str, k: int, seed: int) -> Steps[Array]:
+    """Where the rows run out, copies of the first centroid make up the number. They can win no row."""
+    found = yield from STARTS[init].choose(rows, metric, k, seed)
+    return found if len(found) == k else np.concatenate([found, np.repeat(found[:1], k - len(found), axis=0)])

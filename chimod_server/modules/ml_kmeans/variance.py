@@ -1,0 +1,37 @@
+"""The mean column variance, which `tol` is relative to."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from chimod_server.modules.ml_kmeans.census import Cost
+from chimod_server.modules.ml_kmeans.kernels.assigner import Totals
+from chimod_server.modules.ml_kmeans.kernels.limbs import limbs_for, rounded
+from chimod_server.modules.ml_kmeans.kernels.means import quotients
+from chimod_server.modules.ml_kmeans.metrics import metric_for
+from chimod_server.modules.ml_kmeans.tasks import Assign
+from chimod_server.passes.rows import Rows
+from chimod_server.passes.steps import Steps
+
+
+class Variance:
+    """Worked out when it is first needed: the Euclidean objective of one cluster, per weight and column."""
+
+    def __init__(self, dims: int) -> None:
+        """`dims` counts the columns that the metric has dropped too."""
+        self._dims = dims
+        self._value: float | None = None
+
+    def of(self, rows: Rows, totals: Totals) -> Steps[float]:
+        """Any `totals` give the same mean. They are not valid afterwards."""
+        if self._value is None:
+            metric, mean = metric_for("euclidean"), np.zeros((1, rows.info.dims), rows.info.dtype)
+            if not totals.sums.size:
+                totals = yield from rows.run(Assign(metric, mean, None))
+            limbs, mass_limbs = limbs_for(rows.info)
+            mass = np.array([float(rows.info.rows)])
+            if totals.mass is not None:
+                quotients(totals.mass.sum(axis=0)[None], mass_limbs, np.ones(1), mass.reshape(1, 1))
+            mean = quotients(totals.sums.sum(axis=0)[None], limbs, mass, mean.copy())
+            self._value = rounded((yield from rows.run(Cost(metric, mean)))) / float(mass[0]) / self._dims
+        return self._value
