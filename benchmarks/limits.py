@@ -26,5 +26,5 @@ class Limits:
         return cls(len(square) ** 3 / multiplying, stream.nbytes / reading)
 
     def floors(self, rows: Array, k: int, iters: int) -> tuple[float, float]:
-        """Seconds to compute every row-centroid product in the rows' type, and to read the rows, each iteration."""
+        """Seconds for every row-centroid product in the rows' type, and for one read an iteration."""
         return iters * k * rows.nbytes / 4 / self.products, iters * rows.nbytes / self.bandwidth

@@ -18,6 +18,8 @@ from clio_client.contract.blocks import Array, Block, Csr
 # Seconds of work in a block: enough to hide the Python around it, little enough to stop soon when asked.
 SHORTEST_BLOCK = 4e-4
 LONGEST_BLOCK = 8e-3
+MOST_ROWS = 1 << 18  # in a block, which bounds what a visit allocates for it
+SHORTEST_SHARE = 6e-5  # less than this is not worth waking a thread for
 
 
 class Closeable(Protocol):
@@ -110,10 +112,11 @@ class _Cursor:
 
     def __init__(self, shard: Shard, row_seconds: float, workers: int) -> None:
         self._shard, self._row_seconds = shard, row_seconds
-        self._least = max(16, int(SHORTEST_BLOCK / row_seconds))
-        self._most = max(64, int(LONGEST_BLOCK / row_seconds))
+        rows = shard.info.rows
+        self.workers = max(1, min(workers, int(rows * row_seconds / SHORTEST_SHARE)))
+        self._least = max(16, min(int(SHORTEST_BLOCK / row_seconds), -(-rows // self.workers)))
+        self._most = max(64, min(int(LONGEST_BLOCK / row_seconds), MOST_ROWS))
         self._lock = threading.Lock()
-        self.workers = max(1, min(workers, shard.info.rows // self._least))
         self.at = 0
 
     def advance(self) -> tuple[int, int] | None:
@@ -124,7 +127,9 @@ class _Cursor:
             share = left if self.workers == 1 else left / (1.5 * self.workers)
             in_turn = (self._shard.resources.deadline - monotonic()) / self._row_seconds
             want = int(max(self._least, min(share, in_turn, self._most)))
-            self.at = self._shard.source.cut(start, min(want, left), min(self._most, left))
+            if left < 1.25 * want:  # leave no scrap
+                want = left
+            self.at = self._shard.source.cut(start, min(want, self._most), min(self._most, left))
             return start, self.at
 
     def abandon(self) -> None:

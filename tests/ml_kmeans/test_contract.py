@@ -67,6 +67,7 @@ def test_any_plan_budget_and_threads(case, plan, spare, threads):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(assigner, "plan_for", forced)
         patch.setattr(shard, "SHORTEST_BLOCK", 0)  # many small blocks, on every thread
+        patch.setattr(shard, "SHORTEST_SHARE", 1e-12)
         resources = Resources(FixedBudget(spare), threads)
         result = fit(case, resources)
     oracle.assert_same(result, expected(case))

@@ -72,11 +72,11 @@ def test_bounds_hold(coding, kind, dims):
     for cpu, _, centroids in passes(rows, rows[:150], 4):
         table = np.linalg.norm(rows[:, None].astype(float) - centroids.astype(float), axis=2)
         own = np.arange(len(rows)), cpu.labels(0, len(rows))
-        assert (cpu._bounds.upper >= table[own]).all()
+        assert (cpu._bounds.whole.upper >= table[own]).all()
         table[own] = np.inf
         layout = cpu._layout.centroids
         by_slot = np.where(layout.hidden, np.inf, table[:, layout.ids])
-        assert (by_slot.reshape(len(rows), -1, layout.width).min(axis=2) >= cpu._bounds.lower.T).all()
+        assert (by_slot.reshape(len(rows), -1, layout.width).min(axis=2) >= cpu._bounds.whole.lower.T).all()
 
 
 def test_bounds_skip_most_scores_once_centroids_slow_down():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ class Limbs(NamedTuple):
         return cls(low, bits, np.array([math.ldexp(1.5, 52 + place) for place in range(low, high, bits)]))
 
 
+@lru_cache(64)
 def limbs_for(info: RowsInfo) -> tuple[Limbs, Limbs]:
     """The forms of a cluster's sum of rows and of its sum of weights. They depend on all the job's rows."""
     values, weights = info.values, info.weights

@@ -45,8 +45,12 @@ def assign_block(
     fresh: bool,
     tile: Tile,
     out: Sums,
-) -> None:
-    """`weights` is (rows, 1), or empty. `fresh` means that no row has a label yet."""
+) -> tuple[int, int]:
+    """Returns what the filter scored, and the steps that settling its doubts took.
+
+    `weights` is (rows, 1), or empty. `fresh` means that no row has a label yet.
+    """
+    scored = settling = 0
     for start in range(0, len(block), len(tile.best)):
         rows, at = block[start : start + len(tile.best)], bounds_at + start
         count, first_code = len(rows), 0 if codes_at == SCRATCH else codes_at + start
@@ -68,7 +72,7 @@ def assign_block(
         view = View(norm, coding, rows, codes, first_code, centroids, coded)
         for group in range(len(bounds.lower)):
             picked = pick(bounds, at, count, centroids, group, tile)
-            out.work[SCORED] += picked * min(centroids.width, len(centroids.exact) - group * centroids.width)
+            scored += picked * min(centroids.width, len(centroids.exact) - group * centroids.width)
             scan(view, group, picked, tile)
             merge(count, centroids, group, tile)
         set_errors(view, tile)
@@ -80,7 +84,8 @@ def assign_block(
             slot = tile.winner[row]
             if tile.runner_up[row] <= tile.cutoff[row]:
                 out.work[RECHECKED] += 1
-                slot, bounds.upper[at + row] = settle(view, row, ahead, tile, out.work)
+                slot, bounds.upper[at + row], steps = settle(view, row, ahead, tile)
+                settling += steps
             new, old = centroids.ids[slot], -1 if fresh else centroids.ids[bounds.slot[at + row]]
             if new == old:
                 continue
@@ -96,3 +101,5 @@ def assign_block(
                 move_row(rows[row], weight, out.magic, out.sums, new, old, ahead)
             if out.mass.size:
                 move_row(weights[start + row], 1.0, out.mass_magic, out.mass, new, old, weights[0])
+    out.work[SCORED] += scored
+    return scored, settling

@@ -14,7 +14,6 @@ CODED_RANGE = 2.0**-36, 2.0**48
 INT8_DIMS = 1 << 16  # past this, a product of int8 codes could overflow
 GROUP_BYTES = 8192  # of centroids in a group: enough that its bound is cheap beside scoring it
 MAX_WIDTH = 256  # more place bits than this cost the scores too much precision
-MAX_GROUPS = 256
 TILE_BYTES = 1 << 19  # of rows, to stay in a core's L2 cache
 
 
@@ -44,7 +43,8 @@ def plan_for(info: RowsInfo, k: int, euclidean: bool, spare: int, repeated: bool
 
     panels, widest = -(-k // PANEL), MAX_WIDTH // PANEL
     per_group = min(max(round(GROUP_BYTES / (row_bytes * PANEL)), 1), widest) if repeated else widest
-    groups = max(1, min(-(-panels // per_group), MAX_GROUPS, (spare // rows - 8) // 4))
+    most = max(-(-panels // widest), min(max(dims // 2, 64), 256))  # wide rows' bounds stay smaller than they
+    groups = max(1, min(-(-panels // per_group), most, (spare // rows - 8) // 4))
     if groups == 1:  # rows are read once, so the tile need only outlast the latency of memory
         tile_rows = max(TILE_BYTES // 4 // row_bytes, 48)
     else:

@@ -15,7 +15,7 @@ UNSCANNED = 2**31 - 1  # in place of a packed score
 # The rows of `Codes.facts`, and the items of `CodedCentroids.limits` and `Sums.work`.
 UNIT, NORM, RESIDUAL, OFFSET, FACTS = range(5)
 REACH, WORST_RESIDUAL, WORST_SHARE = range(3)
-MOVED, SCORED, RECHECKED, SETTLING = range(4)
+MOVED, SCORED, RECHECKED = range(3)
 
 
 class Codes(NamedTuple):
@@ -92,4 +92,4 @@ class Sums(NamedTuple):
     changed: Array  # (k,) bool
     magic: Array  # `Limbs.magic` of the sums
     mass_magic: Array
-    work: Array  # (4,) int64
+    work: Array  # int64

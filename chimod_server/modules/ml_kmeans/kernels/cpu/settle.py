@@ -13,7 +13,7 @@ from chimod_server.devices.cpu.vector import F32, F64, I32, Buffer, Code, Value,
 from chimod_server.modules.ml_kmeans.kernels.cpu.bounds import cutoff_at
 from chimod_server.modules.ml_kmeans.kernels.cpu.distances import exact_distance
 from chimod_server.modules.ml_kmeans.kernels.cpu.norms import Norm
-from chimod_server.modules.ml_kmeans.kernels.cpu.records import PANEL, SETTLING, Tile, View
+from chimod_server.modules.ml_kmeans.kernels.cpu.records import PANEL, Tile, View
 from chimod_server.modules.ml_kmeans.kernels.cpu.scores import scores_of
 from chimod_server.modules.ml_kmeans.kernels.error import CEILING, FLOOR, ROUNDOFF, UP
 from clio_client.contract.blocks import Array
@@ -75,15 +75,15 @@ def tightened(norm: Any, row: Array, centroid: Array, ahead: Array) -> Any:
 
 
 @part
-def settle(view: View, at: int, ahead: Array, tile: Tile, work: Array) -> tuple[int, Any]:
-    """The slot of the row's nearest centroid, and an upper bound on its distance.
+def settle(view: View, at: int, ahead: Array, tile: Tile) -> tuple[int, Any, int]:
+    """The slot of the row's nearest centroid, an upper bound on its distance, and the steps taken.
 
     Candidates are ranked roughly, the filter's favourite first; only near-ties need float64.
     """
     norm, row, centroids = view.norm, view.rows[at], view.centroids
     stretch, favourite = _rough_stretch(row), tile.winner[at]
     winner, low, high = -1, np.inf, np.inf  # the winner's distance lies from low to high
-    upper, cutoff = np.float32(np.inf), tile.cutoff[at]
+    upper, cutoff, steps = np.float32(np.inf), tile.cutoff[at], 0
     for group in range(-1, len(tile.firsts)):
         alone = group < 0 or tile.seconds[group, at] > cutoff
         if group < 0:
@@ -97,13 +97,13 @@ def settle(view: View, at: int, ahead: Array, tile: Tile, work: Array) -> tuple[
             first, stop = group * centroids.width, min((group + 1) * centroids.width, len(centroids.exact))
         for start in range(first, stop, PANEL):
             candidates = 1 if alone else _within(view, at, start, cutoff)
-            work[SETTLING] += not alone
+            steps += not alone
             while candidates:
                 slot = start + _lowest_bit(candidates)
                 candidates &= candidates - 1
                 if centroids.hidden[slot] or slot == winner:
                     continue
-                work[SETTLING] += 1
+                steps += 1
                 centroid = centroids.exact[centroids.ids[slot]]
                 rough = _rough_distance(norm, row, centroid, ahead)
                 below, above = min(rough, CEILING) / stretch - UNDERFLOW, rough * stretch + UNDERFLOW
@@ -118,4 +118,4 @@ def settle(view: View, at: int, ahead: Array, tile: Tile, work: Array) -> tuple[
                 winner, low, high = slot, below, above
                 upper = _upper_bound(norm, high)
                 cutoff = min(cutoff, cutoff_at(norm, tile, at, upper) | centroids.place_mask)
-    return winner, upper
+    return winner, upper, steps

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
-from clio_client.contract.blocks import Array
+from chimod_server.modules.ml_kmeans.kernels.cpu.records import Sums
 
 LANES = 8  # the sums' columns are padded to this
 
@@ -36,15 +34,21 @@ def move_row(
 
 
 @vector_code()
-def _drain(code: Code, part: Buffer, total: Buffer, changed: Buffer) -> None:
-    with code.loop(0, changed.shape[0]) as cluster, code.when(~changed.load(cluster).equals(0)):
-        source, target = part[cluster], total[cluster]
-        with code.loop(0, part.shape[1] * part.shape[2], LANES) as at:
-            target.store(at, target.load(at, LANES) + source.load(at, LANES))
-            source.store(at, code.constant(I64, 0, LANES))
+def _drain(code: Code, total: Buffer, part: Buffer) -> None:
+    with code.loop(0, part.shape[0] * part.shape[1], LANES) as at:
+        total.store(at, total.load(at, LANES) + part.load(at, LANES))
+        part.store(at, code.constant(I64, 0, LANES))
 
 
 @kernel
-def drain(part: Any, total: Any, changed: Array) -> None:
-    """Empty one worker's sums of the changed clusters into another's."""
-    _drain(part, total, changed)
+def drain_into(total: Sums, part: Sums) -> None:
+    """Add one worker's share to another's, and leave it empty."""
+    for cluster in range(len(part.changed)):
+        if part.changed[cluster]:
+            _drain(total.sums[cluster], part.sums[cluster])
+            _drain(total.mass[cluster], part.mass[cluster])
+            total.counts[cluster] += part.counts[cluster]
+            total.changed[cluster], part.changed[cluster], part.counts[cluster] = True, False, 0
+    for item in range(len(part.work)):
+        total.work[item] += part.work[item]
+        part.work[item] = 0
