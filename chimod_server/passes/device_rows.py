@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from time import monotonic
 from typing import NamedTuple, TypeVar
@@ -58,7 +58,7 @@ class DeviceRows:
         assert tenant is not None
         self._share = card.arena.pool.share(tenant.tenant, tenant.quota, tenant.weight)
         self._row_bytes = info.dims * info.dtype.itemsize + 8 * (info.weights is not None)
-        limit = int(min(card.limit, tenant.quota))
+        self._limit = limit = int(min(card.limit, tenant.quota))
         page_bytes = min(max(GOOD_PAGE, limit // 32), limit // 8, LARGEST_PAGE)
         self.page_rows = max(1, min(info.rows, page_bytes // (self._row_bytes + ROW_SCRATCH)))
         self._starts = range(0, info.rows, self.page_rows)
@@ -67,7 +67,7 @@ class DeviceRows:
         with card.lock:
             self._pages = card.arena.pages((*key, info.dtype, self.page_rows), self._share, self._sizes)
             self._pages.read(+1)
-        self._transit = self.workspace()
+        self._transit = Workspace(card.arena, self._share)
         self._frames: deque[int] = deque()  # one is read while the other is filled
         self._streamed: int | None = None  # the page in the last frame
         self._released = 0  # an event: the first frame has been read
@@ -80,8 +80,17 @@ class DeviceRows:
     def nbytes(self) -> int:
         return sum(self._sizes)
 
-    def workspace(self) -> Workspace:
-        return Workspace(self.card.arena, self._share)
+    @property
+    def spare(self) -> int:
+        """Bytes for arrays that a job could do without. A quarter stays for those that it cannot."""
+        return self.card.arena.pool.room(self._share) - self._limit // 4
+
+    @contextmanager
+    def allocating(self) -> Iterator[Workspace]:
+        """A turn in which to fill a new workspace. The caller closes that later, unless this fails."""
+        with self.card.turn(), ExitStack() as on_failure:
+            yield on_failure.enter_context(closing(Workspace(self.card.arena, self._share)))
+            on_failure.pop_all()
 
     def in_turns(self, steps: Steps[T]) -> Steps[T]:
         """Run work that uses the card, which other jobs may have whenever it yields."""

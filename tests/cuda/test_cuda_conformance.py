@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 from chimod_server.modules.ml_kmeans import MODULE
-from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_assigner
+from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_assigner, cuda_seeder
+from chimod_server.modules.ml_kmeans.kernels.seeding.seeder import CpuSeeder
 from chimod_server.passes.resources import FixedBudget, Resources
 from chimod_server.passes.steps import finish
 from tests import oracle
 from tests.cuda.trials import TRIALS, assert_fits
 from tests.ml_kmeans.cases import CASES, KINDS, Case, rows_of, shard_of
+from tests.ml_kmeans.scattered import Scattered, run
 
 MIB = 1 << 20
 
@@ -43,6 +45,57 @@ def test_drawn_case(open_gpu, seed):
     k = int(rng.integers(1, min(n, 140 if dims < 60 else 30) + 1))
     case = Case(rows.astype(rng.choice(["f4", "f8"])), k, 3, weights)
     assert_fits(open_gpu(rng.choice([None, 2 * MIB])), case)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dims", "dtype", "memory"),
+    [
+        ("blobs", 8, "f4", None),
+        ("noise", 33, "f4", MIB),
+        ("mixed scales", 6, "f8", MIB),
+        ("ties", 3, "f4", None),
+    ],
+)
+def test_seeding_steps_match_the_cpu(open_gpu, kind, dims, dtype, memory):
+    rows, rng = rows_of(kind, 2500, dims, dtype), np.random.default_rng(0)
+    weights = rng.choice([0, 0.3, 7], len(rows)) if memory else None
+    shard = shard_of(rows, weights, Resources(device=open_gpu(memory).share()))
+    with closing(shard), closing(cuda_seeder(shard)) as ours, closing(CpuSeeder(shard, None)) as theirs:
+        scale = 0.0
+        for centres, candidates in ((1, 0), (1, 14), (2, 7), (5, 1)):
+            step = rows[:centres], rows[100 : 100 + candidates], scale
+            got, known = finish(ours.trial(*step)), finish(theirs.trial(*step))
+            assert (got.total, got.peak, got.gains.tolist()) == (
+                known.total,
+                known.peak,
+                known.gains.tolist(),
+            )
+            scale = 2.0 ** (45 - np.ceil(np.log2(known.peak)))
+        targets = np.r_[0, known.total - 1, rng.integers(known.total, size=60)]
+        assert ours.locate(targets).tolist() == theirs.locate(targets).tolist()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"init": "kmeans++"},
+        {"init": "kmeans++", "metric": "cosine"},
+        {"init": "kmeans||", "refine": True, "tol": 0.0},
+        {"init": "uniform", "on_empty": "farthest"},
+    ],
+    ids=lambda options: " ".join(map(str, options.values())),
+)
+def test_options_give_the_cpus_bits(open_gpu, monkeypatch, options):
+    monkeypatch.setattr("chimod_server.modules.ml_kmeans.seeding.plus_plus.BRIEF_PASS", 0)
+    rows, device = rows_of("blobs", 500, 24), open_gpu().share()
+    mixed = Scattered(rows)  # as a cluster in which only some workers have a card
+    for shard in mixed._shards[:2]:
+        shard.resources.device = device
+    places = shard_of(rows), shard_of(rows, None, Resources(device=device)), mixed
+    known, *results = (run(place, k=12, iters=3, **options)[0] for place in places)
+    assert [result.device for result in results] == ["cuda", "cpu+cuda"]
+    for result in results:
+        oracle.assert_same(result, known)
 
 
 @pytest.mark.parametrize("spare", [0, 1 << 30])

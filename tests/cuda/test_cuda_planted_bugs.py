@@ -46,6 +46,7 @@ KERNEL_BUGS = {
     "lowest limb dropped": ("limb >= 0 &&", "limb >= BUG &&", SUMS),
     "doubtful mean trusted": ("double doubt = size ?", "double doubt = !BUG && size ?", SUMS),
     "objective loses a digit": ("first + 2 : 0;", "first + 2 - BUG : 0;", SUMS),
+    "draw one row early": ("running <= target", "running + BUG <= target", None),
     "tensor cores too coarse": ("sums[0] = c[0],", "sums[0] = c[0] * (BUG ? 1.00002f : 1),", None),
     "distances fused": ("return total + (a", "return BUG ? fma(a - b, a - b, total) : total + (a", None),
 }

@@ -13,6 +13,7 @@ from clio_client import KMeansClient, KMeansParams
 from clio_client.errors import DeviceError, ResourceError
 from tests import oracle
 from tests.ml_kmeans.cases import rows_of
+from tests.ml_kmeans.scattered import run, together
 
 ROWS = rows_of("blobs", 900, 40)
 OPTIONS = {"k": 9, "iters": 3, "init_centroids": ROWS[:9]}
@@ -45,8 +46,19 @@ def test_datasets_arrays_and_predictions(on_card):
 
 
 def test_a_replaced_dataset_is_not_served_from_the_old_pages(on_card):
-    cm.fit_kmeans(cm.dataset(ROWS + 1, name="rows"), **OPTIONS)
+    cm.fit_kmeans(cm.dataset(ROWS[::-1], name="rows"), **OPTIONS)
     oracle.assert_same(cm.fit_kmeans(cm.dataset(ROWS, name="rows", replace=True), **OPTIONS), EXPECTED)
+
+
+def test_seeding_runs_on_the_card_and_cosine_has_pages_of_its_own(on_card, monkeypatch):
+    monkeypatch.setattr("chimod_server.modules.ml_kmeans.seeding.plus_plus.BRIEF_PASS", 0)
+    dataset = cm.dataset(ROWS)
+    for metric in ("euclidean", "cosine"):
+        options = {"k": 5, "iters": 2, "init": "kmeans++", "seed": 0, "metric": metric}
+        on_card.calls.clear()
+        result = cm.fit_kmeans(dataset, **options)
+        assert (result.device, on_card.calls["locate"]) == ("cuda", 4)
+        oracle.assert_same(result, run(together(ROWS), **options)[0])
 
 
 def test_a_plain_fit_takes_the_card_when_it_is_large(twin, monkeypatch):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
@@ -73,29 +72,21 @@ class Pages:
         self._arena.free([self.held.pop(page) for page in list(self.held) if page >= self.prefix.pages])
 
 
-@dataclass
 class Workspace:
     """Arrays that a job works in. They count against its tenant, and go back together."""
 
-    arena: Arena
-    share: Share
-
-    def __post_init__(self) -> None:
+    def __init__(self, arena: Arena, share: Share) -> None:
+        self.arena, self.share = arena, share
         self._addresses: list[int] = []
         self._nbytes = 0
-
-    @property
-    def spare(self) -> int:
-        """Bytes for arrays that a job could do without. A quarter stays for those that others cannot."""
-        return self.arena.pool.room(self.share) - int(min(self.arena.pool.limit, self.share.limit)) // 4
 
     def array(self, dtype: DTypeLike, *shape: int) -> DeviceArray:
         """Uninitialised. Cached pages give way to it."""
         pool, nbytes = self.arena.pool, max(1, math.prod(shape)) * np.dtype(dtype).itemsize
-        unpinned = pool.limit - sum(share.charged for share in pool.shares.values())
+        uncharged = pool.limit - sum(share.charged for share in pool.shares.values())
         for left, name in (
             (self.share.limit - self.share.charged, "the tenant's quota"),
-            (unpinned, "the limit"),
+            (uncharged, "the limit"),
         ):
             if nbytes > left:
                 raise ResourceError(

@@ -21,7 +21,7 @@ BUFFER_BYTES = 4 << 20  # long enough on the link to hide the Python around a co
 
 
 class Card:
-    """Jobs share it by turns: all that follows is used only within `turn`, or `lock` to free memory."""
+    """Jobs share it by turns. Freeing memory needs only `lock`, and reading results not even that."""
 
     def __init__(self, memory: int | None, on_fault: Callable[[str], None]) -> None:
         self.driver = driver = Driver(on_fault)

@@ -27,6 +27,11 @@ struct Rows {
   i64 dims;
 };
 
+// Neighbouring values of a row, for one load. PACK of them are the most, if they divide the row.
+template <int WIDTH>
+struct __align__(WIDTH * sizeof(Real)) Columns { Real value[WIDTH]; };
+constexpr int PACK = 16 / sizeof(Real);
+
 DEV i64 thread_number() { return (i64)blockIdx.x * THREADS + threadIdx.x; }
 DEV i64 thread_count() { return (i64)gridDim.x * THREADS; }
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-import os
 import re
 import subprocess
 import tempfile
@@ -10,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 HERE = Path(__file__).parent
-BUILDS = Path(tempfile.gettempdir(), f"clio-ml-emulator-{os.getuid()}")
+BUILDS = HERE.parents[2] / ".emulator_cache"
 OWN_FILES = {path.name: path.read_text() for path in sorted(HERE.glob("*.[ch]*")) if path.is_file()}
 
 
@@ -20,7 +19,7 @@ def digest(*things):
 
 def build(files, *arguments):
     """The path of a library. Test processes share it, so that each text is compiled once."""
-    BUILDS.mkdir(mode=0o700, exist_ok=True)
+    BUILDS.mkdir(exist_ok=True)
     library = BUILDS / f"{digest(files, arguments)}.so"
     if not library.exists():
         with tempfile.TemporaryDirectory(dir=BUILDS) as folder:

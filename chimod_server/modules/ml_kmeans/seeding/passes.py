@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_seeder
 from chimod_server.modules.ml_kmeans.kernels.seeder import Outcome, Seeder
 from chimod_server.modules.ml_kmeans.kernels.seeding.chance import race
 from chimod_server.modules.ml_kmeans.kernels.seeding.seeder import CpuSeeder, weights_of
@@ -31,7 +32,8 @@ def _cpu_seeder(shard: Shard, metric: Metric) -> CpuSeeder:
 
 
 def _new_seeder(shard: Shard, metric: Metric) -> Seeder:
-    return _cpu_seeder(shard, metric)
+    on_card = cuda_seeder(shard) if metric.squared else None
+    return on_card or _cpu_seeder(shard, metric)
 
 
 class _Kept:

@@ -8,28 +8,44 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from chimod_server.modules.ml_kmeans.kernels.assigner import Assigner
+from chimod_server.modules.ml_kmeans.kernels.seeder import Seeder, measuring_type
 from chimod_server.passes.shard import Shard
 from clio_client.contract.blocks import Array
 
 if TYPE_CHECKING:
-    from chimod_server.devices.cuda.card import Card
+    from chimod_server.passes.device_rows import DeviceRows
 
 CENTROID_BYTES = 48  # on the card for each value of a centroid, about: its forms and its cluster's sums
 ROW_OVERHEAD = 16  # what a score costs beyond its columns, in multiply-adds
-
-
-def card_for(shard: Shard, k: int, repeated: bool) -> Card | None:
-    """The card, if passes of this shard over k centroids should run there."""
-    device, info = shard.resources.device, shard.info
-    if device is None or info.nonzeros is not None or not info.rows:
-        return None
-    work = info.rows * k * (info.dims + ROW_OVERHEAD)
-    return device.card_for(work if repeated else work / 10, k * info.dims * CENTROID_BYTES)
+# What the card saves a prediction beside a fit, and a seeding beside a fit with one centroid.
+ONE_PASS, SEEDING = 0.1, 64
 
 
 def cuda_assigner(shard: Shard, first: Array, repeated: bool) -> Assigner | None:
-    if (card := card_for(shard, len(first), repeated)) is None:
+    """None: the CPU should do it."""
+    if (rows := _on_card(shard, len(first), 1 if repeated else ONE_PASS)) is None:
         return None
     from chimod_server.modules.ml_kmeans.kernels.cuda.assigner import CudaAssigner
 
-    return CudaAssigner(shard, card, first, repeated)
+    return CudaAssigner(rows, first, repeated)
+
+
+def cuda_seeder(shard: Shard) -> Seeder | None:
+    """None also if float32 rows must be measured in float64, or the card has no room for the state."""
+    if measuring_type(shard.whole) != shard.info.dtype or (rows := _on_card(shard, 1, SEEDING)) is None:
+        return None
+    from chimod_server.modules.ml_kmeans.kernels.cuda.seeder import ROW_BYTES, CudaSeeder
+
+    return CudaSeeder(rows) if shard.info.rows * ROW_BYTES <= rows.spare else None
+
+
+def _on_card(shard: Shard, k: int, worth: float) -> DeviceRows | None:
+    device, info = shard.resources.device, shard.info
+    if device is None or info.nonzeros is not None or not info.rows:
+        return None
+    card = device.card_for(worth * info.rows * k * (info.dims + ROW_OVERHEAD), k * info.dims * CENTROID_BYTES)
+    if card is None:
+        return None
+    from chimod_server.passes.device_rows import DeviceRows
+
+    return DeviceRows.of(shard, card)

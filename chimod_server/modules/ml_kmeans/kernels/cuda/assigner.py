@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from chimod_server.devices.cuda.arrays import DeviceArray
-from chimod_server.devices.cuda.card import Card
 from chimod_server.devices.cuda.mirror import Mirror
 from chimod_server.devices.cuda.program import Record
 from chimod_server.modules.ml_kmeans.kernels.assigner import Measure, Totals
@@ -16,7 +15,6 @@ from chimod_server.modules.ml_kmeans.kernels.cuda import frame
 from chimod_server.modules.ml_kmeans.kernels.cuda.row_arrays import Labels, rounded_rows
 from chimod_server.modules.ml_kmeans.kernels.limbs import TALLY_DIGITS, limbs_for, tally_units
 from chimod_server.passes.device_rows import DeviceRows, Span
-from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 
@@ -29,23 +27,17 @@ Then = Callable[[Span, DeviceArray, list[Record]], None]  # given a span, its la
 
 
 class CudaAssigner:
-    def __init__(self, shard: Shard, card: Card, first: Array, repeated: bool) -> None:
+    def __init__(self, rows: DeviceRows, first: Array, repeated: bool) -> None:
         """Unless `repeated`, it will only be asked to measure, and only once."""
-        self._shard, self._card, self._stream = shard, card, card.compute
-        self._rows = rows = DeviceRows.of(shard, card)
-        self._space = rows.workspace()
+        self._rows, self._shard, self._card, self._stream = rows, rows.shard, rows.card, rows.card.compute
         self._most = min(rows.page_rows, max(LEAST_SPAN, SPAN_WORK // first.size))
         self._passes = 0
         self._placed = 0  # the pass in which the frame was last placed
         self._misplaced = True
         self._records: dict[str, Record] = {}  # those that serve every span
-        with card.turn():
-            self._program = card.program(SOURCE, shard.info.dtype)
-            try:
-                self._allocate(len(first), repeated)
-            except BaseException:
-                self._space.close()
-                raise
+        with rows.allocating() as space:
+            self._space, self._program = space, self._card.program(SOURCE, self._shard.info.dtype)
+            self._allocate(len(first), repeated)
 
     def assign(self, centroids: Array) -> Steps[Totals]:
         yield from self._rows.in_turns(self._pass(centroids))
@@ -79,8 +71,8 @@ class CudaAssigner:
         return Measure(tally_units(host["tally"]), host["counts"].copy(), all_labels, all_distances, "cuda")
 
     def labels(self, start: int, stop: int) -> Array:
-        with self._card.turn():
-            return self._labels.read(start, stop)
+        # No turn: the caller may hold a pinned page that the job whose turn it is waits for.
+        return self._labels.read(start, stop)
 
     def close(self) -> None:
         with self._card.lock:

@@ -2,9 +2,6 @@
 #pragma once
 #include "prelude.cuh"
 
-constexpr int PACK = 16 / sizeof(Real);
-struct __align__(16) Pack { Real value[PACK]; };
-
 DEV double plus_square(double total, double a, double b) { return total + (a - b) * (a - b); }
 
 // In column order. The compiler is told not to fuse a product with its sum.
@@ -16,7 +13,7 @@ DEV double squared_distance(const Real* a, const Real* b, int dims) {
   }
   _Pragma("unroll 4")
   for (int i = 0; i < dims / PACK; i++) {
-    Pack left = ((const Pack*)a)[i], right = ((const Pack*)b)[i];
+    Columns<PACK> left = ((const Columns<PACK>*)a)[i], right = ((const Columns<PACK>*)b)[i];
     UNROLL for (int j = 0; j < PACK; j++) total = plus_square(total, left.value[j], right.value[j]);
   }
   return total;

@@ -13,8 +13,10 @@ from chimod_server.devices.cuda.arena import Workspace
 from chimod_server.devices.cuda.card import Card
 from chimod_server.modules.ml_kmeans.kernels import error
 from chimod_server.modules.ml_kmeans.kernels.cuda.assigner import CudaAssigner
+from chimod_server.modules.ml_kmeans.kernels.cuda.seeder import CudaSeeder
 from chimod_server.modules.ml_kmeans.kernels.limbs import rounded
 from chimod_server.passes.array_source import ArraySource
+from chimod_server.passes.device_rows import DeviceRows
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import finish
@@ -42,11 +44,26 @@ def probe(device: GpuShare, reference: Callable[[Array, Array, int], KMeansResul
             raise DeviceError(
                 f"the probe failed: a {rows.dtype} fit of {dims} columns gave other bits than it must"
             )
+    _check_seeding(card, resources, random)
+
+
+def _check_seeding(card: Card, resources: Resources, random: np.random.Generator) -> None:
+    rows = random.integers(9, size=(1100, 4))  # whole numbers, so that nothing is rounded
+    squares = np.square(rows[:, None] - rows[:4]).sum(axis=2)
+    running, points = squares[:, 0].cumsum(), rows.astype(np.float32)
+    targets = np.array([0, running[40], running[-1] - 1])
+    shard = Shard(ArraySource(points, None, resources), resources)
+    with closing(shard), closing(CudaSeeder(DeviceRows.of(shard, card))) as seeder:
+        total, peak, gains = finish(seeder.trial(points[:1], points[1:4], 1.0))
+        found = [total, peak, *gains, *seeder.locate(targets)]
+    known_gains = np.maximum(squares[:, :1] - squares[:, 1:], 0).sum(axis=0)
+    if found != [running[-1], squares[:, 0].max(), *known_gains, *running.searchsorted(targets, "right")]:
+        raise DeviceError("the probe failed: a step of k-means++ gave other numbers than it must")
 
 
 def _reproduces(card: Card, resources: Resources, rows: Array, first: Array, known: KMeansResult) -> bool:
     shard = Shard(ArraySource(rows, None, resources), resources)
-    with closing(shard), closing(CudaAssigner(shard, card, first, repeated=True)) as assigner:
+    with closing(shard), closing(CudaAssigner(DeviceRows.of(shard, card), first, repeated=True)) as assigner:
         totals = finish(assigner.assign(first))
         filled = known.counts > 0
         return (

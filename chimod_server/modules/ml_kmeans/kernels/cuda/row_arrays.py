@@ -30,7 +30,7 @@ class RowArrays:
 def rounded_rows(rows: DeviceRows, space: Workspace, most: int, width: int, repeated: bool) -> RowArrays:
     """The fp16 copy is cheap to make again, so it is kept only if it leaves room for all the pages."""
     count = rows.shard.info.rows
-    kept = count <= most or (repeated and rows.nbytes + count * (2 * width + 12) <= space.spare)
+    kept = count <= most or (repeated and rows.nbytes + count * (2 * width + 12) <= rows.spare)
     count = count if kept else most
     return RowArrays(
         kept,
@@ -45,7 +45,7 @@ class Labels:
 
     def __init__(self, rows: DeviceRows, space: Workspace, most: int, repeated: bool) -> None:
         self._stream, count = rows.card.compute, rows.shard.info.rows
-        kept = count <= most or (repeated and count * STATE_BYTES <= space.spare)
+        kept = count <= most or (repeated and count * STATE_BYTES <= rows.spare)
         length = count if kept else most
         self._arrays = RowArrays(
             kept,
