@@ -21,8 +21,8 @@ from clio_client.contract.options import Params
 from clio_client.contract.results import KMeansResult, Model, Prediction
 
 
-def rows_of(source: Source, resources: Resources) -> Shard:
-    return Shard(source, resources)
+def rows_of(source: Source, resources: Resources, first_row: int = 0) -> Shard:
+    return Shard(source, resources, first_row)
 
 
 def seed_of(params: Params, request_id: str = "") -> int:
@@ -51,7 +51,8 @@ def predict_dtype(model: Model, rows: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def predict_steps(
-    module: Module[Any], source: Source, model: Model, resources: Resources
+    module: Module[Any], source: Source, model: Model, resources: Resources, first_row: int = 0
 ) -> Steps[Prediction]:
-    with closing(rows_of(source, resources)) as rows:
+    """`first_row` is where rows count from in errors."""
+    with closing(rows_of(source, resources, first_row)) as rows:
         return (yield from module.predict(rows, model))

@@ -68,7 +68,7 @@ class Predictor:
         return self._job(lambda _: self.runtime.datasets.open(self.tenant, stored, rows, dtype), len(rows))
 
     def _job(self, opened: Opener, rows: int) -> Job[Prediction]:
-        job = _Predict(self, self._need + ANSWER_BYTES * rows, opened)
+        job = _Predict(self, self._need + ANSWER_BYTES * rows, opened, self._done)
         self.runtime.scheduler.check(job)
         if stored := self._stored:  # a cancelled job may still be reading after `close`
             self.runtime.store.hold(lambda: stored.entry)
@@ -88,12 +88,11 @@ class Predictor:
 
 
 class _Predict(Job[Prediction]):
-    def __init__(self, predictor: Predictor, need: int, opened: Opener) -> None:
+    def __init__(self, predictor: Predictor, need: int, opened: Opener, first_row: int) -> None:
         super().__init__(predictor.runtime.scheduler, predictor.tenant, need)
-        self._predictor, self._opened = predictor, opened
+        self._module, self._model = predictor.module, predictor.model
+        self._opened, self._first_row = opened, first_row
 
     def steps(self, resources: Resources) -> Steps[Prediction]:
         with self._opened(resources) as source:
-            return (
-                yield from predict_steps(self._predictor.module, source, self._predictor.model, resources)
-            )
+            return (yield from predict_steps(self._module, source, self._model, resources, self._first_row))

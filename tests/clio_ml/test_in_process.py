@@ -6,6 +6,7 @@ import tempfile
 
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -40,6 +41,7 @@ def test_plain_paged_and_reference_fits_give_the_oracles_bytes(runtime):
 
 
 @pytest.mark.usefixtures("runtime")
+@pytest.mark.filterwarnings("ignore:only")
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(
     kind=st.sampled_from(KINDS),
@@ -82,6 +84,23 @@ def test_a_float64_model_is_not_narrowed_for_float32_rows(runtime):
     cm.client().save_model(model, "wide")
     for use, rows in (model, X), ("wide", X), (model, cm.dataset(X, page_rows=1000)):
         assert cm.predict(use, rows).distances.tobytes() == expected
+
+
+def test_sparse_weighted_pages_give_what_the_array_gives(runtime):
+    rows, weights = scipy.sparse.csr_array(X * (X > 0.5)), np.arange(len(X)) % 3
+    dataset = cm.dataset(rows, cache_pages=3, page_rows=300, weights=weights)
+    plain = cm.fit_kmeans(rows, k=4, weights=weights, labels=True)
+    oracle.assert_same(cm.fit_kmeans(dataset, k=4, init="first", labels=True), plain)
+    assert cm.predict(plain, dataset).distances.tobytes() == plain.distances.tobytes()
+
+
+@pytest.mark.parametrize(("value", "message"), [(0, "zeros in row 299999"), (np.nan, "row 299999, column 0")])
+def test_errors_in_a_long_prediction_count_rows_from_its_start(runtime, value, message):
+    rows, model = np.ones((300_000, 8), np.float32), cm.Model(X[:4], "cosine")
+    rows[-1] = value
+    for data in [iter(np.split(rows, 3))] + ([cm.dataset(rows)] if value == 0 else []):
+        with pytest.raises(ValueError, match=message):
+            cm.client().predict(model, data)
 
 
 def test_a_missing_seed_is_drawn_and_returned():
