@@ -6,6 +6,7 @@ from chimod_server.modules.ml_kmeans.metrics import Metric, metric_for
 from chimod_server.modules.ml_kmeans.module import KMeansModule
 from chimod_server.modules.ml_kmeans.reference import reference
 from chimod_server.modules.ml_kmeans.seeding.starts import first_centroids
+from chimod_server.modules.ml_kmeans.transform import all_distances
 from chimod_server.modules.ml_kmeans.variance import Variance
 
 MODULE = KMeansModule
@@ -17,6 +18,7 @@ __all__ = [
     "Progress",
     "Rules",
     "Variance",
+    "all_distances",
     "first_centroids",
     "limits",
     "lloyd",

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.limbs import limbs_for
+from chimod_server.modules.ml_kmeans.metrics import Metric, Prepared
 from chimod_server.modules.ml_kmeans.ranges import Ranges
 from chimod_server.passes.rows import Rows, RowsInfo
 from chimod_server.passes.steps import Steps
@@ -31,6 +32,15 @@ def check_size(info: RowsInfo, k: int) -> None:
 def check_weights(info: RowsInfo) -> None:
     if info.weights is not None and not info.weights.largest:
         raise DataError("all the weights are zero")
+
+
+def prepared(rows: Rows, metric: Metric, centroids: Array | None, fitting: bool = True) -> Steps[Prepared]:
+    """The rows and the caller's centroids, checked and in the form that the metric works with."""
+    what = "init_centroids" if fitting else "the model"
+    if centroids is not None:
+        centroids = given_centroids(centroids, rows.info, what)
+    yield from check_range(rows, centroids, summed=fitting)
+    return (yield from metric.prepare(rows, centroids, what, repeated=fitting))
 
 
 def check_range(rows: Rows, centroids: Array | None = None, summed: bool = True) -> Steps[None]:

@@ -51,11 +51,8 @@ class KMeansModule(Module[KMeansParams]):
         return limits.least_memory(used, most) + extra
 
     def fit(self, rows: Rows, params: KMeansParams, context: FitContext) -> Steps[KMeansResult]:
-        metric, given = metric_for(params.metric, params.center), params.init_centroids
-        if given is not None:
-            given = limits.given_centroids(given, rows.info, "init_centroids")
-        yield from limits.check_range(rows, given)
-        ready = yield from metric.prepare(rows, given, "init_centroids")
+        metric = metric_for(params.metric, params.center)
+        ready = yield from limits.prepared(rows, metric, params.init_centroids)
         rules = Rules(
             metric, params.iters, Variance(ready.dims), params.tol, params.accuracy, params.on_empty
         )
@@ -84,12 +81,8 @@ class KMeansModule(Module[KMeansParams]):
         return 4 * model.centers.nbytes + (2 << 20) + metric_for(model.metric).model_memory(model.centers)
 
     def predict(self, rows: Rows, model: Model) -> Steps[Prediction]:
-        metric, centroids = (
-            metric_for(model.metric),
-            limits.given_centroids(model.centers, rows.info, "the model"),
-        )
-        yield from limits.check_range(rows, centroids, summed=False)
-        ready = yield from metric.prepare(rows, centroids, "the model", repeated=False)
+        metric = metric_for(model.metric)
+        ready = yield from limits.prepared(rows, metric, model.centers, fitting=False)
         assert ready.centroids is not None
         measure = yield from ready.rows.run(Evaluate(metric, ready.centroids, labels=True, alone=True))
         assert measure.labels is not None

@@ -1,0 +1,144 @@
+"""What every estimator shares: scikit-learn's conventions, and its wording of errors and warnings."""
+
+from __future__ import annotations
+
+import numbers
+import warnings
+from abc import ABC, abstractmethod
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
+
+import clio_ml
+from chimod_server.modules.ml_kmeans import all_distances
+from chimod_server.passes.survey import survey
+from clio_client import ClioWarning, KMeansClient, KMeansResult, Model, Prediction
+from clio_client.contract.blocks import Array, Block
+from clio_client.contract.inputs import in_place
+from clio_client.contract.options import Params
+from clio_client.contract.params import MAX_SEED
+from clio_client.errors import ParamsError
+from clio_client.progress import Listener
+
+P = TypeVar("P", bound=Params)
+
+FLOATS: list[np.dtype[Any]] = [np.dtype(np.float64), np.dtype(np.float32)]  # anything else becomes the first
+THEIR_NAMES = {"k": "n_clusters", "iters": "max_iter", "seed": "random_state"}
+
+
+class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator, ABC):  # type: ignore[misc]
+    """A subclass has these attributes as parameters, and says how to get a result."""
+
+    n_clusters: int
+    random_state: Any
+    server: str | None
+
+    @abstractmethod
+    def _result(self, X: Any, weights: Any) -> KMeansResult:
+        """Make params with `_params`, and pass them to `_run`."""
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Cluster the rows of X, which is never changed. `y` is ignored."""
+        X = self._rows(X, reset=True)
+        result = self._result(X, _weights(sample_weight, X))
+        assert result.labels is not None
+        self._kind = result.metric, result.module
+        self.cluster_centers_: Array = np.require(result.centers, requirements="W")
+        self.labels_: Array = np.require(result.labels, requirements="W")
+        self.inertia_, self.n_iter_ = result.objective, result.iterations
+        self._n_features_out = len(result.centers)
+        if result.warnings and (found := len(np.unique(self.labels_))) < self.n_clusters:
+            warnings.warn(
+                f"Number of distinct clusters ({found}) found smaller than n_clusters ({self.n_clusters}). "
+                "Possibly due to duplicate points in X.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        return self
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
+        """Fit, and return `labels_`."""
+        return self.fit(X, sample_weight=sample_weight).labels_
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
+        """Fit, and return each row's distance to every centre."""
+        return self.fit(X, sample_weight=sample_weight).transform(X)
+
+    def predict(self, X: Any) -> Array:
+        """The number of each row's nearest centre."""
+        return self._prediction(X).labels
+
+    def transform(self, X: Any) -> Array:
+        """Each row's distance to every centre, as (rows, n_clusters). Always worked out in this process."""
+        return all_distances(self._model(), in_place(self._rows(X))[0])
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Minus the objective of these rows."""
+        costs = self._costs(self._prediction(X).distances)[:, None]
+        if sample_weight is not None:
+            weights = in_place(costs, _weights(sample_weight, costs))[1]
+            assert weights is not None
+            survey(Block(costs, weights))
+            costs *= weights[:, None]
+        return -float(costs.sum())
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.transformer_tags.preserves_dtype = [dtype.name for dtype in FLOATS]
+        return tags
+
+    def _costs(self, distances: Array) -> Array:
+        """What the objective adds for these reported distances."""
+        return distances * distances if self._kind[0] == "euclidean" else distances
+
+    def _rows(self, X: Any, reset: bool = False) -> Any:
+        """scikit-learn's check costs as much as a small fit, so an array that would pass it goes without.
+
+        Values that are not finite are found later, by row and column.
+        """
+        plain = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype in FLOATS
+        if plain and not hasattr(self, "feature_names_in_") and (reset or X.shape[1] == self.n_features_in_):
+            self.n_features_in_: int = X.shape[1]
+            return X
+        return validate_data(self, X, reset=reset, accept_sparse="csr", dtype=FLOATS, ensure_all_finite=False)
+
+    def _params(self, kind: type[P], X: Any, **options: Any) -> P:
+        """`k` and `seed` are filled in. Errors give an option the estimator's name for it."""
+        seed = self.random_state
+        if not isinstance(seed, numbers.Integral):
+            seed = check_random_state(seed).randint(MAX_SEED, dtype=np.int64)
+        try:
+            params = kind(**options, **{"k": self.n_clusters, "seed": seed})
+        except ParamsError as error:
+            name, _, rest = str(error).partition(" ")
+            raise ParamsError(f"{THEIR_NAMES.get(name, name)} {rest}") from None
+        if X.shape[0] < self.n_clusters:
+            raise ParamsError(f"n_samples={X.shape[0]} should be >= n_clusters={self.n_clusters}.")
+        return params
+
+    def _run(self, X: Any, params: Params, weights: Any, progress: bool | Listener = False) -> KMeansResult:
+        with warnings.catch_warnings(action="ignore", category=ClioWarning):  # `fit` warns in their words
+            if self.server is None:
+                return clio_ml.fit(X, params, weights=weights, labels=True, progress=progress)
+            with KMeansClient(self.server) as client:
+                return client.fit(X, params, weights=weights, labels=True, progress=progress)
+
+    def _model(self) -> Model:
+        if not hasattr(self, "cluster_centers_"):
+            check_is_fitted(self, "cluster_centers_")
+        return Model(self.cluster_centers_, *self._kind)
+
+    def _prediction(self, X: Any) -> Prediction:
+        model = self._model()
+        if self.server is None:
+            return clio_ml.predict(model, self._rows(X))
+        with KMeansClient(self.server) as client:
+            return client.predict(model, self._rows(X))
+
+
+def _weights(sample_weight: Any, X: Any) -> Any:
+    return np.full(X.shape[0], sample_weight) if isinstance(sample_weight, numbers.Real) else sample_weight

@@ -1,0 +1,138 @@
+"""K-means as a scikit-learn estimator."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from sklearn.utils.validation import check_array, check_random_state
+
+from clio_client import KMeansParams, KMeansResult
+from clio_client.contract.options import Option
+from clio_client.contract.params import STARTS
+from clio_client.contract.results import Event
+from clio_client.errors import ParamsError
+from clio_ml.estimators._base import Clusterer
+
+ALGORITHM = Option(str, "", choices=("lloyd", "elkan"))
+INIT = Option(str, "", choices=("k-means++", "k-means||", *STARTS))
+AUTO_RUNS = 10  # from a start that is cheap and often poor
+
+
+class KMeans(Clusterer):
+    """K-means, with the parameters, defaults and attributes of `sklearn.cluster.KMeans`.
+
+    Parameters
+    ----------
+    n_clusters : int
+    init : str, array of shape (n_clusters, n_features), or callable(X, n_clusters, random_state)
+        "k-means++", "random", or any `init` of `KMeansParams`.
+    n_init : int or "auto"
+        Starts to try. "auto" is 10 for "random" or a callable, and otherwise 1.
+    max_iter : int
+    tol : float
+        Stop when the squared shift of the centres is at most this times the mean column variance.
+    verbose : int
+    random_state : int, RandomState or None
+    copy_x, algorithm
+        Accepted, but without effect: X is never changed, and distances are always skipped by bounds.
+    metric : {"euclidean", "cosine", "cityblock", "kl", "itakura_saito"}
+    refine : bool
+        Escape local minima by splitting and merging clusters.
+    server : str or None
+        The address of a server to fit and predict on.
+
+    Attributes
+    ----------
+    cluster_centers_, labels_, inertia_, n_iter_, n_features_in_, feature_names_in_
+    """
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        init: Any = "k-means++",
+        n_init: int | str = "auto",
+        max_iter: int = 300,
+        tol: float = 1e-4,
+        verbose: int = 0,
+        random_state: Any = None,
+        copy_x: bool = True,
+        algorithm: str = "lloyd",
+        metric: str = "euclidean",
+        refine: bool = False,
+        server: str | None = None,
+    ) -> None:
+        self.n_clusters = n_clusters
+        self.init = init
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.verbose = verbose
+        self.random_state = random_state
+        self.copy_x = copy_x
+        self.algorithm = algorithm
+        self.metric = metric
+        self.refine = refine
+        self.server = server
+
+    def _result(self, X: Any, weights: Any) -> KMeansResult:
+        if ALGORITHM.accept("algorithm", self.algorithm) == "elkan" and self.n_clusters == 1:
+            _warn("algorithm='elkan' doesn't make sense for a single cluster. Using 'lloyd' instead.")
+        init = INIT.accept("init", self.init).replace("-", "") if isinstance(self.init, str) else None
+        auto = AUTO_RUNS if init == "random" or callable(self.init) else 1
+        params = self._params(
+            KMeansParams,
+            X,
+            init=init,
+            n_init=auto if self.n_init == "auto" else self.n_init,
+            iters=self.max_iter,
+            tol=self.tol,
+            metric=self.metric,
+            refine=self.refine,
+            on_empty="farthest",
+        )
+        self._n_init = params.n_init
+        tries = [params] if init else (replace(params, init_centroids=start) for start in self._starts(X))
+        results = (self._run(X, each, weights, _report if self.verbose else False) for each in tries)
+        best = min(results, key=lambda result: result.objective)
+        if self.verbose:
+            print(f"Iteration {best.iterations}, inertia {best.objective}.")
+            if best.stop_reason == "tol":
+                reason = "center shift is within tolerance" if self.tol else "strict convergence"
+                print(f"Converged at iteration {best.iterations}: {reason}.")
+        return best
+
+    def _starts(self, X: Any) -> Iterator[Any]:
+        """The centres that `init` is or makes, for each run."""
+        if not callable(self.init) and self._n_init != 1:
+            _warn(
+                "Explicit initial center position passed: performing only one init "
+                f"in {type(self).__name__} instead of n_init={self._n_init}."
+            )
+            self._n_init = 1
+        chance = check_random_state(self.random_state) if callable(self.init) else None
+        for _ in range(self._n_init):
+            start = self.init if chance is None else self.init(X, self.n_clusters, random_state=chance)
+            start = check_array(start, accept_sparse=True, ensure_all_finite=False, input_name="init")
+            wanted = {"clusters": self.n_clusters, "features of the data": X.shape[1]}
+            for found, (what, count) in zip(start.shape, wanted.items(), strict=True):
+                if found != count:
+                    raise ParamsError(
+                        f"The shape of the initial centers {start.shape} does not match "
+                        f"the number of {what} {count}."
+                    )
+            yield start.toarray() if hasattr(start, "toarray") else start
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, RuntimeWarning, stacklevel=2)
+
+
+def _report(event: Event) -> None:
+    if event.stage == "lloyd":
+        if event.iteration == 1:
+            print("Initialization complete")
+        print(f"Iteration {event.iteration}, {event.moved} rows moved.")
