@@ -22,6 +22,7 @@ from chimod_server.modules.ml_kmeans.kernels.table import divergences
 from chimod_server.modules.ml_kmeans.kernels.table.assigner import TableAssigner, TableRuler, table_bytes
 from chimod_server.modules.ml_kmeans.kernels.table.records import LARGEST_VALUE
 from chimod_server.modules.ml_kmeans.kernels.unit.scale import to_unit
+from chimod_server.modules.ml_kmeans.medians import median_bytes, medians
 from chimod_server.modules.ml_kmeans.views import Change, View, columns_to_keep, narrowed
 from chimod_server.passes.rows import Rows, RowsInfo
 from chimod_server.passes.shard import Shard
@@ -62,9 +63,10 @@ class Metric:
 
     def admit(self, info: RowsInfo, k: int, given: Array | None) -> int:
         """The bytes that a fit needs beyond those of dense Euclidean means."""
-        dims, need = narrowed(info, given).dims, 0
+        used = narrowed(info, given)
+        need = median_bytes(used, k) if self.center == "median" else 0
         if self._dense_norm(info) is None:
-            need += table_bytes(k, dims)
+            need += table_bytes(k, used.dims)
         if info.nonzeros is not None:
             need += info.dims * (k * info.dtype.itemsize + 16)  # `restore`, and the maps between columns
         return need
@@ -106,7 +108,8 @@ class Metric:
 
     def update(self, rows: Rows, totals: Totals, centroids: Array) -> Steps[Array]:
         """New centroids for the clusters that `centroids` has just been given."""
-        yield from ()
+        if self.center == "median":
+            return self.valid((yield from medians(rows, self, totals, centroids)), centroids)
         return self.valid(means(totals, centroids, rows.info), centroids)
 
     def valid(self, points: Array, fallback: Array) -> Array:

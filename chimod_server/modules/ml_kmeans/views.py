@@ -14,6 +14,7 @@ import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.runs import row_size, runs_of
 from chimod_server.modules.ml_kmeans.kernels.unit.scale import to_unit
+from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.rows import Extent, R, Rows, RowsInfo, Task
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
@@ -181,6 +182,14 @@ class ChangedRows:
                 self.max_pins = sys.maxsize
             self._tried = True
         return self._copy
+
+    def in_one_piece(self) -> Steps[Block | None]:
+        """Unchanged rows that stay valid: a source's own array if it has one, else a copy if that fits."""
+        source, rows = self._outer.source, self.info.rows
+        if isinstance(source, ArraySource) and source.cut(0, rows, rows) == rows:
+            with source.pin(0, rows) as block:
+                return block
+        return (yield from (source if isinstance(source, ChangedRows) else self).copied())
 
     def close(self) -> None:
         self.shard.close()

@@ -8,7 +8,7 @@ import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.passes.rows import RowsInfo
-from clio_client.contract.blocks import Array, Csr
+from clio_client.contract.blocks import Array, Block, Csr
 
 
 class Runs(NamedTuple):
@@ -28,6 +28,12 @@ def runs_of(values: Array | Csr) -> Runs:
         np.arange(0, values.size + 1, values.shape[1]),
     )
     return Runs(frozen(values.reshape(-1)), frozen(columns), frozen(starts), 0)
+
+
+def weights_of(block: Block) -> Array:
+    """Empty if the rows have none."""
+    weights: Array = frozen(np.empty(0) if block.weights is None else block.weights)
+    return weights
 
 
 def row_size(info: RowsInfo) -> float:

@@ -13,7 +13,7 @@ from chimod_server.devices.cpu.vector import aligned
 from chimod_server.modules.ml_kmeans.kernels.assigner import Measure, Totals
 from chimod_server.modules.ml_kmeans.kernels.cpu.distances import add_to_tally
 from chimod_server.modules.ml_kmeans.kernels.limbs import LOWEST_BIT, TALLY_DIGITS, tally_units
-from chimod_server.modules.ml_kmeans.kernels.runs import row_size, runs_of
+from chimod_server.modules.ml_kmeans.kernels.runs import row_size, runs_of, weights_of
 from chimod_server.modules.ml_kmeans.kernels.spread import spread
 from chimod_server.modules.ml_kmeans.kernels.table.assign import assign_block, capped_distances
 from chimod_server.modules.ml_kmeans.kernels.table.divergences import Divergence, Norm
@@ -30,7 +30,7 @@ from chimod_server.modules.ml_kmeans.kernels.table.records import (
     Scratch,
     Table,
 )
-from chimod_server.modules.ml_kmeans.kernels.table.sums import NO_WEIGHTS, SharedSums
+from chimod_server.modules.ml_kmeans.kernels.table.sums import SharedSums
 from chimod_server.passes.row_state import RowState
 from chimod_server.passes.rows import RowsInfo
 from chimod_server.passes.shard import Shard
@@ -70,7 +70,7 @@ class TableAssigner:
                 _own(self._divergence, self._centroids, block, found),
                 np.zeros(TALLY_DIGITS, np.int64),
             )
-            add_to_tally(own, frozen(NO_WEIGHTS if block.weights is None else block.weights), tally)
+            add_to_tally(own, weights_of(block), tally)
             units.append(tally_units(tally))
             if all_labels is not None and all_distances is not None:
                 all_labels[start : start + len(block)], all_distances[start : start + len(block)] = found, own
@@ -103,7 +103,7 @@ class TableAssigner:
                 counts = assign_block(
                     divergence, runs, centroids, table, short, closings, labels, margins, scratch
                 )
-                work.append((self._sums.move(runs, block.weights, old, labels, worker), *counts))
+                work.append((self._sums.move(runs, weights_of(block), old, labels, worker), *counts))
                 if then:
                     then(block, start, labels)
 

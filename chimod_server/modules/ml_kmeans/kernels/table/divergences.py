@@ -65,7 +65,11 @@ class Divergence(NamedTuple):
 
 
 class Norm(Divergence):
-    """The `root` of the distance obeys the triangle inequality, and the row's constant is its `size`."""
+    """The `root` of the distance obeys the triangle inequality."""
+
+    def constant(self, size: Value) -> Value:
+        """The row's, from the sum of its sizes."""
+        return size * 0
 
     def root(self, total: Value) -> Value:
         return total
@@ -80,6 +84,9 @@ class Squares(Norm):
 
     def entry(self, c: Value) -> Value:
         return c * -2
+
+    def constant(self, size: Value) -> Value:
+        return size
 
     def root(self, total: Value) -> Value:
         return total.call("sqrt")

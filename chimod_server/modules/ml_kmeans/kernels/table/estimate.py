@@ -108,7 +108,9 @@ def estimate(
 
     margin, least_own = code.constant(F64, 0), code.constant(F64, -np.inf)
     if isinstance(divergence, Norm):
-        least_own, most_own = (size.to(F64) * (share.to(F64) * sign + 1) for sign in (-1, 1))
+        least_own, most_own = (
+            divergence.constant(size).to(F64) * (share.to(F64) * sign + 1) for sign in (-1, 1)
+        )
         far, near = (divergence.root(d.max(0)) for d in (_least(others.value) + least_own, cutoff + most_own))
         margin = (far * (1 - 2.0**-20) - near * (1 + 2.0**-20)).max(0)
     for item, value in ((CUTOFF, cutoff), (MARGIN, margin), (LEAST_OWN, least_own)):

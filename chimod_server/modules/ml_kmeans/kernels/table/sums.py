@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from chimod_server.devices.cpu.jit import frozen, kernel, part
+from chimod_server.devices.cpu.jit import kernel, part
 from chimod_server.modules.ml_kmeans.kernels.assigner import Totals
 from chimod_server.modules.ml_kmeans.kernels.limbs import limbs_for
 from chimod_server.modules.ml_kmeans.kernels.runs import Runs
 from chimod_server.modules.ml_kmeans.kernels.table.exact import row_of
 from chimod_server.passes.rows import RowsInfo
 from clio_client.contract.blocks import Array
-
-NO_WEIGHTS = np.empty(0)
 
 
 class SharedSums:
@@ -29,10 +27,10 @@ class SharedSums:
         self._mass = np.zeros((k, len(self._magic[1]) * self._weighted, 1), np.int64)
         self._locks = [threading.Lock() for _ in range(min(workers, k))]
 
-    def move(self, runs: Runs, weights: Array | None, old: Array, new: Array, worker: int) -> int:
+    def move(self, runs: Runs, weights: Array, old: Array, new: Array, worker: int) -> int:
         """Move the rows whose labels differ, and count them. An old label of -1 is no cluster."""
         moved, k, stripes = np.flatnonzero(old != new), len(self.counts), len(self._locks)
-        arrays = frozen(NO_WEIGHTS if weights is None else weights), self.counts, self.changed
+        arrays = weights, self.counts, self.changed
         for turn in range(stripes if len(moved) else 0):
             stripe = (worker + turn) % stripes
             span = stripe * k // stripes, (stripe + 1) * k // stripes
