@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.dispatcher import Dispatcher
+from numba.core.extending import _Intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,10 +26,14 @@ def _folder_digest(folder: Path) -> bytes:
 
 
 def kernel(function: F) -> F:
-    """Compile a function that Python calls. What it calls must live in its own folder or in this one."""
+    """Compile a function that Python calls."""
     compiled = numba.njit(cache=True, **_OPTIONS)(function)
-    # Numba checks only the file that defines a kernel, and would miss a change in what that imports.
-    folders = Path(inspect.getfile(function)).parent, Path(__file__).parent
+    # Numba checks only the file that defines a kernel, and would miss a change in the code that it calls.
+    # So key the cache on the folders of all the compiled functions that this file can see, and on ours.
+    seen = [value for value in function.__globals__.values() if isinstance(value, Dispatcher | _Intrinsic)]
+    folders = sorted(
+        {Path(inspect.unwrap(each).__code__.co_filename).parent for each in (kernel, function, *seen)}
+    )
     compiled._cache._cache_file._source_stamp = tuple(map(_folder_digest, folders))
     return cast(F, compiled)
 
