@@ -10,7 +10,8 @@ from time import monotonic
 from chimod_server.passes.resources import Resources
 from chimod_server.runtime.tenants import Tenant
 
-SLICE = 0.006  # seconds in a turn while others wait
+SLICE = 0.005  # seconds in a turn while a job that may be short waits
+LONG_SLICE = 0.015  # while only long ones wait: every switch empties the processor's caches
 SHORTEST = 0.001  # a turn is not cut shorter than this for a newcomer
 OVERRUN = 0.025  # after this long past its end (say, in the compiler) a turn no longer holds others up
 CREDIT = 0.012  # how far behind the others a tenant that was idle may start
@@ -25,6 +26,7 @@ class Seat:
         self.urgent = False  # it has been told to stop, and needs a turn only to clean up
         self.since: float | None = None  # when its time was last charged; None outside its turn
         self.granted = 0.0
+        self.used = 0.0  # seconds
         self.call = threading.Lock()
         self.call.acquire()
 
@@ -83,7 +85,8 @@ class Turns:
         seat = self._holder = min(self._waiting, key=lambda each: (not each.urgent, self._clock(each)))
         self._waiting.remove(seat)
         seat.since = seat.granted = monotonic()
-        seat.resources.deadline = seat.granted + SLICE if self._waiting else math.inf
+        lengths = (SLICE if other.used < LONG_SLICE else LONG_SLICE for other in self._waiting)
+        seat.resources.deadline = seat.granted + min(lengths, default=math.inf)
         seat.call.release()
 
     def _end_turn(self, seat: Seat) -> None:
@@ -96,6 +99,7 @@ class Turns:
         if seat.since is not None:
             now = monotonic()
             used, seat.since = now - seat.since, now
+            seat.used += used
             self.seconds[seat.tenant.name] += used
             self._clocks[seat.tenant.name] += min(used, LONGEST_CHARGE) / seat.tenant.quota.weight
 
