@@ -6,6 +6,7 @@ import gzip
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -69,7 +70,12 @@ def drawn(seed: int, count: int) -> Iterator[Workload]:
         n = max(8 * k, round(most * 2 ** rng.uniform(-5, 0)))
         iters = 5 if n * k * (dims + 30) > 1e10 else int(rng.choice([10, 20]))
         kind, data_seed = KINDS[(seed + number) % len(KINDS)], int(rng.integers(2**31))
-        yield Workload(kind, lambda a=(kind, n, dims, k, data_seed): generated(*a), k, iters)
+        yield Workload(kind, partial(generated, kind, n, dims, k, data_seed), k, iters)
+
+
+def tiny() -> list[Workload]:
+    shapes = (150, 4, 3, 10), (1000, 2, 8, 20), (4096, 8, 4, 5), (1797, 64, 10, 20), (5000, 128, 64, 10)
+    return [Workload("blobs", partial(blobs, n, dims, 2 * k), k, iters) for n, dims, k, iters in shapes]
 
 
 def fashion_mnist() -> Array:
