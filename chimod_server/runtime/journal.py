@@ -49,7 +49,9 @@ class Journal:
         return bool(self.entry.details["state"] == "queued")
 
     def info(self) -> JobInfo:
-        return JobInfo(**{field: self.entry.details[field] for field in JobInfo.__annotations__})
+        return JobInfo(
+            **{key: value for key, value in self.entry.details.items() if key in JobInfo.__annotations__}
+        )
 
     def request(self, modules: Modules) -> FitRequest:
         info, kept = self.info(), self._read("request")

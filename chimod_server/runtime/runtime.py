@@ -61,6 +61,7 @@ class Runtime:
                 self._directory.sweep(self._catalog.ids())
             self.fits.resume()
             self.store.delete_dropped()
+            self._expirer.start()  # only now do jobs hold the datasets whose time ran out meanwhile
             self._closers = closers.pop_all()
 
     def _open_storage(self, closers: ExitStack) -> None:
@@ -90,7 +91,6 @@ class Runtime:
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._expirer = threading.Thread(target=self._keep_expiring, name="chimod-expiry", daemon=True)
-        self._expirer.start()
 
     def _faulted(self, reason: str) -> None:
         """The job that met the fault fails, so it cannot bring down the next server too. Others resume."""
@@ -103,6 +103,7 @@ class Runtime:
         """In a child, carry on with the parent's datasets but none of its jobs. For a temporary runtime."""
         self._begin()
         self.store.borrowed = self._catalog.ids()
+        self._expirer.start()
 
     def backend(self, tenant: Tenant = OWNER, client: str = "") -> TenantBackend:
         """`client` identifies the maker of unnamed datasets, which go when its backend is closed."""
@@ -148,7 +149,8 @@ class Runtime:
 
     def _end(self) -> None:
         self._closing.set()
-        self._expirer.join()
+        if self._expirer.is_alive():
+            self._expirer.join()
         self.drain(0)
         self.datasets.close()
 

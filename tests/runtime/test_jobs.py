@@ -1,4 +1,5 @@
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,8 @@ import pytest
 
 from chimod_server.runtime import job as job_module
 from chimod_server.runtime import turns
+from chimod_server.runtime.fits import Fits
+from chimod_server.runtime.store import DAY
 from clio_client import KMeansClient, KMeansParams
 from clio_client.contract.backend import FitRequest, SaveAs
 from clio_client.errors import ClioError, DeadlineError, JobCancelledError, UnavailableError
@@ -125,6 +128,45 @@ def test_a_drain_parks_submitted_jobs_and_lets_waiting_callers_finish(start, run
     assert isinstance(job.result(), ToyResult)
     assert job.result().resumed_at == 3
     assert (len(files("*.values")), files("*.checkpoint")) == (1, [])
+
+
+@pytest.mark.parametrize("stop_after", [2, 7])
+def test_a_parked_fit_with_a_drawn_seed_resumes_to_the_same_bits(
+    start, runtime, owner, monkeypatch, stop_after
+):
+    def record_and_park(job, event):
+        if job.logged == stop_after:
+            runtime.scheduler.stop(job, UnavailableError(), park=True)
+        return record(job, event)
+
+    record, options = job_module.Job.record, {"k": 6, "iters": 5, "init": "random", "n_init": 3}
+    with monkeypatch.context() as patch:
+        patch.setattr(job_module.Job, "record", record_and_park)
+        job = owner.submit(X, KMeansParams(**options))
+        with pytest.raises(UnavailableError):
+            job.result()
+    runtime.close()
+    client = KMeansClient(backend=start().backend())
+    resumed, events = client.job(job.id).result(), []
+    oracle.assert_same(
+        resumed, client.fit(X, KMeansParams(**options, seed=resumed.seed), progress=events.append)
+    )
+    moved = [event.moved for event in events if event.stage == "lloyd"]
+    assert [event.moved for event in client.job(job.id).events()] == moved
+
+
+def test_a_dataset_whose_time_ran_out_during_an_outage_is_kept_for_its_job(
+    start, runtime, owner, monkeypatch
+):
+    job = owner.submit(owner.register(X, "rows", lifecycle_days=1), ToyParams(steps=2, pause_at=2))
+    runtime.close()
+    later, resume = time.time() + 2 * DAY, Fits.resume
+    monkeypatch.setattr(time, "time", lambda: later)
+    monkeypatch.setattr("chimod_server.runtime.runtime.EXPIRY_SECONDS", 0.001)
+    monkeypatch.setattr(Fits, "resume", lambda fits: (time.sleep(0.05), resume(fits)))
+    again = start()
+    again.modules.get("toy").gate.set()
+    assert again.backend().result(job.id).counts == [3000]
 
 
 def test_a_device_fault_fails_the_job_that_met_it_and_parks_the_others(start, runtime, owner, toy):
