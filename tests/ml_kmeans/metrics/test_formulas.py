@@ -42,7 +42,16 @@ def test_any_rows_budget_threads_and_shards(metric, sparse, data):
     resources = Resources(FixedBudget(spare), one_of(2, 1))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shard, "SHORTEST_BLOCK", 0)  # many small blocks, on every thread
-        check(metric, rows, k, one_of(4, 1), weights, sparse, resources=resources, shards=one_of(1, 1, 3))
+        check(
+            metric,
+            rows,
+            k,
+            one_of(4, 1),
+            weights,
+            sparse,
+            resources=resources,
+            scattered=one_of(False, False, True),
+        )
     assert resources.budget.spare == spare
 
 
@@ -93,9 +102,9 @@ def test_cosine_is_one_minus_the_cosine():
     np.testing.assert_allclose(result.distances, 1 - cosines.max(axis=1), atol=1e-14)
 
 
-def test_cosine_ignores_length_even_when_squares_underflow():
+def test_cosine_ignores_length_even_when_squares_underflow_or_overflow():
     rows = rows_of("blobs", 200, 12, np.float64)
-    scaled = np.ldexp(rows, np.random.default_rng(0).integers(-900, 400, (200, 1)))
+    scaled = np.ldexp(rows, np.random.default_rng(0).integers(-900, 900, (200, 1)))
     assert fit("cosine", scaled, 5, 3).centers.tobytes() == fit("cosine", rows, 5, 3).centers.tobytes()
     np.testing.assert_allclose(fit("cosine", np.array([[100.0, 0], [0, 1]]), 1, 1).centers, [[0.5**0.5] * 2])
 

@@ -54,28 +54,29 @@ def test_counting_in_many_batches_of_few_bins(monkeypatch, kind, weights):
     )
 
 
-@pytest.mark.parametrize("shards", [1, 2])
-def test_values_of_every_magnitude(shards):
+@pytest.mark.parametrize("scattered", [False, True])
+def test_values_of_every_magnitude(scattered):
     powers = np.ldexp(1.0, np.arange(-1074, 400))
     check(
         "cityblock",
         np.stack([powers, -powers, powers * np.resize([1, -1, 1], len(powers))], 1),
         1,
         1,
-        shards=shards,
+        scattered=scattered,
     )
 
 
-@pytest.mark.parametrize("shards", [1, 2])
-def test_whole_weights_are_repeated_rows(shards):
+@pytest.mark.parametrize("scattered", [False, True])
+def test_whole_weights_are_repeated_rows(scattered):
     rows, weights = rows_of("noise", 60, 3), np.r_[np.ones(4), weights_of("whole", 56)]
     repeated = fit("cityblock", np.repeat(rows, weights.astype(int), axis=0), 4, 5)
     assert (
-        fit("cityblock", rows, 4, 5, weights, shards=shards).centers.tobytes() == repeated.centers.tobytes()
+        fit("cityblock", rows, 4, 5, weights, scattered=scattered).centers.tobytes()
+        == repeated.centers.tobytes()
     )
 
 
-@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("scattered", [False, True])
 @pytest.mark.parametrize(
     ("weights", "median"),
     [
@@ -86,6 +87,8 @@ def test_whole_weights_are_repeated_rows(shards):
         ([5, 1, 1, 1], 0),
     ],
 )
-def test_the_least_weight_tips_the_balance(weights, median, shards):
+def test_the_least_weight_tips_the_balance(weights, median, scattered):
     rows = np.array([[0.0], [1], [3], [10]])
-    assert fit("cityblock", rows, 1, 1, np.array(weights, float), shards=shards).centers.item() == median
+    assert (
+        fit("cityblock", rows, 1, 1, np.array(weights, float), scattered=scattered).centers.item() == median
+    )

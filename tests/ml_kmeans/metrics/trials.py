@@ -1,58 +1,22 @@
-"""Fitting under a metric straight through the module, on one shard or several."""
-
-from functools import reduce
-from itertools import pairwise
+"""Fitting under a metric straight through the module, and holding the result against its formula."""
 
 import numpy as np
 import scipy.sparse
 
-from chimod_server.module import FitContext
-from chimod_server.modules.ml_kmeans import MODULE
-from chimod_server.passes.array_source import ArraySource
-from chimod_server.passes.resources import Resources
-from chimod_server.passes.shard import Shard
-from chimod_server.passes.steps import finish
 from clio_client.contract.inputs import in_place
-from clio_client.contract.params import KMeansParams
 from tests import oracle
+from tests.ml_kmeans.cases import shard_of
 from tests.ml_kmeans.metrics import formulas
+from tests.ml_kmeans.scattered import Scattered, run
 
 METRICS = ("euclidean", "cosine", "cityblock", "kl", "itakura_saito")
 
 
-class Shards:
-    """Rows in several shards, as workers would hold them."""
-
-    def __init__(self, values, weights, resources, count):
-        self._whole = Shard(ArraySource(values, weights, resources), resources)
-        self.info, self.fetch, self.shards = self._whole.info, self._whole.fetch, []
-        for start, stop in pairwise(len(values) * i * i // count**2 for i in range(count + 1)):
-            source = ArraySource(
-                values[start:stop], None if weights is None else weights[start:stop], resources
-            )
-            self.shards.append(Shard(source, resources, start, self.info))
-
-    def run(self, task):
-        results = []
-        for shard in self.shards:
-            results.append((yield from task.run(shard)))
-        return reduce(task.merge, results)
-
-    def close(self):
-        for shard in self.shards:
-            shard.close()
-
-
-def fit(metric, rows, k, iters, weights=None, sparse=False, resources=None, shards=1, **options):
+def fit(metric, rows, k, iters, weights=None, sparse=False, resources=None, scattered=False, **options):
     """From the first k rows, unless `options` give centroids."""
-    values, weights = in_place(scipy.sparse.csr_array(rows) if sparse else rows, weights)
-    held = Shards(values, weights, resources or Resources(), shards)
-    params = KMeansParams(k, iters, metric=metric, **options).for_array()
-    try:
-        MODULE().admit(held.info, params)
-        return finish(MODULE().fit(held, params, FitContext(0, labels=True)))
-    finally:
-        held.close()
+    rows = scipy.sparse.csr_array(rows) if sparse else rows
+    held = Scattered(rows, weights) if scattered else shard_of(*in_place(rows, weights), resources)
+    return run(held, k=k, iters=iters, metric=metric, **options)[0]
 
 
 def check(metric, rows, k, iters, weights=None, sparse=False, center=None, **how):

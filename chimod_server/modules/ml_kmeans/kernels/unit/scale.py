@@ -13,7 +13,8 @@ from chimod_server.modules.ml_kmeans.kernels.runs import runs_of
 from clio_client.contract.blocks import Array, Csr
 
 PIECE_BYTES = 1 << 19  # of dense rows: still in cache when they are read again to be divided
-FAINT, BOOST = 2.0**-900, 2.0**600  # squares may have underflowed in a sum this small; this lifts them clear
+FAINT = 2.0**-900  # squares may have underflowed in a sum this small
+RESCUE = 2.0**600  # brings such a row, or one whose squares overflow, back into range
 
 
 def to_unit(values: Array | Csr, out: Array) -> None:
@@ -54,8 +55,9 @@ def _divide(data: Array, starts: Array, squares: Array, slack: float, out: Array
         gap = abs(square - 1)
         if gap <= slack or (gap < 2.0**-30 and gap <= (_squares(row, 1.0)[1] + 4) * 2.0**-52):
             square = 1.0
-        elif square < FAINT:
-            scale, square = BOOST, _squares(row, BOOST)[0] or 1.0
+        elif not FAINT <= square < math.inf:
+            scale = RESCUE if square < 1 else 1 / RESCUE
+            square = _squares(row, scale)[0] or 1.0
         length = math.sqrt(square)
         for i in range(len(row)):
             target[i] = row[i] * scale / length
