@@ -65,6 +65,7 @@ def test_stored_zeros_change_nothing(metric):
 
 
 @pytest.mark.parametrize("metric", WITH_ZEROS)
+@pytest.mark.filterwarnings("ignore:only")
 def test_two_million_columns(metric):
     narrow = documents(500, 50, 8).astype(np.float32)
     wide = scipy.sparse.csr_array(
