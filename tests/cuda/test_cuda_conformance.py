@@ -81,7 +81,7 @@ def test_seeding_steps_match_the_cpu(open_gpu, kind, dims, dtype, memory):
         {"init": "kmeans++"},
         {"init": "kmeans++", "metric": "cosine"},
         {"init": "kmeans||", "refine": True, "tol": 0.0},
-        {"init": "uniform", "on_empty": "farthest"},
+        {"init": "uniform", "on_empty": "farthest", "center": "median"},
     ],
     ids=lambda options: " ".join(map(str, options.values())),
 )

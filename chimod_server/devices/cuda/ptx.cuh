@@ -21,7 +21,8 @@ DEV void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 // Four 8 x 8 matrices of halves. Lane 8m + r points at row r of matrix m.
 DEV void load_matrices(u32* out, const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3]) : "r"(shared_address(row)) : "memory");
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(shared_address(row)) : "memory");
 }
 
 // c (16 x 8 floats) += a (16 x 16 halves) times b (16 x 8 halves), each spread over the warp.

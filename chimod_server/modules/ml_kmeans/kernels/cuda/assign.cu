@@ -53,7 +53,8 @@ DEV double margin(const Frame& frame, double row_square, double score) {
 
 // The squared distance, in the data's own units, that a score stands for once a margin is added or taken.
 DEV double square_of(const Frame& frame, double row_square, double score, int direction) {
-  return (row_square + 2 * (score + direction * margin(frame, row_square, score))) / frame.scale / frame.scale;
+  double in_frame = row_square + 2 * (score + direction * margin(frame, row_square, score));
+  return in_frame / frame.scale / frame.scale;
 }
 
 // Decide a row if no other centroid's least score reaches the greatest that the best one can have.
@@ -196,10 +197,12 @@ KERNEL(1) move_rows(Rows rows, State state, Work work, Sums sums, Report report)
     int row = list_of(work, MOVED)[item], from = work.left[item], to = state.labels[row];
     double weight = rows.weights ? rows.weights[row] : 1;
     auto move = [&](double term, const double* magic, int limbs, i64 width, u64* sum) {
-      move_term(term, magic, limbs, width, from < 0 ? nullptr : sum + from * width * limbs, sum + to * width * limbs);
+      u64* old_sum = from < 0 ? nullptr : sum + from * width * limbs;
+      move_term(term, magic, limbs, width, old_sum, sum + to * width * limbs);
     };
+    const Real* point = rows.values + row * rows.dims;
     for (int column = lane; column < rows.dims; column += lanes)
-      move(weight * rows.values[row * rows.dims + column], sums.magic, sums.limbs, rows.dims, sums.values + column);
+      move(weight * point[column], sums.magic, sums.limbs, rows.dims, sums.values + column);
     if (lane) return;
     if (rows.weights) move(weight, sums.mass_magic, sums.mass_limbs, 1, sums.mass);
     atomicAdd(sums.counts + to, 1ull);
@@ -219,7 +222,8 @@ KERNEL(1) divide_sums(Centroids centroids, Sums sums, Report report) {
     if (sums.mass_limbs)
       mass = quotient<double>(sums.mass + label * sums.mass_limbs, sums.mass_magic, sums.mass_limbs, 1, 1);
     if (mass == 0) continue;
-    Real mean = quotient<Real>(sums.values + label * sums.limbs * dims + at % dims, sums.magic, sums.limbs, dims, mass);
+    const u64* sum = sums.values + label * sums.limbs * dims + at % dims;
+    Real mean = quotient<Real>(sum, sums.magic, sums.limbs, dims, mass);
     sums.means[at] = mean;
     if (mean != mean) *report.doubts = 1;
   }

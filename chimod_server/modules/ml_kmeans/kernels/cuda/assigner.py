@@ -150,7 +150,7 @@ class CudaAssigner:
         stream.finish()
         # The first centroids may have been a poor guide. Trying again costs about a pass, so do it ever less.
         _, unsure, crowded, _ = self._mirror.host["lengths"].tolist()
-        struggling = self._chunks > 0 and unsure / 4 + crowded * 8 > info.rows / 8
+        struggling = self._chunks > 0 and (unsure > info.rows / 2 or crowded > info.rows / 64)
         self._misplaced = struggling and self._passes >= 4 * (self._placed - 1)
 
     def _place(self, centroids: Array) -> None:

@@ -16,7 +16,8 @@ constexpr double TINY_SCORE = 0x1p-60;  // covers whatever underflows in float32
 struct Squares { double whole, kept, lost; };
 
 // A group of POINT_LANES lanes rounds one point. Columns from `dims` on are zero.
-DEV Squares round_point(const Frame& frame, const Real* point, int dims, double scale, int lane, u16* halves) {
+DEV Squares round_point(const Frame& frame, const Real* point, int dims, double scale, int lane,
+                        u16* halves) {
   Squares squares = {0, 0, 0};
   _Pragma("unroll 4")
   for (int pair = lane; pair < frame.chunks * CHUNK / 2; pair += POINT_LANES) {

@@ -58,7 +58,8 @@ KERNEL(4) try_points(Rows rows, Trial trial, Seeding seeding) {
     peak = fmax(peak, nearest * weight);
     sums[0] += units;
     UNROLL for (int point = 1; point < POINTS; point++)
-      if (point < trial.count && distances[point] < nearest) sums[point] += units_of(nearest - distances[point]);
+      if (point < trial.count && distances[point] < nearest)
+        sums[point] += units_of(nearest - distances[point]);
 
     i64 run = (seeding.start + row / 32 * 32) / RUN;  // a warp's rows lie in this run and the next
     add_warp(seeding.subtotals + run, at / RUN == run ? units : 0);

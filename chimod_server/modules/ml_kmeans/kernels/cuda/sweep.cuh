@@ -31,11 +31,13 @@ struct Batch {
   // Take the rows of a list from `start`. Spare slots repeat its last row.
   DEV void take(const int* list, i64 start, i64 length) {
     __syncthreads();  // the last batch is finished with
-    for (int slot = threadIdx.x; slot < ROWS; slot += THREADS) rows[slot] = list[min(start + slot, length - 1)];
+    for (int slot = threadIdx.x; slot < ROWS; slot += THREADS)
+      rows[slot] = list[min(start + slot, length - 1)];
     __syncthreads();  // every thread sees the new rows
   }
 
-  DEV void fetch(const u16* row_halves, const u16* centroid_halves, int chunks, int tile, int chunk, int stage) {
+  DEV void fetch(const u16* row_halves, const u16* centroid_halves, int chunks, int tile, int chunk,
+                 int stage) {
     int first = threadIdx.x / PIECES, piece = threadIdx.x % PIECES, pitch = chunks * CHUNK;
     int column = chunk * CHUNK + piece * 8;
     UNROLL for (int skip = 0; skip < TILE; skip += THREADS / PIECES)
