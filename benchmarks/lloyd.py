@@ -61,7 +61,7 @@ def report(workloads: Iterable[Workload], dtype: type, rounds: int) -> None:
         "/ products",
         "/ reads",
     )
-    with serving("--device", "cpu") as server, server.client() as client:
+    with serving() as server, server.client() as client:
         lines = [measure(workload, dtype, client, limits, rounds) for workload in workloads]
     print()
     *cached, paged = zip(*lines, strict=True)
