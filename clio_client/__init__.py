@@ -1,12 +1,18 @@
 """The thin client of clio-ml. Importing it does not import grpc; connecting does."""
 
+from typing import TYPE_CHECKING, Any
+
 from clio_client.client import Job, KMeansClient
 from clio_client.contract.backend import Dataset, JobInfo, ModelInfo, Status
 from clio_client.contract.params import KMeansParams
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction
 from clio_client.errors import ClioError, ClioWarning
 
+if TYPE_CHECKING:
+    from clio_client.aio import AsyncKMeansClient
+
 __all__ = [
+    "AsyncKMeansClient",
     "ClioError",
     "ClioWarning",
     "Dataset",
@@ -21,3 +27,11 @@ __all__ = [
     "Prediction",
     "Status",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "AsyncKMeansClient":
+        raise AttributeError(f"module 'clio_client' has no attribute {name!r}")
+    from clio_client.aio import AsyncKMeansClient  # asyncio is slow to import
+
+    return AsyncKMeansClient

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
 import numpy as np
 
 from clio_client import scope
+from clio_client.contract.address import Address
 from clio_client.contract.backend import (
     Backend,
     Dataset,
@@ -31,7 +32,7 @@ from clio_client.errors import ClioError, ParamsError
 from clio_client.progress import Listener, listener
 
 if TYPE_CHECKING:
-    from clio_client.transport.connection import ConnectionOptions
+    from clio_client.transport.settings import ConnectionOptions
 
 ModelLike: TypeAlias = KMeansResult | Model | ModelInfo | str
 
@@ -55,9 +56,11 @@ class KMeansClient:
         """`address` is `host:port` or `unix:PATH`; by default, this user's local server."""
         self._remote = backend is None
         if backend is None:
-            from clio_client.transport import connect  # only now, since grpc is slow to import
+            # Only now, since grpc is slow to import.
+            from clio_client.transport.backend import RemoteBackend
+            from clio_client.transport.settings import ConnectionSettings
 
-            backend = connect(address, token, **options)
+            backend = RemoteBackend(ConnectionSettings(Address.parse(address), token, **options))
         self._backend = backend
 
     def __enter__(self) -> Self:

@@ -32,6 +32,17 @@ class Scope:
         for stop in self.stoppers.copy():
             stop()
 
+    @contextmanager
+    def stopping(self, stop: Callable[[], object]) -> Iterator[None]:
+        """Within this context, a cancellation calls `stop`."""
+        self.stoppers.add(stop)
+        try:
+            if self.cancelled.is_set():
+                stop()
+            yield
+        finally:
+            self.stoppers.discard(stop)
+
     def check(self) -> None:
         if self.cancelled.is_set():
             raise JobCancelledError("the call was cancelled")

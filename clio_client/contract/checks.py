@@ -12,21 +12,32 @@ from clio_client.errors import DataError, LimitError
 NO_ROWS = "the data is empty: it has no rows"
 
 
-def checked(blocks: Iterable[Block]) -> Iterator[Block]:
-    """The blocks that have rows, if each is sound and all have one form. Sparse ones may differ in width."""
-    first, rows = None, 0
-    for block in blocks:
-        check_block(block, rows)
+class BlockChecker:
+    """For the blocks of one call: each is sound, and all have one form. Sparse ones may differ in width."""
+
+    def __init__(self) -> None:
+        self.rows, self._form = 0, ""
+
+    def accept(self, block: Block) -> bool:
+        """Returns whether the block has any rows."""
+        check_block(block, self.rows)
         if not len(block):
-            continue
+            return False
         form = _form(block)
-        first = first or form
-        if form != first:
-            raise DataError(f"the block at row {rows} has {form}, but earlier ones have {first}")
-        rows += len(block)
-        yield block
-    if not rows:
-        raise DataError(NO_ROWS)
+        if self.rows and form != self._form:
+            raise DataError(f"the block at row {self.rows} has {form}, but earlier ones have {self._form}")
+        self.rows, self._form = self.rows + len(block), form
+        return True
+
+    def finish(self) -> None:
+        if not self.rows:
+            raise DataError(NO_ROWS)
+
+
+def checked(blocks: Iterable[Block]) -> Iterator[Block]:
+    checker = BlockChecker()
+    yield from filter(checker.accept, blocks)
+    checker.finish()
 
 
 def _form(block: Block) -> str:

@@ -1,7 +1,172 @@
-"""A channel to one server."""
+"""Calls on one channel: their deadlines, their errors and their retries."""
 
-from typing import TypedDict
+from __future__ import annotations
+
+import math
+import os
+import random
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+import grpc
+
+from clio_client import scope
+from clio_client.errors import ClioError, DeadlineError, InputError, UnavailableError
+from clio_client.scope import Scope
+from clio_client.transport.settings import ConnectionSettings
+from clio_client.wire.codec import Decoder, encode
+from clio_client.wire.errors import REASON_KEY, from_status
+from clio_client.wire.schema import CLIENT_KEY, TOKEN_KEY, method
+
+T = TypeVar("T")
+Reply = tuple[Any, Decoder]
+
+_FIRST_CONTACT_SECONDS = 1.0  # a server that has never answered is more likely a wrong address than a restart
+_LONGEST_TIMEOUT = 1e8  # gRPC takes a much longer one as already past
 
 
-class ConnectionOptions(TypedDict, total=False):
-    tls_ca: str | None
+@dataclass
+class _Channel:
+    grpc: grpc.Channel
+    metadata: tuple[tuple[str, str], ...]
+    has_temporaries: bool = False
+
+
+class Connection:
+    def __init__(self, settings: ConnectionSettings) -> None:
+        self._settings = settings
+        # By process id: a child of `fork` can neither use its parent's channel nor safely close it.
+        self._channels = {os.getpid(): self._open()}
+        self._answered = self._closed = False
+
+    @property
+    def channel(self) -> _Channel:
+        pid = os.getpid()
+        return self._channels.get(pid) or self._channels.setdefault(pid, self._open())
+
+    def _open(self) -> _Channel:
+        token = self._settings.token
+        metadata = [(CLIENT_KEY, uuid.uuid4().hex), *([(TOKEN_KEY, f"Bearer {token}")] if token else [])]
+        return _Channel(self._settings.open_channel(), tuple(metadata))
+
+    def close(self) -> None:
+        self._closed = True
+        self.channel.grpc.close()
+
+    def limits(self) -> Scope:
+        """The caller's scope, under the client's own timeout if it has none."""
+        limits = scope.current() or Scope()
+        return limits if limits.deadline < math.inf else scope.shortened(self._settings.timeout) or limits
+
+    def retried(self, attempt: Callable[[Scope], T]) -> T:
+        patience = self.patience()
+        while True:
+            try:
+                return attempt(patience.limits)
+            except UnavailableError as error:
+                patience.pause(error)
+
+    def patience(self) -> Patience:
+        most = self._settings.retry_seconds
+        return Patience(self.limits(), lambda: most if self._answered else min(most, _FIRST_CONTACT_SECONDS))
+
+    def ask(self, name: str, request: Any, limits: Scope) -> Iterator[Reply]:
+        """Send one request, and yield its replies."""
+        called = method(name)
+        messages = encode(called.request, request)
+        head = list(islice(messages, 2))
+        if called.unary:
+            with self._translated(limits):
+                start: Any = self.channel.grpc.unary_unary(called.path)
+                raw = start(head[0], **self._arguments(limits))
+            yield from self._replies(name, [raw])
+        else:
+            # A lone message looks the same on the wire as a stream of one, and needs no thread to send it.
+            with self.stream(name, head[0] if len(head) == 1 else chain(head, messages), limits) as (
+                _,
+                replies,
+            ):
+                yield from replies
+
+    @contextmanager
+    def stream(
+        self, name: str, requests: bytes | Iterator[bytes], limits: Scope
+    ) -> Iterator[tuple[grpc.Call, Iterator[Reply]]]:
+        """A call and its replies. Leaving the context cancels it, unless it has ended."""
+        channel = self.channel.grpc
+        start: Any = channel.unary_stream if isinstance(requests, bytes) else channel.stream_stream
+        with self._translated(limits):
+            call = start(method(name).path)(requests, **self._arguments(limits))
+            try:
+                with limits.stopping(call.cancel):
+                    yield call, self._replies(name, call)
+            finally:
+                call.cancel()
+
+    def _arguments(self, limits: Scope) -> dict[str, Any]:
+        self._check(limits)
+        timeout = limits.remaining
+        return {"metadata": self.channel.metadata, "timeout": timeout if timeout < _LONGEST_TIMEOUT else None}
+
+    def _check(self, limits: Scope) -> None:
+        if self._closed:
+            raise InputError("this client is closed")
+        limits.check()
+
+    def _replies(self, name: str, received: Iterable[bytes]) -> Iterator[Reply]:
+        kind, decoder = method(name).reply, Decoder(writable=True)
+        for raw in received:
+            self._answered = True
+            message = kind.FromString(raw)
+            if not decoder.absorb(message):
+                yield message, decoder
+                decoder = Decoder(writable=True)
+
+    @contextmanager
+    def _translated(self, limits: Scope) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as failure:
+            raise self._error(failure, limits) from None
+
+    def _error(self, failure: Any, limits: Scope) -> ClioError:
+        code, text = failure.code(), failure.details() or ""
+        if reason := dict(failure.trailing_metadata() or ()).get(REASON_KEY):
+            self._answered = True
+            return from_status(code, text, reason)
+        self._check(limits)
+        if code is grpc.StatusCode.DEADLINE_EXCEEDED:
+            return DeadlineError("the call did not finish within its timeout")
+        if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+            hint = (
+                ""
+                if self._answered
+                else "; is `chimod-server serve` running there, with the same TLS settings?"
+            )
+            return UnavailableError(f"no server answers at {self._settings.address}{hint} ({text})")
+        return from_status(code, f"{self._settings.address} answered {code.name}: {text}", None)
+
+
+class Patience:
+    """How long to keep trying a server that is away. The time counts from the first failure."""
+
+    def __init__(self, limits: Scope, seconds: Callable[[], float]) -> None:
+        self.limits, self._seconds = limits, seconds
+        self.renew()
+
+    def renew(self) -> None:
+        self._since, self._delay = math.inf, 0.02
+
+    def pause(self, error: UnavailableError) -> None:
+        """Wait a little longer each time, or raise the error if time is up."""
+        self._since = min(self._since, time.monotonic())
+        delay = self._delay * random.SystemRandom().uniform(0.5, 1)
+        if delay > min(self._since + self._seconds() - time.monotonic(), self.limits.remaining):
+            raise error
+        self.limits.cancelled.wait(delay)
+        self._delay = min(self._delay * 2, 0.5)

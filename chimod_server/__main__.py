@@ -1,0 +1,3 @@
+from chimod_server.cli import main
+
+raise SystemExit(main())

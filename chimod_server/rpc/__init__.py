@@ -1,0 +1,1 @@
+"""The gRPC server. A handler only decodes, calls the runtime and encodes."""

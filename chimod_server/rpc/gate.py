@@ -1,0 +1,113 @@
+"""What every call passes through: its token, its tenant's limits, and the translation of its errors."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+
+from chimod_server.rpc.call import Call, Handler, Shared, Usage
+from chimod_server.runtime.metrics import Metric
+from clio_client.errors import ClioError, ResourceError, UnavailableError
+from clio_client.wire.errors import REASON_KEY, to_status
+from clio_client.wire.schema import Method
+
+UNARY_CALLS = 1024  # for each tenant, apart from its streams, so that it can always cancel and drop
+
+log = logging.getLogger(__name__)
+
+
+class Gate:
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self.accepting = True
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._active = 0
+        self._outcomes: Counter[tuple[str, str]] = Counter()
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+
+    def guard(self, method: Method, handler: Handler) -> grpc.RpcMethodHandler[bytes, bytes]:
+        """Every method is served as a stream of raw messages, so that none is parsed before the token."""
+
+        async def serve(_: Any, context: Any) -> None:
+            started, code, tenant = time.monotonic(), grpc.StatusCode.CANCELLED, None
+            try:
+                call = Call(self._shared, method, context)
+                tenant = call.backend.tenant.name
+                with self._admitted(call, method):
+                    await handler(call)
+                code = grpc.StatusCode.OK
+            except grpc.aio.BaseError:
+                pass  # the caller has gone
+            except Exception as error:
+                code = _report(error, method, context)
+            finally:
+                self._record(method, code, tenant, time.monotonic() - started)
+
+        return grpc.stream_stream_rpc_method_handler(serve)
+
+    @contextmanager
+    def _admitted(self, call: Call, method: Method) -> Iterator[None]:
+        if not self.accepting:
+            raise UnavailableError("the server is shutting down")
+        with _unary_place(call.usage) if method.unary else call.backend.stream():
+            self._active += 1
+            self.idle.clear()
+            try:
+                yield
+            finally:
+                call.free_chunks()
+                self._active -= 1
+                if not self._active:
+                    self.idle.set()
+
+    def _record(self, method: Method, code: grpc.StatusCode, tenant: str | None, seconds: float) -> None:
+        self._outcomes[method.path, code.name] += 1
+        self._seconds[method.path] += seconds
+        fields = {"method": method.path, "code": code.name, "tenant": tenant, "seconds": round(seconds, 6)}
+        log.debug("call ended", extra={"fields": fields})
+
+    def metrics(self) -> Iterator[Metric]:
+        """Called from another thread, hence the copies."""
+        yield Metric("clio_rpc_active", "gauge", "Calls in progress.", self._active, {})
+        for (path, code), count in dict(self._outcomes).items():
+            yield Metric(
+                "clio_rpc_total", "counter", "Calls that ended.", count, {"method": path, "code": code}
+            )
+        for path, seconds in dict(self._seconds).items():
+            yield Metric(
+                "clio_rpc_seconds_total", "counter", "Time spent in calls.", seconds, {"method": path}
+            )
+
+
+@contextmanager
+def _unary_place(usage: Usage) -> Iterator[None]:
+    if usage.unary_calls >= UNARY_CALLS:
+        raise ResourceError(f"this tenant has {UNARY_CALLS} calls in progress, which is the limit")
+    usage.unary_calls += 1
+    try:
+        yield
+    finally:
+        usage.unary_calls -= 1
+
+
+def _report(error: Exception, method: Method, context: Any) -> grpc.StatusCode:
+    if not isinstance(error, ClioError):  # its text could hold anything, so only the log gets it
+        incident = uuid.uuid4().hex[:12]
+        log.error(
+            "call failed", exc_info=error, extra={"fields": {"method": method.path, "incident": incident}}
+        )
+        error = ClioError(f"internal error; the server's log has it as incident {incident}")
+    code, text = to_status(error)
+    context.set_code(code)
+    context.set_details(text)
+    context.set_trailing_metadata(((REASON_KEY, error.reason),))
+    return code

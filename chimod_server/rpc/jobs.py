@@ -1,0 +1,101 @@
+"""The Jobs service."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+from chimod_server.rpc.call import Call, request_id
+from chimod_server.rpc.catalog import by_name, listing
+from chimod_server.rpc.waiting import changes, released, until_ended
+from chimod_server.runtime.backend import TenantBackend
+from chimod_server.runtime.job import Job
+from clio_client.contract.backend import FitRequest, check_name
+from clio_client.contract.checks import BlockChecker
+from clio_client.errors import DeadlineError, InputError
+
+PROGRESS_SECONDS = 0.02  # events that come faster than this share a message
+
+
+async def _fit_request(call: Call) -> tuple[FitRequest, bool]:
+    message, decode = await call.request()
+    request_id(message.request)
+    request = await call.decoded(decode, message.request)
+    if request.rows is None:
+        check_name(request.dataset)
+    else:
+        checker = BlockChecker()
+        checker.accept(request.rows)
+        checker.finish()
+    return request, message.progress
+
+
+async def _fit(call: Call) -> None:
+    request, progress = await _fit_request(call)
+    with released(call.backend.start(request)) as job:
+        await (_send_events(call, job, 0, stages=True) if progress else until_ended(job))
+        await call.send(result=job.result())
+
+
+async def _submit(call: Call) -> None:
+    request, _ = await _fit_request(call)
+    if request.rows is not None:
+        raise InputError("a submitted job needs a dataset, not `rows`")
+    await call.send(await call.work(call.backend.submit, request))
+
+
+async def _watch(call: Call) -> None:
+    request, _ = await call.request()
+    job = await call.work(call.backend.find, check_name(request.id))
+    await call.send(cursor=request.cursor)
+    await _send_events(call, job, request.cursor, stages=False)
+    if job.parked:
+        job.result()  # raises what tells the watcher to come back
+
+
+async def _send_events(call: Call, job: Job[Any], cursor: int, stages: bool) -> None:
+    """A reader that stalls holds up only this loop; the job writes to its log and carries on."""
+    shown = None
+    with changes(job, events=True) as changed:
+        while True:
+            changed.clear()
+            ended, latest = job.ended, job.progress
+            events, cursor = job.events_after(cursor)
+            if stages and latest and latest is not shown:
+                shown, events = latest, sorted([*events, latest], key=lambda event: event.elapsed)
+            if events:
+                await call.send(events=events, cursor=cursor)
+            if ended:
+                return
+            await changed.wait()
+            await _ended_within(job, PROGRESS_SECONDS if events else 0)
+
+
+async def _ended_within(job: Job[Any], seconds: float | None) -> bool:
+    try:
+        async with asyncio.timeout(seconds):
+            await until_ended(job)
+    except TimeoutError:
+        return False
+    return True
+
+
+async def _result(call: Call) -> None:
+    request, _ = await call.request()
+    job = await call.work(call.backend.find, check_name(request.id))
+    await call.send()
+    timeout = max(0.0, request.timeout) if request.HasField("timeout") else None
+    if not await _ended_within(job, timeout):
+        raise DeadlineError(f"job {job.id} is still {job.state}, and the timeout has passed")
+    await call.send(result=await call.work(job.result))
+
+
+HANDLERS = {
+    "Jobs.Fit": _fit,
+    "Jobs.Submit": _submit,
+    "Jobs.List": listing(TenantBackend.jobs),
+    "Jobs.Get": by_name(TenantBackend.job),
+    "Jobs.Watch": _watch,
+    "Jobs.GetResult": _result,
+    "Jobs.Cancel": by_name(TenantBackend.cancel),
+}

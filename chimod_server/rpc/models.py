@@ -1,0 +1,63 @@
+"""The Models service."""
+
+from __future__ import annotations
+
+from chimod_server.rpc.call import Call, request_id
+from chimod_server.rpc.catalog import by_name, dropping, listing
+from chimod_server.rpc.waiting import released, until_ended
+from chimod_server.runtime.backend import TenantBackend
+from chimod_server.runtime.job import Job
+from chimod_server.runtime.predictor import Predictor
+from clio_client.contract.backend import check_name
+from clio_client.contract.checks import BlockChecker
+from clio_client.contract.results import Prediction
+from clio_client.errors import InputError
+
+
+async def _save(call: Call) -> None:
+    request, decode = await call.request()
+    save_as, model = decode(request.save_as), await call.decoded(decode, request.model)
+    await call.send(await call.work(call.backend.save_model, model, save_as, request_id(request)))
+
+
+async def _predict(call: Call) -> None:
+    first, decode = await call.request()
+    start = first.start
+    if not start.HasField("source"):
+        raise InputError("a prediction must begin with a `start` that has a model or a model's name")
+    model = (
+        await call.decoded(decode, start.model) if start.HasField("model") else check_name(start.model_name)
+    )
+    dataset = check_name(start.dataset) if start.HasField("dataset") else None
+    async with call.holding(lambda: call.backend.predictor(model, dataset), Predictor.close) as predictor:
+        await call.send()
+        if dataset is None:
+            return await _predict_blocks(call, predictor)
+        while job := predictor.start_next():
+            await _answer(call, job)
+
+
+async def _predict_blocks(call: Call, predictor: Predictor) -> None:
+    checker = BlockChecker()
+    while received := await call.receive():
+        message, decode = received
+        block = decode(message.block)
+        if checker.accept(block):
+            await _answer(call, predictor.start(block))
+    checker.finish()
+
+
+async def _answer(call: Call, job: Job[Prediction]) -> None:
+    with released(job):
+        await until_ended(job)
+        prediction = job.result()
+    await call.send(prediction=prediction)
+
+
+HANDLERS = {
+    "Models.Save": _save,
+    "Models.List": listing(TenantBackend.models),
+    "Models.Get": by_name(lambda backend, name: {"model": backend.model(name)}),
+    "Models.Drop": dropping(TenantBackend.drop_model),
+    "Models.Predict": _predict,
+}

@@ -1,0 +1,172 @@
+"""The same client for asyncio.
+
+Each method runs the blocking one on a thread, so no logic is written twice, and converting or
+checksumming rows never holds up the event loop. Cancelling a task cancels its calls.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
+
+from clio_client.client import Job, KMeansClient
+from clio_client.contract.backend import Backend
+from clio_client.scope import Scope, entered
+
+if TYPE_CHECKING:
+    from clio_client.transport.settings import ConnectionOptions
+
+B = TypeVar("B")
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_END: Any = object()
+_MOST_THREADS = 4096  # they start on demand; with few, calls that wait would hold up the one that cancels
+
+
+class _Threads:
+    """One client's threads."""
+
+    def __init__(self) -> None:
+        self._pools: dict[int, ThreadPoolExecutor] = {}  # by process id: a child of `fork` has no threads
+
+    async def run(self, scope: Scope, function: Callable[[], T]) -> T:
+        def within_scope() -> T:
+            with entered(scope):
+                return function()
+
+        if os.getpid() not in self._pools:
+            self._pools[os.getpid()] = ThreadPoolExecutor(_MOST_THREADS, "clio-client")
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._pools[os.getpid()], within_scope)
+        except asyncio.CancelledError:
+            scope.cancel()
+            raise
+
+    def close(self) -> None:
+        if pool := self._pools.pop(os.getpid(), None):
+            pool.shutdown(wait=False)
+
+
+class _Front(Generic[B]):
+    def __init__(self, blocking: B, threads: _Threads) -> None:
+        self._blocking, self._threads = blocking, threads
+
+    async def _call(self, scope: Scope, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        def bridged(value: Any) -> Any:
+            return _pulled(value, loop, scope) if isinstance(value, AsyncIterable) else value
+
+        loop = asyncio.get_running_loop()
+        given = {name: bridged(value) for name, value in kwargs.items()}
+        return await self._threads.run(scope, lambda: method(self._blocking, *map(bridged, args), **given))
+
+
+def _pulled(source: AsyncIterable[T], loop: asyncio.AbstractEventLoop, scope: Scope) -> Iterator[T]:
+    """An asynchronous iterator of the caller's, for a thread to read."""
+    items = aiter(source)
+
+    async def pull() -> T:
+        return await anext(items, _END)
+
+    while True:
+        pulling: Future[T] = asyncio.run_coroutine_threadsafe(pull(), loop)
+        with scope.stopping(pulling.cancel):
+            item = pulling.result()
+        if item is _END:
+            return
+        yield item
+
+
+def _awaited(
+    method: Callable[Concatenate[B, P], T],
+) -> Callable[Concatenate[_Front[B], P], Coroutine[Any, Any, T]]:
+    @functools.wraps(method)
+    async def call(self: _Front[B], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._call(Scope(), method, *args, **kwargs)
+
+    return call
+
+
+def _as_job(
+    method: Callable[Concatenate[B, P], Job],
+) -> Callable[Concatenate[_Front[B], P], Coroutine[Any, Any, AsyncJob]]:
+    @functools.wraps(method)
+    async def call(self: _Front[B], /, *args: P.args, **kwargs: P.kwargs) -> AsyncJob:
+        return AsyncJob(await self._call(Scope(), method, *args, **kwargs), self._threads)
+
+    return call
+
+
+def _streamed(
+    method: Callable[Concatenate[B, P], Iterator[T]],
+) -> Callable[Concatenate[_Front[B], P], AsyncGenerator[T, None]]:
+    @functools.wraps(method)
+    async def call(self: _Front[B], /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[T, None]:
+        scope = Scope()
+        items = await self._call(scope, method, *args, **kwargs)
+        try:
+            while (item := await self._threads.run(scope, lambda: next(items, _END))) is not _END:
+                yield item
+        finally:
+            scope.cancel()
+
+    return call
+
+
+class AsyncJob(_Front[Job]):
+    """A submitted fit."""
+
+    @property
+    def id(self) -> str:
+        return self._blocking.id
+
+    info = _awaited(Job.info)
+    events = _streamed(Job.events)
+    result = _awaited(Job.result)
+    cancel = _awaited(Job.cancel)
+
+
+class AsyncKMeansClient(_Front[KMeansClient]):
+    """KMeansClient's methods, to await. Rows may also come from an asynchronous iterator of blocks."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        token: str | None = None,
+        *,
+        backend: Backend | None = None,
+        **options: Unpack[ConnectionOptions],
+    ) -> None:
+        super().__init__(KMeansClient(address, token, backend=backend, **options), _Threads())
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        try:
+            await self._call(Scope(), KMeansClient.close)
+        finally:
+            self._threads.close()
+
+    status = _awaited(KMeansClient.status)
+    register = _awaited(KMeansClient.register)
+    datasets = _awaited(KMeansClient.datasets)
+    dataset = _awaited(KMeansClient.dataset)
+    drop = _awaited(KMeansClient.drop)
+    fit = _awaited(KMeansClient.fit)
+    submit = _as_job(KMeansClient.submit)
+    job = _as_job(KMeansClient.job)
+    jobs = _awaited(KMeansClient.jobs)
+    predict = _awaited(KMeansClient.predict)
+    predict_stream = _streamed(KMeansClient.predict_stream)
+    save_model = _awaited(KMeansClient.save_model)
+    models = _awaited(KMeansClient.models)
+    model = _awaited(KMeansClient.model)
+    drop_model = _awaited(KMeansClient.drop_model)

@@ -1,0 +1,154 @@
+"""Each method of Backend as a call to a server."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from clio_client import scope
+from clio_client.contract.backend import (
+    Dataset,
+    DatasetOptions,
+    FitRequest,
+    JobInfo,
+    ModelInfo,
+    SaveAs,
+    Status,
+)
+from clio_client.contract.blocks import Block
+from clio_client.contract.results import Event, KMeansResult, Model, Prediction
+from clio_client.errors import NotFoundError, UnavailableError
+from clio_client.scope import Scope
+from clio_client.transport.connection import Connection, Reply
+from clio_client.transport.settings import ConnectionSettings
+from clio_client.transport.streams import predictions, upload
+
+T = TypeVar("T")
+
+_DELIVERY_SECONDS = 10.0  # for a result to arrive, beyond the time that its job was given to end
+
+
+class RemoteBackend:
+    def __init__(self, settings: ConnectionSettings) -> None:
+        self._connection = Connection(settings)
+
+    def close(self) -> None:
+        try:
+            if self._connection.channel.has_temporaries:
+                self._all("Datasets.Release", {})
+        finally:
+            self._connection.close()
+
+    def status(self) -> Status:
+        return self._one(Status, "Admin.GetStatus", {})
+
+    def register(self, blocks: Iterable[Block], options: DatasetOptions) -> Dataset:
+        self._connection.channel.has_temporaries |= options.name is None
+        return upload(self._connection, {"options": options, "request_id": uuid.uuid4().hex}, blocks)
+
+    def datasets(self) -> list[Dataset]:
+        return self._records("Datasets.List", {})
+
+    def dataset(self, name: str) -> Dataset:
+        return self._one(Dataset, "Datasets.Get", {"name": name})
+
+    def drop(self, name: str) -> None:
+        self._drop("Datasets.Drop", name)
+
+    def fit(self, request: FitRequest, on_event: Callable[[Event], None] | None = None) -> KMeansResult:
+        call = {"request": request, "progress": on_event is not None}
+        return self._connection.retried(
+            lambda limits: _result(self._connection.ask("Jobs.Fit", call, limits), on_event)
+        )
+
+    def submit(self, request: FitRequest) -> JobInfo:
+        return self._one(JobInfo, "Jobs.Submit", {"request": request})
+
+    def jobs(self) -> list[JobInfo]:
+        return self._records("Jobs.List", {})
+
+    def job(self, job_id: str) -> JobInfo:
+        return self._one(JobInfo, "Jobs.Get", {"name": job_id})
+
+    def events(self, job_id: str) -> Iterator[Event]:
+        request = {"id": job_id, "cursor": 0}
+        for update, decode in self._attached("Jobs.Watch", lambda: request):
+            request["cursor"] = update.cursor
+            yield from decode(update.events)
+
+    def result(self, job_id: str, timeout: float | None = None) -> KMeansResult:
+        wait = None if timeout is None else scope.shortened(timeout)
+        with scope.entered(scope.shortened(None if timeout is None else timeout + _DELIVERY_SECONDS)):
+            return _result(
+                self._attached("Jobs.GetResult", lambda: {"id": job_id, "timeout": wait and wait.remaining})
+            )
+
+    def cancel(self, job_id: str) -> None:
+        self._all("Jobs.Cancel", {"name": job_id})
+
+    def predict(self, model: Model | str, rows: Iterable[Block] | str) -> Iterator[Prediction]:
+        start: dict[str, Any] = {"model_name" if isinstance(model, str) else "model": model}
+        if isinstance(rows, str):
+            start["dataset"], rows = rows, ()
+        return predictions(self._connection, start, rows)
+
+    def save_model(self, model: Model, save_as: SaveAs) -> ModelInfo:
+        request = {"model": model, "save_as": save_as, "request_id": uuid.uuid4().hex}
+        return self._one(ModelInfo, "Models.Save", request)
+
+    def models(self) -> list[ModelInfo]:
+        return self._records("Models.List", {})
+
+    def model(self, name: str) -> Model:
+        ((reply, decode),) = self._all("Models.Get", {"name": name})
+        model: Model = decode(reply.model)
+        return model
+
+    def drop_model(self, name: str) -> None:
+        self._drop("Models.Drop", name)
+
+    def _all(self, name: str, request: Any) -> list[Reply]:
+        return self._connection.retried(lambda limits: list(self._connection.ask(name, request, limits)))
+
+    def _records(self, name: str, request: Any) -> list[Any]:
+        return [decode(reply) for reply, decode in self._all(name, request)]
+
+    def _one(self, _: type[T], name: str, request: Any) -> T:
+        record: T = self._records(name, request)[0]
+        return record
+
+    def _drop(self, verb: str, name: str) -> None:
+        request, tried = {"name": name, "request_id": uuid.uuid4().hex}, False
+
+        def attempt(limits: Scope) -> None:
+            nonlocal tried
+            again, tried = tried, True
+            try:
+                list(self._connection.ask(verb, request, limits))
+            except NotFoundError:
+                if not again:  # a server may have dropped it, and then died before it could reply
+                    raise
+
+        self._connection.retried(attempt)
+
+    def _attached(self, name: str, request: Callable[[], Any]) -> Iterator[Reply]:
+        """Replies about a submitted job, over any number of brief outages."""
+        patience = self._connection.patience()
+        while True:
+            try:
+                for reply in self._connection.ask(name, request(), patience.limits):
+                    patience.renew()
+                    yield reply
+                return
+            except UnavailableError as error:
+                patience.pause(error)
+
+
+def _result(updates: Iterable[Reply], on_event: Callable[[Event], None] | None = None) -> KMeansResult:
+    for update, decode in updates:
+        if on_event:
+            for event in decode(update.events):
+                on_event(event)
+    result: KMeansResult = decode(update.result)
+    return result

@@ -1,0 +1,1 @@
+"""Arrays, records and errors to and from protobuf. Nothing here does I/O."""

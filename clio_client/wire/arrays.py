@@ -1,0 +1,71 @@
+"""Arrays as raw little-endian bytes: inside their message or, if large, in chunks that go ahead of it."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from clio_client.contract.blocks import Array, Block, Csr
+from clio_client.errors import DataError
+from clio_client.v1 import common_pb2
+
+CHUNK_BYTES = 1 << 20
+_INLINE_BYTES = 3 << 20  # of the 4 MiB that a message may have
+
+_DTYPES = {np.dtype(code).name: np.dtype(code).newbyteorder("<") for code in "?bBhHiIqQefd"}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+class ArrayWriter:
+    """Writes the arrays of one message."""
+
+    def __init__(self) -> None:
+        self._room = _INLINE_BYTES
+        self._ahead: list[Array] = []
+
+    def write(self, array: Array, message: common_pb2.Array) -> None:
+        message.dtype = _NAMES.get(array.dtype.newbyteorder("<"), "float64")
+        message.shape.extend(array.shape)
+        raw = _raw(array.astype(_DTYPES[message.dtype], copy=False))
+        if len(raw) <= self._room:
+            self._room -= len(raw)
+            message.data = raw.tobytes()
+        else:
+            message.offset = sum(map(len, self._ahead))
+            self._ahead.append(raw)
+
+    def chunks(self) -> Iterator[bytes]:
+        for raw in self._ahead:
+            for start in range(0, len(raw), CHUNK_BYTES):
+                yield raw[start : start + CHUNK_BYTES].tobytes()
+
+
+def read_array(message: common_pb2.Array, chunks: bytes | bytearray) -> Array:
+    """A view of the received bytes, where their alignment allows. It may be read-only."""
+    dtype, shape = _DTYPES.get(message.dtype), tuple(message.shape)
+    if dtype is None:
+        raise DataError(f"an array has the unknown type {message.dtype!r:.40}")
+    if len(shape) > 8 or math.prod(filter(None, shape)) > 2**48:
+        raise DataError(f"an array has the impossible shape {shape!r:.80}")
+    nbytes = math.prod(shape) * dtype.itemsize
+    raw = memoryview(chunks)[message.offset :][:nbytes] if message.HasField("offset") else message.data
+    if len(raw) != nbytes:
+        raise DataError(f"a {message.dtype} array of shape {shape} needs {nbytes} bytes, but has {len(raw)}")
+    array = np.frombuffer(raw, dtype).reshape(shape)
+    return array if dtype.isnative and array.flags.aligned else array.astype(message.dtype)
+
+
+def checksum(block: Block, running: int) -> int:
+    """The CRC-32 of an upload, carried on over one more block."""
+    values = block.values
+    arrays = [values.data, values.indices, values.indptr] if isinstance(values, Csr) else [values]
+    for array in arrays if block.weights is None else [*arrays, block.weights]:
+        running = zlib.crc32(_raw(array).data, running)
+    return running
+
+
+def _raw(array: Array) -> Array:
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8)

@@ -1,0 +1,182 @@
+"""One codec for every record: a dataclass and its message have the same name and the same field names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from clio_client.contract.backend import (
+    Dataset,
+    DatasetOptions,
+    FitRequest,
+    JobInfo,
+    ModelInfo,
+    SaveAs,
+    Status,
+)
+from clio_client.contract.blocks import Block, Csr
+from clio_client.contract.options import Params
+from clio_client.contract.results import Event, KMeansResult, Model, Prediction, Stats
+from clio_client.errors import DataError, InputError, NotFoundError, ParamsError
+from clio_client.wire.arrays import ArrayWriter, read_array
+from clio_client.wire.schema import params_message
+
+RECORDS: dict[str, type] = {
+    record.__name__: record
+    for group in (
+        (Csr, Dataset, DatasetOptions, FitRequest, JobInfo, ModelInfo, SaveAs, Status),
+        (Event, Model, Prediction, Stats),
+    )
+    for record in group
+}
+_RESULT_FIELDS = {each.name for each in fields(KMeansResult)}
+
+
+def encode(kind: type[Any], content: Any) -> Iterator[bytes]:
+    """A message of this kind, after the chunks of its large arrays. `content` is a record or a dict."""
+    message, arrays = kind(), ArrayWriter()
+    _write(content, message, arrays)
+    for chunk in arrays.chunks():
+        yield kind(chunk=chunk).SerializeToString()
+    yield message.SerializeToString()
+
+
+def _write(value: Any, message: Any, arrays: ArrayWriter) -> None:
+    message.SetInParent()
+    if isinstance(value, np.ndarray):
+        arrays.write(value, message)
+    elif isinstance(value, Message):
+        message.MergeFrom(value)
+    elif isinstance(value, Params):
+        # Defaults stay unset, so that a server from before an option was added takes the request.
+        given = {name: v for name, v in _fields(value).items() if v is not getattr(type(value), name)}
+        params = params_message(type(value))()
+        _write(given, params, arrays)
+        message.Pack(params)
+    else:
+        for name, part in _fields(value).items():
+            if part is not None:
+                _write_field(message, name, part, arrays)
+
+
+def _write_field(message: Any, name: str, value: Any, arrays: ArrayWriter) -> None:
+    target = getattr(message, name)
+    if isinstance(target, Message):
+        _write(value, target, arrays)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if isinstance(item, np.ndarray):
+                arrays.write(item, target[key])
+            else:
+                target[key] = item
+    elif isinstance(value, tuple | list):
+        for item in value:
+            if is_dataclass(item):
+                _write(item, target.add(), arrays)
+            else:
+                target.append(item)
+    else:
+        setattr(message, name, value)
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, Block):
+        return {
+            "sparse" if isinstance(value.values, Csr) else "dense": value.values,
+            "weights": value.weights,
+        }
+    parts = {each.name: getattr(value, each.name) for each in fields(value)}
+    if isinstance(value, KMeansResult) and type(value) is not KMeansResult:
+        added = {name: parts.pop(name) for name in parts.keys() - _RESULT_FIELDS}
+        parts["extras"] = {name: np.asarray(part) for name, part in added.items() if part is not None}
+        parts["kind"] = type(value).__name__
+    return parts
+
+
+def parse(kind: type[Message], raw: bytes) -> Any:
+    try:
+        return kind.FromString(raw)
+    except DecodeError:
+        raise InputError(f"a message is not a valid {kind.DESCRIPTOR.full_name}") from None
+
+
+@dataclass
+class Decoder:
+    """Reads the parts of one message, given the chunks that came ahead of it."""
+
+    params: Mapping[str, type[Params]] = field(default_factory=dict)  # by their messages' full names
+    chunks: bytearray = field(default_factory=bytearray)
+    writable: bool = False  # arrays are for a user, and so worth a copy if they are read-only
+
+    def absorb(self, message: Any) -> int:
+        """Keep a message that is only a chunk, and return its size; return 0 for any other."""
+        chunk = getattr(message, "chunk", b"")
+        self.chunks += chunk
+        return len(chunk)
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, Message):
+            return self._message(value)
+        if isinstance(value, str | int | float):
+            return value
+        if isinstance(value, Sequence):
+            return tuple(map(self, value))
+        return {key: self(value[key]) for key in sorted(value)}
+
+    def _message(self, message: Any) -> Any:
+        kind = message.DESCRIPTOR.name
+        if kind == "Array":
+            array = read_array(message, self.chunks)
+            return array.copy() if self.writable and not array.flags.writeable else array
+        if kind == "Any":
+            return self._params(message)
+        parts = self._parts(message)
+        if kind == "Block":
+            if not message.HasField("values"):
+                raise DataError("a block has neither dense nor sparse values")
+            return Block(parts[message.WhichOneof("values")], parts.get("weights"))
+        record = _result_class(parts) if kind == "KMeansResult" else RECORDS[kind]
+        for name in _required(record) - parts.keys():
+            described = message.DESCRIPTOR.fields_by_name[name]
+            if described.message_type and described.has_presence:
+                raise InputError(f"a {kind} message lacks its {name}")
+            parts[name] = None if described.has_presence else self(getattr(message, name))
+        return record(**parts)
+
+    def _parts(self, message: Message) -> dict[str, Any]:
+        return {described.name: self(value) for described, value in message.ListFields()}
+
+    def _params(self, packed: Any) -> Params:
+        if (params := self.params.get(packed.TypeName())) is None:
+            modules = ", ".join(sorted(known.module for known in self.params.values()))
+            raise NotFoundError(f"no module takes {packed.TypeName()!r:.100}; the modules are {modules}")
+        message = parse(params_message(params), packed.value)
+        if unknown := UnknownFieldSet(message):
+            raise ParamsError(f"this server's {params.module} has no option number {unknown[0].field_number}")
+        return params(**self._parts(message))
+
+
+@cache
+def _required(record: type) -> set[str]:
+    return {each.name for each in fields(record) if each.default is each.default_factory is MISSING}
+
+
+def _result_class(parts: dict[str, Any]) -> type:
+    """A module's own result class, with its fields moved into `parts`; the plain one if it is unknown."""
+    kind, extras = parts.pop("kind", None), parts.pop("extras", {})
+    found: list[type] = [KMeansResult]
+    for result in found:
+        if result.__name__ == kind:
+            known = extras.keys() & {each.name for each in fields(result)}
+            parts |= {name: extras[name] if extras[name].ndim else extras[name].item() for name in known}
+            return result
+        found += result.__subclasses__()
+    return KMeansResult
