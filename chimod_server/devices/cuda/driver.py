@@ -24,7 +24,7 @@ class Driver:
 
     def __init__(self, on_fault: Callable[[str], None]) -> None:
         try:
-            from cupy.cuda import driver, nvrtc, runtime  # type: ignore[import-untyped, unused-ignore]
+            from cupy.cuda import driver, nvrtc, runtime
         except ImportError as error:
             raise DeviceError(
                 f"CuPy cannot be imported ({error}); install clio-ml[cuda12] or clio-ml[cuda13]"
