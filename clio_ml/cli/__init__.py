@@ -57,6 +57,8 @@ class _NoPandas:
 
 def _own_the_process() -> None:
     sys.meta_path.insert(0, _NoPandas())
+    # Once glibc has freed a block this large, it reuses smaller ones instead of faulting each in anew.
+    bytes(30 << 20)
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) == signal.SIG_DFL:
             signal.signal(stop, signal.default_int_handler)  # so that temporary files are removed

@@ -50,7 +50,9 @@ class Intake:
         self.appended = list(dict.fromkeys(map(table.find, (*ids, *roles.append))))
         self.id_column = table.find(roles.id_column) if roles.id_column else None
         self._weight = table.find(roles.weight_column) if roles.weight_column else None
-        pairs = Pairs(table.item_delimiter or reading.item_delimiter, reading.kv_delimiter)
+        pairs = Pairs(
+            table.item_delimiter or reading.item_delimiter, reading.kv_delimiter, reading.decimal or PLAIN
+        )
         self.features, sparse = self._choose(pairs)
         self.pairs = pairs if sparse else None
         used = {*self.features, *self.appended, self._weight}
@@ -64,6 +66,9 @@ class Intake:
         self.rows = self.dropped = self.gaps = 0
         if sparse and roles.standardize:
             raise ParamsError("sparse rows cannot be standardized: that would fill in their zeros")
+        for name in self.features if sparse else ():
+            if name in table.columns and not table.columns[name].is_text:
+                raise DataError(f"{table.name}, column {name!r} holds no key:value text, so it is not sparse")
         for name in (*self.features, *self.appended):
             if "\N{REPLACEMENT CHARACTER}" in name:
                 raise DataError(f"{table.name}: the column name {name!r} {NOT_UTF8}")
@@ -114,11 +119,13 @@ class Intake:
 
     def _tasks(self, table: Table) -> Iterator[Callable[[], Piece]]:
         features = list(map(table.find, self.features))
+        if in_path := table.partition.keys() & features:
+            raise ParamsError(f"{min(in_path)!r} is a partition: it can be appended, but not clustered")
         weight = table.find(self._weight) if self._weight else None
-        numeric = [name for name in (*features, weight) if name and name in table.columns]
-        samples = {} if self.pairs else {name: table.columns[name].cells for name in numeric}
+        numeric = [name for name in (*(() if self.pairs else features), weight) if name in table.columns]
+        samples = {name: table.columns[name].cells for name in numeric if name}
         if self._reading.decimal:
-            styles = dict.fromkeys(numeric, self._reading.decimal)
+            styles = dict.fromkeys(samples, self._reading.decimal)
         else:
             styles = styles_of(samples, table.usual_mark, table.name)
         converter = _Converter(
@@ -134,7 +141,7 @@ class Intake:
         )
         others = [name for name in converter.others if name in table.columns]
         with reading_errors(table.name):
-            for part in table.parts([name for name in features if name in table.columns], others, styles):
+            for part in table.parts(features, others, styles):
                 yield partial(converter.convert, part)
 
     def summary(self) -> dict[str, Any]:
@@ -159,7 +166,7 @@ def _dtype(table: Table, features: list[str]) -> np.dtype[Any]:
     """Narrow numbers are clustered as float32, as they are in an array."""
     dtypes = []
     for name in features:
-        kind = table.columns[name].type if name in table.columns else pa.string()
+        kind = table.columns[name].type
         if pa.types.is_floating(kind) or pa.types.is_integer(kind):
             dtypes.append(
                 compute_dtype(np.dtype(f"{'f' if pa.types.is_floating(kind) else 'i'}{kind.byte_width}"))
@@ -217,8 +224,7 @@ class _Converter:
             return batch.features
         if self.pairs:
             columns = {name: batch.cells[name] for name in self.features}
-            style = self.styles.get(self.features[0], PLAIN)
-            return self.pairs.parse(columns, style, partial(self._where, batch))
+            return self.pairs.parse(columns, partial(self._where, batch))
         if batch.features is not None:
             return np.ascontiguousarray(batch.features, self.dtype)
         return np.stack([self._numbers(batch, name) for name in self.features], axis=1, dtype=self.dtype)
@@ -231,8 +237,13 @@ class _Converter:
             hint = "correct it, or leave the column out with --columns"
             if re.fullmatch(r"[-+\d\s]*[.,][\d\s.,]+", cell):
                 hint = "correct it, or give the decimal mark with --decimal"
-            elif self.table.unit == "line" and batch.places[error.row] < 10 and not error.row:
-                hint += "; if this line is a heading, see --skip-rows"
+            elif (
+                self.table.unit == "line"
+                and batch.places[error.row] < 10
+                and not error.row
+                and cell.isalpha()
+            ):
+                hint += "; if the header is on this line, see --skip-rows"
             raise DataError(
                 f"{self._where(batch, error.row, name)}: {cell!r:.60} is not a number; {hint}"
             ) from None

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from clio_client.contract.blocks import MAX_DIMS, Array, Csr
 from clio_client.contract.checks import first_disorder
 from clio_client.errors import DataError, LimitError
-from clio_ml.tables.numbers import NotANumberError, to_numbers
+from clio_ml.tables.numbers import PLAIN, NotANumberError, to_numbers
 
 FULL_DIMS = 100  # a centre up to this wide is written with its zeros
 
@@ -23,6 +23,7 @@ FULL_DIMS = 100  # a centre up to this wide is written with its zeros
 class Pairs:
     between: str
     within: str
+    style: str = PLAIN  # of the values
 
     def fill(self, cells: Sequence[str]) -> bool:
         """Whether these cells are plainly pairs. One pair in every cell might be a time of day."""
@@ -30,9 +31,9 @@ class Pairs:
         several = re.compile(f"{pair} *{re.escape(self.between)} *{pair}")
         return any(map(several.match, cells)) and 2 * sum(bool(re.match(pair, c)) for c in cells) > len(cells)
 
-    def parse(self, columns: dict[str, pa.Array], style: str, where: Callable[[int, str], str]) -> Csr:
+    def parse(self, columns: dict[str, pa.Array], where: Callable[[int, str], str]) -> Csr:
         """The columns' pairs, merged into one row each. An empty cell has none."""
-        parsed = [self._entries(name, cells, style, where) for name, cells in columns.items()]
+        parsed = [self._entries(name, cells, where) for name, cells in columns.items()]
         rows, keys, values = map(np.concatenate, zip(*parsed, strict=True))
         count = len(next(iter(columns.values())))
         indptr = np.concatenate([[0], np.bincount(rows, minlength=count).cumsum()])
@@ -47,7 +48,7 @@ class Pairs:
         return merged
 
     def _entries(
-        self, name: str, cells: pa.Array, style: str, where: Callable[[int, str], str]
+        self, name: str, cells: pa.Array, where: Callable[[int, str], str]
     ) -> tuple[Array, Array, Array]:
         """The row, key and value of every pair."""
 
@@ -68,7 +69,7 @@ class Pairs:
         if (at := pc.index(pc.ascii_is_decimal(key_text), False).as_py()) >= 0:
             refuse(at)
         try:
-            keys, values = to_numbers(key_text), to_numbers(pc.list_element(halves, 1), style)
+            keys, values = to_numbers(key_text), to_numbers(pc.list_element(halves, 1), self.style)
         except NotANumberError as error:
             refuse(error.row)
         if not np.isfinite(values).all():

@@ -57,6 +57,8 @@ def predict_table(
         intake = stack.enter_context(
             intake_of(data, reading, replace(roles, sparse=recipe.sparse), recipe.columns)
         )
+        if intake.pairs and recipe.means is not None:
+            raise DataError(f"{intake.table.name} is sparse, but the model was fitted to dense columns")
         if not intake.pairs and len(intake.features) != model.centers.shape[1]:
             raise DataError(
                 f"the model has {model.centers.shape[1]} columns, but {intake.table.name} has "

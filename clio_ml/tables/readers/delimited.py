@@ -40,18 +40,21 @@ def read_delimited(file: BufferedReader, name: str, reading: Reading) -> Table:
     text = head.decode(errors="replace")
     delimiter = reading.delimiter or find_delimiter(text)
     rows = list(rows_of(text, delimiter, top.lines.start))
-    first, named = find_header(rows, name, reading) if rows else (0, False)
-    if not (body := [row.cells for row in rows[first + named :]]):
+    first, start = find_header(rows, name, reading) if rows else (0, 0)
+    named = start > first
+    if not (body := [row.cells for row in rows[start:]]):
         return Table(name=name, columns={}, parts=lambda *_: iter(()))
     names = unique_names(rows[first].cells) if named else made_up_names(len(body[0]))
     parser = _Parser(name, delimiter, {column: at for at, column in enumerate(names)}, len(body[0]))
-    top = _after(top, rows[first + named].line - top.lines.start)
+    top = _after(top, rows[start].line - top.lines.start)
 
     def parts(features: list[str], others: list[str], styles: dict[str, str]) -> Iterator[Part]:
+        style, *different = {styles.get(feature) for feature in features}
+        style = None if different else style
         for chunk in chain([top], rest):
             if chunk.last:
                 chunk = _holding(chunk, without_footer(chunk.data, delimiter, name, reading.footer))
-            yield partial(parser.parse, chunk, features, others)
+            yield partial(parser.parse, chunk, features, others, None if top.last else style)
 
     samples = chain(zip_longest(*body), [()] * len(names))
     table = Table(
@@ -63,6 +66,8 @@ def read_delimited(file: BufferedReader, name: str, reading: Reading) -> Table:
     )
     if first:
         table.remarks.append(f"{name}: the table starts at line {rows[first].line}")
+    if start > first + 1:
+        table.remarks.append(f"{name}: line {rows[first + 1].line} was taken for units, and left out")
     if not named:
         table.remarks.append(f"{name} has no header, so its columns are called f0, f1, ...")
     return table
@@ -88,9 +93,20 @@ class _Parser:
     positions: dict[str, int]
     fields: int  # in the first row of data, which may differ from the header by trailing delimiters
 
-    def parse(self, chunk: Chunk, features: list[str], others: list[str]) -> Batch:
+    def parse(self, chunk: Chunk, features: list[str], others: list[str], style: str | None) -> Batch:
+        """With the `style` that all features share, the shortcut for decimals is tried first."""
         wanted = {name: self.positions[name] for name in (*features, *others)}
         with suppress(pa.ArrowInvalid, pa.ArrowKeyError):
+            if (
+                style is not None
+                and chunk.lines
+                and max(wanted.values()) < self.fields <= len(self.positions)
+            ):
+                from clio_ml.tables.readers.decimals import parse_decimals  # a small file is spared Numba
+
+                numbers, texts = [wanted[name] for name in features], {name: wanted[name] for name in others}
+                if batch := parse_decimals(chunk, self.delimiter, self.fields, numbers, texts, style):
+                    return batch
             if batch := self._regular(chunk, wanted, others):
                 return batch
         return self._irregular(chunk, wanted)

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice, zip_longest
+from statistics import median_high, median_low
 from typing import NamedTuple
 
 from clio_client.errors import DataError
@@ -63,13 +64,15 @@ def find_delimiter(text: str) -> str:
     return best if agreement(best) else ","
 
 
-def find_header(rows: list[Row], name: str, reading: Reading) -> tuple[int, bool]:
-    """The position of the table's first row among these, and whether that row names the columns."""
+def find_header(rows: list[Row], name: str, reading: Reading) -> tuple[int, int]:
+    """The positions among these of the table's first row, and of its first row of data."""
     rows = rows[:TOP_ROWS]
     body = [row.cells for row in rows[len(rows) // 2 :]]
+    fields, width = median_low(map(len, body)), median_high(sum(map(bool, cells)) for cells in body)
     columns = [[cell for cell in cells if not is_missing(cell)] for cells in zip_longest(*body, fillvalue="")]
-    numeric = [at for at, cells in enumerate(columns) if 2 * sum(map(_is_value, cells)) >= len(cells) > 0]
-    width = sorted(sum(map(bool, cells)) for cells in body)[len(body) // 2]
+    numeric = [
+        at for at, cells in enumerate(columns[:fields]) if 2 * sum(map(_is_value, cells)) >= len(cells) > 0
+    ]
 
     def is_title(cells: list[str]) -> bool:
         """A header names every numeric column, except perhaps the first: a data frame's index."""
@@ -81,15 +84,20 @@ def find_header(rows: list[Row], name: str, reading: Reading) -> tuple[int, bool
     first = 0
     while reading.skip_rows is None and first < len(rows) - 1 and is_title(rows[first].cells):
         first += 1
-    if reading.header is not None:
-        return first, reading.header
-    named = _names_columns(rows[first], body, numeric, name)
-    if first and not named:
+    named = _names_columns(rows[first], body, numeric, name) if reading.header is None else reading.header
+    if first and not named and reading.header is None:
         raise DataError(
             f"{name}, line {rows[first - 1].line}: this line does not name all the columns of line "
             f"{rows[first].line}; give --skip-rows (the lines above the table), --no-header or --delimiter"
         )
-    return first, named
+    below = rows[first + 1].cells if named and len(rows) > first + 2 else []
+    below = [below[at] for at in numeric if at < len(below)]
+    units = sum(map(_is_unit, below)) > 1 and not any(map(_is_value, below))
+    return first, first + named + units
+
+
+def _is_unit(cell: str) -> bool:
+    return cell == "-" or not (is_missing(cell) or cell.startswith("#"))
 
 
 def _is_value(cell: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from io import BufferedReader
@@ -39,7 +40,7 @@ def read_npy(file: BufferedReader, name: str, reading: Reading) -> Table:
     array = np.load(file.name, mmap_mode="r")
     if array.dtype.names:
         return read_object({key: array[key] for key in array.dtype.names}, name)
-    return _matrix(array[:, None] if array.ndim == 1 else array, name)
+    return _matrix(array[:, None] if array.ndim == 1 else array, name, array.base)
 
 
 def read_npz(file: BufferedReader, name: str, reading: Reading) -> Table:
@@ -102,7 +103,7 @@ def _arrow(name: str, schema: pa.Schema, batches: Callable[[list[str], int], Ite
     return Table(name=name, columns=columns, parts=parts, unit="row")
 
 
-def _matrix(data: Any, name: str) -> Table:
+def _matrix(data: Any, name: str, mapping: Any = None) -> Table:
     values, _ = in_place(data)
     if isinstance(values, Csr):
         columns = {"features": Column(pa.string())}
@@ -115,7 +116,10 @@ def _matrix(data: Any, name: str) -> Table:
         if isinstance(rows, Csr):
             return Batch({}, places, rows)
         cells = {key: pa.array(rows[:, int(key[1:])].astype(rows.dtype.newbyteorder("="))) for key in others}
-        return Batch(cells, places, np.take(rows, features, axis=1))
+        batch = Batch(cells, places, np.take(rows, features, axis=1))
+        if mapping:
+            mapping.madvise(mmap.MADV_DONTNEED)  # or the whole file would come to count as our memory
+        return batch
 
     def parts(features: list[str], others: list[str], styles: dict[str, str]) -> Iterator[Part]:
         if isinstance(values, Csr) and others:

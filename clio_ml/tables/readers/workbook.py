@@ -18,7 +18,7 @@ def read_workbook(file: io.BufferedReader, name: str, reading: Reading) -> Table
     import python_calamine as calamine
 
     try:
-        book = calamine.CalamineWorkbook.from_filelike(file)
+        book = calamine.CalamineWorkbook.from_filelike(file, load_merged_cells=False)
         names = book.sheet_names
         if reading.sheet is not None:
             names = [each for each in names if folded(each) == folded(reading.sheet)]
