@@ -46,7 +46,11 @@ def workloads(seed: int) -> Iterator[tuple[str, Array, int]]:
     sets += [(kind, generated(kind, n, dims, k, seed + n + dims), k) for kind, n, dims, k in SHAPES]
     for name, rows, k in sets:
         for dtype in ("float32", "float64"):
-            yield f"{name} {len(rows):,} x {rows.shape[1]}, k={k}, {dtype}", np.ascontiguousarray(rows, dtype), k
+            yield (
+                f"{name} {len(rows):,} x {rows.shape[1]}, k={k}, {dtype}",
+                np.ascontiguousarray(rows, dtype),
+                k,
+            )
 
 
 def _seeds(rows: Array, k: int) -> Array:
@@ -80,7 +84,9 @@ def estimator(options: argparse.Namespace) -> bool:
     ratios, objectives = [], []
     for name, rows, k in workloads(options.seed):
         seeds = int(np.clip(3e8 / (len(rows) * (rows.shape[1] + 30) * k), 3, 100))
-        (theirs, peers), (ours, mine) = (_fits(partial(kind, k), rows, seeds) for kind in (cluster.KMeans, KMeans))
+        (theirs, peers), (ours, mine) = (
+            _fits(partial(kind, k), rows, seeds) for kind in (cluster.KMeans, KMeans)
+        )
         ratios.append(theirs / ours)
         objectives.append(sum(fit.inertia_ for fit in mine) / sum(fit.inertia_ for fit in peers))
         row(name, seeds, theirs * 1e3, ours * 1e3, ratios[-1], f"{objectives[-1]:.4f}")
@@ -109,11 +115,18 @@ def fitted(options: argparse.Namespace) -> bool:
 def refine(options: argparse.Namespace) -> bool:
     from bkmeans import BKMeans
 
-    header("every cluster found", "seeds", "scikit-learn", "bkmeans", "clio", "bkmeans, ms", "clio, ms", "ratio")
+    header(
+        "every cluster found", "seeds", "scikit-learn", "bkmeans", "clio", "bkmeans, ms", "clio, ms", "ratio"
+    )
     misses, ratios = 0, []
     for name, rows, true in [*(sipu.stored(options.sipu) if options.sipu else ()), *sipu.drawn(options.seed)]:
-        seeds, kinds = 10 if len(rows) < 50_000 else 2, (cluster.KMeans, BKMeans, partial(KMeans, refine=True))
-        times, fits = zip(*(_fits(partial(kind, n_clusters=len(true)), rows, seeds) for kind in kinds), strict=True)
+        seeds, kinds = (
+            10 if len(rows) < 50_000 else 2,
+            (cluster.KMeans, BKMeans, partial(KMeans, refine=True)),
+        )
+        times, fits = zip(
+            *(_fits(partial(kind, n_clusters=len(true)), rows, seeds) for kind in kinds), strict=True
+        )
         found = [sum(not sipu.missed(fit.cluster_centers_, true) for fit in each) for each in fits]
         misses += seeds - found[2]
         ratios.append(times[1] / times[2])

@@ -21,7 +21,10 @@ ONES = np.ones((8, 1))
 )
 def test_extreme_magnitudes_with_a_sound_spread_are_fitted(rows):
     oracle.assert_same(cm.fit_kmeans(rows, k=1, labels=True), oracle.fit(rows, rows[:1], 1))
-    assert cm.fit_kmeans(rows, k=1, init="kmeans++", tol=1e-4).objective == oracle.fit(rows, rows[:1], 1).objective
+    assert (
+        cm.fit_kmeans(rows, k=1, init="kmeans++", tol=1e-4).objective
+        == oracle.fit(rows, rows[:1], 1).objective
+    )
 
 
 @pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array])

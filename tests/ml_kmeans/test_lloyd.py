@@ -25,7 +25,9 @@ def after(iters, weights=None):
 def test_tol_is_relative_to_the_mean_column_variance(form, weights):
     variance = np.cov(ROWS.T, aweights=weights, ddof=0).diagonal().mean()
     edge = np.square(after(3, weights).centers - after(2, weights).centers).sum() / variance
-    just, short = (run(together(form(ROWS), weights), k=5, iters=4, tol=edge * by)[0] for by in (1.000001, 0.999999))
+    just, short = (
+        run(together(form(ROWS), weights), k=5, iters=4, tol=edge * by)[0] for by in (1.000001, 0.999999)
+    )
     assert (just.iterations, just.stop_reason, short.iterations) == (3, "tol", 4)
     assert just.centers.tobytes() == after(3, weights).centers.tobytes()
 
@@ -38,7 +40,7 @@ def test_tol_zero_runs_until_nothing_moves():
 
 @pytest.mark.parametrize("accuracy", [30, 3, 1e-9])
 def test_accuracy_compares_the_objectives_of_consecutive_iterations(accuracy):
-    iters = next(i for i in count(1) if after(i - 1).objective - after(i).objective < accuracy)
+    iters = next(i for i in count(2) if after(i - 1).objective - after(i).objective < accuracy)
     result, steps = run(together(ROWS), k=5, iters=99, accuracy=accuracy)
     assert (result.iterations, result.stop_reason) == (iters, "accuracy")
     assert [step.moved for step in steps if isinstance(step, Event)] == after(iters).moved
@@ -63,7 +65,11 @@ LOPSIDED = np.array([0, 0, 0, 0, 5, 96, 96, 104, 104.0])[:, None]
 
 @pytest.mark.parametrize(
     ("policy", "centers", "counts"),
-    [("keep", [1, 100, 999], [5, 4, 0]), ("farthest", [0, 100, 5], [4, 4, 1]), ("largest_sse", [1, 104, 96], [5, 2, 2])],
+    [
+        ("keep", [1, 100, 999], [5, 4, 0]),
+        ("farthest", [0, 100, 5], [4, 4, 1]),
+        ("largest_sse", [1, 104, 96], [5, 2, 2]),
+    ],
 )
 def test_where_an_empty_cluster_goes(policy, centers, counts):
     result, _ = run(together(LOPSIDED), k=3, iters=1, init_centroids=[0, 100, 999], on_empty=policy)

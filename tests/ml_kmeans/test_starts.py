@@ -31,7 +31,9 @@ def column(*values):
 def groups(count, dims=4):
     """Twenty rows near each of `count` positive points that are far apart in length and in direction."""
     rng = np.random.default_rng(0)
-    return np.repeat(np.exp(rng.normal(size=(count, dims))), 20, axis=0) * rng.uniform(1, 1.001, (20 * count, dims))
+    return np.repeat(np.exp(rng.normal(size=(count, dims))), 20, axis=0) * rng.uniform(
+        1, 1.001, (20 * count, dims)
+    )
 
 
 @pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array])
@@ -76,7 +78,10 @@ def test_a_seeder_skips_no_row_that_matters(dtype, dims):
             assert (outcome.total, outcome.peak) == (4 * masses.sum(), masses.max())
             assert outcome.gains.tolist() == [4 * (masses - each).sum() for each in after]
             targets = rng.integers(outcome.total, size=9)
-            assert seeder.locate(targets).tolist() == (4 * masses).cumsum().searchsorted(targets, "right").tolist()
+            assert (
+                seeder.locate(targets).tolist()
+                == (4 * masses).cumsum().searchsorted(targets, "right").tolist()
+            )
 
 
 def test_farthest_takes_the_row_farthest_from_those_before():
@@ -117,7 +122,11 @@ def test_rows_without_weight_are_never_centres(init):
 def test_a_seed_picks_the_same_rows_in_any_form(init):
     rows = rows_of("blobs", 300, 20)
     expected = start(rows, init, 9)
-    for same, weights in ((rows.astype(float), None), (scipy.sparse.csr_array(rows), None), (rows, np.ones(300))):
+    for same, weights in (
+        (rows.astype(float), None),
+        (scipy.sparse.csr_array(rows), None),
+        (rows, np.ones(300)),
+    ):
         np.testing.assert_allclose(start(same, init, 9, weights=weights), expected, atol=1e-5)
 
 
@@ -128,7 +137,7 @@ def test_as_many_centres_as_rows(init):
 
 
 def test_more_starts_are_never_worse():
-    rows = groups(12)
+    rows = rows_of("noise", 200, 3)
     found = [run(together(rows), k=12, init="random", n_init=n)[0].objective for n in range(1, 9)]
     assert found == sorted(found, reverse=True)
     assert not math.isclose(found[0], found[-1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -30,8 +30,7 @@ class Clusters(NamedTuple):
 
     costs: Array  # the cluster's share of the objective
     masses: Array
-    reaches: Array  # the distance of its farthest row that has weight
-    farthest: Array  # that row's position
+    farthest: Array  # the position of its farthest row that has weight
 
 
 def census(rows: Rows, metric: Metric, centroids: Array, peak: float = 0.0) -> Steps[Clusters]:
@@ -39,7 +38,7 @@ def census(rows: Rows, metric: Metric, centroids: Array, peak: float = 0.0) -> S
     info = rows.info
     scales = scale_for(peak, info.rows), scale_for(info.weights.largest if info.weights else 1.0, info.rows)
     found = yield from rows.run(_Census(metric, centroids, scales))
-    return Clusters(found[:, COST], found[:, MASS], found.view(np.float64)[:, REACH], found[:, ROW])
+    return Clusters(found[:, COST], found[:, MASS], found[:, ROW])
 
 
 def ranked(values: Array) -> Array:
@@ -52,6 +51,7 @@ class _Census:
     metric: Metric
     centroids: Array
     scales: tuple[float, float]
+    commutes: ClassVar[bool] = True
 
     def run(self, shard: Shard) -> Steps[Array]:
         found = np.zeros((shard.workers, len(self.centroids), 4), np.int64)
@@ -68,6 +68,36 @@ class _Census:
         both = np.where(wins[:, None], first, second)
         both[:, :REACH] = first[:, :REACH] + second[:, :REACH]
         return both
+
+
+@dataclass(frozen=True, slots=True)
+class Outliers:
+    """The distances and positions of the rows farthest from their centroids, the farthest first.
+
+    Rows without weight or distance are left out. Of equally far ones, which may be copies, the first counts.
+    """
+
+    metric: Metric
+    centroids: Array
+    count: int
+
+    def run(self, shard: Shard) -> Steps[tuple[Array, Array]]:
+        found = [(np.empty(0), np.empty(0, np.int64))] * shard.workers
+
+        def visit(block: Block, first: int, worker: int, labels: Array, distances: Array) -> None:
+            if block.weights is not None:
+                distances *= block.weights > 0
+            rows = np.flatnonzero((distances >= np.unique(distances)[-self.count :][0]) & (distances > 0))
+            found[worker] = self.merge(found[worker], (distances[rows], first + rows))
+
+        yield from _scan(shard, self.metric, self.centroids, visit)
+        return reduce(self.merge, found)
+
+    def merge(self, first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
+        distances, positions = (np.concatenate(both) for both in zip(first, second, strict=True))
+        order = np.lexsort((positions, -distances))
+        order = order[np.diff(distances[order], prepend=-1) != 0][: self.count]
+        return distances[order], positions[order]
 
 
 @dataclass(frozen=True, slots=True)

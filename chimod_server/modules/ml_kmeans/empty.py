@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from chimod_server.modules.ml_kmeans.census import census, ranked
+from chimod_server.modules.ml_kmeans.census import Outliers, census, ranked
 from chimod_server.modules.ml_kmeans.kernels.assigner import Totals
 from chimod_server.modules.ml_kmeans.metrics import Metric
 from chimod_server.modules.ml_kmeans.tasks import Assign
@@ -16,24 +16,21 @@ from clio_client.contract.blocks import Array
 def refilled(
     rows: Rows, metric: Metric, policy: str, centroids: Array, previous: Array | None, totals: Totals
 ) -> Steps[tuple[Array, Totals]]:
-    """Move the centroids of empty clusters onto rows, and assign again, for as long as that helps."""
-    before = len(centroids)
-    while 0 < len(empty := _empty(totals)) < before:
-        before = len(empty)
-        clusters = yield from census(rows, metric, centroids)
-        donors = ranked(clusters.reaches)
-        if not len(donors):
+    """Move the centroids of empty clusters onto rows, and assign again, until none is empty."""
+    for _ in centroids:  # a centroid on a row keeps that row, so each round fills one for good
+        weighed = totals.counts if totals.mass is None else totals.mass.any(axis=(1, 2))
+        if np.count_nonzero(weighed) == len(centroids):
+            break
+        empty = np.flatnonzero(weighed == 0)
+        distances, positions = yield from rows.run(Outliers(metric, centroids, len(empty)))
+        if not len(positions):
             break  # every row sits on a centroid
         if policy == "largest_sse":
-            peak = clusters.reaches[donors[0]] * (rows.info.weights.largest if rows.info.weights else 1.0)
-            costs = (yield from census(rows, metric, centroids, peak)).costs
-            donors = donors[np.argsort(-costs[donors], kind="stable")]
-        donors, centroids = donors[: len(empty)], centroids.copy()
-        centroids[empty[: len(donors)]] = yield from rows.fetch(clusters.farthest[donors])
+            peak = distances[0] * (rows.info.weights.largest if rows.info.weights else 1.0)
+            clusters = yield from census(rows, metric, centroids, peak)
+            given = clusters.farthest[ranked(clusters.costs)]
+            positions = np.concatenate([given, positions[~np.isin(positions, given)]])[: len(empty)]
+        centroids = centroids.copy()
+        centroids[empty[: len(positions)]] = yield from rows.fetch(positions)
         totals = yield from rows.run(Assign(metric, centroids, previous))
     return centroids, totals
-
-
-def _empty(totals: Totals) -> Array:
-    weighed = totals.counts if totals.mass is None else totals.mass.any(axis=(1, 2))
-    return np.nonzero(weighed == 0)[0]

@@ -29,9 +29,13 @@ def check_size(info: RowsInfo, k: int) -> None:
         )
 
 
-def check_weights(info: RowsInfo) -> None:
-    if info.weights is not None and not info.weights.largest:
+def check_terms(info: RowsInfo) -> None:
+    """Refuse values and weights that cannot be summed."""
+    weight = 1.0 if info.weights is None else info.weights.largest
+    if not weight:
         raise DataError("all the weights are zero")
+    if max(info.values.largest, 1.0) * max(weight, 1.0) > LARGEST_TERM:
+        raise _overflow(f"values up to {info.values.largest:.3g}", info)
 
 
 def prepared(rows: Rows, metric: Metric, centroids: Array | None, fitting: bool = True) -> Steps[Prepared]:
@@ -39,34 +43,30 @@ def prepared(rows: Rows, metric: Metric, centroids: Array | None, fitting: bool 
     what = "init_centroids" if fitting else "the model"
     if centroids is not None:
         centroids = given_centroids(centroids, rows.info, what)
-    yield from check_range(rows, centroids, summed=fitting)
-    return (yield from metric.prepare(rows, centroids, what, repeated=fitting))
+    check_terms(rows.info)
+    ready = yield from metric.prepare(rows, centroids, what, repeated=fitting)
+    yield from check_range(ready.rows, ready.centroids, summed=fitting)
+    return ready
 
 
 def check_range(rows: Rows, centroids: Array | None = None, summed: bool = True) -> Steps[None]:
     """Refuse rows whose float64 distances stop meaning anything, or whose sums do if they are `summed`."""
-    info, terms = rows.info, 1.0
-    largest = smallest = 0.0 if centroids is None else max(float(centroids.max()), -float(centroids.min()))
-    largest, smallest = max(largest, info.values.largest), min(smallest or math.inf, info.values.smallest)
-    weighted = "" if info.weights is None else f" with weights up to {info.weights.largest:.3g}"
-    if summed:
-        weight = 1.0 if info.weights is None else info.weights.largest
-        terms = max(info.rows * weight, 1.0)
-        if max(largest, 1.0) * max(weight, 1.0) > LARGEST_TERM:
-            raise LimitError(
-                f"values up to {largest:.3g}{weighted} would overflow float64 in sums; scale the data down"
-            )
+    info = rows.info
+    terms = max(info.rows * (info.weights.largest if info.weights else 1.0), 1.0) if summed else 1.0
+    largest = max(info.values.largest, 0.0 if centroids is None else _largest(centroids))
+    smallest = min(info.values.smallest, largest or math.inf)
     # Magnitudes clear nearly all data without a pass: distinct values differ by a part in 2**53 or more.
     if 4 * largest * largest * info.dims * terms < LARGEST_TOTAL and smallest > SMALLEST_SPREAD * 2**53:
         return
-    spreads = _spreads((yield from rows.run(Ranges())), centroids)
+    low, high = yield from rows.run(Ranges())
+    if centroids is not None:
+        low, high = np.minimum(low, centroids.min(axis=0)), np.maximum(high, centroids.max(axis=0))
+    with np.errstate(over="ignore"):
+        spreads = high - low
     widest = float(spreads.max())
     diagonal = math.hypot(*spreads.tolist())
     if diagonal * diagonal * terms > LARGEST_TOTAL:
-        raise LimitError(
-            f"values up to {widest:.3g} apart{weighted} would overflow float64 in squared distances "
-            "or their sums; scale the data down"
-        )
+        raise _overflow(f"values up to {widest:.3g} apart", info)
     if 0 < widest < SMALLEST_SPREAD:
         raise LimitError(
             f"the values are at most {widest:.3g} apart, which underflows float64 when squared; "
@@ -74,13 +74,15 @@ def check_range(rows: Rows, centroids: Array | None = None, summed: bool = True)
         )
 
 
-def _spreads(ends: Array, centroids: Array | None) -> Array:
-    """How far apart the values of each column are. Sparse rows are zero beyond their width."""
-    parts = [ends] if centroids is None else [ends, centroids.min(axis=0)[None], centroids.max(axis=0)[None]]
-    width = max(part.shape[1] for part in parts)
-    with np.errstate(over="ignore"):
-        spreads: Array = np.ptp(np.vstack([np.pad(p, ((0, 0), (0, width - p.shape[1]))) for p in parts]), 0)
-    return spreads
+def _overflow(values: str, info: RowsInfo) -> LimitError:
+    weighted = "" if info.weights is None else f" with weights up to {info.weights.largest:.3g}"
+    return LimitError(
+        f"{values}{weighted} would overflow float64 in squared distances or sums; scale the data down"
+    )
+
+
+def _largest(values: Array) -> float:
+    return max(float(values.max()), -float(values.min()))
 
 
 def given_centroids(centroids: Array, info: RowsInfo, what: str) -> Array:
@@ -90,7 +92,7 @@ def given_centroids(centroids: Array, info: RowsInfo, what: str) -> Array:
         raise DataError(
             f"{what} has {centroids.shape[1]} columns (shape {centroids.shape}), but the data has {info.dims}"
         )
-    if float(np.abs(centroids).max()) > float(np.finfo(info.dtype).max):
+    if centroids.itemsize > info.dtype.itemsize and _largest(centroids) > float(np.finfo(info.dtype).max):
         raise DataError(f"{what} has values too large for the data's type, {info.dtype}")
     return np.require(centroids, info.dtype, ("C", "A"))
 

@@ -43,7 +43,7 @@ class KMeansModule(Module[KMeansParams]):
                 )
         elif params.init is None:
             raise ParamsError("a registered dataset needs a start: give init_centroids, init_rows or init")
-        limits.check_weights(info)
+        limits.check_terms(info)
         used = narrowed(info, params.init_centroids)
         held = STARTS[params.init].holds(used, params.k) if params.init else params.k
         most = max(held, params.k + depth_for(params.k) * params.refine)

@@ -37,7 +37,9 @@ def test_the_defaults_are_scikit_learns():
 @pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array, pd.DataFrame])
 def test_the_same_start_gives_what_scikit_learn_gives(form):
     weights = np.random.default_rng(0).uniform(size=200)
-    ours, theirs = (kind(9, init=X[:9]).fit(form(X), sample_weight=weights) for kind in (KMeans, cluster.KMeans))
+    ours, theirs = (
+        kind(9, init=X[:9]).fit(form(X), sample_weight=weights) for kind in (KMeans, cluster.KMeans)
+    )
     assert (ours.n_iter_, ours.labels_.tolist()) == (theirs.n_iter_, theirs.labels_.tolist())
     np.testing.assert_allclose(ours.cluster_centers_, theirs.cluster_centers_)
     np.testing.assert_allclose(ours.transform(form(X)), theirs.transform(form(X)))

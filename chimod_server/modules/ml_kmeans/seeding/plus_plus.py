@@ -31,13 +31,13 @@ from clio_client.contract.blocks import Array
 from clio_client.contract.results import Event
 
 STAGE = "seeding"
-BRIEF_PASS = 2.5e-4  # seconds: up to here, one thread with no Python between passes is the fastest
+BRIEF_PASS = 4e-4  # seconds: up to here, one thread with no Python between passes is the fastest
 STATE_BYTES = 20  # of a row
 
 
 def trials_for(dims: int, k: int) -> int:
     """The candidates for each centre: they fill one float64 panel or two, and are at least 2 + ln k."""
-    return 7 if k <= 400 and dims > 16 else 14
+    return 7 if k <= 400 and dims > 4 else 14
 
 
 def first_centre(rows: Rows, seed: int) -> Steps[Array]:

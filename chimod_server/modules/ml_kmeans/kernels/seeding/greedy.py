@@ -6,14 +6,16 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 
 from chimod_server.devices.cpu.jit import kernel
-from chimod_server.devices.cpu.vector import aligned
+from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, aligned, vector_code
 from chimod_server.modules.ml_kmeans.kernels.seeding.chance import derived, draw_targets
-from chimod_server.modules.ml_kmeans.kernels.seeding.panels import PANEL_BYTES, WHOLE, table, try_picks
+from chimod_server.modules.ml_kmeans.kernels.seeding.panels import PANEL_BYTES, table, try_picks, units
 from clio_client.contract.blocks import Array
 
 GAINS = 16  # item j + 1 is candidate j's
+LANES = 8
 TILE_BYTES = 1 << 18
 FINISHED = -1
 
@@ -85,16 +87,27 @@ def try_rows(
             try_picks(rows, weights, picks, count, panel, label, scale, nearest, owner, mine)
 
 
+@vector_code(types.float64)
+def _weigh(code: Code, nearest: Buffer, weights: Buffer, scale: Value, running: Buffer) -> Value:
+    total, peak = Variable(code.constant(I64, 0)), Variable(code.constant(F64, 0, LANES))
+    for row, lanes in code.strips(nearest.shape[0], LANES):
+        mass = Variable(nearest.load(row, lanes).to(F64))
+        with code.when(~weights.shape[0].equals(0)):
+            mass.value *= weights.load(row, lanes)
+        peak.value = peak.value.max(mass.value if lanes == LANES else mass.value.lane(0))
+        sums, zeros = units(mass.value, scale), code.constant(I64, 0, lanes)
+        for shift in (1 << bit for bit in range(lanes.bit_length() - 1)):
+            sums += zeros.shuffled(range(lanes - shift, 2 * lanes - shift), sums)
+        running.store(row, sums + total.value)
+        total.value += sums.lane(lanes - 1)
+    return peak.value.folded(Value.max)
+
+
 @kernel
 def weigh(nearest: Array, weights: Array, scale: float, running: Array) -> float:
     """Write the running total of units, and return the peak."""
-    total = peak = np.int64(0)
-    for row in range(len(nearest)):
-        mass = np.float64(nearest[row]) * (weights[row] if len(weights) else 1.0)
-        peak = max(peak, np.float64(mass).view(np.int64))  # bits order as the numbers do, but quicker
-        total += np.float64(mass * scale + WHOLE).view(np.int64) - np.float64(WHOLE).view(np.int64)
-        running[row] = total
-    return np.int64(peak).view(np.float64)
+    peak: float = _weigh(nearest, weights, scale, running)
+    return peak
 
 
 @kernel

@@ -51,7 +51,11 @@ class Squares:
 
 def panel_seconds(dims: int) -> float:
     """About what it costs to measure one row against one panel."""
-    return 2e-9 + dims * 1.5e-10
+    return 2e-9 + dims * 2e-10
+
+
+def units(masses: Value, scale: Value) -> Value:
+    return masses.call("fma", scale, WHOLE).view(I64) - scale.like(WHOLE).view(I64)
 
 
 def _lanes(panel: Buffer) -> int:
@@ -120,5 +124,5 @@ def try_picks(
             nearest.store(pick, now := before.min(after))
             gain = (now - squares).max(0).to(F64) * factors[i].value
             once = (at + i <= last).where(scale, 0)  # the last row also fills up the last batch
-            sums.value += gain.call("fma", once, WHOLE).view(I64) - code.constant(F64, WHOLE).view(I64)
+            sums.value += units(gain, once)
     gains.store(0, gains.load(0, lanes) + sums.value)
