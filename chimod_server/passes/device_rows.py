@@ -136,6 +136,9 @@ class DeviceRows:
     def _bring(self, page: int) -> Span:
         if page in self._pages.held:
             return self._span(page, self._pages.held[page])
+        if self.card.arena.claim_transit(self._transit):
+            self._frames.clear()
+            self._streamed = None
         if page == self._streamed:
             return self._span(page, self._frames[-1])
         address = self._pages.admit(page)

@@ -203,6 +203,21 @@ def test_jobs_take_turns_within_a_pass_and_evict_each_other(twin, monkeypatch):
     assert twin.used == 0
 
 
+def test_jobs_that_wait_hold_no_frames(twin):
+    share = Gpu("cuda", MIB).share()
+    shards = [shard_of(WIDE_ROWS + job, None, Resources(deadline=0, device=share)) for job in range(6)]
+    passes = [
+        cuda_assigner(shard, WIDE_ROWS[:2] + job, True).assign(WIDE_ROWS[:2] + job)
+        for job, shard in enumerate(shards)
+    ]
+    for _ in range(6):  # six jobs' frames would be more than the limit
+        for steps in passes:
+            next(steps)
+    for job, steps in enumerate(passes):
+        labels = oracle.nearest(WIDE_ROWS + job, WIDE_ROWS[:2] + job)[0]
+        assert finish(steps).counts.tolist() == np.bincount(labels).tolist()
+
+
 def test_a_sticky_fault_is_reported_once_and_ends_all_use(twin):
     faults = []
     gpu = Gpu("cuda", on_fault=faults.append)

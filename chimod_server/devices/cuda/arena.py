@@ -24,11 +24,19 @@ class Arena:
         """`settle` waits until the card is using no memory."""
         self.driver, self.pool, self._settle = driver, Pool(limit), settle
         self._cached: dict[Key, Pages] = {}
+        self._transit: Workspace | None = None
 
     def pages(self, key: Key, share: Share, sizes: list[int]) -> Pages:
         if key not in self._cached:
             self._cached[key] = Pages(self, share, sizes)
         return self._cached[key]
+
+    def claim_transit(self, frames: Workspace) -> bool:
+        """Only the job whose turn it is needs frames to stream through. True if it has lost its own."""
+        before, self._transit = self._transit, frames
+        if before is not None and before is not frames:
+            before.close()
+        return before is not frames
 
     def drop(self, dataset: Hashable) -> None:
         for key in [key for key in self._cached if key[0] == dataset]:
