@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from clio_client.client import Job, KMeansClient
 from clio_client.contract.backend import Dataset, JobInfo, ModelInfo, Status
+from clio_client.contract.bisecting import BisectingParams, BisectingResult
+from clio_client.contract.kmedoids import KMedoidsParams, KMedoidsResult
 from clio_client.contract.params import KMeansParams
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction
 from clio_client.errors import ClioError, ClioWarning
@@ -13,6 +15,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AsyncKMeansClient",
+    "BisectingParams",
+    "BisectingResult",
     "ClioError",
     "ClioWarning",
     "Dataset",
@@ -22,6 +26,8 @@ __all__ = [
     "KMeansClient",
     "KMeansParams",
     "KMeansResult",
+    "KMedoidsParams",
+    "KMedoidsResult",
     "Model",
     "ModelInfo",
     "Prediction",

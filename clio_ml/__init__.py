@@ -7,11 +7,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from clio_client import BisectingParams as BisectingParams
+    from clio_client import BisectingResult as BisectingResult
     from clio_client import ClioError as ClioError
     from clio_client import ClioWarning as ClioWarning
     from clio_client import Dataset as Dataset
     from clio_client import KMeansParams as KMeansParams
     from clio_client import KMeansResult as KMeansResult
+    from clio_client import KMedoidsParams as KMedoidsParams
+    from clio_client import KMedoidsResult as KMedoidsResult
     from clio_client import Model as Model
     from clio_client import Prediction as Prediction
     from clio_ml._fit import fit as fit
@@ -22,6 +26,8 @@ if TYPE_CHECKING:
     from clio_ml._runtime import dataset as dataset
     from clio_ml._runtime import finalize as finalize
     from clio_ml._runtime import init as init
+    from clio_ml._siblings import fit_bisecting_kmeans as fit_bisecting_kmeans
+    from clio_ml._siblings import fit_kmedoids as fit_kmedoids
     from clio_ml.graph import fit_graph as fit_graph
     from clio_ml.tables.fit import fit_table as fit_table
     from clio_ml.tables.predict import predict_table as predict_table
@@ -33,6 +39,9 @@ COLUMNS = {"kmeans": 0}
 _EXPORTS = {
     "clio_client": "ClioError ClioWarning Dataset KMeansParams KMeansResult Model Prediction",
     "clio_ml._fit": "fit fit_kmeans fit_kmeans_reference predict",
+    "clio_client.contract.bisecting": "BisectingParams BisectingResult",
+    "clio_client.contract.kmedoids": "KMedoidsParams KMedoidsResult",
+    "clio_ml._siblings": "fit_bisecting_kmeans fit_kmedoids",
     "clio_ml._runtime": "client dataset finalize init",
     "clio_ml.tables.fit": "fit_table",
     "clio_ml.tables.predict": "predict_table",

@@ -1,0 +1,1 @@
+"""Sending rows down the tree, and splitting a node in two."""

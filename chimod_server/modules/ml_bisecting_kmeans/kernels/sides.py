@@ -1,0 +1,38 @@
+"""Which of two pivots a row is nearer to. Splitting and routing share this, so they always agree."""
+
+from __future__ import annotations
+
+from numba import types
+from numba.core import cgutils
+
+from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable, fold_each, vector_code
+
+STRIP_BYTES = 64  # whatever the machine, so that every machine adds the same terms in the same order
+
+
+@vector_code(types.UniTuple(types.float64, 2))
+def squares(code: Code, row: Buffer, left: Buffer, right: Buffer) -> Value:
+    """The squared distance to each pivot, worked out in the pivots' type."""
+    lanes, dims = STRIP_BYTES // left.item_bytes, row.shape[0]
+
+    def zeros(width: int) -> list[Variable]:
+        return [Variable(code.constant(left.kind, 0, width)) for _ in range(2)]
+
+    def add(totals: list[Variable], column: Value, mask: Value | None = None) -> None:
+        for pivot, total in zip((left, right), totals, strict=True):
+            width = total.value.lanes
+            gap = row.load(column, width, mask).to(left.kind) - pivot.load(column, width, mask)
+            total.value = gap.call("fma", gap, total.value)
+
+    totals, whole = zeros(lanes), dims & -4 * lanes
+    with code.when(~whole.equals(0)):  # four strips at a time hide the latency of the additions
+        wide = zeros(4 * lanes)
+        with code.loop(0, whole, 4 * lanes) as column:
+            add(wide, column)
+        for total, each in zip(totals, wide, strict=True):
+            a, b, c, d = (each.value.shuffled(range(i * lanes, (i + 1) * lanes)) for i in range(4))
+            total.value = (a + b) + (c + d)
+    for column, mask in code.masked_strips(dims - whole, lanes):
+        add(totals, whole + column, mask)
+    (both,) = fold_each([(total.value,) for total in totals], lambda a, b: (a[0] + b[0],))
+    return both.made(cgutils.pack_array(code.builder, [both.to(F64).lane(side).ir for side in range(2)]))

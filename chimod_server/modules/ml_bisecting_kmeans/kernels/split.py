@@ -1,0 +1,100 @@
+"""Two-means on a few rows. One thread takes them in the order of their positions, so no sum can vary."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from chimod_server.devices.cpu.jit import kernel, part
+from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, vector_code
+from chimod_server.modules.ml_bisecting_kmeans.kernels.sides import squares
+from chimod_server.modules.ml_kmeans import derived, uniform
+from clio_client.contract.blocks import Array
+
+MOST_ITERS = 16
+SETTLED = 64  # a trial ends when no more than one row in this many changes side
+
+
+class Samples(NamedTuple):
+    """Leaf i has the rows `picks[starts[i] : starts[i + 1]]`."""
+
+    rows: Array
+    picks: Array
+    weights: Array  # of each pick
+    starts: Array
+    seeds: Array  # one for each leaf
+
+
+class Room(NamedTuple):
+    sums: Array  # (2, dims padded to 8) float64
+    masses: Array  # (2,) float64
+    sides: Array  # an int8 for each row
+    shares: Array  # a float64 for each row
+
+
+@vector_code()
+def _add(code: Code, row: Buffer, weight: Value, sums: Buffer) -> None:
+    for column, mask in code.masked_strips(row.shape[0], 8):
+        sums.store(column, row.load(column, 8, mask).to(F64).call("fma", weight, sums.load(column, 8)))
+
+
+@part
+def _choose(rows: Array, picks: Array, shares: Array, chance: float, pivot: Array) -> None:
+    """Copy a row, drawn by its share, to `pivot`."""
+    total = 0.0
+    for share in shares:
+        total += share
+    at, running = 0, shares[0]
+    while running <= total * chance and at + 1 < len(shares):
+        at += 1
+        running += shares[at]
+    for column in range(len(pivot)):
+        pivot[column] = rows[picks[at], column]
+
+
+@part
+def _trial(rows: Array, picks: Array, weights: Array, seed: int, room: Room, pivots: Array) -> float:
+    """Split `rows[picks]` from a k-means++ start. Returns the SSE, or infinity if a side has no row."""
+    (left, right), count = (pivots[0], pivots[1]), len(picks)
+    _choose(rows, picks, weights, uniform(seed, 0), left)
+    for at in range(count):
+        room.shares[at], room.sides[at] = weights[at] * squares(rows[picks[at]], left, left)[0], -1
+    _choose(rows, picks, room.shares[:count], uniform(seed, 1), right)
+    for side in range(2):
+        room.masses[side] = 0
+        for column in range(room.sums.shape[1]):
+            room.sums[side, column] = 0
+    iteration = 0
+    while True:
+        cost, moved, on_right, iteration = 0.0, 0, 0, iteration + 1
+        for at in range(count):
+            row, weight, before = rows[picks[at]], weights[at], room.sides[at]
+            to_left, to_right = squares(row, left, right)
+            side = int(to_right < to_left)
+            cost, on_right = cost + weight * min(to_left, to_right), on_right + side
+            if side != before:
+                room.sides[at], moved = side, moved + 1
+                _add(row, weight, room.sums[side])
+                room.masses[side] += weight
+                if before >= 0:
+                    _add(row, -weight, room.sums[before])
+                    room.masses[before] -= weight
+        if not 0 < on_right < count:
+            return math.inf
+        if moved <= count // SETTLED or iteration == MOST_ITERS or min(room.masses[0], room.masses[1]) <= 0:
+            return cost
+        for side in range(2):
+            for column in range(len(left)):
+                pivots[side, column] = room.sums[side, column] / room.masses[side]
+
+
+@kernel
+def run_trials(samples: Samples, start: int, stop: int, room: Room, costs: Array, pivots: Array) -> None:
+    """Fill these items of `costs`, which is (leaves, trials), and the two `pivots` of each."""
+    for item in range(start, stop):
+        leaf, number = divmod(item, costs.shape[1])
+        first, last = samples.starts[leaf], samples.starts[leaf + 1]
+        if last - first > 1:
+            picks, weights = samples.picks[first:last], samples.weights[first:last]
+            seed = derived(samples.seeds[leaf], number)
+            costs[leaf, number] = _trial(samples.rows, picks, weights, seed, room, pivots[leaf, number])

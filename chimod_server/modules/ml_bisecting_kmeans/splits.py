@@ -1,0 +1,108 @@
+"""Finding where to split some leaves: several trials on each one's rows, or on a sample of them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from chimod_server.devices.cpu.jit import frozen
+from chimod_server.devices.cpu.vector import aligned
+from chimod_server.modules.ml_bisecting_kmeans.kernels.split import Room, Samples, run_trials
+from chimod_server.modules.ml_bisecting_kmeans.passes import Draw, Routes
+from chimod_server.modules.ml_kmeans import derived, spread
+from chimod_server.passes.rows import Rows, RowsInfo
+from chimod_server.passes.shard import Shard
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Array
+
+SAMPLE_ROWS, FEWEST_ROWS = 512, 48  # of one leaf; fewer than the first only where a batch cannot hold them
+BATCH_BYTES = 8 << 20  # of the samples that are held at once
+ROW_BYTES = 64  # what describes a row of a sample
+
+
+def _row_bytes(info: RowsInfo) -> int:
+    return info.dims * info.dtype.itemsize + ROW_BYTES
+
+
+def _sample_size(info: RowsInfo) -> int:
+    return max(FEWEST_ROWS, min(SAMPLE_ROWS, BATCH_BYTES // _row_bytes(info)))
+
+
+def least_memory(info: RowsInfo, k: int, trials: int) -> int:
+    """A batch, which may run over by one leaf, and the copy that drawing it makes."""
+    size, row = _sample_size(info), _row_bytes(info)
+    everything = min(info.rows, k * size) + 4 * k * trials
+    return 2 * min(everything * row, BATCH_BYTES + (size + 4 * trials) * row)
+
+
+def best_splits(
+    rows: Rows,
+    routes: Routes,
+    leaves: Array,
+    counts: Array,
+    masses: Array,
+    costs: Array,
+    trials: int,
+    seed: int,
+) -> Steps[tuple[Array, Array]]:
+    """Two pivots for each leaf, and whether it could be divided at all."""
+    size = _sample_size(rows.info)
+    # Half of a sample goes by weight and half by cost, so that a few far rows are not missed.
+    with np.errstate(over="ignore"):
+        odds = np.minimum(np.array([size / 2 / masses, size / 2 / costs, counts <= size]).T, 1e308)
+    batches = (np.minimum(counts, size) + 2 * trials).cumsum() * _row_bytes(rows.info) // BATCH_BYTES
+    pivots = np.empty((len(leaves), 2, rows.info.dims), routes.pivots.dtype)
+    divided = np.empty(len(leaves), np.bool_)
+    for batch in dict.fromkeys(batches.tolist()):
+        members = batches == batch
+        samples = yield from _samples(rows, routes, leaves[members], odds[members], seed)
+        found = yield from rows.run(_Trials(samples, trials, pivots.dtype))
+        assert found is not None
+        pivots[members], divided[members] = found
+    return pivots, divided
+
+
+def _samples(rows: Rows, routes: Routes, leaves: Array, odds: Array, seed: int) -> Steps[Samples]:
+    wanted, slots = np.zeros((len(routes.children), 3)), np.zeros(len(routes.children), np.uint16)
+    wanted[leaves], slots[leaves] = odds, np.arange(len(leaves))  # 16 bits sort in linear time
+    facts, points = yield from rows.run(Draw(routes, wanted, seed))
+    owners = slots[facts[:, 1].astype(np.int64)]
+    picks = owners.argsort(kind="stable")
+    starts = owners[picks].searchsorted(np.arange(len(leaves) + 1))
+    return Samples(frozen(points), picks, facts[:, 2][picks], starts, leaves ^ derived(seed, -2))
+
+
+@dataclass(frozen=True, slots=True)
+class _Trials:
+    """It needs none of a shard's rows, only threads, so the first shard does it all."""
+
+    samples: Samples
+    trials: int
+    dtype: np.dtype[Any]
+
+    def run(self, shard: Shard) -> Steps[tuple[Array, Array] | None]:
+        if shard.first_row:
+            return None
+        leaves, (rows, dims) = len(self.samples.seeds), self.samples.rows.shape
+        costs, pivots = (
+            np.full((leaves, self.trials), math.inf),
+            aligned((leaves, self.trials, 2, dims), self.dtype),
+        )
+
+        def work(start: int, stop: int) -> None:
+            sums = aligned((2, dims + -dims % 8), np.float64)
+            room = Room(sums, np.empty(2), np.empty(rows, np.int8), np.empty(rows))
+            run_trials(self.samples, start, stop, room, costs, pivots)
+
+        yield from spread(
+            shard, work, costs.size, (8 + rows / leaves) * (3e-8 + pivots[0, 0, 0].nbytes * 1e-10)
+        )
+        return pivots[np.arange(leaves), costs.argmin(axis=1)], costs.min(axis=1) < math.inf
+
+    def merge(
+        self, first: tuple[Array, Array] | None, second: tuple[Array, Array] | None
+    ) -> tuple[Array, Array] | None:
+        return first or second

@@ -1,0 +1,118 @@
+"""Growing the tree in rounds. A round splits every leaf that might belong among the k - 1 best splits.
+
+A child never ranks above its parent, so those are the splits that one at a time would have been made.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from chimod_server.modules.ml_bisecting_kmeans.passes import KEY, AddUp, Routes
+from chimod_server.modules.ml_bisecting_kmeans.splits import best_splits
+from chimod_server.modules.ml_kmeans import (
+    LOWEST_BIT,
+    TALLY_BITS,
+    TALLY_DIGITS,
+    Forget,
+    derived,
+    limbs_for,
+    measuring_type,
+    quotients,
+)
+from chimod_server.passes.rows import Rows
+from chimod_server.passes.steps import Checkpoint, Steps
+from clio_client.contract.bisecting import BisectingParams
+from clio_client.contract.blocks import Array
+from clio_client.contract.results import Event
+
+UNSPLIT, INDIVISIBLE = 0, -1
+TALLY_PLACES = LOWEST_BIT + TALLY_BITS * np.arange(TALLY_DIGITS, dtype=np.int32)
+PREFIX = "tree "  # of its arrays in a checkpoint
+
+
+class Tree(NamedTuple):
+    """Each array has an item a node, parents before their children. Arrays are replaced, never changed."""
+
+    parents: Array
+    children: Array  # the first of the two, UNSPLIT or INDIVISIBLE
+    pivots: Array  # a row goes to the child whose pivot is nearer
+    means: Array
+    counts: Array
+    masses: Array
+    costs: Array  # squared distances to the pivot, times weights
+    sse: Array  # the same to the mean
+    ranks: Array  # the greatest is split first
+
+    def saved(self) -> dict[str, Array]:
+        return {PREFIX + name: array for name, array in zip(self._fields, self, strict=True)}
+
+    def splits(self, k: int) -> Array:
+        """The nodes to split, in order, as far as is known."""
+        nodes = np.flatnonzero(self.children != INDIVISIBLE)
+        return nodes[np.argsort(-self.ranks[nodes], kind="stable")[: k - 1]]
+
+    def pruned(self, k: int) -> tuple[Array, Array, Array]:
+        """The nodes that those splits make. Then, as places in that list, their parents and the leaves."""
+        splits = self.splits(k)
+        nodes = np.append(0, self.children[splits, None] + [0, 1])
+        places = np.empty(len(self.parents), np.int64)
+        places[nodes] = np.arange(len(nodes))
+        is_leaf = np.ones(len(nodes), np.bool_)
+        is_leaf[places[splits]] = False
+        return nodes, np.append(-1, places[splits].repeat(2)), np.flatnonzero(is_leaf)
+
+
+def grown(rows: Rows, params: BisectingParams, seed: int, saved: Mapping[str, Array]) -> Steps[Tree]:
+    """`saved` is the last checkpoint, or empty."""
+    if saved:
+        tree = Tree._make(saved[PREFIX + name] for name in Tree._fields)
+    else:
+        # Any point amid the rows will do for the root's pivot, and a median is not led off by an outlier.
+        some = yield from rows.fetch(np.arange(1, 14, 2) * rows.info.rows // 14)
+        pivot = np.sort(some, axis=0)[3:4].astype(measuring_type(rows.info))
+        tree = yield from _with_nodes(rows, params, None, np.array([-1]), pivot)
+    while len(leaves := (splits := tree.splits(params.k))[tree.children[splits] == UNSPLIT]):
+        yield Event(len(splits) - len(leaves), 0, stage="split", total=params.k - 1)
+        sizes = tree.counts[leaves], tree.masses[leaves], tree.costs[leaves]
+        routes, round_seed = Routes(tree.children, tree.pivots), derived(seed, int(leaves.min()))
+        pivots, divided = yield from best_splits(rows, routes, leaves, *sizes, params.trials, round_seed)
+        children = tree.children.copy()
+        children[leaves] = np.where(divided, len(children) + 2 * (divided.cumsum() - 1), INDIVISIBLE)
+        tree = tree._replace(children=children)
+        if divided.any():
+            pivots = pivots[divided].reshape(-1, rows.info.dims)
+            tree = yield from _with_nodes(rows, params, tree, leaves[divided].repeat(2), pivots)
+        yield Checkpoint(tree.saved())
+    yield from rows.run(Forget(KEY))
+    return tree
+
+
+def _with_nodes(
+    rows: Rows, params: BisectingParams, tree: Tree | None, parents: Array, pivots: Array
+) -> Steps[Tree]:
+    """Add leaves, and send all their parents' rows to them."""
+    routes = Routes(np.full(len(parents), UNSPLIT), pivots)
+    if tree:
+        routes = Routes(np.append(tree.children, routes.children), np.concatenate([tree.pivots, pivots]))
+    sums = yield from rows.run(AddUp(routes, len(routes.children) - len(parents)))
+    costs, masses = _sum_in_order(np.ldexp(sums.tallies, TALLY_PLACES)).T.copy()
+    if rows.info.weights is None:
+        masses = sums.counts.astype(np.float64)
+    means = quotients(sums.rows, limbs_for(rows.info)[0], masses, pivots.astype(rows.info.dtype))
+    gaps = np.subtract(means, pivots, dtype=np.float64)
+    sse = np.maximum(costs - masses * _sum_in_order(gaps * gaps), 0)
+    ranks = np.minimum(
+        masses if params.split == "largest" else sse, tree.ranks[parents] if tree else math.inf
+    )
+    children = np.where((costs > 0) & (sums.counts > 1), UNSPLIT, INDIVISIBLE)
+    new = Tree(parents, children, pivots, means, sums.counts, masses, costs, sse, ranks)
+    return Tree._make(map(np.concatenate, zip(tree, new, strict=True))) if tree else new
+
+
+def _sum_in_order(terms: Array) -> Array:
+    """Along the last axis. Unlike `sum`, `accumulate` is bound to add one term after another."""
+    return np.add.accumulate(terms, axis=-1)[..., -1]

@@ -1,0 +1,7 @@
+"""K-medoids by FasterPAM's swaps. docs/choosing.md describes the method."""
+
+from chimod_server.modules.ml_kmedoids.module import KMedoidsModule
+
+MODULE = KMedoidsModule
+
+__all__ = ["MODULE"]

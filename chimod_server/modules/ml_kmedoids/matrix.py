@@ -1,0 +1,87 @@
+"""Rows that are distances already: item (i, j) is what row i costs with medoid j."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from chimod_server.devices.cpu.jit import frozen
+from chimod_server.devices.cpu.vector import aligned
+from chimod_server.modules.ml_kmeans import FirstFault, limits
+from chimod_server.modules.ml_kmedoids.kernels.swaps import Standing
+from chimod_server.modules.ml_kmedoids.kernels.tiles import LANES, gather
+from chimod_server.modules.ml_kmedoids.search import Run, Tiles, in_panels
+from chimod_server.passes.rows import Rows, RowsInfo
+from chimod_server.passes.shard import Shard
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Array, Block, Csr
+from clio_client.errors import DataError, LimitError
+
+
+def check_form(info: RowsInfo, width: int) -> None:
+    if info.nonzeros is not None:
+        raise DataError("a precomputed matrix must be dense: a missing distance is not a distance of zero")
+    if info.dims != width:
+        raise DataError(
+            f"a precomputed matrix needs a column for each of the {width} rows that are clustered, "
+            f"but its shape is ({info.rows}, {info.dims})"
+        )
+    if info.values.largest * info.rows * (info.weights.largest if info.weights else 1) > limits.LARGEST_TOTAL:
+        raise LimitError(f"distances up to {info.values.largest:.3g} would overflow float64; scale them down")
+
+
+def check_signs(rows: Rows) -> Steps[None]:
+    if fault := (yield from rows.run(FirstFault(_negative, rows.info.dims))):
+        raise DataError(f"the matrix has {fault}; a distance cannot be negative")
+
+
+def _negative(values: Array | Csr, first_row: int) -> str | None:
+    array = Block(values).array
+    if array.min() >= 0:
+        return None
+    row, column = divmod(int(np.argmax(array < 0)), array.shape[1])
+    return f"{array[row, column]:g} at row {first_row + row}, column {column}"
+
+
+class Matrix(Tiles):
+    """Each tile takes a pass, so the matrix need not fit in memory."""
+
+    def __init__(self, rows: Rows, positions: Array, weights: Array) -> None:
+        super().__init__(np.bincount(positions, weights, rows.info.rows), rows.info.dtype, len(positions))
+        self.positions = np.sort(positions)  # neighbouring columns are the cheapest to gather
+        self.order = np.searchsorted(self.positions, positions)
+        self._rows, self._picks = rows, in_panels(self.positions)
+        self._whole: Array | None = None  # if one tile has every candidate
+
+    def sweep(self, run: Run) -> Steps[Run]:
+        if self._whole is None and self.panels <= self.step:
+            self._whole = yield from self._rows.run(_Gather(self._picks))
+        return (yield from super().sweep(run))
+
+    def columns(self, candidates: Array) -> Steps[Array]:
+        if (tile := self._whole) is None:
+            tile = yield from self._rows.run(_Gather(in_panels(self.positions[candidates])))
+            candidates = np.arange(len(candidates))
+        return tile[candidates // LANES, :, candidates % LANES]
+
+    def tile(self, start: int, stop: int, standing: Standing) -> Steps[Array]:
+        if self._whole is None:
+            return (yield from self._rows.run(_Gather(self._picks[start:stop])))
+        return self._whole[start:stop]
+
+
+@dataclass(frozen=True, slots=True)
+class _Gather:
+    picks: Array
+
+    def run(self, shard: Shard) -> Steps[Array]:
+        tile = aligned((len(self.picks), shard.info.rows, LANES), shard.info.dtype)
+        yield from shard.scan(
+            lambda block, start, _: gather(frozen(block.array), self.picks, tile, start),
+            self.picks.size * 1e-9,
+        )
+        return tile
+
+    def merge(self, first: Array, second: Array) -> Array:
+        return np.concatenate([first, second], axis=1)

@@ -1,0 +1,144 @@
+"""The `ml_kmedoids` module: from params to a result."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from chimod_server.module import FitContext, Module
+from chimod_server.modules.ml_kmeans import (
+    TALLY_DIGITS,
+    KMeansModule,
+    Sample,
+    limits,
+    measuring_type,
+    metric_for,
+    narrowed,
+)
+from chimod_server.modules.ml_kmedoids import matrix
+from chimod_server.modules.ml_kmedoids.points import FETCH_BYTES, Points
+from chimod_server.modules.ml_kmedoids.scoring import ByColumns, ByMetric, Labelling, Score, polished
+from chimod_server.modules.ml_kmedoids.search import Run, Space, best_run, least_memory
+from chimod_server.passes.rows import Rows, RowsInfo
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Array
+from clio_client.contract.kmedoids import METRICS, PRECOMPUTED, KMedoidsParams, KMedoidsResult
+from clio_client.contract.results import Model, Prediction
+from clio_client.errors import ParamsError
+
+SAMPLE_ROWS, SAMPLE_VALUES = 1 << 14, 1 << 23  # the most that the default sample has, unless k is large
+STARTS, MATRIX_STARTS = 2, 4  # by default; the sweeps of a matrix measure nothing, and so cost less
+
+
+class KMedoidsModule(Module[KMedoidsParams]):
+    params = KMedoidsParams
+
+    def admit(self, info: RowsInfo, params: KMedoidsParams) -> int:
+        k = params.k
+        limits.check_size(info, k)
+        limits.check_weights(info)
+        if params.init_rows is not None and (last := params.init_rows.max()) >= info.rows:
+            raise ParamsError(f"init_rows has position {last}, but there are {info.rows} rows")
+        scoring = 4 * k * 8 * TALLY_DIGITS + (2 << 20)
+        if params.metric == PRECOMPUTED:
+            matrix.check_form(info, info.rows)
+            return least_memory(info.rows, 3 * k, info.dtype.itemsize) + scoring
+        used, size = narrowed(info, None), measuring_type(info).itemsize
+        held = _sample_size(used, params) + k
+        points = (held + 64) * used.dims * size
+        search = points + 2 * min(points, FETCH_BYTES) + least_memory(held, k, size)
+        return (
+            search + scoring + limits.least_memory(used, k) + metric_for(params.metric).admit(info, k, None)
+        )
+
+    def fit(self, rows: Rows, params: KMedoidsParams, context: FitContext) -> Steps[KMedoidsResult]:
+        seed = 0 if params.init_rows is not None and params.seed is None else context.seed
+        labelling: Labelling
+        if params.metric == PRECOMPUTED:
+            yield from matrix.check_signs(rows)
+            *drawn, _ = yield from _candidates(rows, params, rows.info.rows, seed)
+            run, positions = yield from _search(matrix.Matrix(rows, *drawn), params, context)
+            scored, labelling, sample_rows = rows, ByColumns(positions), None
+        else:
+            metric = metric_for(params.metric, "mean")
+            scored = (yield from limits.prepared(rows, metric, None)).rows
+            *drawn, sampled = yield from _candidates(scored, params, _sample_size(scored.info, params), seed)
+            points = Points(scored, params.metric, *drawn)
+            run, positions = yield from _search(points, params, context)
+            yield from points.end()
+            sample_rows = len(points.positions) if sampled else None
+            if sampled:
+                positions = yield from polished(scored, metric, positions)
+            medoids = yield from scored.fetch(positions)
+            labelling = ByMetric(metric, medoids, metric, medoids)
+        scores = yield from scored.run(Score(labelling, params.k, context.labels))
+        return KMedoidsResult(
+            medoids=positions,
+            sample_rows=sample_rows,
+            centers=(yield from rows.fetch(positions)),
+            counts=scores.counts,
+            objective=scores.objective,
+            iterations=run.sweeps,
+            stop_reason="iters" if run.swaps else "tol",
+            seed=seed,
+            metric=params.metric,
+            labels=scores.labels if context.labels else None,
+            distances=scores.distances if context.labels else None,
+            warnings=_warnings(rows.info, params, scores.counts, sample_rows),
+        )
+
+    def admit_model(self, model: Model) -> int:
+        if model.metric not in METRICS:
+            raise ParamsError(f"the model's metric is {model.metric!r:.80}, not one of {', '.join(METRICS)}")
+        if model.metric == PRECOMPUTED:
+            return model.centers.nbytes + len(model.centers) * 32 * TALLY_DIGITS + (8 << 20)
+        return KMeansModule().admit_model(model)
+
+    def predict(self, rows: Rows, model: Model) -> Steps[Prediction]:
+        if model.metric != PRECOMPUTED:
+            return (yield from KMeansModule().predict(rows, model))
+        matrix.check_form(rows.info, model.centers.shape[1])
+        yield from matrix.check_signs(rows)
+        scores = yield from rows.run(Score(ByColumns(model.centers.argmax(axis=1)), len(model.centers), True))
+        return Prediction(scores.labels, scores.distances)
+
+
+def _sample_size(info: RowsInfo, params: KMedoidsParams) -> int:
+    """It follows from the rows and the params alone, never from the memory that is free."""
+    default = max(min(SAMPLE_ROWS, SAMPLE_VALUES // max(info.dims, params.k // 4)), 40 + 4 * params.k)
+    return min(info.rows, params.sample_rows or default)
+
+
+def _candidates(
+    rows: Rows, params: KMedoidsParams, count: int, seed: int
+) -> Steps[tuple[Array, Array, bool]]:
+    """Positions in random order after `init_rows`, the weight that each stands for, and if any were left."""
+    times, places, weights = (yield from rows.run(Sample(seed, min(count + 1, rows.info.rows)))).T
+    if sampled := bool(len(times) > count and weights[-1] > 0):
+        weights = np.maximum(weights, 1 / times[-1])[:count]
+    # A row that weighs nothing is a candidate only if the others are fewer than k.
+    kept = max(params.k, np.count_nonzero(weights))
+    positions, weights = places[:kept].astype(np.int64), weights[:kept].copy()
+    if (given := params.init_rows) is not None:
+        weight_of = dict.fromkeys(given.tolist(), 0.0) | dict(zip(positions.tolist(), weights, strict=True))
+        positions, weights = np.array(list(weight_of)), np.array(list(weight_of.values()))
+    return positions, weights, sampled
+
+
+def _search(space: Space, params: KMedoidsParams, context: FitContext) -> Steps[tuple[Run, Array]]:
+    starts = 1 if params.init_rows is not None else MATRIX_STARTS if params.metric == PRECOMPUTED else STARTS
+    run = yield from best_run(space, params.k, params.n_init or starts, params.iters, context.resume)
+    return run, space.positions[run.medoids]
+
+
+def _warnings(
+    info: RowsInfo, params: KMedoidsParams, counts: Array, sample_rows: int | None
+) -> tuple[str, ...]:
+    found = []
+    if (clusters := np.count_nonzero(counts)) < params.k:
+        found.append(f"only {clusters} of k={params.k} clusters have rows: some medoids are at distance 0")
+    if sample_rows and params.sample_rows is None:
+        found.append(
+            f"medoids were searched for on a sample of {sample_rows:,} rows, then improved and scored "
+            f"on all {info.rows:,}; sample_rows sets its size"
+        )
+    return tuple(found)

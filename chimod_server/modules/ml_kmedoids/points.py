@@ -1,0 +1,134 @@
+"""Searching among rows that are held in memory: all of them, or a sample."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from chimod_server.devices.cpu.jit import frozen
+from chimod_server.devices.cpu.vector import aligned
+from chimod_server.modules.ml_kmeans import Forget, measuring_type, spread
+from chimod_server.modules.ml_kmedoids.kernels.swaps import Standing, best_swap
+from chimod_server.modules.ml_kmedoids.kernels.tiles import FORMULAS, LANES, measure, mirror
+from chimod_server.modules.ml_kmedoids.search import Run, Tiles, in_panels, new_prices
+from chimod_server.passes.rows import Rows
+from chimod_server.passes.shard import Shard
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Array
+
+KEY = "medoid tiles"
+FETCH_BYTES = 4 << 20
+# The whole matrix is worth keeping if it stays in the CPU's cache, or if rows are costly to measure again.
+SMALL_MATRIX, LARGE_MATRIX, WIDE = 8 << 20, 512 << 20, 32
+ALONE = 2048  # so few rows make a panel too little work to price on several threads
+
+
+class Points:
+    def __init__(self, rows: Rows, metric: str, positions: Array, weights: Array) -> None:
+        self.positions, self.order = positions, np.arange(len(positions))
+        self._rows, self._formula, self._weights = rows, FORMULAS[metric], weights
+        self._points: Array | None = None
+
+    def sweep(self, run: Run) -> Steps[Run]:
+        if self._points is None:
+            self._points = yield from self._fetch()
+        swept = yield from self._rows.run(_Sweep(self._points, self._weights, self._formula, run))
+        assert swept is not None
+        return swept
+
+    def end(self) -> Steps[None]:
+        self._points = None
+        return self._rows.run(Forget(KEY))
+
+    def _fetch(self) -> Steps[Array]:
+        """In the order of the rows and a part at a time: each page is read once, and little is copied."""
+        info, positions = self._rows.info, in_panels(self.positions).reshape(-1)
+        points = np.empty((len(positions), info.dims), measuring_type(info))
+        order, step = np.argsort(positions), max(1, FETCH_BYTES // points[0].nbytes)
+        for at in range(0, len(order), step):
+            points[order[at : at + step]] = yield from self._rows.fetch(positions[order[at : at + step]])
+        return points
+
+
+@dataclass(frozen=True, slots=True)
+class _Sweep:
+    """It needs none of a shard's rows, only threads and memory, so the first shard does it all."""
+
+    points: Array
+    weights: Array
+    formula: int
+    run_so_far: Run
+
+    def run(self, shard: Shard) -> Steps[Run | None]:
+        if shard.first_row:
+            return None
+        tiles = shard.keep(KEY, lambda: _Tiles(shard, self.points, self.weights, self.formula))
+        yield from tiles.fill()
+        return (yield from tiles.sweep(self.run_so_far))
+
+    def merge(self, first: Run | None, second: Run | None) -> Run | None:
+        return first or second
+
+
+class _Tiles(Tiles):
+    """Measures each tile afresh, or keeps them all where that pays and the budget allows."""
+
+    def __init__(self, shard: Shard, points: Array, weights: Array, formula: int) -> None:
+        self._shard, self._points, self._formula = shard, frozen(points), formula
+        (rows, dims), budget = points.shape, shard.resources.budget
+        super().__init__(weights, points.dtype, rows)
+        self._picks = np.arange(rows).reshape(-1, LANES)
+        self._seconds = rows * (2 + dims / 6) * 1e-9  # to measure one panel
+        whole = rows * rows * points.itemsize
+        self._keeps = whole <= (LARGE_MATRIX if dims >= WIDE else SMALL_MATRIX) and budget.take(whole)
+        self._taken, self._filled = whole * self._keeps, not self._keeps
+        self._room = aligned((self.panels if self._keeps else self.step, rows, LANES), self.dtype)
+
+    def fill(self) -> Steps[None]:
+        def measure_half(start: int, stop: int) -> None:
+            self._measure(self._picks[start:stop], self._room[start:stop], stop * LANES)
+            mirror(self._room, start, stop)
+
+        if not self._filled:
+            yield from spread(self._shard, measure_half, self.panels, self._seconds)
+            self._filled = True
+
+    def columns(self, candidates: Array) -> Steps[Array]:
+        if not self._keeps:
+            picks, candidates = in_panels(candidates), np.arange(len(candidates))
+            yield from spread(
+                self._shard,
+                lambda a, b: self._measure(picks[a:b], self._room[a:b]),
+                len(picks),
+                self._seconds,
+            )
+        return self._room[candidates // LANES, :, candidates % LANES]
+
+    def tile(self, start: int, stop: int, standing: Standing) -> Steps[Array]:
+        tile = self._room[start:stop] if self._keeps else self._room[: stop - start]
+        hopeful = [len(tile) if len(self.weights) > ALONE else 0]
+
+        def look(first: int, last: int) -> None:
+            """A panel is priced while it is in the core's cache. After a swap, it will be priced again."""
+            prices, scratch = new_prices(len(standing.medoids)), self._scratch()
+            for at in range(first, last):
+                if not self._keeps:
+                    picks = self._picks[start + at : start + at + 1]
+                    measure(self._points, len(self._points), picks, self._formula, scratch, tile[at : at + 1])
+                if at < min(hopeful) and best_swap(standing, tile[at], prices)[0] >= 0:
+                    hopeful.append(at)
+
+        if hopeful[0] or not self._keeps:
+            seconds = len(self.weights) * 2e-9 + self._seconds * (not self._keeps)
+            yield from spread(self._shard, look, len(tile), seconds)
+        return tile[min(hopeful) :]
+
+    def close(self) -> None:
+        self._shard.resources.budget.give(self._taken)
+
+    def _measure(self, picks: Array, out: Array, count: int = 0) -> None:
+        measure(self._points, count or len(self._points), picks, self._formula, self._scratch(), out)
+
+    def _scratch(self) -> Array:
+        return aligned((self._points.shape[1], LANES), self.dtype)
