@@ -1,5 +1,7 @@
 """Drop-in replacements for scikit-learn's clustering estimators."""
 
+from clio_ml.estimators._bisecting import BisectingKMeans
 from clio_ml.estimators._kmeans import KMeans
+from clio_ml.estimators._kmedoids import KMedoids
 
-__all__ = ["KMeans"]
+__all__ = ["BisectingKMeans", "KMeans", "KMedoids"]

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from clio_client.contract.bisecting import BisectingParams
+from clio_client.contract.kmedoids import KMedoidsParams
 from clio_client.contract.options import Option, Params, option
 from clio_client.contract.params import KMeansParams
 from clio_client.errors import ParamsError
@@ -41,6 +43,10 @@ METHODS = {
         {"iters": 1000, "tol": 0.0},
         {"init": "kmeans++", "refine": True},
     ),
+    "bisecting": Method(
+        BisectingParams, "cluster a table by splitting clusters in two", {"final_iters": 1000}
+    ),
+    "kmedoids": Method(KMedoidsParams, "cluster a table around k of its own rows"),
 }
 
 
