@@ -57,7 +57,10 @@ class Source(Protocol):
 
 
 class Task(Protocol[R]):
-    """One pass: a picklable, pure function of a shard's rows, whose partial results can be merged."""
+    """One pass: a picklable, pure function of a shard's rows, whose partial results can be merged.
+
+    One whose results merge in any order may say so with `commutes = True`, and so send less between workers.
+    """
 
     def run(self, shard: Shard) -> Steps[R]: ...
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -121,6 +122,8 @@ class _Count:
     cells: Cells
     bins: int
     round: int
+
+    commutes: ClassVar[bool] = True
 
     def run(self, shard: Shard) -> Steps[Histograms]:
         assigner = yield from assigned(shard, self.metric, self.centroids)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 
@@ -66,6 +66,8 @@ class Assign:
     metric: Assigns
     centroids: Array
     previous: Array | None
+
+    commutes: ClassVar[bool] = True
 
     def run(self, shard: Shard) -> Steps[Totals]:
         if self.previous is not None:

@@ -15,6 +15,7 @@ import numpy as np
 from chimod_server.modules.ml_kmeans.kernels.runs import row_size, runs_of
 from chimod_server.modules.ml_kmeans.kernels.unit.scale import to_unit
 from chimod_server.passes.array_source import ArraySource
+from chimod_server.passes.fetch import fetched
 from chimod_server.passes.rows import Extent, R, Rows, RowsInfo, Task
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
@@ -93,13 +94,7 @@ class View:
         return self.inner.run(_Through(task, self.change, self.repeated))
 
     def fetch(self, positions: Array) -> Steps[Array]:
-        found = yield from self.run(_Fetch(positions))
-        if len(found) == 1:
-            return found[0][1]
-        out = np.empty((len(positions), self.info.dims), self.info.dtype)
-        for places, rows in found:
-            out[places] = rows
-        return out
+        return fetched(self, positions)
 
 
 @dataclass(frozen=True)
@@ -107,6 +102,10 @@ class _Through(Generic[R]):
     task: Task[R]
     change: Change
     repeated: bool
+
+    @property
+    def commutes(self) -> bool:
+        return getattr(self.task, "commutes", False)
 
     def run(self, shard: Shard) -> Steps[R]:
         changed = shard.keep("view", lambda: ChangedRows(shard, self.change))
@@ -116,21 +115,6 @@ class _Through(Generic[R]):
 
     def merge(self, first: R, second: R) -> R:
         return self.task.merge(first, second)
-
-
-@dataclass(frozen=True)
-class _Fetch:
-    positions: Array
-
-    def run(self, shard: Shard) -> Steps[list[tuple[Array, Array]]]:
-        local = self.positions - shard.first_row
-        places = np.flatnonzero((local >= 0) & (local < shard.info.rows))
-        return [(places, (yield from shard.fetch(local[places])))]
-
-    def merge(
-        self, first: list[tuple[Array, Array]], second: list[tuple[Array, Array]]
-    ) -> list[tuple[Array, Array]]:
-        return first + second
 
 
 class ChangedRows:
