@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from clio_client import KMedoidsResult as KMedoidsResult
     from clio_client import Model as Model
     from clio_client import Prediction as Prediction
+    from clio_ml._exchange import ClusterExchange as ClusterExchange
     from clio_ml._fit import fit as fit
     from clio_ml._fit import fit_kmeans as fit_kmeans
     from clio_ml._fit import fit_kmeans_reference as fit_kmeans_reference
@@ -38,6 +39,7 @@ COLUMNS = {"kmeans": 0}
 
 _EXPORTS = {
     "clio_client": "ClioError ClioWarning Dataset KMeansParams KMeansResult Model Prediction",
+    "clio_ml._exchange": "ClusterExchange",
     "clio_ml._fit": "fit fit_kmeans fit_kmeans_reference predict",
     "clio_client.contract.bisecting": "BisectingParams BisectingResult",
     "clio_client.contract.kmedoids": "KMedoidsParams KMedoidsResult",

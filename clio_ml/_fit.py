@@ -9,6 +9,7 @@ from clio_client.contract.inputs import in_place
 from clio_client.contract.options import Params
 from clio_client.contract.results import issue_warnings
 from clio_client.progress import Listener, listener
+from clio_ml._exchange import ClusterExchange, fit_on, predict_on
 from clio_ml._runtime import Current, client, current
 
 
@@ -23,8 +24,11 @@ def fit(
     weights: Any = None,
     labels: bool = False,
     progress: bool | Listener = False,
+    cluster: ClusterExchange | None = None,
 ) -> KMeansResult:
     """Fit with any module's params. An array needs no runtime, and is neither copied nor changed."""
+    if cluster is not None:
+        return fit_on(cluster, data, params, weights, bool(labels), progress)
     if not _is_plain(data, now := current()):
         return client().fit(data, params, weights=weights, labels=labels, progress=progress)
     from chimod_server.runtime import plain
@@ -44,6 +48,7 @@ def fit_kmeans(
     weights: Any = None,
     labels: bool = False,
     progress: bool | Listener = False,
+    cluster: ClusterExchange | None = None,
     **options: Any,
 ) -> KMeansResult:
     """K-means on an array, a data frame, a sparse matrix or a dataset.
@@ -51,7 +56,7 @@ def fit_kmeans(
     `options` are the fields of `KMeansParams`. An array with no start given starts from its first k rows.
     """
     params = KMeansParams(init_centroids=init_centroids, **options)
-    return fit(X, params, weights=weights, labels=labels, progress=progress)
+    return fit(X, params, weights=weights, labels=labels, progress=progress, cluster=cluster)
 
 
 def fit_kmeans_reference(X: Any, init_centroids: Any, iters: int = 10) -> KMeansResult:
@@ -61,8 +66,12 @@ def fit_kmeans_reference(X: Any, init_centroids: Any, iters: int = 10) -> KMeans
     return reference(X, init_centroids, iters)
 
 
-def predict(model: KMeansResult | Model | ModelInfo | str, X: Any) -> Prediction:
+def predict(
+    model: KMeansResult | Model | ModelInfo | str, X: Any, *, cluster: ClusterExchange | None = None
+) -> Prediction:
     """Each row's nearest centroid, and its distance from it."""
+    if cluster is not None:
+        return predict_on(cluster, model, X)
     now = current()
     if not (isinstance(model, KMeansResult | Model) and _is_plain(X, now)):
         return client().predict(model, X)

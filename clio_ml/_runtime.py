@@ -29,10 +29,9 @@ _current: Current | None = None
 
 def _start(device: str, **sizes: str | int | None) -> Runtime:
     from chimod_server.runtime.runtime import Runtime
-    from chimod_server.runtime.settings import Settings, parse_size
+    from chimod_server.runtime.settings import Settings, parse_sizes
 
-    given: dict[str, Any] = {name: parse_size(size) for name, size in sizes.items() if size is not None}
-    return Runtime(Settings(device=device, **given))
+    return Runtime(Settings(device=device, **parse_sizes(**sizes)))
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from chimod_server.module import FitContext
@@ -15,7 +16,7 @@ from chimod_server.passes.steps import Steps
 from chimod_server.runtime import models
 from chimod_server.runtime.datasets import Stored
 from chimod_server.runtime.job import ANSWER_BYTES, Job
-from chimod_server.runtime.placement import fit_steps, seed_of, threads_of
+from chimod_server.runtime.placement import fit_steps, seed_of, threads_of, with_stats
 from chimod_server.runtime.tenants import Tenant
 from clio_client.contract.backend import FitRequest, JobInfo
 from clio_client.contract.blocks import Array, Block
@@ -24,6 +25,7 @@ from clio_client.errors import NameTakenError, ResourceError
 
 if TYPE_CHECKING:
     from chimod_server.runtime.runtime import Runtime
+    from chimod_server.runtime.spread import Spread
 
 
 class Fit(Job[KMeansResult]):
@@ -40,7 +42,17 @@ class Fit(Job[KMeansResult]):
             self._rows, need = ArraySource(rows.values, rows.weights, Resources(threads=1)), rows.nbytes
         else:
             self._rows, need = rows, runtime.datasets.need(tenant, rows)
-        need += self._module.admit(self._rows.info, request.params)
+        least = self._module.admit(self._rows.info, request.params)
+        need += least
+        self._spread: Spread | None = None
+        if (
+            runtime.spread
+            and isinstance(rows, Stored)
+            and rows.describe().nbytes >= runtime.settings.spread_from
+        ):
+            with_workers = need + runtime.spread.overhead(least)
+            if with_workers <= runtime.ledger.limit(tenant):
+                self._spread, need = runtime.spread.for_tenant(tenant), with_workers
         labels = ANSWER_BYTES * self._rows.info.rows * request.labels
         if need + labels > runtime.ledger.limit(tenant) // 2:
             labels = 0  # the caller streams them from `predict` instead
@@ -56,11 +68,15 @@ class Fit(Job[KMeansResult]):
         )
 
     def steps(self, resources: Resources) -> Steps[KMeansResult]:
-        resources.threads = threads_of(self.request.params)
-        context = FitContext(self.seed, self._labels, self._resume)
+        params, context = self.request.params, FitContext(self.seed, self._labels, self._resume)
+        resources.threads = threads_of(params)
         with self._source() as source:
-            result = yield from fit_steps(self._module, source, self.request.params, context, resources)
-            return replace(result, stats=source.stats) if isinstance(source, PagedSource) else result
+            if self._spread:
+                rest = partial(self._scheduler.turns.leave, self.seat)
+                steps = self._spread.fit_steps(self._module, source, params, context, rest)
+            else:
+                steps = fit_steps(self._module, source, params, context, resources)
+            return with_stats((yield from steps), source)
 
     def _source(self) -> AbstractContextManager[ArraySource | PagedSource]:
         if isinstance(self._rows, Stored):

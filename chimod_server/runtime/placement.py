@@ -6,23 +6,37 @@ import os
 import zlib
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from chimod_server.devices.cpu.workers import CORES
 from chimod_server.module import FitContext, Module
+from chimod_server.passes.paged_source import PagedSource
 from chimod_server.passes.resources import Resources
-from chimod_server.passes.rows import Source
+from chimod_server.passes.rows import Rows, Source
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import compute_dtype
 from clio_client.contract.options import Params
 from clio_client.contract.results import KMeansResult, Model, Prediction
+from clio_client.errors import ConfigError
+
+if TYPE_CHECKING:
+    from chimod_server.runtime.spread import Spread
 
 
 def rows_of(source: Source, resources: Resources, first_row: int = 0) -> Shard:
     return Shard(source, resources, first_row)
+
+
+def spread_over(scheduler: Any, connection: dict[str, Any], **terms: Any) -> Spread:
+    """The way to a Dask scheduler's workers. Nothing imports Dask until this is called."""
+    try:
+        from chimod_server.runtime.spread import Spread
+    except ImportError as error:
+        raise ConfigError(f"workers need Dask: pip install 'clio-ml[dask]' ({error})") from error
+    return Spread.over(scheduler, connection, **terms)
 
 
 def seed_of(params: Params, request_id: str = "") -> int:
@@ -41,8 +55,16 @@ def fit_steps(
     module: Module[Any], source: Source, params: Params, context: FitContext, resources: Resources
 ) -> Steps[KMeansResult]:
     with closing(rows_of(source, resources)) as rows:
-        result = yield from module.fit(rows, params, context)
+        return (yield from fit_rows(module, rows, params, context))
+
+
+def fit_rows(module: Module[Any], rows: Rows, params: Params, context: FitContext) -> Steps[KMeansResult]:
+    result = yield from module.fit(rows, params, context)
     return replace(result, seed=context.seed) if result.seed is None else result
+
+
+def with_stats(result: KMeansResult, source: object) -> KMeansResult:
+    return replace(result, stats=source.stats) if isinstance(source, PagedSource) else result
 
 
 def predict_dtype(model: Model, rows: np.dtype[Any]) -> np.dtype[Any]:

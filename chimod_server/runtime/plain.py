@@ -12,7 +12,7 @@ from chimod_server.devices.cuda import Gpu
 from chimod_server.module import FitContext
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.resources import FixedBudget, Resources
-from chimod_server.passes.steps import Steps, finish
+from chimod_server.passes.steps import Steps, T, finish
 from chimod_server.runtime.modules import Modules
 from chimod_server.runtime.placement import fit_steps, predict_dtype, predict_steps, seed_of, threads_of
 from clio_client.contract.blocks import Array, Csr
@@ -22,8 +22,8 @@ from clio_client.contract.results import Event, KMeansResult, Model, Prediction
 if TYPE_CHECKING:
     from chimod_server.runtime.runtime import Runtime
 
-_modules = Modules()
-_gpu = Gpu("auto", probes=[_modules.probe])
+modules = Modules()
+_gpu = Gpu("auto", probes=[modules.probe])
 
 
 def _resources(runtime: Runtime | None) -> Resources:
@@ -41,29 +41,30 @@ def fit(
     on_event: Callable[[Event], None] | None,
     runtime: Runtime | None,
 ) -> KMeansResult:
-    module, resources = _modules.get(params.module), _resources(runtime)
+    module, resources = modules.get(params.module), _resources(runtime)
     resources.threads = threads_of(params)
     source = ArraySource(values, weights, resources)
     module.admit(source.info, params)
     steps = fit_steps(module, source, params, FitContext(seed_of(params), labels), resources)
-    with closing(steps):
-        return _reported(steps, on_event) if on_event else finish(steps)
+    return reported(steps, on_event)
 
 
-def _reported(steps: Steps[KMeansResult], on_event: Callable[[Event], None]) -> KMeansResult:
+def reported(steps: Steps[T], on_event: Callable[[Event], None] | None) -> T:
+    """Run to the end. Whatever interrupts that cancels the work."""
     started = monotonic()
-    while True:
-        try:
-            step = next(steps)
-        except StopIteration as stop:
-            result: KMeansResult = stop.value
-            return result
-        if isinstance(step, Event):
-            on_event(replace(step, elapsed=monotonic() - started))
+    with closing(steps):
+        while True:
+            try:
+                step = next(steps)
+            except StopIteration as stop:
+                result: T = stop.value
+                return result
+            if on_event and isinstance(step, Event):
+                on_event(replace(step, elapsed=monotonic() - started))
 
 
 def predict(model: Model, values: Array | Csr, runtime: Runtime | None) -> Prediction:
-    module, resources = _modules.get(model.module), _resources(runtime)
+    module, resources = modules.get(model.module), _resources(runtime)
     module.admit_model(model)
     source = ArraySource(values, None, resources, dtype=predict_dtype(model, values.dtype))
     return finish(predict_steps(module, source, model, resources))

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from chimod_server.devices.cuda import Gpu
 from chimod_server.runtime.backend import TenantBackend
@@ -21,6 +21,7 @@ from chimod_server.runtime.fits import Fits
 from chimod_server.runtime.ledger import Ledger
 from chimod_server.runtime.metrics import Metric, measure
 from chimod_server.runtime.modules import Modules
+from chimod_server.runtime.placement import spread_over
 from chimod_server.runtime.scheduler import Scheduler
 from chimod_server.runtime.settings import Settings
 from chimod_server.runtime.store import DAY, Store
@@ -30,6 +31,9 @@ from chimod_server.storage.database import Database
 from chimod_server.storage.directory import Directory
 from chimod_server.storage.faults import storing
 from clio_client.errors import ClioError, DeviceError, ResourceError
+
+if TYPE_CHECKING:
+    from chimod_server.runtime.spread import Spread
 
 EXPIRY_SECONDS = 1.0  # between looks for what has expired
 
@@ -49,8 +53,15 @@ class Runtime:
         self.modules = Modules()
         self._on_fatal = on_fatal
         self.gpu = Gpu(settings.device, settings.device_memory, [self.modules.probe], self._faulted)
+        self.spread: Spread | None = None
         with ExitStack() as closers:
             self._open_storage(closers)
+            if settings.scheduler is not None:
+                self.spread = spread_over(
+                    settings.scheduler, {}, device=settings.device, device_memory=settings.device_memory
+                )
+                closers.callback(self.spread.exchange.close)
+                self.spread.exchange.client()  # now, or jobs that resume would fail for want of it
             closers.callback(self.modules.close)
             closers.callback(self.gpu.close)
             if settings.data_dir is not None or settings.device == "cuda":  # else when a fit is worth it

@@ -6,6 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from clio_client.errors import ParamsError
 
@@ -22,6 +23,11 @@ def parse_size(size: str | int) -> int:
         raise ParamsError(f"{size!r:.80} is not a size; write it like 512MiB or 2GiB")
     number, unit, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index((unit or " ").lower()))
+
+
+def parse_sizes(**sizes: str | int | None) -> dict[str, Any]:
+    """Those that are given, in bytes."""
+    return {name: parse_size(size) for name, size in sizes.items() if size is not None}
 
 
 def format_size(nbytes: float) -> str:
@@ -47,6 +53,8 @@ class Settings:
     checkpoint_seconds: float = 2.0  # the least time between two checkpoints of a submitted job
     job_days: float = 7.0  # how long a submitted job is kept after it ends
     temporary_days: float = 1.0  # how long an unnamed dataset is kept unused
+    scheduler: str | None = None  # the address of a Dask scheduler, whose workers take large fits
+    spread_from: int = 32 << 20  # the bytes of the smallest dataset that goes to them
 
     def __post_init__(self) -> None:
         if self.memory < LEAST_MEMORY:

@@ -33,15 +33,23 @@ def in_place(data: Any, weights: Any = None) -> tuple[Array | Csr, Array | None]
         if not len(block):
             raise DataError(NO_ROWS)
         if weights is not None:
-            block = _weighted(block, _weights(weights, len(block)))
+            block = _weighted(block, check_weights(weights, len(block)))
     return block.values, None if block.weights is None else _contiguous(block.weights, np.float64)
 
 
 def to_blocks(data: Any, weights: Any = None) -> Iterable[Block]:
     """Checked blocks, converted a few megabytes at a time. They can be read again unless `data` cannot."""
     if _is_stream(data):
-        return checked(_streamed(data, None if weights is None else _weights(weights)))
+        return checked(_streamed(data, None if weights is None else check_weights(weights)))
     return _Whole(Block(*in_place(data, weights)))
+
+
+def as_block(data: Any, weights: Any, first_row: int, dtype: np.dtype[Any] | None = None) -> Block:
+    """One chunk of some larger data, whose rows count from `first_row` in errors."""
+    block = _rows(data, first_row)
+    if weights is not None:
+        block = _weighted(block, check_weights(weights, len(block)))
+    return _in_type(block, dtype or compute_dtype(block.values.dtype))
 
 
 def small_block(blocks: Iterable[Block]) -> Block | None:
@@ -82,12 +90,16 @@ def _streamed(parts: Iterable[Any], weights: Array | None) -> Iterator[Block]:
 
 def _converted(rows: Block, dtype: np.dtype[Any]) -> Iterator[Block]:
     for block in rows.pieces(BLOCK_BYTES * rows.values.dtype.itemsize // dtype.itemsize):
-        values, weights = block.values, block.weights
-        if isinstance(values, Csr):
-            values = replace(values, data=_contiguous(values.data, dtype))
-        else:
-            values = _contiguous(values, dtype)
-        yield Block(values, None if weights is None else _contiguous(weights, np.float64))
+        yield _in_type(block, dtype)
+
+
+def _in_type(block: Block, dtype: np.dtype[Any]) -> Block:
+    values, weights = block.values, block.weights
+    if isinstance(values, Csr):
+        values = replace(values, data=_contiguous(values.data, dtype))
+    else:
+        values = _contiguous(values, dtype)
+    return Block(values, None if weights is None else _contiguous(weights, np.float64))
 
 
 def _contiguous(array: Array, dtype: Any) -> Array:
@@ -125,32 +137,34 @@ def _rows(data: Any, first_row: int = 0) -> Block:
     """Two-dimensional numbers, still in the caller's type and layout."""
     if isinstance(data, Block):
         block = _rows(data.values, first_row)
-        return block if data.weights is None else _weighted(block, _weights(data.weights, len(block)))
+        return block if data.weights is None else _weighted(block, check_weights(data.weights, len(block)))
     if isinstance(data, Csr):
         return Block(_sparse(data, data.dims, first_row))
     if hasattr(data, "tocsr"):
-        _check_shape(data.shape)
+        check_shape(data.shape)
         return Block(_sparse(data.tocsr(), data.shape[1], first_row))
-    array = _array(_from_frame(data) if hasattr(data, "iloc") and data.ndim == 2 else data, first_row)
+    array = _array(
+        _from_frame(data, first_row) if hasattr(data, "iloc") and data.ndim == 2 else data, first_row
+    )
     if not array.ndim:
         raise DataError(f"the data must be rows of numbers, not {type(data).__name__} {data!r:.60}")
     if array.shape == (0,):
         return Block(np.empty((0, 1)))
-    _check_shape(array.shape)
+    check_shape(array.shape)
     return Block(_numbers(array, "the data", first_row))
 
 
-def _check_shape(shape: tuple[int, ...]) -> None:
+def check_shape(shape: tuple[int, ...]) -> None:
     if len(shape) != 2:
         hint = "; reshape(-1, 1) makes one column, reshape(1, -1) one row" if len(shape) == 1 else ""
         raise DataError(f"the data must be two-dimensional (rows x columns), not of shape {shape}{hint}")
     check_width(shape[1])
 
 
-def _from_frame(frame: Any) -> Any:
+def _from_frame(frame: Any, first_row: int) -> Any:
     """Left to itself, pandas makes objects of nullable columns, and of booleans beside numbers."""
     for name, column in frame.select_dtypes(exclude=["number", "bool"]).items():
-        _numbers(np.asarray(column, object), f"column {name!r}")
+        _numbers(np.asarray(column, object), f"column {name!r}", first_row)
     dtypes = set(frame.dtypes)
     if len(dtypes) > 1 or not all(isinstance(dtype, np.dtype) for dtype in dtypes):
         kinds = {np.dtype(getattr(dtype, "numpy_dtype", dtype.type)) for dtype in dtypes}
@@ -222,7 +236,7 @@ def _sparse(matrix: Any, dims: int, first_row: int) -> Csr:
     return rows
 
 
-def _weights(weights: Any, rows: int | None = None) -> Array:
+def check_weights(weights: Any, rows: int | None = None) -> Array:
     array = _array(weights, what="weights")
     if array.ndim != 1:
         raise DataError(f"weights must be one number a row, not of shape {array.shape}")

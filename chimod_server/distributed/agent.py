@@ -1,0 +1,127 @@
+"""A job on one worker: it holds the job's shards there, and runs passes on them."""
+
+from __future__ import annotations
+
+import asyncio
+import pickle
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from time import monotonic
+from typing import Any, TypeVar
+
+from distributed import get_worker
+
+from chimod_server.distributed.holding import Holding
+from chimod_server.distributed.host import Lease, host_of
+from chimod_server.distributed.terms import Terms
+from chimod_server.distributed.tree import Branch, Part, ask, merged, merged_replies, packed
+from chimod_server.passes.rows import RowsInfo
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Block
+from clio_client.errors import JobCancelledError
+
+T = TypeVar("T")
+
+TURN_SECONDS = 0.05
+
+
+class Agent:
+    """A Dask actor, which Dask drops if the job's process goes away. Its coroutines are called remotely."""
+
+    def __init__(self, terms: Terms, whole: RowsInfo) -> None:
+        worker = get_worker()
+        host = host_of(worker)
+        self._rpc, self._turns = worker.rpc, host.turns
+        self._shards = _Shards(Lease(host, terms), whole)
+        self._passing = asyncio.Lock()
+        self._serial = 0
+        ending = weakref.finalize(self, worker.loop.add_callback, host.turns.submit, self._shards.close)
+        ending.atexit = False
+
+    def receive(self, rows: range, first_row: int, block: Block) -> None:
+        """Add a block to a shard. For a task on this worker."""
+        self._turns.submit(self._shards.append, rows, first_row, block).result()
+
+    async def append(self, rows: range, first_row: int, block: bytes) -> None:
+        await self._in_turn(lambda: self._shards.append(rows, first_row, pickle.loads(block)))
+
+    async def drop(self, rows: range) -> None:
+        async with self._passing:
+            await self._in_turn(lambda: self._shards.drop(rows))
+
+    async def run(self, serial: int, task: bytes, branch: Branch) -> bytes:
+        below = ask(self._rpc, branch.below, serial, task)
+        own, others = await asyncio.gather(self._run_here(serial, task, branch.shards), below)
+        if not others:
+            return own
+        return await self._in_turn(lambda: packed(merged_replies(pickle.loads(task), [own, *others])))
+
+    async def close(self) -> None:
+        await self._in_turn(self._shards.close)
+
+    async def _run_here(self, serial: int, task: bytes, shards: list[range]) -> bytes:
+        async with self._passing:  # a pass that is tried again may find its first try still running
+            if serial < self._serial:
+                raise JobCancelledError("a later pass has overtaken this one")
+            self._serial = serial
+            await self._in_turn(lambda: self._shards.begin(task, shards))
+            while (reply := await self._in_turn(self._shards.advance)) is None:
+                pass
+            return reply
+
+    def _in_turn(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        return asyncio.wrap_future(self._turns.submit(work))
+
+
+class _Shards:
+    """The part of an agent that runs in the host's turns."""
+
+    def __init__(self, lease: Lease, whole: RowsInfo) -> None:
+        self._lease, self._whole = lease, whole
+        self._holdings: dict[range, Holding] = {}
+        self._pass = self._steps(b"", [])
+        self._closed = False
+
+    def append(self, rows: range, first_row: int, block: Block) -> None:
+        self._check_open()
+        if rows not in self._holdings:
+            self._holdings[rows] = Holding(rows, self._whole, self._lease)
+        self._holdings[rows].append(first_row, block)
+
+    def drop(self, rows: range) -> None:
+        if holding := self._holdings.pop(rows, None):
+            holding.close()
+
+    def begin(self, task: bytes, shards: list[range]) -> None:
+        self._pass = self._steps(task, shards)
+
+    def advance(self) -> bytes | None:
+        """One turn of the pass. Returns its packed parts, once it has ended."""
+        self._check_open()
+        self._lease.resources.deadline = deadline = monotonic() + TURN_SECONDS
+        try:
+            while monotonic() < deadline:
+                next(self._pass)
+        except StopIteration as stop:
+            reply: bytes = stop.value
+            return reply
+        return None
+
+    def close(self) -> None:
+        self._closed = True
+        with closing(self._lease), ExitStack() as drops:
+            for rows in self._holdings:
+                drops.callback(self.drop, rows)
+            self._pass.close()
+
+    def _steps(self, packed_task: bytes, shards: list[range]) -> Steps[bytes]:
+        task = pickle.loads(packed_task)
+        parts: list[Part[Any]] = []
+        for rows in shards:
+            parts.append(Part(rows, (yield from task.run(self._holdings[rows].shard))))
+        return packed(merged(task, parts))
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise JobCancelledError("the job has ended")

@@ -1,0 +1,174 @@
+"""The chunks of a Dask array or data frame as a `Supply`. Their rows never come to this process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial, reduce
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
+
+import dask
+import numpy as np
+from distributed import futures_of, get_worker
+
+from chimod_server.distributed.link import Link
+from chimod_server.distributed.terms import Terms
+from chimod_server.distributed.tree import Contact, split
+from chimod_server.passes.rows import RowsInfo
+from chimod_server.passes.steps import Steps
+from chimod_server.passes.survey import joined, survey
+from clio_client.contract.checks import NO_ROWS
+from clio_client.contract.inputs import as_block, check_shape, check_weights
+from clio_client.errors import DataError, InputError
+
+STATE_BYTES = 256 << 20  # what shards may need of a worker, however few their rows, before they are joined
+
+is_chunked: Callable[[object], bool] = dask.is_dask_collection
+
+
+class Chunked(NamedTuple):
+    """A Dask array or data frame, as the caller gave it."""
+
+    data: Any
+    weights: Any
+    widened: Callable[[np.dtype[Any]], np.dtype[Any]] | None  # from its own type to the one to compute in
+
+
+class _Chunk(NamedTuple):
+    rows: range
+    values: Any  # a Dask future
+    weights: Any  # another, an array, or None
+
+
+class Chunks:
+    def __init__(self, chunks: list[_Chunk], workers: list[str], info: RowsInfo) -> None:
+        self._chunks, self._workers, self.info = chunks, workers, info
+
+    def plan(self, workers: list[str], terms: Terms) -> dict[range, str]:
+        """Each run of chunks on one worker is a shard there.
+
+        Every shard has centroids and sums of its own. If those would outweigh the rows, neighbouring chunks
+        are copied from worker to worker instead, to make one shard each.
+        """
+        chunks, info = self._chunks, self.info
+        runs = [[*run] for _, run in groupby(range(len(chunks)), self._workers.__getitem__)]
+        homes = [self._workers[run[0]] for run in runs]
+        nbytes = (info.nonzeros or info.rows * info.dims) * info.dtype.itemsize
+        allowed = min(max(STATE_BYTES, nbytes // (2 * len(workers))), terms.memory // 4)
+        if len(runs) > len(workers) * max(1, allowed // max(terms.need, 1)):
+            runs, homes = [[*run] for run in split(len(chunks), len(workers))], workers
+        shards = (range(chunks[run[0]].rows.start, chunks[run[-1]].rows.stop) for run in runs)
+        return dict(zip(shards, homes, strict=False))
+
+    def deliver(self, link: Link, agents: Mapping[range, Contact]) -> Steps[None]:
+        last: dict[range, Any] = {}  # a shard's chunks wait for each other, to keep them in order
+        shards = iter(sorted(agents, key=lambda rows: rows.start))
+        shard = range(0)
+        for rows, *parts in self._chunks:
+            if rows.start >= shard.stop:
+                shard = next(shards, shard)
+            if rows.start in shard:
+                agent, before = agents[shard], last.get(shard)
+                hand = partial(_hand_over, agent.key, shard, rows.start, self.info.dtype)
+                last[shard] = link.client.submit(hand, *parts, before, workers=[agent.worker], pure=False)
+        yield from link.gather(last.values(), {agent.worker for agent in agents.values()}, _failure)
+
+
+def chunks_of(link: Link, chunked: Chunked) -> Steps[Chunks]:
+    """Compute the chunks if need be, and check them."""
+    data, weights, widened = chunked
+    if hasattr(data, "rechunk"):
+        check_shape(data.shape)
+        data = data.rechunk({1: -1})
+    parts = _futures(link, data)
+    lengths = yield from _each(link, _length, parts)
+    ends = [*accumulate(lengths)]
+    if not ends[-1]:
+        raise DataError(NO_ROWS)
+    weighed = [None] * len(parts) if weights is None else (yield from _weights(link, weights, lengths))
+    spans = map(range, [0, *ends], ends)
+    chunks = [chunk for chunk in map(_Chunk, spans, parts, weighed) if chunk.rows]
+    parts, starts = [chunk.values for chunk in chunks], [chunk.rows.start for chunk in chunks]
+    found = yield from _each(link, _surveyed, parts, [chunk.weights for chunk in chunks], starts)
+    for each in found:
+        if isinstance(each, InputError):
+            raise each
+        if each.dims != found[0].dims or (each.nonzeros is None) != (found[0].nonzeros is None):
+            raise DataError("the chunks must all have the same columns, and be all dense or all sparse")
+    dtype = np.result_type(*{each.dtype for each in found})
+    workers = yield from _holders(link, parts)
+    return Chunks(chunks, workers, replace(reduce(joined, found), dtype=widened(dtype) if widened else dtype))
+
+
+def _futures(link: Link, collection: Any) -> list[Any]:
+    """One for each chunk, in order."""
+    if not hasattr(collection, "ndim"):
+        raise DataError(f"the data must be a Dask array or data frame, not a {type(collection).__name__}")
+    return sorted(futures_of(link.client.persist(collection)), key=lambda future: future.key[1:])
+
+
+def _weights(link: Link, weights: Any, lengths: list[int]) -> Steps[list[Any]]:
+    """In chunks as long as the data's."""
+    if not is_chunked(weights):
+        return np.split(check_weights(weights, sum(lengths)), np.cumsum(lengths[:-1], dtype=int))
+    from dask import array  # slow to import
+
+    parts = _futures(link, weights)
+    shapes = yield from _each(link, np.shape, parts)
+    check_weights(np.broadcast_to(0.0, (sum(shape[0] for shape in shapes), *shapes[0][1:])), sum(lengths))
+    as_arrays = map(dask.delayed(np.asarray), parts)
+    joined_up = array.concatenate([*map(partial(array.from_delayed, dtype=float), as_arrays, shapes)])
+    return _futures(link, joined_up.rechunk((tuple(lengths),)))
+
+
+def _holders(link: Link, parts: list[Any]) -> Steps[list[str]]:
+    """A worker that has each, once all are computed."""
+    while True:
+        while not all(part.done() for part in parts):
+            yield from link.pause()
+        if failed := [part for part in parts if part.status in ("error", "cancelled")]:
+            yield from link.gather(failed[:1], (), _failure)
+        who_has = yield from link.wait(link.start(partial(link.client.who_has, parts)))
+        yield from link.workers(fresh=True)
+        if all(who_has.get(part.key) for part in parts):
+            return [min(who_has[part.key]) for part in parts]
+        yield from link.pause()
+
+
+def _each(
+    link: Link, function: Callable[..., Any], parts: list[Any], *more: Iterable[Any]
+) -> Steps[list[Any]]:
+    """Map a function over chunks. Each task is tied to its chunk's worker, or Dask might move the chunk."""
+
+    def attempt() -> Steps[list[Any]]:
+        workers = yield from _holders(link, parts)
+        tasks = [
+            link.client.submit(function, *arguments, workers=[worker], pure=False)
+            for worker, *arguments in zip(workers, parts, *more, strict=True)
+        ]
+        return (yield from link.gather(tasks, workers, _failure))
+
+    return link.retried(attempt, lambda _: None)
+
+
+def _failure(error: Exception) -> DataError:
+    return DataError(f"Dask could not compute a chunk of the data, or has lost one: {error!r:.300}")
+
+
+def _length(values: Any) -> int:
+    return int(values.shape[0])
+
+
+def _surveyed(values: Any, weights: Any, first_row: int) -> RowsInfo | InputError:
+    """An error is returned, so that the first bad row is the one reported, whichever worker met it."""
+    try:
+        return survey(as_block(values, weights, first_row), first_row)
+    except InputError as error:
+        return error
+
+
+def _hand_over(
+    key: str, shard: range, first_row: int, dtype: Any, values: Any, weights: Any, _: None
+) -> None:
+    get_worker().state.actors[key].receive(shard, first_row, as_block(values, weights, first_row, dtype))

@@ -1,0 +1,118 @@
+"""A shard's rows on a worker: the blocks as they came or, if those do not fit, pages behind a cache."""
+
+from __future__ import annotations
+
+import sys
+from bisect import bisect_right
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from chimod_server.distributed.host import Lease
+from chimod_server.passes.paged_source import PagedSource
+from chimod_server.passes.rows import RowsInfo, Source
+from chimod_server.passes.shard import Shard
+from chimod_server.storage.faults import storing
+from chimod_server.storage.layout import Form
+from chimod_server.storage.page_cache import TABLE_BYTES, Counts, PageCache
+from chimod_server.storage.page_files import PageWriter, read_layout
+from clio_client.contract.blocks import Block, Csr
+
+PAGE_BYTES = 1 << 20
+WHAT = "a worker's shard"
+
+
+class Holding:
+    def __init__(self, rows: range, whole: RowsInfo, lease: Lease) -> None:
+        self._rows, self._whole, self._lease = rows, whole, lease
+        self._count = self._nonzeros = 0
+        self._blocks: list[Block] = []
+        self._writer: PageWriter | None = None
+        self._closers = ExitStack()
+        self._require(lease.terms.need)
+
+    def append(self, first_row: int, block: Block) -> None:
+        """Blocks come in order. Rows that came before are passed over, so a delivery can be repeated."""
+        seen = self._rows.start + self._count - first_row
+        assert seen >= 0
+        if seen >= len(block):
+            return
+        block, lease = block[seen:], self._lease
+        # Bounds save more time than rows in memory do, so the rows leave some room for them.
+        if (
+            self._writer is None
+            and block.nbytes + lease.limit // 8 <= lease.spare
+            and lease.take(block.nbytes)
+        ):
+            self._blocks.append(block)
+        else:
+            self._page(block)
+        self._count += len(block)
+        self._nonzeros += len(block.values.data) if isinstance(block.values, Csr) else 0
+
+    @cached_property
+    def shard(self) -> Shard:
+        """Once all its rows have come."""
+        assert self._count == len(self._rows)
+        info = replace(self._whole, rows=self._count, nonzeros=self._whole.nonzeros and self._nonzeros)
+        source = _Blocks(self._blocks, info) if self._writer is None else self._paged(self._writer, info)
+        shard = Shard(source, self._lease.resources, self._rows.start, self._whole)
+        return self._closers.enter_context(closing(shard))
+
+    def close(self) -> None:
+        self._closers.close()
+        self._let_go()
+
+    def _require(self, nbytes: int) -> None:
+        self._lease.require(nbytes)
+        self._closers.callback(self._lease.give, nbytes)
+
+    def _let_go(self) -> None:
+        self._lease.give(sum(block.nbytes for block in self._blocks))
+        self._blocks.clear()
+
+    def _page(self, block: Block) -> None:
+        with storing(f"store {WHAT}"):
+            if self._writer is None:
+                folder = TemporaryDirectory(dir=self._lease.host.folder, ignore_cleanup_errors=True)
+                self._paths = Path(self._closers.enter_context(folder)).joinpath
+                page_bytes = min(PAGE_BYTES, self._lease.limit // 256)
+                self._writer = PageWriter(self._paths, Form.of(block), None, page_bytes)
+                self._closers.callback(self._writer.abandon)
+            for each in (*self._blocks, block):
+                self._lease.count_disk(self._writer, each.nbytes)
+                self._writer.append(each)
+        self._let_go()
+
+    def _paged(self, writer: PageWriter, info: RowsInfo) -> Source:
+        with storing(f"store {WHAT}"):
+            written = writer.finish()
+        lease, frames = self._lease, self._lease.resources.threads
+        self._require(frames * written.frame_bytes + written.pages * TABLE_BYTES)
+        layout = read_layout(self._paths, writer.form, written.checksum, WHAT)
+        cache = PageCache(self._paths, layout, WHAT, lease.host.pool, lease.share, layout.pages, frames)
+        cache.open()
+        self._closers.callback(cache.clear)
+        self._closers.callback(cache.close)
+        return PagedSource(cache, info, Counts())
+
+
+class _Blocks:
+    """The `Source` of consecutive blocks in memory."""
+
+    max_pins = sys.maxsize
+
+    def __init__(self, blocks: list[Block], info: RowsInfo) -> None:
+        self.info, self._blocks = info, blocks
+        self._starts = [0]
+        for block in blocks:
+            self._starts.append(self._starts[-1] + len(block))
+
+    def cut(self, start: int, want: int, most: int) -> int:
+        return min(start + want, self._starts[bisect_right(self._starts, start)])
+
+    def pin(self, start: int, stop: int) -> AbstractContextManager[Block]:
+        at = bisect_right(self._starts, start) - 1
+        return nullcontext(self._blocks[at][start - self._starts[at] : stop - self._starts[at]])

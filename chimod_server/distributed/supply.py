@@ -1,0 +1,70 @@
+"""Where a job's shards come from, at first and again after a worker is lost."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from functools import partial
+from typing import Protocol
+
+from chimod_server.distributed.link import Link
+from chimod_server.distributed.terms import Terms
+from chimod_server.distributed.tree import Contact, packed, split
+from chimod_server.passes.rows import RowsInfo, Source
+from chimod_server.passes.steps import Steps
+
+PIECE_BYTES = 2 << 20
+MOST_IN_FLIGHT = 4  # pieces
+
+
+class Supply(Protocol):
+    @property
+    def info(self) -> RowsInfo: ...
+
+    def plan(self, workers: list[str], terms: Terms) -> dict[range, str]:
+        """Shards that cover the rows in order, none empty, each with the worker that should hold it."""
+
+    def deliver(self, link: Link, agents: Mapping[range, Contact]) -> Steps[None]:
+        """Give each of these shards to its agent."""
+
+
+class Sent:
+    """Rows on this machine, sent a piece at a time."""
+
+    def __init__(self, source: Source) -> None:
+        self.info, self._source = source.info, source
+
+    def plan(self, workers: list[str], terms: Terms) -> dict[range, str]:
+        return dict(zip(split(self.info.rows, len(workers)), workers, strict=False))
+
+    def deliver(self, link: Link, agents: Mapping[range, Contact]) -> Steps[None]:
+        waiting = deque((rows, self._pieces(rows)) for rows in agents)
+        sending: deque[tuple[range, Iterator[tuple[int, bytes]], Future[None]]] = deque()
+        needs = {agent.worker for agent in agents.values()}
+        try:
+            while waiting or sending:
+                if not waiting or len(sending) == MOST_IN_FLIGHT:
+                    rows, pieces, sent = sending.popleft()
+                    yield from link.wait(sent, needs)  # before the shard's next piece, to keep them in order
+                else:
+                    rows, pieces = waiting.popleft()
+                if piece := next(pieces, None):
+                    append = partial(agents[rows].call, link.client.rpc, "append", rows, *piece)
+                    sending.append((rows, pieces, link.start(append)))
+        finally:
+            for *_, sent in sending:
+                sent.cancel()
+
+    def _pieces(self, rows: range) -> Iterator[tuple[int, bytes]]:
+        info, start = self.info, rows.start
+        row_bytes = (
+            info.dims * info.dtype.itemsize if info.nonzeros is None else 12 * info.nonzeros // info.rows
+        )
+        while start < rows.stop:
+            most = min(rows.stop - start, 1 + PIECE_BYTES // (row_bytes + 8))
+            stop = self._source.cut(start, most, most)
+            with self._source.pin(start, stop) as block:
+                piece = packed(block)
+            yield start, piece
+            start = stop

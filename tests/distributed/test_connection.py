@@ -1,0 +1,40 @@
+"""TLS, and a scheduler that goes away."""
+
+import threading
+
+import numpy as np
+import pytest
+from distributed import Security
+
+import clio_ml as cm
+from clio_client.errors import ConfigError, UnavailableError
+from tests.distributed.local import at_iterations, local_cluster, until
+from tests.ml_kmeans.scattered import bits
+
+ROWS = np.random.default_rng(0).normal(size=(5000, 6)).astype(np.float32)
+
+
+def test_a_fit_over_tls_and_then_no_workers_and_no_scheduler():
+    security = Security.temporary()
+    with local_cluster(1, security=security) as client:
+        address = client.scheduler.address
+        assert address.startswith("tls://127.0.0.1:")
+        with pytest.raises(ConfigError, match="TLS"):
+            cm.fit_kmeans(ROWS, cluster=cm.ClusterExchange(address))
+        with cm.ClusterExchange(address, security=security) as cluster:
+            assert bits(cm.fit_kmeans(ROWS, labels=True, cluster=cluster)) == bits(
+                cm.fit_kmeans(ROWS, labels=True)
+            )
+            with pytest.raises(UnavailableError, match="no workers for 1 s"):
+                cm.fit_kmeans(
+                    ROWS,
+                    cluster=cm.ClusterExchange(client, timeout=1),
+                    progress=at_iterations(
+                        {1: lambda: (client.cluster.scale(0), until(lambda: not client.nthreads()))}
+                    ),
+                )
+            threading.Timer(0.2, client.cluster.close).start()
+            with pytest.raises(UnavailableError, match=r"scheduler was lost|cannot connect"):
+                cm.fit_kmeans(ROWS, cluster=cluster)
+    with pytest.raises(UnavailableError, match=f"cannot connect.*{address}"):
+        cm.fit_kmeans(ROWS, cluster=cm.ClusterExchange(address, security=security, timeout=0.3))
