@@ -54,6 +54,8 @@ SERVE = {
     "memory": Flag(parse_size, "SIZE", "for pages, per-row state and centroids (default: half of RAM)"),
     "device": Flag(str, "|".join(DEVICES), "where fits run (default: auto, a GPU if one works)", DEVICES),
     "device_memory": Flag(parse_size, "SIZE", "the most GPU memory to use"),
+    "scheduler": Flag(str, "ADDR", "a Dask scheduler, whose workers take large fits (default: none)"),
+    "spread_from": Flag(parse_size, "SIZE", "the smallest dataset that goes to them (default: 32MiB)"),
     "no_auth": Flag(bool, "", "with no tenants, let everyone on this machine use a loopback port"),
     "tls_cert": Flag(Path, "FILE", "the server's certificate chain, in PEM"),
     "tls_key": Flag(Path, "FILE", "its private key, in PEM"),

@@ -12,7 +12,6 @@ import numpy as np
 
 from chimod_server.devices.cpu.workers import CORES
 from chimod_server.module import FitContext, Module
-from chimod_server.passes.paged_source import PagedSource
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.rows import Rows, Source
 from chimod_server.passes.shard import Shard
@@ -64,7 +63,8 @@ def fit_rows(module: Module[Any], rows: Rows, params: Params, context: FitContex
 
 
 def with_stats(result: KMeansResult, source: object) -> KMeansResult:
-    return replace(result, stats=source.stats) if isinstance(source, PagedSource) else result
+    """With what the fit did to the page cache, if its rows came through one."""
+    return replace(result, stats=source.stats) if hasattr(source, "stats") else result
 
 
 def predict_dtype(model: Model, rows: np.dtype[Any]) -> np.dtype[Any]:
