@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 import sys
 import time
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 import clio_ml as cm
 from benchmarks.harness import fastest, header, machine, race, row, target
 from benchmarks.peers import lloyd_peers
-from benchmarks.server import serving
 from benchmarks.workloads import blobs, fixed
 from clio_client import KMeansParams
 from clio_client.contract.blocks import Array
+from tests.serving import ServerProcess
 
 MEMORY_MIB = 256
 LARGE_BYTES = 4 << 30
@@ -58,17 +60,22 @@ def _stream(base: Array, nbytes: int) -> Iterator[Array]:
         yield base + np.float32(number * 1e-4)
 
 
+def _peak_mib(server: ServerProcess) -> float:
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
+
+
 def large(shape: str) -> None:
     dims, k = SHAPES[shape]
     base = blobs((4 << 20) // (4 * dims), dims, 2 * k, spread=4 / dims**0.5)
     params = KMeansParams(k, iters=5, init_centroids=base[:k])
     header(f"{shape} rows", "GiB", "register, s", "fit, s", "faults", "server's peak, MiB")
-    with serving("--memory", f"{MEMORY_MIB}MiB") as server:
+    with ServerProcess("--memory", f"{MEMORY_MIB}MiB") as server:
         client, seconds = server.client(), []
         client.fit(base, params)
         # Much of the small dataset stays cached, so it is also timed with the large one's share of pages.
         small = LARGE_BYTES // 10
-        for nbytes, pages in (small, None), (small, MEMORY_MIB // 10), (LARGE_BYTES + base.nbytes, None):
+        for nbytes, pages in (small, None), (small, MEMORY_MIB // 40), (LARGE_BYTES + base.nbytes, None):
             times = [time.perf_counter()]
             dataset = client.register(_stream(base, nbytes), cache_pages=pages)
             for _ in range(4):
@@ -77,9 +84,9 @@ def large(shape: str) -> None:
             upload, *fits = np.diff([*times, time.perf_counter()]).tolist()
             seconds.append(statistics.median(fits) / dataset.rows)
             figures = dataset.nbytes / 2**30, upload, statistics.median(fits), result.stats.faults
-            row(f"{dataset.rows:,} x {dims}, k={k}", *figures, server.peak_mib())
+            row(f"{dataset.rows:,} x {dims}, k={k}", *figures, _peak_mib(server))
             client.drop(dataset)
-        target("peak memory above the limit, MiB", server.peak_mib() - MEMORY_MIB, at_most=400)
+        target("peak memory above the limit, MiB", _peak_mib(server) - MEMORY_MIB, at_most=400)
     target("time for ten times the rows", 10 * seconds[2] / seconds[0], at_most=12)
     target("the same, with an equal share of pages cached", 10 * seconds[2] / seconds[1], at_most=12)
 

@@ -11,9 +11,9 @@ from functools import partial
 import numpy as np
 
 from benchmarks.harness import header, machine, race, row, target
-from benchmarks.server import serving
 from benchmarks.workloads import blobs, generated
 from clio_client import Job, KMeansClient, KMeansParams
+from tests.serving import ServerProcess
 
 # Each tenant registers these under their names: rows, and k.
 DATASETS = {
@@ -98,7 +98,9 @@ def throughput(clients: list[KMeansClient]) -> None:
 
 def main() -> None:
     print(machine())
-    with serving(tenants=["ada", "bob"]) as server:
+    with ServerProcess() as server:
+        for tenant in "ada", "bob":
+            server.add_tenant(tenant, jobs=16)
         clients = [server.client(tenant) for tenant in server.tokens]
         for client in clients:
             for name, (rows, _) in DATASETS.items():

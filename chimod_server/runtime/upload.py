@@ -6,8 +6,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
+from chimod_server.devices.cpu.workers import CORES
 from chimod_server.passes.rows import RowsInfo
 from chimod_server.passes.survey import joined, survey
 from chimod_server.runtime.datasets import Stored, details_of
@@ -17,7 +19,7 @@ from chimod_server.runtime.tenants import Tenant
 from chimod_server.storage.catalog import Entry
 from chimod_server.storage.faults import storing
 from chimod_server.storage.layout import Form
-from chimod_server.storage.page_files import PageWriter
+from chimod_server.storage.page_writer import PageSize, PageWriter
 from clio_client.contract.backend import Dataset, DatasetOptions
 from clio_client.contract.blocks import Block
 from clio_client.errors import DataError, InputError, NameTakenError, ResourceError
@@ -25,7 +27,8 @@ from clio_client.errors import DataError, InputError, NameTakenError, ResourceEr
 if TYPE_CHECKING:
     from chimod_server.runtime.runtime import Runtime
 
-PAGE_BYTES = 1 << 20
+PAGE_BYTES = (1 << 20, 4 << 20)
+ENOUGH_PAGES = 16 * CORES  # to choose the larger size
 
 
 class Upload:
@@ -57,8 +60,7 @@ class Upload:
             info = survey(block, self.rows)
             form = Form.of(block)
             if self._writer is None:
-                page_bytes = min(PAGE_BYTES, self._memory // 32)
-                self._writer = PageWriter(self._draft.path, form, self._options.page_rows, page_bytes)
+                self._writer = PageWriter(self._draft.path, form, *map(partial(self._size, form), PAGE_BYTES))
             first = self._writer.form
             if (replace(form, dims=first.dims) if form.sparse else form) != first:
                 raise DataError(f"the rows from {self.rows} are {form}, but those before are {first}")
@@ -71,12 +73,16 @@ class Upload:
                     f"{format_size(self._memory)} of memory; choose a smaller page_rows"
                 )
 
+    def _size(self, form: Form, nbytes: int) -> PageSize:
+        rows = self._options.page_rows
+        return PageSize(rows) if rows else PageSize.about(min(nbytes, self._memory // 32), form)
+
     def finish(self) -> Dataset:
         with self._step():
             if self._writer is None or self._info is None or not self._info.rows:
                 raise DataError("the data has no rows")
             options, draft = self._options, self._draft
-            details = details_of(self._info, self._writer.finish(), options.cache_pages)
+            details = details_of(self._info, self._writer.finish(ENOUGH_PAGES), options.cache_pages)
             name = options.name or f"tmp-{draft.id}"
             entry = Entry(
                 draft.id, "dataset", self._tenant.name, name, details | {"days": self._days}, draft.nbytes

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from clio_client.contract.blocks import Array, Block, Csr
+
+Paths = Callable[[str], Path]  # from the name of a part to its file
 
 TABLE = "pages"  # the part that lists, for each page: rows so far, non-zeros so far, and a checksum
 TABLE_ROW = np.dtype(("<u8", 3))

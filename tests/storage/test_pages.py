@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from chimod_server.storage.eviction import Pool
 from chimod_server.storage.layout import Form
 from chimod_server.storage.page_cache import Counts, PageCache
-from chimod_server.storage.page_files import PageWriter, read_layout
+from chimod_server.storage.page_reader import read_layout
+from chimod_server.storage.page_writer import PageSize, PageWriter
 from clio_client.contract.blocks import Block, Csr
 from clio_client.errors import StorageError
 
@@ -23,10 +24,11 @@ ROWS = np.arange(4000, dtype=np.float32).reshape(1000, 4)
 @contextmanager
 def cached(folder, blocks, page_rows=10, most=None, spare=2, pool=None):
     form, pool = Form.of(blocks[0]), pool or Pool(1 << 30)
-    writer = PageWriter(folder.joinpath, form, page_rows, page_bytes=256)
+    sizes = [PageSize(page_rows) if page_rows else PageSize.about(nbytes, form) for nbytes in (100, 400)]
+    writer = PageWriter(folder.joinpath, form, *sizes)
     for block in blocks:
         writer.append(block)
-    layout = read_layout(folder.joinpath, form, writer.finish().checksum, "the rows")
+    layout = read_layout(folder.joinpath, form, writer.finish(enough_pages=5).checksum, "the rows")
     cache = PageCache(folder.joinpath, layout, "the rows", pool, pool.share(""), most or layout.pages, spare)
     cache.open()
     try:
@@ -81,6 +83,13 @@ def test_repeated_scans_hit_every_page_that_is_kept(tmp_path, most, later_faults
         first, second = scan(cache)[1], scan(cache)[1]
     assert (first.faults, first.evicts) == (100, 100 - most)
     assert (second.faults, second.evicts) == (later_faults, later_faults)
+
+
+@pytest.mark.parametrize(("rows", "pages"), [(100, 17), (101, 5)])
+def test_pages_are_large_once_there_are_enough_of_them(tmp_path, rows, pages):
+    with cached(tmp_path, [Block(ROWS[:rows])], page_rows=None) as cache:
+        assert cache.layout.pages == pages
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["pages", "values"]
 
 
 def test_kept_pages_make_one_block(tmp_path):

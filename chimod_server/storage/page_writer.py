@@ -1,0 +1,145 @@
+"""Writing a dataset's pages, once."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import IO, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64
+
+from chimod_server.storage.layout import TABLE, TABLE_ROW, Form, Paths
+from clio_client.contract.blocks import Array, Block, Csr
+
+SPARE_TABLE = "new"  # lists the same rows as larger pages, until it is known which table to keep
+
+
+class Written(NamedTuple):
+    """What the catalog must keep in order to plan for the pages and to read them."""
+
+    pages: int
+    page_rows: int  # the most rows in a page
+    frame_bytes: int  # room for any one page
+    checksum: int  # of the table
+
+
+class PageSize(NamedTuple):
+    rows: int
+    nonzeros: int | None = None  # a page of sparse rows also ends when it has this many
+
+    @classmethod
+    def about(cls, nbytes: int, form: Form) -> PageSize:
+        rows = max(1, nbytes // sum(form.offsets(1, 0)))
+        return cls(rows, max(1, nbytes // sum(form.offsets(0, 1))) if form.sparse else None)
+
+
+class _Pager:
+    """Cuts the rows that pass into pages, and lists them with their checksums."""
+
+    def __init__(self, form: Form, size: PageSize, table: IO[bytes]) -> None:
+        self._form, self._size, self._table = form, size, table
+        self._hashes = [xxh3_64(seed=number) for number in range(len(form.parts))]
+        self._table_hash = xxh3_64()
+        self._listed = (0, 0)  # rows and non-zeros in the pages that have ended
+        self._rows = self._nonzeros = 0  # in the open page
+        self._most_rows = self._most_nonzeros = self.pages = 0
+
+    @property
+    def frame_bytes(self) -> int:
+        return int(sum(self._form.offsets(self._most_rows, self._most_nonzeros)))
+
+    def append(self, parts: list[memoryview], rows: int, indptr: Array | None) -> None:
+        row = nonzero = 0
+        while row < rows:
+            stop = min(rows, row + self._size.rows - self._rows)
+            if indptr is not None and self._size.nonzeros:
+                stop = min(stop, int(indptr.searchsorted(nonzero + self._size.nonzeros - self._nonzeros)))
+            last = 0 if indptr is None else int(indptr[stop])
+            spans = self._form.offsets(row, nonzero), self._form.offsets(stop, last)
+            for running, part, low, high in zip(self._hashes, parts, *spans, strict=True):
+                running.update(part[low:high])
+            self._rows, self._nonzeros = self._rows + stop - row, self._nonzeros + last - nonzero
+            self._most_rows = max(self._most_rows, self._rows)
+            self._most_nonzeros = max(self._most_nonzeros, self._nonzeros)
+            if self._rows == self._size.rows or self._nonzeros >= (self._size.nonzeros or np.inf):
+                self._end_page()
+            row, nonzero = stop, last
+
+    def _end_page(self) -> None:
+        checksum = 0
+        for running in self._hashes:
+            checksum ^= running.intdigest()
+            running.reset()
+        self._listed = self._listed[0] + self._rows, self._listed[1] + self._nonzeros
+        self._rows = self._nonzeros = 0
+        row = np.array([*self._listed, checksum], TABLE_ROW.base).tobytes()
+        self._table_hash.update(row)
+        self._table.write(row)
+        self.pages += 1
+
+    def finish(self) -> Written:
+        if self._rows:
+            self._end_page()
+        return Written(self.pages, self._most_rows, self.frame_bytes, self._table_hash.intdigest())
+
+
+class PageWriter:
+    """Rows go straight to the files, so memory does not depend on the size of a page or a dataset.
+
+    Large pages stream faster, but a dataset needs enough of them to share among the cores, and its length
+    is not known until its end. Since only the table says where pages begin, it is written both ways.
+    """
+
+    def __init__(self, paths: Paths, form: Form, small: PageSize, large: PageSize) -> None:
+        self.form = form
+        self._paths, self._page_rows = paths, small.rows
+        self._nonzeros = 0
+        self._files: dict[str, IO[bytes]] = {}
+        self._small = _Pager(form, small, self._file(TABLE))
+        self._large = None if large == small else _Pager(form, large, self._file(SPARE_TABLE))
+
+    @property
+    def frame_bytes(self) -> int:
+        return self._small.frame_bytes
+
+    def table_bytes(self, rows: int) -> int:
+        """About how much so many rows add to the table."""
+        return rows * TABLE_ROW.itemsize // self._page_rows
+
+    def append(self, block: Block) -> None:
+        values, indptr = block.values, None
+        if isinstance(values, Csr):
+            arrays, indptr = [values.data, values.indices, values.indptr[1:] + self._nonzeros], values.indptr
+            self._nonzeros += len(values.data)
+        else:
+            arrays = [values]
+        if block.weights is not None:
+            arrays.append(block.weights)
+        parts = []
+        for part, array in zip(self.form.parts, arrays, strict=True):
+            parts.append(np.ascontiguousarray(array, part.dtype).reshape(-1).view(np.uint8).data)
+            self._file(part.name).write(parts[-1])
+        for pager in filter(None, (self._small, self._large)):
+            pager.append(parts, len(block), indptr)
+
+    def _file(self, name: str) -> IO[bytes]:
+        if name not in self._files:
+            self._files[name] = self._paths(name).open("xb")  # buffered, so a short write is an error
+        return self._files[name]
+
+    def finish(self, enough_pages: int) -> Written:
+        """The large pages are kept if there are enough of them."""
+        small, large = self._small.finish(), self._large and self._large.finish()
+        for file in self._files.values():
+            file.close()
+        if large and large.pages >= enough_pages:
+            self._paths(SPARE_TABLE).replace(self._paths(TABLE))
+            return large
+        self._paths(SPARE_TABLE).unlink(missing_ok=True)
+        return small
+
+    def abandon(self) -> None:
+        for file in self._files.values():
+            with suppress(OSError):  # flushing fails again on a full disk
+                file.close()
+        self._paths(SPARE_TABLE).unlink(missing_ok=True)
