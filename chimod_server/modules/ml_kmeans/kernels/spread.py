@@ -13,7 +13,9 @@ from chimod_server.passes.steps import Steps
 def spread(shard: Shard, work: Callable[[int, int], None], count: int, item_seconds: float) -> Steps[None]:
     """Call `work(start, stop)` on ranges that cover `count` items."""
     step = max(1, int(SHORTEST_BLOCK / item_seconds))
-    starts, left = iter(range(0, count, step)), count > 0
+    if count <= 1.5 * step:
+        return work(0, count)
+    starts, left = iter(range(0, count, step)), True
 
     def take_turn(_: int) -> None:
         nonlocal left

@@ -67,8 +67,8 @@ class _Strip:
         return self._code.constant(I32, 1) if self.plain else self._data.weights.load(self._members.load(at))
 
     def prefetch(self, at: Value) -> None:
-        for column in range(0, LANES + 1, 16 if self._data.rows.kind.intrinsic_name == "f32" else 8):
-            self._row(at).prefetch(self._first + min(column, LANES - 1))
+        self._row(at).prefetch(self._first, LANES)
+        self._row(at).prefetch(self._first + (LANES - 1))  # a strip need not start on a cache line
 
     def _row(self, at: Value) -> Buffer:
         row: Buffer = self._data.rows[self._members.load(at)]
@@ -106,12 +106,9 @@ def _search_pool(
     low, high = (ends[i].load(0, LANES) for i in range(2))
     under, base, upto, filled = (tallies[i].load(0, LANES) for i in range(4))
     pair = [Bracket(targets.load(i), low, high, under, upto) for i in range(2)]
-    longest = Variable(code.index(0))
-    with code.loop(0, LANES) as lane:
-        longest.value = longest.value.max(code.index(tallies[FILLED].load(lane)))
 
     def entries() -> Iterator[tuple[Value, Value]]:
-        with code.loop(0, longest.value) as at:
+        with code.loop(0, filled.folded(Value.max)) as at:
             value = (at.to(filled.kind) < filled).where(values[at].load(0, LANES), high)
             yield value, weights[at].load(0, LANES).to(base.kind)
 

@@ -1,4 +1,4 @@
-"""One pass over a block of rows: skip by margins, filter, verify, and move the rows that changed cluster."""
+"""One pass over a block of rows: skip by margins, filter, and verify."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ import numpy as np
 from chimod_server.devices.cpu.jit import kernel, part
 from chimod_server.modules.ml_kmeans.kernels.runs import Runs
 from chimod_server.modules.ml_kmeans.kernels.table.estimate import estimate
-from chimod_server.modules.ml_kmeans.kernels.table.exact import dense_distance, distance, row_of
+from chimod_server.modules.ml_kmeans.kernels.table.exact import dense_distance, distance
 from chimod_server.modules.ml_kmeans.kernels.table.records import (
     CUTOFF,
     LEAST_OWN,
     MARGIN,
+    NONZEROS,
     SHORT,
     Centroids,
     Scratch,
@@ -24,22 +25,27 @@ from clio_client.contract.blocks import Array
 
 @part
 def _settle(
-    divergence: Any, row: Array, columns: Array, centroids: Centroids, short: bool, scratch: Scratch
+    divergence: Any, runs: Runs, row: int, centroids: Centroids, short: bool, scratch: Scratch
 ) -> int:
     """The nearest of the filter's candidates."""
-    winner, least, least_dense = -1, np.inf, -1.0
-    for at in range(len(centroids.exact)):
-        if scratch.lowers[at] > scratch.verdict[CUTOFF]:
-            continue
-        found, dense = distance(divergence, row, columns, centroids, at, scratch), -1.0
-        wins = found < least
-        if short and abs(found - least) <= found * (len(row) + SHORT) * 2.0**-50:  # the formulas may disagree
-            if least_dense < 0:
-                least_dense = dense_distance(divergence, row, columns, centroids, winner)
-            dense = dense_distance(divergence, row, columns, centroids, at)
-            wins = dense < least_dense
-        if wins:
-            winner, least, least_dense = at, found, dense
+    winner, least, found, k = -1, np.inf, scratch.found, len(centroids.exact)
+    for at in range(k):
+        found[at] = np.inf
+        if scratch.lowers[at] <= scratch.verdict[CUTOFF]:
+            found[at] = distance(divergence, runs, row, centroids, at, scratch)
+            if found[at] < least:
+                winner, least = at, found[at]
+    # Within this, the dense formula might prefer another.
+    limit, close = least + least * (runs.starts[row + 1] - runs.starts[row] + SHORT) * 2.0**-50, 0
+    for at in range(k):
+        close += found[at] <= limit
+    least = np.inf
+    for at in range(k if short and close > 1 else 0):
+        if found[at] <= limit:
+            support = centroids.supports[at, : centroids.facts[at, NONZEROS]]
+            dense = dense_distance(divergence, runs, row, centroids.exact[at], support)
+            if dense < least:
+                winner, least = at, dense
     return winner
 
 
@@ -54,35 +60,41 @@ def assign_block(
     labels: Array,
     margins: Array,
     scratch: Scratch,
-) -> tuple[int, int]:
-    """Bring `labels` up to date. Return how many rows were scored, and how many of those were in doubt.
+    moves: Array,
+) -> tuple[int, int, int]:
+    """Bring `labels` up to date. Return how many rows moved, were scored, and were in doubt.
 
-    A row's margin is how much farther any other centroid is than its own. `closings` has, for each label,
-    the most by which the centroids' moves can have closed it.
+    A row's margin is how much farther any other centroid is than its own. `closings` has, for each label and
+    last for none, the most that the centroids' moves can have taken from it. `moves` (3, rows) gets the rows
+    that moved, with their old and their new labels.
     """
-    scored = doubtful = 0
-    for at in range(len(labels)):
-        if labels[at] >= 0 and closings[labels[at]] <= margins[at]:
-            margins[at] = (margins[at] - closings[labels[at]]) * (1 - 2.0**-50)
-            continue
-        row, columns = row_of(runs, at)
-        labels[at] = estimate(divergence, row, columns, table, scratch)
-        margins[at] = scratch.verdict[MARGIN]
-        scored += 1
-        if labels[at] < 0:
-            labels[at], margins[at] = _settle(divergence, row, columns, centroids, short, scratch), 0
+    moved = scored = doubtful = 0
+    for row in range(len(labels)):
+        margin = margins[row] - closings[labels[row]]
+        margins[row], moves[0, scored] = margin * (1 - 2.0**-50), row
+        scored += not margin >= 0
+    for pick in range(scored):
+        row = np.int64(moves[0, pick])  # type: ignore[assignment]
+        label = estimate(divergence, runs, row, table, scratch)
+        margins[row] = scratch.verdict[MARGIN]
+        if label < 0:
+            label, margins[row] = _settle(divergence, runs, row, centroids, short, scratch), 0
             doubtful += 1
-    return scored, doubtful
+        moves[1, pick], moves[2, pick], labels[row] = labels[row], label, label
+    for pick in range(scored):  # apart from the loop above, which it would make wait for each label
+        for line in range(3):
+            moves[line, moved] = moves[line, pick]
+        moved += moves[1, pick] != moves[2, pick]
+    return moved, scored, doubtful
 
 
 @kernel
 def capped_distances(
     divergence: Any, runs: Runs, centroids: Centroids, table: Table, caps: Array, scratch: Scratch, out: Array
 ) -> None:
-    for at in range(len(caps)):
-        row, columns = row_of(runs, at)
-        estimate(divergence, row, columns, table, scratch)
-        for label in range(len(out)):
-            out[label, at] = caps[at]
-            if scratch.lowers[label] + scratch.verdict[LEAST_OWN] < caps[at]:
-                out[label, at] = min(caps[at], distance(divergence, row, columns, centroids, label, scratch))
+    for row in range(len(caps)):
+        estimate(divergence, runs, row, table, scratch)
+        for at in range(len(out)):
+            out[at, row] = caps[row]
+            if scratch.lowers[at] + scratch.verdict[LEAST_OWN] < caps[row]:
+                out[at, row] = min(caps[row], distance(divergence, runs, row, centroids, at, scratch))

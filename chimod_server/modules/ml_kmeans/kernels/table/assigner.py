@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -17,14 +16,15 @@ from chimod_server.modules.ml_kmeans.kernels.runs import row_size, runs_of, weig
 from chimod_server.modules.ml_kmeans.kernels.spread import spread
 from chimod_server.modules.ml_kmeans.kernels.table.assign import assign_block, capped_distances
 from chimod_server.modules.ml_kmeans.kernels.table.divergences import Divergence, Norm
-from chimod_server.modules.ml_kmeans.kernels.table.estimate import SIDE, STRIP, fill
-from chimod_server.modules.ml_kmeans.kernels.table.exact import describe, distances
+from chimod_server.modules.ml_kmeans.kernels.table.exact import distances
+from chimod_server.modules.ml_kmeans.kernels.table.fill import STRIP, describe, fill
 from chimod_server.modules.ml_kmeans.kernels.table.records import (
     DIGIT_BITS,
     DIGITS,
     LANES,
     NONZEROS,
     SHORT,
+    SIDE,
     WIDE,
     Centroids,
     Scratch,
@@ -38,11 +38,12 @@ from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
 
 FLOAT32_RANGE = 2.0**-30, 2.0**45  # outside it, a float32 filter would overflow or say nothing
-MAGIC = np.array([math.ldexp(1.5, 52 + LOWEST_BIT + DIGIT_BITS * digit) for digit in range(DIGITS)])
+UNITS = np.ldexp(1.0, LOWEST_BIT + DIGIT_BITS * np.arange(DIGITS))
+MAGIC = UNITS * (1.5 * 2.0**52)
 
 
 def table_bytes(k: int, dims: int) -> int:
-    return (dims + LANES) * _width(k) * 8 + k * (4 * min(dims, SHORT) + 8 * DIGITS + 128)
+    return (dims + SIDE) * _width(k) * 8 + k * (4 * min(dims, SHORT) + 8 * DIGITS + 128)
 
 
 class TableAssigner:
@@ -55,7 +56,7 @@ class TableAssigner:
         self._sums = SharedSums(shard.whole, k, summing, shard.workers)
         self._labels = RowState(budget, (info.rows,), np.int32)
         self._margins = RowState(budget, (info.rows,), np.float64)
-        self._row_seconds = 2e-8 + (row_size(info) + 4) * (k + 32) * 4e-11
+        self._row_seconds = 1.5e-8 + (row_size(info) + 4) * (k + 12) * 3e-11
 
     def assign(self, centroids: Array) -> Steps[Totals]:
         return self._pass(centroids)
@@ -87,64 +88,58 @@ class TableAssigner:
         self._margins.close()
 
     def _pass(self, new: Array, then: Callable[[Block, int, Array], None] | None = None) -> Steps[Totals]:
-        fresh, divergence = self._table is None, self._divergence
+        fresh, divergence, sums = self._table is None, self._divergence, self._sums
         table, drifts = yield from self._move_to(frozen(new))
-        centroids, closings = self._centroids, drifts + drifts.max()
-        short = isinstance(divergence, Norm) and bool(centroids.facts[:, NONZEROS].max() <= SHORT)
-        self._sums.changed[:] = fresh
+        centroids, closings = self._centroids, drifts + max(drifts[:-1].tolist())
+        short = isinstance(divergence, Norm) and (
+            new.shape[1] <= SHORT or max(centroids.facts[:, NONZEROS].tolist()) <= SHORT
+        )
+        sums.changed.fill(fresh)
         work = [(0, 0, 0)]
 
         def visit(block: Block, start: int, worker: int) -> None:
-            runs, stop, scratch = runs_of(block.values), start + len(block), _scratch(table.offsets)
+            runs, stop, moves = runs_of(block.values), start + len(block), np.empty((3, len(block)), np.int32)
             with self._labels.window(start, stop) as labels, self._margins.window(start, stop) as margins:
                 if fresh:
                     labels.fill(-1)
-                old = labels.copy()
-                counts = assign_block(
-                    divergence, runs, centroids, table, short, closings, labels, margins, scratch
-                )
-                work.append((self._sums.move(runs, weights_of(block), old, labels, worker), *counts))
+                state = closings, labels, margins, _scratch(table.offsets), moves
+                work.append(counts := assign_block(divergence, runs, centroids, table, short, *state))
+                sums.move(runs, weights_of(block), moves, counts[0], worker)
                 if then:
                     then(block, start, labels)
 
-        yield from self._shard.scan(visit, self._row_seconds)
+        yield from self._shard.scan(visit, self._row_seconds * (2 if fresh or then else 1))
         moved, scored, doubtful = map(sum, zip(*work, strict=True))
         # Ties are common among starts taken from rows. Later, doubt means a column that is far from zero.
         self._precise |= not fresh and 4 * doubtful > self._shard.info.rows + 4000
-        return self._sums.totals(moved, scored * len(new), doubtful)
+        return sums.totals(moved, scored * len(new), doubtful)
 
     def _move_to(self, new: Array) -> Steps[tuple[Table, Array]]:
-        """Bring the centroids and their table up to date. Also return how far each has moved."""
+        """Bring the centroids and the table up to date. Return it, and the drifts followed by infinity."""
         (k, dims), old, divergence = new.shape, self._centroids.exact, self._divergence
-        centroids = self._centroids = self._centroids._replace(exact=new)
-        drifts = np.zeros(k)
-        if self._table is not None and np.array_equal(old[0], new[0]) and np.array_equal(old, new):
-            return self._table, drifts
-
-        def each_centroid(start: int, stop: int) -> None:
-            describe(divergence, old, centroids, start, stop, _scratch(drifts[:0]), drifts)
-
-        yield from spread(self._shard, each_centroid, k, 1e-7 + dims * 1e-9)
+        centroids = self._centroids = Centroids(new, *self._centroids[1:])
+        drifts = np.empty(k + 1)
+        drifts[k] = np.inf
+        yield from spread(
+            self._shard, partial(describe, divergence, old, centroids, drifts), k, 2e-8 + dims * 4e-10
+        )
         kind = np.float64 if self._precise else _filter_type(divergence, centroids, self._shard.whole)
         if self._table is None or self._table.entries.dtype != kind:
             self._table = None  # never two at once
             self._table = _new_table(k, dims, kind)
-        table = self._table
-        table.offsets[:k] = centroids.offsets
-
-        def each_strip(start: int, stop: int) -> None:
-            fill(divergence, new, start, stop, table)
-
-        yield from spread(self._shard, each_strip, -(-dims // STRIP), STRIP * (k + 4) * 5e-10)
-        return table, drifts
+        elif not any(drifts[:k].tolist()):
+            return self._table, drifts
+        self._table.offsets[:k] = centroids.offsets
+        work = partial(fill, divergence, new, self._table)
+        yield from spread(self._shard, work, -(-dims // STRIP), STRIP * (k + 4) * 4e-10)
+        return self._table, drifts
 
 
 class TableRuler:
     def __init__(self, divergence: Divergence, centroids: Array, info: RowsInfo) -> None:
         self._divergence, self._info = divergence, info
         self._centroids = described = _new_centroids(centroids)
-        drifts = np.empty(len(centroids))
-        describe(divergence, described.exact, described, 0, len(centroids), _scratch(drifts[:0]), drifts)
+        describe(divergence, described.exact, described, np.empty(len(centroids)), 0, len(centroids))
         self.row_seconds = 2e-8 + row_size(info) * 1e-9
 
     def own(self, block: Block, labels: Array) -> Array:
@@ -161,7 +156,7 @@ class TableRuler:
         k, dims = self._centroids.exact.shape
         table = _new_table(k, dims, _filter_type(self._divergence, self._centroids, self._info))
         table.offsets[:k] = self._centroids.offsets
-        fill(self._divergence, self._centroids.exact, 0, -(-dims // STRIP), table)
+        fill(self._divergence, self._centroids.exact, table, 0, -(-dims // STRIP))
         return table
 
 
@@ -173,29 +168,32 @@ def _own(divergence: Divergence, centroids: Centroids, block: Block, labels: Arr
 
 def _filter_type(divergence: Divergence, centroids: Centroids, info: RowsInfo) -> type:
     least, most = FLOAT32_RANGE
-    fits = least < info.values.largest < most and centroids.offsets.max() < most * most
+    fits = least < info.values.largest < most and max(centroids.offsets.tolist()) < most * most
     return np.float32 if fits and isinstance(divergence, Norm) else np.float64
 
 
 def _width(k: int) -> int:
-    """A narrow table stays narrow, to stay in cache: a vector then reads on into the lines that follow."""
     step = SIDE if k <= LANES // 2 else LANES
     return -(-k // step) * step
 
 
 def _new_centroids(exact: Array) -> Centroids:
     k, dims = exact.shape
-    supports = np.empty((k, min(dims, SHORT) + WIDE), np.int32)
+    supports = np.empty((k, min(dims, SHORT)), np.int32)
     digits, facts = np.empty((k, DIGITS), np.int64), np.empty((k, 3), np.int64)
-    return Centroids(frozen(np.ascontiguousarray(exact)), digits, facts, supports, np.empty(k), MAGIC)
+    return Centroids(frozen(np.ascontiguousarray(exact)), digits, facts, supports, np.empty(k), UNITS, MAGIC)
 
 
 def _new_table(k: int, dims: int, kind: type) -> Table:
-    offsets: Array = np.full(-(-k // LANES) * LANES, np.finfo(kind).max / 4, kind)
-    return Table(aligned((dims + LANES, _width(k)), kind), offsets)
+    offsets: Array = np.full(_width(k), np.finfo(kind).max / 4, kind)
+    return Table(aligned((dims + SIDE, _width(k)), kind), offsets)
 
 
 def _scratch(offsets: Array) -> Scratch:
     return Scratch(
-        np.empty_like(offsets), np.empty(3), np.zeros((DIGITS, WIDE), np.int64), np.empty(DIGITS, np.int64)
+        np.empty_like(offsets),
+        np.empty(len(offsets)),
+        np.empty(3),
+        np.zeros((DIGITS, WIDE), np.int64),
+        np.empty(DIGITS, np.int64),
     )

@@ -34,10 +34,6 @@ class _Ratio:
         self.log = exponent.to(F64) * LN2 + (s * 2 + self.tail)
 
 
-def _one(like: Value) -> Value:
-    return like.matched(1)[1]
-
-
 class Divergence(NamedTuple):
     """`term` and `absent` define the distance: a column's share where the row has a value, and where not.
 
@@ -109,7 +105,7 @@ class KullbackLeibler(Divergence):
         return x * LOG_BOUND + FLOOR * 2.0**80  # the second part covers what FLOOR changes
 
     def entry(self, c: Value) -> Value:
-        return _Ratio(_one(c), c).log
+        return _Ratio(c.like(1).spread(c.lanes), c).log
 
 
 class ItakuraSaito(Divergence):
@@ -118,10 +114,10 @@ class ItakuraSaito(Divergence):
         return r.near.where(r.s * (r.x - r.c) / r.c - r.tail, r.value - 1 - r.log)
 
     def offset(self, c: Value) -> Value:
-        return _Ratio(c, _one(c)).log
+        return _Ratio(c, c.like(1).spread(c.lanes)).log
 
     def size(self, x: Value) -> Value:
-        return _one(x) * LOG_BOUND
+        return x.like(LOG_BOUND).spread(x.lanes)
 
     def entry(self, c: Value) -> Value:
-        return _one(c) / c.max(FLOOR)
+        return c.like(1) / c.max(FLOOR)

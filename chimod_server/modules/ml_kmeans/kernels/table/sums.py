@@ -3,80 +3,82 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from chimod_server.devices.cpu.jit import kernel, part
+from chimod_server.devices.cpu.jit import kernel
+from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, vector_code
 from chimod_server.modules.ml_kmeans.kernels.assigner import Totals
 from chimod_server.modules.ml_kmeans.kernels.limbs import limbs_for
 from chimod_server.modules.ml_kmeans.kernels.runs import Runs
-from chimod_server.modules.ml_kmeans.kernels.table.exact import row_of
+from chimod_server.modules.ml_kmeans.kernels.table.exact import split
+from chimod_server.modules.ml_kmeans.kernels.table.records import WIDE
+from chimod_server.modules.ml_kmeans.kernels.table.row import Row
 from chimod_server.passes.rows import RowsInfo
 from clio_client.contract.blocks import Array
+
+
+class _Sums(NamedTuple):
+    counts: Array
+    changed: Array
+    sums: Array
+    mass: Array
+    magic: Array
+    mass_magic: Array
 
 
 class SharedSums:
     """Clusters are dealt into stripes, each with a lock, so that workers seldom wait for one another."""
 
     def __init__(self, info: RowsInfo, k: int, summing: bool, workers: int) -> None:
-        self._magic = tuple(limbs.magic for limbs in limbs_for(info))
-        self._weighted = summing and info.weights is not None
-        self.counts, self.changed = np.zeros(k, np.int64), np.zeros(k, np.bool_)
-        self._sums = np.zeros((k, len(self._magic[0]) * summing, info.dims), np.int64)
-        self._mass = np.zeros((k, len(self._magic[1]) * self._weighted, 1), np.int64)
+        magic, mass_magic = (limbs.magic for limbs in limbs_for(info))
+        sums = np.zeros((k, len(magic) * summing, info.dims), np.int64)
+        mass = np.zeros((k, len(mass_magic) * (summing and info.weights is not None), 1), np.int64)
+        self._all = _Sums(np.zeros(k, np.int64), np.zeros(k, np.bool_), sums, mass, magic, mass_magic)
+        self.changed = self._all.changed
         self._locks = [threading.Lock() for _ in range(min(workers, k))]
 
-    def move(self, runs: Runs, weights: Array, old: Array, new: Array, worker: int) -> int:
-        """Move the rows whose labels differ, and count them. An old label of -1 is no cluster."""
-        moved, k, stripes = np.flatnonzero(old != new), len(self.counts), len(self._locks)
-        arrays = weights, self.counts, self.changed
-        for turn in range(stripes if len(moved) else 0):
+    def move(self, runs: Runs, weights: Array, moves: Array, count: int, worker: int) -> None:
+        """Carry out the first `count` of `assign_block`'s moves."""
+        k, stripes, picks = len(self.changed), len(self._locks), np.empty(count, np.int32)
+        for turn in range(stripes if count else 0):
             stripe = (worker + turn) % stripes
-            span = stripe * k // stripes, (stripe + 1) * k // stripes
             with self._locks[stripe]:
-                _move(runs, moved, old, new, *span, *arrays, self._magic, self._sums, self._mass)
-        return len(moved)
+                _move(
+                    runs, weights, moves, stripe * k // stripes, (stripe + 1) * k // stripes, picks, self._all
+                )
 
     def totals(self, moved: int, scored: int, rechecked: int) -> Totals:
-        mass = self._mass if self._weighted else None
-        return Totals(self.counts, self._sums, mass, self.changed, moved, "cpu", scored, rechecked)
+        counts, changed, sums, mass, *_ = self._all
+        return Totals(counts, sums, mass if mass.size else None, changed, moved, "cpu", scored, rechecked)
 
 
-@part
-def _add(value: float, sign: int, magic: Array, sums: Array, cluster: int, column: int) -> None:
-    for limb in range(sums.shape[1] - 1, -1, -1):
-        shifted: Any = np.float64(value + magic[limb])
-        value -= shifted - magic[limb]
-        sums[cluster, limb, column] += sign * (
-            shifted.view(np.int64) - np.float64(magic[limb]).view(np.int64)
-        )
+def _add(code: Code, terms: Value, columns: Value, magic: Buffer, sums: Buffer) -> None:
+    for limb, wholes in split(code, terms, code.index(0), sums.shape[0], magic):
+        with code.when(~(~wholes.equals(0)).mask_bits().equals(0)):  # counts leave whole limbs empty
+            for lane in range(terms.lanes):
+                column = columns.lane(lane)
+                sums[limb].store(column, sums[limb].load(column) + wholes.lane(lane))
+
+
+@vector_code()
+def _add_row(code: Code, runs: Any, row: Value, weight: Value, cluster: Value, to: Any) -> None:
+    """Splitting is symmetric, so a negative weight takes away exactly what its opposite added."""
+    for values, columns in Row(code, runs, row).parts(WIDE):
+        _add(code, values.to(F64) * weight, columns, to.magic, to.sums[cluster])
+    _add(code, weight.spread(1), code.counting(1), to.mass_magic, to.mass[cluster])
 
 
 @kernel
-def _move(
-    runs: Runs,
-    moved: Array,
-    old: Array,
-    new: Array,
-    first: int,
-    last: int,
-    weights: Array,
-    counts: Array,
-    changed: Array,
-    magic: tuple[Array, ...],
-    sums: Array,
-    mass: Array,
-) -> None:
-    for at in moved:
-        row, columns = row_of(runs, at)
-        weight = weights[at] if len(weights) else 1.0
-        for sign in range(-1, 2, 2):
-            cluster = new[at] if sign > 0 else old[at]
-            if not first <= cluster < last:
-                continue
-            counts[cluster] += sign
-            changed[cluster] = True
-            _add(weight, sign, magic[1], mass, cluster, 0)
-            for i in range(len(row) if sums.shape[1] else 0):
-                _add(row[i] * weight, sign, magic[0], sums, cluster, np.uint32(columns[i]))  # type: ignore[arg-type]
+def _move(runs: Runs, weights: Array, moves: Array, first: int, last: int, picks: Array, to: _Sums) -> None:
+    for side in range(1, 3):
+        sign, picked = 2 * side - 3, 0
+        for at in range(len(picks)):
+            picks[picked] = at
+            picked += (first <= moves[side, at]) & (moves[side, at] < last)
+        for at in picks[:picked]:
+            row, cluster = moves[0, at], moves[side, at]
+            to.counts[cluster] += sign
+            to.changed[cluster] = True
+            _add_row(runs, row, sign * (weights[row] if len(weights) else 1.0), cluster, to)
