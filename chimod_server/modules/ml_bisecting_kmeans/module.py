@@ -35,7 +35,7 @@ class BisectingModule(Module[BisectingParams]):
             raise DataError("bisecting k-means needs dense rows; k-means and k-medoids take sparse ones")
         k = params.k
         limits.check_size(info, k)
-        limits.check_weights(info)
+        limits.check_terms(info)
         # Rounds split some leaves in vain, so there are about 4k nodes, and the tree is copied as it grows.
         tree = 8 * k * (2 * info.dims * info.dtype.itemsize + 64)
         growing = 2 * k * node_bytes(info) + splits.least_memory(info, k, params.trials)

@@ -35,7 +35,7 @@ class KMedoidsModule(Module[KMedoidsParams]):
     def admit(self, info: RowsInfo, params: KMedoidsParams) -> int:
         k = params.k
         limits.check_size(info, k)
-        limits.check_weights(info)
+        limits.check_terms(info)
         if params.init_rows is not None and (last := params.init_rows.max()) >= info.rows:
             raise ParamsError(f"init_rows has position {last}, but there are {info.rows} rows")
         scoring = 4 * k * 8 * TALLY_DIGITS + (2 << 20)
