@@ -22,8 +22,7 @@ from chimod_server.runtime.tenants import Tenant
 from chimod_server.storage.catalog import Entry
 from chimod_server.storage.layout import Form
 from chimod_server.storage.page_cache import TABLE_BYTES, Counts, PageCache
-from chimod_server.storage.page_reader import read_layout
-from chimod_server.storage.page_writer import Written
+from chimod_server.storage.page_files import Written, read_layout
 from clio_client.contract.backend import Dataset
 from clio_client.errors import StorageError
 

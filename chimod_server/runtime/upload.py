@@ -6,7 +6,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 from chimod_server.devices.cpu.workers import CORES
@@ -19,7 +18,7 @@ from chimod_server.runtime.tenants import Tenant
 from chimod_server.storage.catalog import Entry
 from chimod_server.storage.faults import storing
 from chimod_server.storage.layout import Form
-from chimod_server.storage.page_writer import PageSize, PageWriter
+from chimod_server.storage.page_files import PageWriter
 from clio_client.contract.backend import Dataset, DatasetOptions
 from clio_client.contract.blocks import Block
 from clio_client.errors import DataError, InputError, NameTakenError, ResourceError
@@ -60,7 +59,8 @@ class Upload:
             info = survey(block, self.rows)
             form = Form.of(block)
             if self._writer is None:
-                self._writer = PageWriter(self._draft.path, form, *map(partial(self._size, form), PAGE_BYTES))
+                sizes = (min(nbytes, self._memory // 32) for nbytes in PAGE_BYTES)
+                self._writer = PageWriter(self._draft.path, form, self._options.page_rows, *sizes)
             first = self._writer.form
             if (replace(form, dims=first.dims) if form.sparse else form) != first:
                 raise DataError(f"the rows from {self.rows} are {form}, but those before are {first}")
@@ -72,10 +72,6 @@ class Upload:
                     f"a page of {format_size(self._writer.frame_bytes)} does not fit in the "
                     f"{format_size(self._memory)} of memory; choose a smaller page_rows"
                 )
-
-    def _size(self, form: Form, nbytes: int) -> PageSize:
-        rows = self._options.page_rows
-        return PageSize(rows) if rows else PageSize.about(min(nbytes, self._memory // 32), form)
 
     def finish(self) -> Dataset:
         with self._step():

@@ -13,7 +13,7 @@ import numpy as np
 from chimod_server.storage.eviction import Pool, Prefix, Share
 from chimod_server.storage.frames import ABSENT, LOADING, READY, Frames
 from chimod_server.storage.layout import Layout, Paths
-from chimod_server.storage.page_reader import PageReader
+from chimod_server.storage.page_files import PageReader
 from clio_client.contract.blocks import Block
 from clio_client.errors import StorageError
 

@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from chimod_server.storage.eviction import Pool
 from chimod_server.storage.layout import Form
 from chimod_server.storage.page_cache import Counts, PageCache
-from chimod_server.storage.page_reader import read_layout
-from chimod_server.storage.page_writer import PageSize, PageWriter
+from chimod_server.storage.page_files import PageWriter, read_layout
 from clio_client.contract.blocks import Block, Csr
 from clio_client.errors import StorageError
 
@@ -24,8 +23,7 @@ ROWS = np.arange(4000, dtype=np.float32).reshape(1000, 4)
 @contextmanager
 def cached(folder, blocks, page_rows=10, most=None, spare=2, pool=None):
     form, pool = Form.of(blocks[0]), pool or Pool(1 << 30)
-    sizes = [PageSize(page_rows) if page_rows else PageSize.about(nbytes, form) for nbytes in (100, 400)]
-    writer = PageWriter(folder.joinpath, form, *sizes)
+    writer = PageWriter(folder.joinpath, form, page_rows, 100, 400)
     for block in blocks:
         writer.append(block)
     layout = read_layout(folder.joinpath, form, writer.finish(enough_pages=5).checksum, "the rows")

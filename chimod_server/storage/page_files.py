@@ -1,16 +1,23 @@
-"""Writing a dataset's pages, once."""
+"""Writing pages once, and reading them back with their checksums verified."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
 from contextlib import suppress
+from time import monotonic
 from typing import IO, NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64
+from xxhash import xxh3_64, xxh3_64_intdigest
 
-from chimod_server.storage.layout import TABLE, TABLE_ROW, Form, Paths
+from chimod_server.storage.faults import storing
+from chimod_server.storage.layout import TABLE, TABLE_ROW, Form, Layout, Paths
 from clio_client.contract.blocks import Array, Block, Csr
+from clio_client.errors import StorageError
 
+READ_AHEAD_BYTES = 8 << 20
+DISK_SECONDS = 3e-4  # a read that takes this long probably waited for the disk
 SPARE_TABLE = "new"  # lists the same rows as larger pages, until it is known which table to keep
 
 
@@ -23,12 +30,12 @@ class Written(NamedTuple):
     checksum: int  # of the table
 
 
-class PageSize(NamedTuple):
+class _Size(NamedTuple):
     rows: int
     nonzeros: int | None = None  # a page of sparse rows also ends when it has this many
 
     @classmethod
-    def about(cls, nbytes: int, form: Form) -> PageSize:
+    def about(cls, nbytes: int, form: Form) -> _Size:
         rows = max(1, nbytes // sum(form.offsets(1, 0)))
         return cls(rows, max(1, nbytes // sum(form.offsets(0, 1))) if form.sparse else None)
 
@@ -36,7 +43,7 @@ class PageSize(NamedTuple):
 class _Pager:
     """Cuts the rows that pass into pages, and lists them with their checksums."""
 
-    def __init__(self, form: Form, size: PageSize, table: IO[bytes]) -> None:
+    def __init__(self, form: Form, size: _Size, table: IO[bytes]) -> None:
         self._form, self._size, self._table = form, size, table
         self._hashes = [xxh3_64(seed=number) for number in range(len(form.parts))]
         self._table_hash = xxh3_64()
@@ -90,7 +97,11 @@ class PageWriter:
     is not known until its end. Since only the table says where pages begin, it is written both ways.
     """
 
-    def __init__(self, paths: Paths, form: Form, small: PageSize, large: PageSize) -> None:
+    def __init__(self, paths: Paths, form: Form, page_rows: int | None, *page_bytes: int) -> None:
+        """Without `page_rows`, a page holds about `page_bytes`: one size, or a small and a large one."""
+        small, large = (
+            _Size(page_rows) if page_rows else _Size.about(page_bytes[at], form) for at in (0, -1)
+        )
         self.form = form
         self._paths, self._page_rows = paths, small.rows
         self._nonzeros = 0
@@ -127,7 +138,7 @@ class PageWriter:
             self._files[name] = self._paths(name).open("xb")  # buffered, so a short write is an error
         return self._files[name]
 
-    def finish(self, enough_pages: int) -> Written:
+    def finish(self, enough_pages: int = 1) -> Written:
         """The large pages are kept if there are enough of them."""
         small, large = self._small.finish(), self._large and self._large.finish()
         for file in self._files.values():
@@ -143,3 +154,59 @@ class PageWriter:
             with suppress(OSError):  # flushing fails again on a full disk
                 file.close()
         self._paths(SPARE_TABLE).unlink(missing_ok=True)
+
+
+def read_layout(paths: Paths, form: Form, checksum: int, what: str) -> Layout:
+    with storing(f"read {what}"):
+        table = paths(TABLE).read_bytes()
+    if xxh3_64_intdigest(table) != checksum:
+        raise StorageError(f"the page table of {what} is damaged; register the data again")
+    return Layout(form, np.frombuffer(table, TABLE_ROW))
+
+
+class PageReader:
+    """Reads into the caller's memory. A mapped file would kill the process if it were cut short."""
+
+    def __init__(self, paths: Paths, layout: Layout, what: str) -> None:
+        self._layout, self._what = layout, what
+        self._ahead = max(2, READ_AHEAD_BYTES * layout.pages // layout.nbytes[-1])
+        self._cold_until = (
+            0.0  # advice costs a tenth of a read from the kernel's cache, so is not always given
+        )
+        self._files: list[int] = []
+        try:
+            with storing(f"read {what}"):
+                for part in layout.form.parts:
+                    self._files.append(os.open(paths(part.name), os.O_RDONLY))
+        except BaseException:
+            self.close()
+            raise
+
+    def read(self, page: int, into: Sequence[memoryview]) -> None:
+        """Fill one buffer a part. While the disk is being waited for, ask it for a page further on too."""
+        began, later, checksum = monotonic(), page + self._ahead, 0
+        advise = began < self._cold_until and later < self._layout.pages and hasattr(os, "posix_fadvise")
+        try:
+            for number, (file, offsets) in enumerate(zip(self._files, self._layout.offsets, strict=True)):
+                if advise:
+                    size = offsets[later + 1] - offsets[later]
+                    os.posix_fadvise(file, offsets[later], max(size, 1), os.POSIX_FADV_WILLNEED)
+                rest, at = into[number], offsets[page]
+                while rest and (count := os.preadv(file, [rest], at)):
+                    rest, at = rest[count:], at + count
+                if rest:
+                    raise self._damaged(page, "its file is cut short")
+                checksum ^= xxh3_64_intdigest(into[number], number)
+        except OSError as error:
+            raise self._damaged(page, str(error.strerror)) from error
+        if checksum != self._layout.checksums[page]:
+            raise self._damaged(page, "its checksum does not match")
+        if (now := monotonic()) - began > DISK_SECONDS:
+            self._cold_until = now + 20 * (now - began)
+
+    def _damaged(self, page: int, why: str) -> StorageError:
+        return StorageError(f"page {page} of {self._what} is damaged ({why}); register the data again")
+
+    def close(self) -> None:
+        while self._files:
+            os.close(self._files.pop())
