@@ -13,6 +13,7 @@ from chimod_server.modules.ml_kmeans.kernels.seeding.chance import derived, draw
 from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import (
     FINISHED,
     GAINS,
+    MANY,
     decide,
     grow,
     new_contest,
@@ -35,11 +36,6 @@ BRIEF_PASS = 4e-4  # seconds: up to here, one thread with no Python between pass
 STATE_BYTES = 20  # of a row
 
 
-def trials_for(dims: int, k: int) -> int:
-    """The candidates for each centre: they fill one float64 panel or two, and are at least 2 + ln k."""
-    return 7 if k <= 400 and dims > 4 else 14
-
-
 def first_centre(rows: Rows, seed: int) -> Steps[Array]:
     drawn = yield from rows.run(Sample(derived(seed, 0), 1))
     return (yield from rows.fetch(drawn[:, 1].astype(np.int64)))
@@ -52,14 +48,14 @@ class Draws:
         self._rows, self._metric, self._seed = rows, metric, seed
         self._key, self._step, self._scale = (STAGE, seed), 0, 0.0
 
-    def trial(self, centres: Array, candidates: Array, wanted: int) -> Steps[tuple[int, int]]:
+    def trial(self, centres: Array, candidates: Array) -> Steps[tuple[int, int]]:
         """Returns what `decide` does."""
         self._step += 1
         self._trial = Trial(self._metric, self._key, self._step, centres, candidates, self._scale)
         self._outcomes = yield from self._rows.run(self._trial)
         totals, peaks, gains = zip(*self._outcomes.values(), strict=True)
         self._total, self._scale = sum(totals), scale_for(max(peaks), self._rows.info.rows)
-        return decide(self._total, sum(gains[1:], gains[0]), self._trial.scale, self._scale, wanted)
+        return decide(self._total, sum(gains[1:], gains[0]), self._trial.scale, self._scale, len(centres))
 
     def positions(self, count: int) -> Steps[Array]:
         targets = np.empty(count, np.int64)
@@ -72,15 +68,15 @@ class Draws:
 
 def plus_plus(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
     """Fewer than k centres if there are no more distinct rows."""
-    info, trials = rows.info, trials_for(rows.info.dims, k)
+    info = rows.info
     brief = is_plain(metric, info) and info.rows * panel_seconds(info.dims) <= BRIEF_PASS
-    if brief and (found := (yield from rows.run(_AllAtOnce(k, trials, seed)))) is not None:
+    if brief and (found := (yield from rows.run(_AllAtOnce(k, seed)))) is not None:
         return found
     centres, count = np.empty((k, info.dims), info.dtype), 1
     centres[:1] = yield from first_centre(rows, seed)
     draws, candidates = Draws(rows, metric, seed), centres[:0]
     while count < k:
-        best, wanted = yield from draws.trial(centres[:count], candidates, trials)
+        best, wanted = yield from draws.trial(centres[:count], candidates)
         if best >= 0:
             centres[count] = candidates[best]
             count += 1
@@ -97,7 +93,6 @@ class _AllAtOnce:
     """The same centres from one compiled loop, or None unless all the rows are in one block."""
 
     k: int
-    trials: int
     seed: int
 
     def run(self, shard: Shard) -> Steps[Array | None]:
@@ -114,9 +109,9 @@ class _AllAtOnce:
 
     def _grown(self, shard: Shard) -> Steps[Array]:
         n, dims, dtype = shard.info.rows, shard.info.dims, measuring_type(shard.whole)
-        centres, candidates = (np.empty((size, dims), shard.info.dtype) for size in (self.k, self.trials))
+        centres, candidates = (np.empty((size, dims), shard.info.dtype) for size in (self.k, MANY))
         room = (
-            new_contest(dims, dtype, self.trials, self.k),
+            new_contest(dims, dtype, MANY, self.k),
             np.full(n, math.inf, dtype),
             np.zeros(n, np.int32),
             np.empty(n, np.int64),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chimod_server.modules.ml_kmeans.census import census
-from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import FINISHED
+from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import FINISHED, MANY
 from chimod_server.modules.ml_kmeans.lloyd import Progress, Rules, lloyd
 from chimod_server.modules.ml_kmeans.metrics import Metric
 from chimod_server.modules.ml_kmeans.ranges import Ranges
@@ -70,11 +70,11 @@ def _parallel(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
     """k-means||: draw many rows in each of a few passes, then cluster those."""
     points, draws, rounds = (yield from first_centre(rows, seed)), Draws(rows, metric, seed), 0
     while rounds < ROUNDS or len(points) < k:
-        _, wanted = yield from draws.trial(points, points[:0], k + 8)
+        _, wanted = yield from draws.trial(points, points[:0])
         if wanted == FINISHED:
             break
         if wanted:
-            drawn = yield from rows.fetch(np.unique((yield from draws.positions(wanted))))
+            drawn = yield from rows.fetch(np.unique((yield from draws.positions(k + 8))))
             _, distinct = np.unique(drawn.view(f"V{drawn[0].nbytes}"), return_index=True)
             points, rounds = np.concatenate([points, drawn[np.sort(distinct)]]), rounds + 1
             yield Event(min(rounds, ROUNDS), 0, stage=STAGE, total=ROUNDS)
@@ -107,7 +107,7 @@ STARTS = {
     "first": Start(_first, False),
     "uniform": Start(_uniform, False),
     "random": Start(_random, True),
-    "kmeans++": Start(plus_plus, True, lambda info, k: max(k, 8)),
+    "kmeans++": Start(plus_plus, True, lambda info, k: max(k, MANY)),
     "kmeans||": Start(_parallel, True, lambda info, k: min(info.rows, ROUNDS * (k + 8) + 1)),
     "farthest": Start(_farthest, True),
     "hierarchical": Start(_hierarchical, True, lambda info, k: max(k, _sample_size(info, k) // 3)),

@@ -14,6 +14,7 @@ from chimod_server.modules.ml_kmeans.kernels.seeding.chance import derived, draw
 from chimod_server.modules.ml_kmeans.kernels.seeding.panels import PANEL_BYTES, table, try_picks, units
 from clio_client.contract.blocks import Array
 
+FEW, MANY = 7, 14  # candidates: they fill one float64 panel or two
 GAINS = 16  # item j + 1 is candidate j's
 LANES = 8
 TILE_BYTES = 1 << 18
@@ -45,9 +46,13 @@ def new_picks(row_bytes: int) -> Array:
 
 
 @kernel
-def arrange(centres: Array, candidates: Array, contest: Contest) -> None:
-    """A point twice as far from a centre as that centre's row is cannot be nearer to the row."""
-    panels, lanes = contest.panels, contest.panels.shape[2]
+def arrange(centres: Array, candidates: Array, contest: Contest) -> int:
+    """Fill in the contest, and return how many of its panels are in use.
+
+    A point that is twice as far from a row's centre as the row is cannot be nearer to the row.
+    """
+    lanes = contest.panels.shape[2]
+    panels = contest.panels[: max(1, -(-len(candidates) // (lanes - 1)))]
     for panel in range(len(panels)):
         for lane in range(lanes):
             number = panel * (lanes - 1) + lane - 1
@@ -62,6 +67,7 @@ def arrange(centres: Array, candidates: Array, contest: Contest) -> None:
             for lane in range(lanes):
                 least = min(least, contest.squares[centre, panel * lanes + lane])
             contest.reach[panel, centre + 1] = least * contest.margins[0] - contest.margins[1]
+    return len(panels)
 
 
 @kernel
@@ -69,6 +75,7 @@ def try_rows(
     rows: Array,
     weights: Array,
     contest: Contest,
+    panels: int,
     label: int,
     scale: float,
     nearest: Array,
@@ -78,7 +85,7 @@ def try_rows(
 ) -> None:
     """Take the newest centre, `label`, into `nearest` and `owner`, and add up the candidates' gains."""
     for start in range(0, len(rows), len(picks)):
-        for number in range(len(contest.panels)):
+        for number in range(panels):
             reach, panel, count = contest.reach[number], contest.panels[number], np.uint64(0)
             for row in range(np.uint64(start), np.uint64(min(start + len(picks), len(rows)))):
                 picks[count] = row
@@ -118,7 +125,7 @@ def scale_for(peak: float, rows: int) -> float:
 
 
 @kernel
-def decide(total: int, gains: Array, scale: float, next_scale: float, trials: int) -> tuple[int, int]:
+def decide(total: int, gains: Array, scale: float, next_scale: float, count: int) -> tuple[int, int]:
     """After a trial: the candidate that becomes a centre or -1, and how many to draw next or FINISHED."""
     if scale * 256 < next_scale:
         return -1, 0  # the units were too coarse to go by
@@ -128,8 +135,10 @@ def decide(total: int, gains: Array, scale: float, next_scale: float, trials: in
     for candidate in range(len(gains)):
         if gains[candidate] > gain + (gain >> 18):  # a tie goes to the first, whatever the rounding
             best, gain = candidate, gains[candidate]
-    # The running totals do not know of the winner yet. If it changes them much, bring them up to date first.
-    return best, 0 if gain > total // 2 else trials
+    if gain > total // 2:
+        return best, 0  # the running totals do not know of the winner yet, and it changes them too much
+    # While centres still find whole clusters, missing one is costly. Past 400 centres, 2 + ln k exceeds FEW.
+    return best, FEW if 0 < gain < total // (2 * count) and count < 400 else MANY
 
 
 @kernel
@@ -160,10 +169,10 @@ def grow(
             gains[item] = 0
         if drawn or taken < count:
             taken = count
-            arrange(centres[:count], candidates[:drawn], contest)
-            try_rows(rows, weights, contest, count, scale, nearest, owner, picks, gains)
+            panels = arrange(centres[:count], candidates[:drawn], contest)
+            try_rows(rows, weights, contest, panels, count, scale, nearest, owner, picks, gains)
         next_scale = scale_for(weigh(nearest, weights, scale, running), len(rows))
-        best, drawn = decide(running[-1], gains[1 : drawn + 1], scale, next_scale, len(candidates))
+        best, drawn = decide(running[-1], gains[1 : drawn + 1], scale, next_scale, count)
         scale = next_scale
         if best >= 0:
             for column in range(rows.shape[1]):

@@ -117,13 +117,15 @@ class CpuSeeder:
 
     def _by_contest(self, centres: Array, candidates: Array, scale: float) -> tuple[Measure, float]:
         contest = new_contest(centres.shape[1], self._dtype, len(candidates), len(centres))
-        arrange(centres, candidates, contest)
+        panels = arrange(centres, candidates, contest)
 
         def measure(block: Block, nearest: Array, owner: Array, gains: Array) -> None:
             rows, picks = frozen(block.array), new_picks(centres[0].nbytes)
-            try_rows(rows, weights_of(block), contest, len(centres), scale, nearest, owner, picks, gains)
+            try_rows(
+                rows, weights_of(block), contest, panels, len(centres), scale, nearest, owner, picks, gains
+            )
 
-        return measure, len(contest.panels) * panel_seconds(centres.shape[1])
+        return measure, panels * panel_seconds(centres.shape[1])
 
     def _by_tables(self, centres: Array, candidates: Array, scale: float) -> tuple[Measure, float]:
         new = centres[self._taken :]
