@@ -9,8 +9,6 @@ from typing import Any
 
 from clio_ml.tables.wording import listed
 
-_STOPS = {"iters": "stopped at the limit of", "tol": "converged in", "accuracy": "converged in"}
-
 
 def reporting(work: Callable[..., dict[str, Any]]) -> Callable[..., None]:
     """A command that does this work and prints its summary."""
@@ -56,8 +54,10 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         sizes = listed(list(map(str, summary["counts"])))
         yield f"{_counted(summary['rows'], 'row')} in {_counted(summary['k'], 'cluster')}, of sizes {sizes}"
     if "objective" in summary:
-        stop = _STOPS.get(summary["stop_reason"], "ended after")
+        stop = "reached the limit of" if summary["stop_reason"] == "iters" else "converged in"
         stop += f" {_counted(summary['iterations'], 'iteration')}"
+        if summary["refined"] and summary["stop_reason"] != "iters":
+            stop = "refined and converged"  # it counts only the iterations after refinement
         yield f"Objective {summary['objective']:.6g}; {stop}; seed {summary['seed']}"
     if "scores" in summary:
         yield from aligned(summary["scores"])

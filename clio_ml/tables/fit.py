@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from clio_client import Dataset, Event, KMeansClient, KMeansResult
+from clio_client import ClioWarning, Dataset, Event, KMeansClient, KMeansResult
 from clio_client.contract.blocks import MAX_DIMS, Array
 from clio_client.contract.options import Params
 from clio_client.errors import NameTakenError, ParamsError
@@ -85,7 +86,9 @@ def fit_table(
             pairs = Pairs(job.reading.item_delimiter, job.reading.kv_delimiter) if rows.sparse else None
             recipe = Recipe(["features"] if pairs else made_up_names(rows.dims), rows.sparse)
 
-        result, moved = _fit(client, rows, job.started(params, recipe, appended), progress)
+        params = job.started(params, recipe, appended)
+        result, curve = _fit(client, rows, params, progress)
+        refined = getattr(params, "refine", False)
 
         model = recipe.noted_in(result.model) if intake else result.model
         assigner = Assignments(len(result.centers), appended if intake and intake.appended else None)
@@ -99,15 +102,16 @@ def fit_table(
             write_communities(outputs, ids, labels, len(centers))
         if plot:
             view = _view(client, sample, result, recipe) if sample else None
+            curve = _unrefined(client, rows, params, result) if refined else curve
             with outputs.draft("plot") as draft:
-                plots.plot_fit(draft, view, assigner.counts, moved)
+                plots.plot_fit(draft, view, assigner.counts, curve)
         if stored_as:
             client.save_model(model, stored_as, replace=force)
         elif save_model:
             with outputs.draft("model") as draft:
                 model.save(draft)
     summary = (intake.summary() if intake else {}) | _summary(result, recipe, assigner.counts)
-    summary["files"] = outputs.names
+    summary |= {"refined": refined, "files": outputs.names}
     kept = assignments if out is None else None
     return TableResult(kept, assigner.count_table(), centers, model, summary, result).like(data)
 
@@ -165,8 +169,7 @@ def _centroid_values(params: Any, intake: Intake | None) -> int:
 
 def _fit(
     client: KMeansClient, rows: Dataset, params: Params, progress: bool | Listener
-) -> tuple[KMeansResult, list[int]]:
-    """The result, and how many rows moved in each iteration."""
+) -> tuple[KMeansResult, plots.Curve]:
     moved = []
     with listener(progress) as show:
 
@@ -176,15 +179,24 @@ def _fit(
             if show:
                 show(event)
 
-        return client.fit(rows, params, progress=on_event), moved
+        return client.fit(rows, params, progress=on_event), plots.Curve(moved)
+
+
+def _unrefined(client: KMeansClient, rows: Dataset, params: Any, result: KMeansResult) -> plots.Curve:
+    """A refined fit reports only its last iterations, so the descent before them is run again."""
+    with warnings.catch_warnings(action="ignore", category=ClioWarning):
+        plain, curve = _fit(client, rows, replace(params, refine=False, seed=result.seed), False)
+    return replace(curve, gain=1 - result.objective / plain.objective if plain.objective else 0.0)
 
 
 def _view(client: KMeansClient, sample: Sample, result: KMeansResult, recipe: Recipe) -> plots.View:
     rows, columns, points = sample.finish()
     labels, centers = client.predict(result, rows).labels, result.centers[:, columns]
-    if result.metric == "cosine":  # its centres have unit length
+    if result.metric == "cosine":  # only directions count: each centre is drawn among its unit rows
         points = points / np.linalg.norm(points, axis=1, keepdims=True)
-    if recipe.sparse or len(columns) > 2:
+        lengths = np.bincount(labels, (points * centers[labels]).sum(axis=1), len(centers))
+        centers = centers * (lengths / np.bincount(labels, minlength=len(centers)).clip(1))[:, None]
+    if recipe.sparse or len(columns) > 2 or result.metric == "cosine":
         return plots.projected(points, labels, centers)
     points, centers, names = recipe.unscaled(points), recipe.unscaled(centers), recipe.columns
     if len(columns) == 1:

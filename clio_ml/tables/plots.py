@@ -29,6 +29,12 @@ class View:
     axes: Sequence[str]
 
 
+@dataclass(frozen=True)
+class Curve:
+    moved: Sequence[int]  # rows, in each iteration; none if the method has no such iterations
+    gain: float | None = None  # the share of the objective that refinement then took off
+
+
 def require_matplotlib() -> None:
     if importlib.util.find_spec("matplotlib") is None:
         raise ConfigError("plots need matplotlib: pip install 'clio-ml[plot]'")
@@ -49,13 +55,15 @@ def projected(points: Array, labels: Array, centers: Array) -> View:
     return View(points @ plane, labels, centers @ plane, names)
 
 
-def plot_fit(path: Path, view: View | None, counts: Array, moved: Sequence[int]) -> None:
+def plot_fit(path: Path, view: View | None, counts: Array, curve: Curve) -> None:
     from matplotlib import colormaps
 
     k = len(counts)
     palette = colormaps["tab10" if k <= 10 else "tab20"]
     colors = palette(np.arange(k) % palette.N)
-    with _panels(path, "AAB\nAAC" if view else "BC", (11, 6.4) if view else (10, 4)) as panels:
+    sides = "BC" if curve.moved else "B"
+    mosaic, inches = ([["A", "A", side] for side in sides], (11, 6.4)) if view else (sides, (10, 4))
+    with _panels(path, mosaic, inches) as panels:
         if view:
             size = np.clip(12_000 / len(view.points), 5, 40)
             panels["A"].scatter(*view.points.T, s=size, c=colors[view.labels], alpha=0.65, linewidths=0)
@@ -68,10 +76,20 @@ def plot_fit(path: Path, view: View | None, counts: Array, moved: Sequence[int])
             _name(panels["A"], f"{k:,} clusters of {counts.sum():,} rows{shown}", *view.axes)
         panels["B"].bar(np.arange(k), counts, color=colors, width=0.8 if k <= 100 else 1)
         _name(panels["B"], "Sizes", "cluster", "rows", whole=True)
-        panels["C"].plot(range(1, len(moved) + 1), moved, marker="o" if len(moved) <= 40 else "", ms=4)
-        panels["C"].set_yscale("symlog", linthresh=1, linscale=0.4)
-        panels["C"].set_ylim(bottom=-0.3)
-        _name(panels["C"], "Convergence", "iteration", "rows that moved", whole=True)
+        if curve.moved:
+            _draw_curve(panels["C"], curve)
+
+
+def _draw_curve(panel: Any, curve: Curve) -> None:
+    panel.plot(
+        range(1, len(curve.moved) + 1), curve.moved, marker="o" if len(curve.moved) <= 40 else "", ms=4
+    )
+    panel.set_yscale("symlog", linthresh=1, linscale=0.4)
+    panel.set_ylim(-0.3, 2 * max(curve.moved) + 1)
+    if curve.gain is not None:
+        note = f"refinement then cut\nthe objective by {curve.gain:.1%}"
+        panel.text(1, 1, note, ha="right", va="top", size=9, color="dimgray", transform=panel.transAxes)
+    _name(panel, "Convergence", "iteration", "rows that moved", whole=True)
 
 
 def plot_sweep(path: Path, scores: Sequence[dict[str, Any]], best: int | None) -> None:

@@ -18,13 +18,14 @@ def read_workbook(file: io.BufferedReader, name: str, reading: Reading) -> Table
     import python_calamine as calamine
 
     try:
-        book = calamine.CalamineWorkbook.from_filelike(file, load_merged_cells=False)
+        book = calamine.CalamineWorkbook.from_filelike(file)
         names = book.sheet_names
         if reading.sheet is not None:
             names = [each for each in names if folded(each) == folded(reading.sheet)]
             if not names:
                 raise ParamsError(f"{name} has no sheet {reading.sheet!r}; it has {listed(book.sheet_names)}")
-        sheets = [sheet for sheet in map(book.get_sheet_by_name, names) if sheet.height]
+        loaded = (book.get_sheet_by_name(each, load_merged_cells=False) for each in names)
+        sheets = [sheet for sheet in loaded if sheet.height]
     except calamine.CalamineError as error:
         raise DataError(f"cannot read {name} as a workbook: {error}") from None
     if len(sheets) > 1:
