@@ -89,3 +89,12 @@ def test_padding_never_wins():
     model = cm.Model(np.eye(2), "cosine")
     for row in np.array([[-1.0, -2]]), scipy.sparse.csr_array([[-1.0, -2]]):
         assert cm.predict(model, row).labels.tolist() == [0]
+
+
+@both_forms
+@pytest.mark.parametrize("metric", METRICS)
+def test_a_server_gives_the_same_bits(server, metric, form):
+    rows = in_domain(metric, rows_of("blobs", 300, 6) * (rows_of("noise", 300, 6, seed=1) > -1))
+    with server.client() as client:
+        result = client.fit(form(rows), cm.KMeansParams(4, 3, metric=metric), labels=True)
+    oracle.assert_same(result, formulas.fit(metric, rows, rows[:4], 3, sparse=form is not np.asarray))

@@ -38,6 +38,7 @@ from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
 
 FLOAT32_RANGE = 2.0**-30, 2.0**45  # outside it, a float32 filter would overflow or say nothing
+SHARED_PASS = 3e-4  # seconds; a shorter one is over before a second thread is of use
 UNITS = np.ldexp(1.0, LOWEST_BIT + DIGIT_BITS * np.arange(DIGITS))
 MAGIC = UNITS * (1.5 * 2.0**52)
 
@@ -53,10 +54,11 @@ class TableAssigner:
         self._centroids = _new_centroids(first)
         self._table: Table | None = None
         self._precise = False  # float32 has left too many rows in doubt
-        self._sums = SharedSums(shard.whole, k, summing, shard.workers)
         self._labels = RowState(budget, (info.rows,), np.int32)
         self._margins = RowState(budget, (info.rows,), np.float64)
         self._row_seconds = 1.5e-8 + (row_size(info) + 4) * (k + 12) * 3e-11
+        self._workers = shard.workers if info.rows * self._row_seconds > SHARED_PASS else 1
+        self._sums = SharedSums(shard.whole, k, summing, self._workers)
 
     def assign(self, centroids: Array) -> Steps[Totals]:
         return self._pass(centroids)
@@ -108,7 +110,7 @@ class TableAssigner:
                 if then:
                     then(block, start, labels)
 
-        yield from self._shard.scan(visit, self._row_seconds * (2 if fresh or then else 1))
+        yield from self._shard.scan(visit, self._row_seconds * (2 if fresh or then else 1), self._workers)
         moved, scored, doubtful = map(sum, zip(*work, strict=True))
         # Ties are common among starts taken from rows. Later, doubt means a column that is far from zero.
         self._precise |= not fresh and 4 * doubtful > self._shard.info.rows + 4000
