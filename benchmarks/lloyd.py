@@ -15,9 +15,9 @@ import clio_ml as cm
 from benchmarks.harness import fastest, header, machine, race, row, target
 from benchmarks.limits import Limits
 from benchmarks.peers import lloyd_peers
-from benchmarks.server import serving
 from benchmarks.workloads import Workload, drawn, fixed, tiny
 from clio_client import ClioWarning, KMeansClient, KMeansParams
+from tests.serving import ServerProcess
 
 WAYS = ("in process", "gRPC", "a tenth cached")
 
@@ -61,7 +61,8 @@ def report(workloads: Iterable[Workload], dtype: type, rounds: int) -> None:
         "/ products",
         "/ reads",
     )
-    with serving() as server, server.client() as client:
+    with ServerProcess() as server:
+        client = server.client()
         lines = [measure(workload, dtype, client, limits, rounds) for workload in workloads]
     print()
     *cached, paged = zip(*lines, strict=True)
