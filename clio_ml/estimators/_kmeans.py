@@ -9,11 +9,15 @@ from typing import Any
 
 from sklearn.utils.validation import check_array, check_random_state
 
+from chimod_server.modules.ml_kmeans import nearest_labels
 from clio_client import KMeansParams, KMeansResult
+from clio_client.contract.blocks import Array
+from clio_client.contract.inputs import in_place
 from clio_client.contract.options import Option
 from clio_client.contract.params import STARTS
 from clio_client.contract.results import Event
 from clio_client.errors import ParamsError
+from clio_ml._runtime import current
 from clio_ml.estimators._base import Clusterer
 
 ALGORITHM = Option(str, "", choices=("lloyd", "elkan"))
@@ -77,6 +81,12 @@ class KMeans(Clusterer):
         self.metric = metric
         self.refine = refine
         self.server = server
+
+    def predict(self, X: Any) -> Array:
+        """The number of each row's nearest centre."""
+        if self.server is None and current() is None:
+            return nearest_labels(self._model(), in_place(self._rows(X))[0])
+        return super().predict(X)
 
     def _result(self, X: Any, weights: Any) -> KMeansResult:
         if ALGORITHM.accept("algorithm", self.algorithm) == "elkan" and self.n_clusters == 1:

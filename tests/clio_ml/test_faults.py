@@ -1,6 +1,8 @@
 """Small inputs that other k-means libraries get wrong, through each way of calling this one."""
 
 import pickle
+import subprocess
+import sys
 import tracemalloc
 from types import SimpleNamespace
 
@@ -173,6 +175,19 @@ def test_a_costly_start_keeps_its_budget_shows_progress_and_can_be_cancelled():
         job.cancel()
         with pytest.raises(JobCancelledError):
             job.result(timeout=60)
+
+
+def test_a_forked_child_can_fit_through_its_parents_client(server):
+    script = f"""
+import os, sys, numpy as np
+from clio_client import KMeansClient
+rows, client = np.arange(100.0)[:, None], KMeansClient({server.address!r})
+expected = client.fit(rows).objective
+if not os.fork():
+    os._exit(client.fit(rows).objective != expected)
+sys.exit(os.wait()[1] or client.fit(rows).objective != expected)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
 
 
 def test_pickle(way):

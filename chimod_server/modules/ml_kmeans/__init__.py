@@ -25,7 +25,7 @@ from chimod_server.modules.ml_kmeans.relay import also_saving
 from chimod_server.modules.ml_kmeans.seeding.passes import Sample
 from chimod_server.modules.ml_kmeans.seeding.starts import first_centroids
 from chimod_server.modules.ml_kmeans.tasks import Assign, Evaluate, Forget, assigned
-from chimod_server.modules.ml_kmeans.transform import all_distances
+from chimod_server.modules.ml_kmeans.transform import all_distances, nearest_labels
 from chimod_server.modules.ml_kmeans.variance import Variance
 from chimod_server.modules.ml_kmeans.views import narrowed
 
@@ -60,6 +60,7 @@ __all__ = [
     "metric_for",
     "move_row",
     "narrowed",
+    "nearest_labels",
     "quotients",
     "reference",
     "rounded",

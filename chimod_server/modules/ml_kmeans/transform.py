@@ -1,8 +1,9 @@
-"""The distance from every row to every centroid."""
+"""What an estimator asks about rows in this process."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,7 @@ from chimod_server.modules.ml_kmeans.metrics import Metric, metric_for
 from chimod_server.modules.ml_kmeans.seeding.passes import is_plain
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.resources import Resources
+from chimod_server.passes.rows import Task
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps, finish
 from chimod_server.passes.survey import extent_of
@@ -26,19 +28,40 @@ CELLS = 1 << 16  # distances worked out at once, to stay in cache
 
 def all_distances(model: Model, values: Array | Csr) -> Array:
     """(rows, k), as `predict` reports them but only to the precision of the rows' type."""
+    return _measured(model, values, _Table)
+
+
+def nearest_labels(model: Model, values: Array | Csr) -> Array:
+    """The labels of `predict`, without the exact distances that can be half of its work."""
+    return _measured(model, values, _Labels)
+
+
+def _measured(model: Model, values: Array | Csr, task: Callable[[Metric, Array], Task[Array]]) -> Array:
     resources, metric = Resources(), metric_for(model.metric)
     dtype = np.promote_types(compute_dtype(values.dtype), model.centers.dtype)
     with closing(Shard(ArraySource(values, None, resources, dtype=dtype), resources)) as rows:
         ready = finish(limits.prepared(rows, metric, model.centers, fitting=False))
         assert ready.centroids is not None
-        return finish(ready.rows.run(_Table(metric, ready.centroids)))
+        return finish(ready.rows.run(task(metric, ready.centroids)))
 
 
-@dataclass(frozen=True, slots=True)
-class _Table:
+@dataclass(frozen=True)
+class _EachRow:
     metric: Metric
     centroids: Array
 
+    def merge(self, first: Array, second: Array) -> Array:
+        return np.concatenate([first, second])
+
+
+class _Labels(_EachRow):
+    def run(self, shard: Shard) -> Steps[Array]:
+        with closing(self.metric.assigner(shard, self.centroids, repeated=False)) as assigner:
+            yield from assigner.assign(self.centroids)
+            return assigner.labels(0, shard.info.rows)
+
+
+class _Table(_EachRow):
     def run(self, shard: Shard) -> Steps[Array]:
         info, k = (
             replace(shard.whole, values=shard.whole.values | extent_of(self.centroids)),
@@ -60,6 +83,3 @@ class _Table:
 
         yield from shard.scan(visit, k * (gauge.row_seconds + 1e-9))
         return out
-
-    def merge(self, first: Array, second: Array) -> Array:
-        return np.concatenate([first, second])

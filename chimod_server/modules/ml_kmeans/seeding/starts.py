@@ -89,7 +89,7 @@ def _parallel(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
 
 
 def _sample_size(info: RowsInfo, k: int) -> int:
-    return min(info.rows, max(2 * k, min(max(SAMPLE_ROWS, 4 * k), SAMPLE_VALUES // info.dims)))
+    return min(info.rows, max(2 * k, min(32 * k, max(SAMPLE_ROWS, 4 * k), SAMPLE_VALUES // info.dims)))
 
 
 def _hierarchical(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
