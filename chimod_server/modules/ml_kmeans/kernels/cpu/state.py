@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 
 import numpy as np
@@ -17,32 +17,33 @@ from clio_client.contract.blocks import Array
 
 
 class RowBounds:
-    """The `Bounds` of all a shard's rows. In memory each field is contiguous; in a file, each row is."""
+    """The `Bounds` of all a shard's rows. Each field is in memory or in a file, as the budget allows."""
 
     def __init__(self, budget: Budget, rows: int, groups: int) -> None:
-        self._state = RowState(budget, (rows, 2 + groups), np.float32)
-        array = self._state.array
-        self.whole = None if array is None else _bounds_in(array.reshape(2 + groups, rows))
+        fields = ((rows,), np.int32), ((rows,), np.float32), ((rows, groups), np.float32)
+        self._states = [RowState(budget, shape, kind) for shape, kind in fields]
+        slot, upper, lower = (state.array for state in self._states)
+        self.whole: Bounds | None = None
+        if slot is not None and upper is not None and lower is not None:
+            self.whole = Bounds(slot, upper, lower.reshape(groups, rows))
 
     def open(self, start: int, stop: int, write: bool = True) -> AbstractContextManager[tuple[Bounds, int]]:
         """Bounds that cover these rows, and where the rows start in them."""
-        return self._spilled(start, stop, write) if self.whole is None else nullcontext((self.whole, start))
+        return self._windows(start, stop, write) if self.whole is None else nullcontext((self.whole, start))
 
     @contextmanager
-    def _spilled(self, start: int, stop: int, write: bool) -> Iterator[tuple[Bounds, int]]:
-        with self._state.window(start, stop, write) as window:
-            fields = window.T.copy()
-            yield _bounds_in(fields), 0
-            for field, values in enumerate(fields if write else ()):
-                window[:, field] = values
+    def _windows(self, start: int, stop: int, write: bool) -> Iterator[tuple[Bounds, int]]:
+        with ExitStack() as stack:
+            slot, upper, lower = (stack.enter_context(s.window(start, stop, write)) for s in self._states)
+            by_group = np.ascontiguousarray(lower.T)  # no copy for one group, the plan when memory is short
+            yield Bounds(slot, upper, by_group), 0
+            if write and len(by_group) > 1:
+                lower[:] = by_group.T
 
     def close(self) -> None:
         self.whole = None
-        self._state.close()
-
-
-def _bounds_in(fields: Array) -> Bounds:
-    return Bounds(fields[0].view(np.int32), fields[1], fields[2:])
+        for state in self._states:
+            state.close()
 
 
 def new_sums(k: int, dims: int, magic: Array, mass_magic: Array) -> Sums:
