@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
+from pyarrow import csv
 
 from benchmarks.harness import header, machine, row, target
 from benchmarks.workloads import blobs
@@ -53,7 +53,7 @@ def generated(path: Path, run_rows: int, least_bytes: int = 1) -> Path:
                 values = (rows + rng.normal(0, 0.3, rows.shape)).round(6)
                 columns = {f"x{j}": values[:, j] for j in range(DIMS)}
                 table = pa.table({"id": rng.integers(10**7, size=run_rows), **columns})
-                pa.csv.write_csv(table, file, pa.csv.WriteOptions(include_header=not file.tell()))
+                csv.write_csv(table, file, csv.WriteOptions(include_header=not file.tell()))
     return path
 
 

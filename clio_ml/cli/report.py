@@ -59,6 +59,8 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         if summary["refined"] and summary["stop_reason"] != "iters":
             stop = "refined and converged"  # it counts only the iterations after refinement
         yield f"Objective {summary['objective']:.6g}; {stop}; seed {summary['seed']}"
+    if "medoids" in summary:
+        yield f"The medoids are the rows {listed(list(map(str, summary['medoids'])))}, counting from 0"
     if "scores" in summary:
         yield from aligned(summary["scores"])
         if summary["best_k"]:

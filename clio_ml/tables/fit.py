@@ -205,12 +205,12 @@ def _view(client: KMeansClient, sample: Sample, result: KMeansResult, recipe: Re
 
 
 def _summary(result: KMeansResult, recipe: Recipe, counts: Array) -> dict[str, Any]:
-    reported = "objective", "iterations", "stop_reason", "seed", "metric", "device"
+    reported = "objective", "iterations", "stop_reason", "seed", "metric", "device", "medoids", "sample_rows"
     return {
         "rows": int(counts.sum()),
         "k": len(counts),
         "counts": counts.tolist(),
         "standardized": recipe.scales is not None,
-        **{name: getattr(result, name) for name in reported},
+        **{name: np.asarray(getattr(result, name)).tolist() for name in reported if hasattr(result, name)},
         "warnings": list(result.warnings),
     }

@@ -113,8 +113,10 @@ def _writing(path: Path) -> Iterator[None]:
 
 def _write_parquet(file: BinaryIO, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
 
+    import pyarrow.parquet as pq
+
     repeating = [name for name in schema.names if name != "distance"]
-    with pa.parquet.ParquetWriter(file, schema, use_dictionary=repeating) as writer:
+    with pq.ParquetWriter(file, schema, use_dictionary=repeating) as writer:
         for table in tables:
             writer.write_table(table)
 

@@ -180,3 +180,11 @@ def test_fit_table_gives_frames_for_a_frame(points):
     assert not [name for name in os.listdir() if name != "points.csv"]
     with pytest.raises(ValueError, match="did you mean 'standardize'"):
         cm.fit_table(frame, 3, standardise=True)
+
+
+@pytest.mark.parametrize("method", ["bisecting", "kmedoids"])
+def test_other_methods(clio, points, method):
+    summary = json.loads(clio(f"{method} points.csv --k 3 --seed 1 --out out --plot p.png --json"))
+    assert summary["counts"] == [20, 20, 20]
+    if method == "kmedoids":
+        assert (numbers_of("out/centers.csv", "x", "y") == points[summary["medoids"]]).all()

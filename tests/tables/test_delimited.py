@@ -42,6 +42,7 @@ FORMS = {
     "padded title": "Sales,,,\n,,,\n" + CLEAN,
     "group names": "Who,,Where,\n" + CLEAN,
     "units": CLEAN.replace("y\n", "y\n,,cm,(kg)\n"),
+    "code fence": f"```csv\n{CLEAN}```\n",
     "sep line": "sep=;\n" + rewritten(";"),
     "tabs": rewritten("\t"),
     "bars": rewritten("|"),
@@ -158,7 +159,7 @@ def test_every_parser_agrees_with_python(monkeypatch, delimiter, mark, end):
     def number():
         value = rng.gauss(0, 10 ** rng.randint(-3, 9))
         return rng.choice(
-            [f"{value:.{rng.randint(0, 9)}f}"] * 9 + [repr(value), f"{value:.18e}", "-.5", "5."]
+            [f"{value:.{rng.randint(0, 9)}f}"] * 9 + [repr(value), f"{value:.18e}", "-.5", "5.", " 7"]
         )
 
     odd = ["a,b;c", 'say "hi"', "two\nlines", "é", ""]

@@ -71,6 +71,7 @@ def test_a_workbook_with_two_tables_needs_a_sheet():
     with pytest.raises(InputError, match="S0, S1; choose one with --sheet"):
         read(book)
     assert read(book, sheet="s1")[1] == [[2]]
+    assert read(workbook([["Read me"], ["Sales in euros"]], [["x"], [3]]))[1] == [[3]]
 
 
 def test_partitions():

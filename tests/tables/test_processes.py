@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from clio_client import KMeansParams
@@ -33,18 +35,19 @@ def test_help_imports_nothing_slow():
 
 
 def test_compressed_standard_input(points):
-    process = started("kmeans - --k 3 --init first --standardize --append name --out out")
+    process = started("kmeans - --k 3 --init first --standardize --append name --out out --format parquet")
     _, errors = process.communicate(gzip.compress(Path("points.csv").read_bytes()))
     assert (process.returncode, errors, os.listdir("tmp")) == (0, b"", [])
-    assert columns_of("out/assignments.csv")["cluster_index"] == ["0", "1", "2"] * 20
+    assert pq.read_table("out/assignments.parquet")["cluster_index"].to_pylist() == [0, 1, 2] * 20
 
 
 @pytest.mark.parametrize(("how", "remote"), [(signal.SIGTERM, False), (signal.SIGINT, True)])
 def test_an_interrupted_job_leaves_nothing(server, how, remote):
-    np.save("noise.npy", np.random.default_rng(0).normal(size=(50_000, 8)))
+    noise = np.random.default_rng(0).normal(size=(8, 50_000))
+    pq.write_table(pa.table(dict(zip("abcdefgh", noise, strict=True))), "noise.pq")
     place = f"--server {server.address}" if remote else ""
     with started(
-        f"kmeans noise.npy --k 200 --init random --n-init 9999 --progress --out out {place}"
+        f"kmeans noise.pq --k 200 --init random --n-init 9999 --progress --out out {place}"
     ) as process:
         try:
             process.stderr.readline()  # the rows have been read
@@ -55,7 +58,7 @@ def test_an_interrupted_job_leaves_nothing(server, how, remote):
             process.kill()
     assert process.returncode == 130
     assert errors.endswith(b"clio: cancelled\n")
-    assert (sorted(os.listdir()), os.listdir("tmp")) == (["noise.npy", "tmp"], [])
+    assert (sorted(os.listdir()), os.listdir("tmp")) == (["noise.pq", "tmp"], [])
     eventually(lambda: not server.client().status().queue["running"])
 
 

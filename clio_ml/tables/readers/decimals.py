@@ -59,7 +59,7 @@ def _scan(
             feature, text = slots[field, 0], slots[field, 1]
             start, value = at, np.nan
             if feature >= 0:
-                at, value = _decimal(data, at, mark)
+                at, value = _decimal(data, at + np.uint64(data[at] == _SPACE != delimiter), mark)
             quoted = data[start] == _QUOTE
             if quoted:
                 start = at = start + _ONE

@@ -12,7 +12,7 @@ from itertools import chain, zip_longest
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
+from pyarrow import csv
 
 from clio_client.errors import DataError
 from clio_ml.tables.options import Reading
@@ -116,13 +116,11 @@ class _Parser:
         spare = range(len(self.positions), self.fields)
         names = list(map(str, range(self.fields)))
         included = list(map(str, (*wanted.values(), *spare)))
-        table = pa.csv.read_csv(
+        table = csv.read_csv(
             pa.py_buffer(chunk.data),
-            pa.csv.ReadOptions(use_threads=False, block_size=len(chunk.data) + 1, column_names=names),
-            pa.csv.ParseOptions(delimiter=self.delimiter),
-            pa.csv.ConvertOptions(
-                column_types=dict.fromkeys(included, pa.string()), include_columns=included
-            ),
+            csv.ReadOptions(use_threads=False, block_size=len(chunk.data) + 1, column_names=names),
+            csv.ParseOptions(delimiter=self.delimiter),
+            csv.ConvertOptions(column_types=dict.fromkeys(included, pa.string()), include_columns=included),
         )
         columns = [column.chunk(0) for column in table.combine_chunks().columns]
         if quotes % 2 or len(table) != len(chunk.lines):

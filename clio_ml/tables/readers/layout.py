@@ -127,13 +127,14 @@ def without_footer(data: bytes, delimiter: str, name: str, footer: int | None) -
     stop, left = len(data), footer or 0
     while stop:
         start = line_start(data, stop - 1)
-        row = next(rows_of(data[start:stop].decode(errors="replace"), delimiter), None)
+        text = data[start:stop].decode(errors="replace").removeprefix("```")  # a pasted code fence
+        row = next(rows_of(text, delimiter), None)
         if row and not left and footer is None and _TOTAL(label := next(filter(None, row.cells))):
             raise DataError(
                 f"{name}: the last row, {label!r}, looks like totals; "
                 "give --footer 1 to leave it out, or --footer 0 to cluster it"
             )
-        if (row or b'"' in data[start:stop].replace(b'""', b"")) and not left:
+        if (row or text.count('"') % 2) and not left:
             break
         stop, left = start, left - bool(row)
     return data[:stop]

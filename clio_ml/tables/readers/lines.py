@@ -35,7 +35,7 @@ def read_libsvm(file: BufferedReader, name: str, reading: Reading) -> Table:
 def _json_record(line: str) -> Record:
     record = _decode(line)
     if not isinstance(record, dict):
-        raise ValueError("JSON Lines has one object on each line")
+        raise ValueError(f"it is a {type(record).__name__}")
     return record
 
 
@@ -61,7 +61,9 @@ def _read(file: BufferedReader, name: str, reading: Reading, parse: Callable[[st
                 raise DataError(f"{name}, line {number} {NOT_UTF8}") from None
             except (ValueError, RecursionError) as error:
                 reason = getattr(error, "msg", error)
-                raise DataError(f"{name}, line {number} is not a JSON object: {reason}") from None
+                raise DataError(
+                    f"{name}, line {number} is not a JSON object, as each line must be: {reason}"
+                ) from None
         return records
 
     def batch(chunk: Chunk, wanted: list[str]) -> Batch:

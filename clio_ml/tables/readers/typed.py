@@ -22,7 +22,9 @@ HEAD_ROWS = 4096
 
 def read_parquet(file: BufferedReader, name: str, reading: Reading) -> Table:
 
-    parquet = pa.parquet.ParquetFile(file, buffer_size=64 << 10, pre_buffer=False)
+    import pyarrow.parquet as pq
+
+    parquet = pq.ParquetFile(file, buffer_size=64 << 10, pre_buffer=False)
     schema = parquet.schema_arrow
     if len(set(schema.names)) < len(schema):
         raise DataError(f"{name} has two columns of one name")
