@@ -7,6 +7,7 @@ import pickle
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from copy import deepcopy
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -43,8 +44,9 @@ class Agent:
         """Add a block to a shard. For a task on this worker."""
         self._turns.submit(self._shards.append, rows, first_row, block).result()
 
-    async def append(self, rows: range, first_row: int, block: bytes) -> None:
-        await self._in_turn(lambda: self._shards.append(rows, first_row, pickle.loads(block)))
+    async def append(self, rows: range, first_row: int, block: Block) -> None:
+        """The block is copied, because Dask's frames may not be aligned as kernels need."""
+        await self._in_turn(lambda: self._shards.append(rows, first_row, deepcopy(block)))
 
     async def drop(self, rows: range) -> None:
         async with self._passing:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import accumulate, groupby
@@ -78,11 +79,13 @@ class Chunks:
 def chunks_of(link: Link, chunked: Chunked) -> Steps[Chunks]:
     """Compute the chunks if need be, and check them."""
     data, weights, widened = chunked
+    lengths: Sequence[Any] = [math.nan]  # Dask's mark for what it does not know
     if hasattr(data, "rechunk"):
         check_shape(data.shape)
-        data = data.rechunk({1: -1})
+        data, lengths = data.rechunk({1: -1}), data.chunks[0]
     parts = _futures(link, data)
-    lengths = yield from _each(link, _length, parts)
+    if math.isnan(sum(lengths)):
+        lengths = yield from _each(link, _length, parts)
     ends = [*accumulate(lengths)]
     if not ends[-1]:
         raise DataError(NO_ROWS)
@@ -91,9 +94,13 @@ def chunks_of(link: Link, chunked: Chunked) -> Steps[Chunks]:
     chunks = [chunk for chunk in map(_Chunk, spans, parts, weighed) if chunk.rows]
     parts, starts = [chunk.values for chunk in chunks], [chunk.rows.start for chunk in chunks]
     found = yield from _each(link, _surveyed, parts, [chunk.weights for chunk in chunks], starts)
-    for each in found:
+    for chunk, each in zip(chunks, found, strict=True):
         if isinstance(each, InputError):
             raise each
+        if each.rows != len(chunk.rows):
+            raise DataError(
+                f"the chunk at row {chunk.rows.start} has {each.rows} rows, not {len(chunk.rows)}"
+            )
         if each.dims != found[0].dims or (each.nonzeros is None) != (found[0].nonzeros is None):
             raise DataError("the chunks must all have the same columns, and be all dense or all sparse")
     dtype = np.result_type(*{each.dtype for each in found})
@@ -108,7 +115,7 @@ def _futures(link: Link, collection: Any) -> list[Any]:
     return sorted(futures_of(link.client.persist(collection)), key=lambda future: future.key[1:])
 
 
-def _weights(link: Link, weights: Any, lengths: list[int]) -> Steps[list[Any]]:
+def _weights(link: Link, weights: Any, lengths: Sequence[int]) -> Steps[list[Any]]:
     """In chunks as long as the data's."""
     if not is_chunked(weights):
         return np.split(check_weights(weights, sum(lengths)), np.cumsum(lengths[:-1], dtype=int))

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
+from copy import deepcopy
 from functools import partial
 from typing import Protocol
 
 from chimod_server.distributed.link import Link
 from chimod_server.distributed.terms import Terms
-from chimod_server.distributed.tree import Contact, packed, split
+from chimod_server.distributed.tree import Contact, split
 from chimod_server.passes.rows import RowsInfo, Source
 from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Block
 
-PIECE_BYTES = 2 << 20
-MOST_IN_FLIGHT = 4  # pieces
+PIECE_BYTES = 5 << 20  # over 4 MiB, from which NumPy asks for huge pages
+MOST_IN_FLIGHT = 2  # pieces
 
 
 class Supply(Protocol):
@@ -40,7 +42,7 @@ class Sent:
 
     def deliver(self, link: Link, agents: Mapping[range, Contact]) -> Steps[None]:
         waiting = deque((rows, self._pieces(rows)) for rows in agents)
-        sending: deque[tuple[range, Iterator[tuple[int, bytes]], Future[None]]] = deque()
+        sending: deque[tuple[range, Iterator[tuple[int, Block]], Future[None]]] = deque()
         needs = {agent.worker for agent in agents.values()}
         try:
             while waiting or sending:
@@ -56,15 +58,18 @@ class Sent:
             for *_, sent in sending:
                 sent.cancel()
 
-    def _pieces(self, rows: range) -> Iterator[tuple[int, bytes]]:
+    def _pieces(self, rows: range) -> Iterator[tuple[int, Block]]:
         info, start = self.info, rows.start
         row_bytes = (
             info.dims * info.dtype.itemsize if info.nonzeros is None else 12 * info.nonzeros // info.rows
         )
         while start < rows.stop:
-            most = min(rows.stop - start, 1 + PIECE_BYTES // (row_bytes + 8))
+            most = min(
+                rows.stop - start,
+                1 + PIECE_BYTES // (row_bytes + 8 * (info.weights is not None or info.nonzeros is not None)),
+            )
             stop = self._source.cut(start, most, most)
             with self._source.pin(start, stop) as block:
-                piece = packed(block)
+                piece = deepcopy(block)  # the pin must end before the next yield
             yield start, piece
             start = stop
