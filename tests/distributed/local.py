@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -43,14 +42,6 @@ def holdings(dask_worker):
 
 def held(client, what="memory"):
     return [found[what] for found in client.run(holdings).values()]
-
-
-def until(condition, seconds=60):
-    """Wait for it to be true, and fail if it never is."""
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def at_iterations(actions):

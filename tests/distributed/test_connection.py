@@ -8,8 +8,9 @@ from distributed import Security
 
 import clio_ml as cm
 from clio_client.errors import ConfigError, UnavailableError
-from tests.distributed.local import at_iterations, local_cluster, until
+from tests.distributed.local import at_iterations, local_cluster
 from tests.ml_kmeans.scattered import bits
+from tests.serving import eventually
 
 ROWS = np.random.default_rng(0).normal(size=(5000, 6)).astype(np.float32)
 
@@ -30,7 +31,7 @@ def test_a_fit_over_tls_and_then_no_workers_and_no_scheduler():
                     ROWS,
                     cluster=cm.ClusterExchange(client, timeout=1),
                     progress=at_iterations(
-                        {1: lambda: (client.cluster.scale(0), until(lambda: not client.nthreads()))}
+                        {1: lambda: (client.cluster.scale(0), eventually(lambda: not client.nthreads()))}
                     ),
                 )
             threading.Timer(0.2, client.cluster.close).start()

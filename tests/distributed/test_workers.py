@@ -19,10 +19,8 @@ from distributed import Client, futures_of, wait
 import clio_ml as cm
 from chimod_server.distributed import chunks, tree
 from chimod_server.distributed.link import WATCH_SECONDS
-from chimod_server.runtime.runtime import Runtime
-from chimod_server.runtime.settings import Settings
-from chimod_server.runtime.tenants import Quota
-from clio_client import KMeansClient, KMeansParams
+from chimod_server.runtime.tenants import Quota, Tenant
+from clio_client import KMeansParams
 from clio_client.contract.params import METRICS, STARTS
 from clio_client.errors import (
     ConfigError,
@@ -33,8 +31,9 @@ from clio_client.errors import (
     UnavailableError,
 )
 from tests import oracle
-from tests.distributed.local import at_iterations, held, holdings, local_cluster, until
+from tests.distributed.local import at_iterations, held, holdings, local_cluster
 from tests.ml_kmeans.scattered import bits
+from tests.serving import ServerProcess, eventually
 
 ROWS = np.random.default_rng(0).normal(size=(1201, 6)).astype(np.float32)
 WEIGHTS = np.random.default_rng(1).choice([0, 0.1, 1, 30], len(ROWS))
@@ -55,9 +54,9 @@ def workers(request, client):
     """Three, unless the test asks for another number. Each test must leave them with nothing."""
     count = getattr(request, "param", 3)
     client.cluster.scale(count)
-    until(lambda: len(client.nthreads()) == count)
+    eventually(lambda: len(client.nthreads()) == count)
     yield sorted(client.nthreads())
-    until(lambda: not any(any(found.values()) for found in client.run(holdings).values()))
+    eventually(lambda: not any(any(found.values()) for found in client.run(holdings).values()))
 
 
 @pytest.fixture
@@ -101,6 +100,12 @@ def test_every_option(client, workers, cluster, options, monkeypatch):
     assert same(cluster, dealt(client, workers, abs(ROWS)), abs(ROWS), **options)
 
 
+@pytest.mark.parametrize("fit", [cm.fit_bisecting_kmeans, cm.fit_kmedoids])
+def test_the_other_modules(client, workers, cluster, fit):
+    options = {"k": 5, "seed": 1, "labels": True, "weights": WEIGHTS}
+    assert bits(fit(dealt(client, workers), cluster=cluster, **options)) == bits(fit(ROWS, **options))
+
+
 def test_every_kind_of_data(client, cluster):
     frame = pd.DataFrame(ROWS).assign(weight=WEIGHTS)
     spread = dd.from_pandas(frame, npartitions=11)
@@ -135,17 +140,16 @@ def test_datasets_and_predictions(cluster):
 
 
 def test_chunks_stay_where_they_are(client, workers):
-    data = dealt(client, workers)
-    wait(data)
+    def sent():
+        return sum(client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total).values())
 
-    def transfers():
-        return client.run(lambda dask_worker: dask_worker.transfer_outgoing_count_total)
-
-    before = client.who_has(futures_of(data)), transfers()
+    rows = LARGE[:20_000]
+    wait(data := dealt(client, workers, rows, (2_000,) * 10))
+    holders, before = client.who_has(futures_of(data)), sent()
     with cm.ClusterExchange(client.scheduler.address) as cluster:
-        assert same(cluster, data)
-    assert client.who_has(futures_of(data)) == before[0]
-    assert transfers() != before[1]  # lengths and ranges
+        assert same(cluster, data, rows)
+    assert client.who_has(futures_of(data)) == holders
+    assert sent() - before < rows[:2_000].nbytes / 10
 
 
 def test_many_small_chunks_are_joined(client, workers, cluster, monkeypatch):
@@ -201,6 +205,22 @@ def test_a_worker_pages_what_its_budget_cannot_hold(client, workers):
         cm.fit_kmeans(ROWS, cluster=cm.ClusterExchange(client, memory="1MiB"))
 
 
+def test_an_interrupt_frees_the_workers(client, cluster):
+    def interrupt():
+        assert all(held(client))
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cm.fit_kmeans(ROWS, cluster=cluster, progress=at_iterations({2: interrupt}))
+    eventually(lambda: not any(held(client)))
+
+
+def test_a_tenants_disk_quota_holds_on_a_worker(client, cluster):
+    cluster.spread = cluster.spread.for_tenant(Tenant("bo", Quota(memory=4 << 20, disk=1 << 20)))
+    with pytest.raises(ResourceError, match="more disk than this tenant's 1,048,576"):
+        cm.fit_kmeans(LARGE, cluster=cluster)
+
+
 def test_fits_at_once_and_tasks_that_run_twice(client, workers, cluster, monkeypatch):
     def twice(self, rpc, method, *arguments):
         return first_of(call(self, rpc, method, *arguments), call(self, rpc, method, *arguments))
@@ -214,24 +234,25 @@ def test_fits_at_once_and_tasks_that_run_twice(client, workers, cluster, monkeyp
         assert all(pool.map(lambda k: same(cluster, ROWS, k=k, init="kmeans++", tol=0), [3, 5, 9]))
 
 
-def test_a_server_spreads_large_datasets_within_quotas(client, workers, tmp_path):
-    settings = Settings(tmp_path, 256 << 20, "cpu", scheduler=client.scheduler.address)
-    params, used = KMeansParams(k=7, iters=2, init="first"), []
-    with Runtime(settings) as runtime:
-        token = runtime.tenants.add("ada", Quota(memory=24 << 20))
-        ada = KMeansClient(backend=runtime.backend(runtime.tenants.authenticate(token)))
-        ada.fit(ada.register(ROWS), params, progress=lambda _: used.extend(held(client)))
-        assert used == [0] * 6
+def test_a_server_spreads_large_datasets_within_quotas(client, workers):
+    params = KMeansParams(k=7, iters=2, init="first")
+    with ServerProcess("--scheduler", client.scheduler.address) as server:
+        server.add_tenant("ada", memory=32 << 20)
+        ada, tasks = server.client("ada"), client.cluster.scheduler.n_tasks
+        ada.fit(ada.register(ROWS), params)
+        assert client.cluster.scheduler.n_tasks == tasks
         large = ada.register(LARGE)
-        found = ada.fit(large, params, labels=True, progress=lambda _: used.extend(held(client)))
-        assert bits(found) == bits(cm.fit(LARGE, params, labels=True))
-        assert 0 < min(used[6:]) <= max(used) <= 24 << 20
-        job = ada.submit(large, KMeansParams(k=200, iters=10**6, init="first"))
+        assert bits(ada.fit(large, params, labels=True)) == bits(cm.fit(LARGE, params, labels=True))
+        endless = KMeansParams(k=200, iters=10**9, init="first")
+        job = ada.submit(large, endless)
         next(job.events())
+        assert 12 << 20 < min(held(client)) <= max(held(client)) <= 32 << 20
         job.cancel()
         with pytest.raises(JobCancelledError):
             job.result()
-        until(lambda: not any(held(client)))
+        eventually(lambda: not any(held(client)))
+        next(ada.submit(large, endless).events())
+        server.stop(signal.SIGKILL)  # the fixture checks that the workers are freed even so
 
 
 def test_a_silent_scheduler_is_an_error(client, workers):
@@ -253,7 +274,7 @@ def killing(client, worker):
 
 def test_a_worker_is_killed_and_a_new_one_takes_its_shards(client, workers, cluster):
     def await_the_new_one():
-        until(lambda: len({*client.nthreads(), *workers}) == 4)
+        eventually(lambda: len({*client.nthreads(), *workers}) == 4)
         time.sleep(2 * WATCH_SECONDS)
 
     seen = []
@@ -276,7 +297,7 @@ def test_a_worker_is_killed_in_the_middle_of_a_pass(client, workers, cluster, mo
     monkeypatch.setattr(tree, "FAN_OUT", 1)  # another worker is the one to find it gone
     monkeypatch.setattr(tree.Contact, "call", call)
     assert same(cluster, LARGE, LARGE, k=100, iters=5)
-    until(lambda: len({*client.nthreads(), *workers}) == 4)
+    eventually(lambda: len({*client.nthreads(), *workers}) == 4)
 
 
 @pytest.mark.parametrize("workers", [3, 2, 1], indirect=True)
