@@ -20,7 +20,9 @@ class BisectingParams(Params):
         "largest_sse", str, "which cluster is split next", choices=("largest_sse", "largest"), kw_only=False
     )
     trials: int = option(3, int, "starts to try for each split", low=1, high=1000, kw_only=False)
-    final_iters: int = option(10, int, "most iterations over all k centroids at the end", kw_only=False)
+    final_iters: int | None = option(
+        None, int, "most iterations over all centroids at the end; by default 10 or more", kw_only=False
+    )
     seed: int | None = option(
         None, int, "seed of all random choices; drawn if missing", high=MAX_SEED, kw_only=False
     )

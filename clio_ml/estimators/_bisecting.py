@@ -23,7 +23,7 @@ class BisectingKMeans(Clusterer):
     n_init : int
         Starts to try for each split.
     bisecting_strategy : {"biggest_inertia", "largest_cluster"}
-    final_iters : int
+    final_iters : int or None
         Most iterations over all the centres at the end. With 0, they are the means of the tree's leaves.
     verbose : int
     random_state : int, RandomState or None
@@ -52,7 +52,7 @@ class BisectingKMeans(Clusterer):
         copy_x: bool = True,
         algorithm: str = "lloyd",
         bisecting_strategy: str = "biggest_inertia",
-        final_iters: int = BisectingParams.final_iters,
+        final_iters: int | None = None,
         server: str | None = None,
     ) -> None:
         self.n_clusters, self.n_init, self.bisecting_strategy = n_clusters, n_init, bisecting_strategy

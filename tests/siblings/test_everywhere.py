@@ -67,9 +67,10 @@ def test_scattered_shards_that_lose_their_state(job):
 def test_small_tiles_and_batches_with_nothing_kept(job, monkeypatch):
     rows, weights, params, expected = job
     monkeypatch.setattr(search, "TILE_BYTES", 0)
+    monkeypatch.setattr(search, "TURN_BYTES", 0)
     monkeypatch.setattr(points, "SMALL_MATRIX", 0)
     monkeypatch.setattr(points, "ALONE", 0)
-    monkeypatch.setattr(splits, "BATCH_BYTES", splits.SAMPLE_ROWS * (splits.ROW_BYTES + rows[0].nbytes))
+    monkeypatch.setattr(splits, "BATCH_BYTES", 1)
     assert run(together(rows, weights), params)[0] == expected
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from chimod_server.module import FitContext, Module
 from chimod_server.modules.ml_bisecting_kmeans import splits
 from chimod_server.modules.ml_bisecting_kmeans.passes import node_bytes
-from chimod_server.modules.ml_bisecting_kmeans.tree import grown
+from chimod_server.modules.ml_bisecting_kmeans.tree import Tree, grown
 from chimod_server.modules.ml_kmeans import (
     REASONS,
     Evaluate,
@@ -25,6 +25,10 @@ from chimod_server.passes.steps import Steps
 from clio_client.contract.bisecting import BisectingParams, BisectingResult
 from clio_client.contract.results import Model, Prediction
 from clio_client.errors import DataError
+
+# By default the final iterations stop as scikit-learn's do. With few clusters they are cheap, and it is
+# they that finish the splits, so there may be more of them.
+FINAL_TOL, FINAL_ITERS, FINAL_ITERS_TIMES_K = 1e-4, 10, 200
 
 
 class BisectingModule(Module[BisectingParams]):
@@ -49,8 +53,7 @@ class BisectingModule(Module[BisectingParams]):
         start = Progress(tree.means[nodes[np.append(leaves, leaves[:1].repeat(params.k - len(leaves)))]])
         if "iteration" in context.resume:
             start = Progress.restored(context.resume)
-        on_empty = "farthest" if len(leaves) == params.k else "keep"
-        rules = Rules(metric_for("euclidean"), params.final_iters, Variance(1), tol=0, on_empty=on_empty)
+        rules = _final_rules(params, tree, len(leaves))
         end = yield from also_saving(lloyd(rows, rules, start), tree.saved())
         measure = yield from rows.run(Evaluate(rules.metric, end.centroids, context.labels))
         found = np.count_nonzero(measure.counts)
@@ -76,3 +79,24 @@ class BisectingModule(Module[BisectingParams]):
 
     def predict(self, rows: Rows, model: Model) -> Steps[Prediction]:
         return KMeansModule().predict(rows, model)
+
+
+def _final_rules(params: BisectingParams, tree: Tree, leaves: int) -> Rules:
+    iters, tol, dims = params.final_iters, 0.0, tree.means.shape[1]
+    if iters is None:
+        iters, tol = max(FINAL_ITERS, FINAL_ITERS_TIMES_K // params.k), FINAL_TOL
+    variance = _KnownVariance(float(tree.sse[0] / tree.masses[0]) / dims)
+    return Rules(
+        metric_for("euclidean"), iters, variance, tol, on_empty="farthest" if leaves == params.k else "keep"
+    )
+
+
+class _KnownVariance(Variance):
+    """The root of the tree has it already, which saves a pass."""
+
+    def __init__(self, value: float) -> None:
+        self._known = value
+
+    def of(self, *_: object, **__: object) -> Steps[float]:
+        yield from ()
+        return self._known

@@ -18,7 +18,9 @@ from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 
-SAMPLE_ROWS, FEWEST_ROWS = 512, 48  # of one leaf; fewer than the first only where a batch cannot hold them
+# A leaf's sample is a share of its rows within these limits, so that its trials cost about one pass.
+SAMPLE_SHARE, SAMPLE_ROWS = 32, (256, 4096)
+SAMPLE_VALUES, FEWEST_ROWS = 1 << 20, 48  # for very wide rows: the most values, but never fewer rows
 BATCH_BYTES = 8 << 20  # of the samples that are held at once
 ROW_BYTES = 64  # what describes a row of a sample
 
@@ -27,15 +29,17 @@ def _row_bytes(info: RowsInfo) -> int:
     return info.dims * info.dtype.itemsize + ROW_BYTES
 
 
-def _sample_size(info: RowsInfo) -> int:
-    return max(FEWEST_ROWS, min(SAMPLE_ROWS, BATCH_BYTES // _row_bytes(info)))
+def _sample_sizes(info: RowsInfo, counts: Array) -> Array:
+    most = max(FEWEST_ROWS, min(SAMPLE_ROWS[1], SAMPLE_VALUES // info.dims))
+    sizes: Array = np.minimum(np.maximum(counts // SAMPLE_SHARE, SAMPLE_ROWS[0]), most)
+    return sizes
 
 
 def least_memory(info: RowsInfo, k: int, trials: int) -> int:
     """A batch, which may run over by one leaf, and the copy that drawing it makes."""
-    size, row = _sample_size(info), _row_bytes(info)
-    everything = min(info.rows, k * size) + 4 * k * trials
-    return 2 * min(everything * row, BATCH_BYTES + (size + 4 * trials) * row)
+    largest, row = int(_sample_sizes(info, np.array(info.rows))), _row_bytes(info)
+    everything = min(info.rows, k * largest) + 4 * k * trials
+    return 2 * min(everything * row, BATCH_BYTES + (largest + 4 * trials) * row)
 
 
 def best_splits(
@@ -49,7 +53,7 @@ def best_splits(
     seed: int,
 ) -> Steps[tuple[Array, Array]]:
     """Two pivots for each leaf, and whether it could be divided at all."""
-    size = _sample_size(rows.info)
+    size = _sample_sizes(rows.info, counts)
     # Half of a sample goes by weight and half by cost, so that a few far rows are not missed.
     with np.errstate(over="ignore"):
         odds = np.minimum(np.array([size / 2 / masses, size / 2 / costs, counts <= size]).T, 1e308)

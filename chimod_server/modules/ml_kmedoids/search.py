@@ -18,6 +18,7 @@ from clio_client.contract.blocks import Array
 from clio_client.contract.results import Event
 
 FEWEST_REPLACED, REPLACED_SHARE = 4, 3
+TURN_BYTES = 256 << 20  # about what a kernel may read between two yields
 TILE_BYTES = 8 << 20  # the most, unless two panels take more
 
 
@@ -57,12 +58,18 @@ class Tiles(ABC):
     def sweep(self, run: Run) -> Steps[Run]:
         standing = yield from self._stand(run.medoids)
         prices, start, swaps, last = new_prices(len(run.medoids)), 0, 0, run.last
+        most = max(1, TURN_BYTES // standing.table.nbytes)  # at worst, a swap reads the whole table
         while start < (end := self.panels if swaps or last < 0 else last):
             stop = min(start + self.step, end)
             tile = yield from self.tile(start, stop, standing)
-            made, at = swap_eagerly(standing, tile, stop - len(tile), prices)
-            start, swaps, last = stop, swaps + made, at if made else last
-            yield None
+            made = most
+            while made == most:
+                first = stop - len(tile)
+                made, at = swap_eagerly(standing, tile, first, most, prices)
+                if made:
+                    tile, swaps, last = tile[at - first :], swaps + made, at
+                yield None
+            start = stop
         return Run(standing.medoids.copy(), run.sweeps + 1, swaps, last, loss(standing))
 
     def _stand(self, medoids: Array) -> Steps[Standing]:
@@ -79,8 +86,12 @@ class Tiles(ABC):
             for at in range(0, len(changed), step):
                 slots = changed[at : at + step]
                 standing.table[slots, :rows] = (yield from self.columns(medoids[slots]))[:, :rows]
+                yield None
             standing.medoids[:] = medoids
-            rank(standing)
+            span = max(1, TURN_BYTES // (k * 1024)) * LANES  # its reads are scattered, and so slow
+            for at in range(0, rows, span):
+                rank(standing, at, min(at + span, rows))
+                yield None
         self._standing = standing
         return standing
 

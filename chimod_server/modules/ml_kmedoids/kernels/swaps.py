@@ -48,14 +48,14 @@ def _rank_anew(code: Code, standing: Any, at: Value) -> None:
 
 
 @vector_code()
-def _rank(code: Code, standing: Any) -> None:
-    with code.loop(0, standing.labels.shape[0], LANES) as at:
+def _rank(code: Code, standing: Any, start: Value, stop: Value) -> None:
+    with code.loop(start, stop, LANES) as at:
         _rank_anew(code, standing, at)
 
 
 @kernel
-def rank(standing: Standing) -> None:
-    _rank(standing)
+def rank(standing: Standing, start: int, stop: int) -> None:
+    _rank(standing, start, stop)
 
 
 @vector_code()
@@ -117,14 +117,14 @@ def best_swap(standing: Standing, panel: Array, prices: Array) -> tuple[int, int
 
 
 @kernel
-def swap_eagerly(standing: Standing, tile: Array, first: int, prices: Array) -> tuple[int, int]:
-    """Make each panel's best swap until it has none. Its panels count from `first`.
+def swap_eagerly(standing: Standing, tile: Array, first: int, most: int, prices: Array) -> tuple[int, int]:
+    """Make each panel's best swap until it has none, or `most` are made. Panels count from `first`.
 
     Returns the number of swaps, and the panel of the last.
     """
     swaps, last = 0, -1
     for number in range(len(tile)):
-        while True:
+        while swaps < most:
             lane, slot = best_swap(standing, tile[number], prices)
             if lane < 0:
                 break
