@@ -34,7 +34,7 @@ def spread_over(scheduler: Any, connection: dict[str, Any], **terms: Any) -> Spr
     try:
         from chimod_server.runtime.spread import Spread
     except ImportError as error:
-        raise ConfigError(f"workers need Dask: pip install 'clio-ml[dask]' ({error})") from error
+        raise ConfigError(f"workers need Dask: install clio-ml's dask extra ({error})") from error
     return Spread.over(scheduler, connection, **terms)
 
 

@@ -37,7 +37,7 @@ class Curve:
 
 def require_matplotlib() -> None:
     if importlib.util.find_spec("matplotlib") is None:
-        raise ConfigError("plots need matplotlib: pip install 'clio-ml[plot]'")
+        raise ConfigError("plots need matplotlib: pip install matplotlib")
 
 
 def projected(points: Array, labels: Array, centers: Array) -> View:
