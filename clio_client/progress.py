@@ -43,11 +43,13 @@ class _Bar:
     def draw(self, end: str = "") -> None:
         if (event := self._event) is None:
             return
-        line = f"{event.stage} {event.iteration}"
+        iterating = event.stage == "lloyd"  # every module's main loop has this stage
+        stage = "iteration" if iterating else event.stage
+        line = f"{stage} {event.iteration}"
         if event.total:
             done = "#" * (_WIDTH * min(event.iteration, event.total) // event.total)
-            line = f"{event.stage} [{done:-<{_WIDTH}}] {event.iteration}/{event.total}"
-        if event.stage == "lloyd":
+            line = f"{stage} [{done:-<{_WIDTH}}] {event.iteration}/{event.total}"
+        if iterating:
             line += f", {event.moved:,} moved"
         line += f", {event.elapsed:.1f} s"
         print(f"\r{line:<{self._length}}", end=end, file=sys.stderr, flush=True)

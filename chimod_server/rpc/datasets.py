@@ -30,23 +30,23 @@ async def _register(call: Call) -> None:
 
 async def _receive_rows(call: Call, upload: Upload) -> None:
     """To a server, a cut stream looks like one that has ended: only `finish` tells them apart."""
-    checker, crc32 = BlockChecker(), 0
+    checker, total = BlockChecker(), 0
 
     def append(message: Any, decode: Decoder) -> int:
         block = decode(message.block)
         if checker.accept(block):
             upload.append(block)
-        return checksum(block, crc32)
+        return checksum(block, total)
 
     while (received := await call.receive()) and received[0].HasField("block"):
-        crc32 = await call.work(append, *received)
+        total = await call.work(append, *received)
     if not received or not received[0].HasField("finish"):
         raise DataError(f"the upload was cut after {checker.rows} rows, with no `finish`; nothing was stored")
     finish = received[0].finish
-    if (finish.rows, finish.crc32) != (checker.rows, crc32):
+    if (finish.rows, finish.checksum) != (checker.rows, total):
         raise DataError(
-            f"{finish.rows} rows with checksum {finish.crc32:08x} were sent, but "
-            f"{checker.rows} with checksum {crc32:08x} arrived; nothing was stored"
+            f"{finish.rows} rows with checksum {finish.checksum:08x} were sent, but "
+            f"{checker.rows} with checksum {total:08x} arrived; nothing was stored"
         )
 
 

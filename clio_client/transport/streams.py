@@ -20,7 +20,7 @@ from clio_client.contract.results import Prediction
 from clio_client.errors import UnavailableError
 from clio_client.scope import Scope
 from clio_client.transport.connection import Connection, Reply
-from clio_client.wire.arrays import CHUNK_BYTES, checksum
+from clio_client.wire.arrays import INLINE_BYTES, checksum
 from clio_client.wire.codec import encode
 from clio_client.wire.schema import method
 
@@ -93,14 +93,14 @@ def upload(connection: Connection, start: dict[str, Any], blocks: Iterable[Block
 
 
 def _send_rows(outbox: _Outbox, blocks: Iterable[Block]) -> None:
-    rows = crc32 = 0
+    rows = total = 0
     for block in blocks:
-        for piece in block.pieces(CHUNK_BYTES):
+        for piece in block.pieces(INLINE_BYTES):
             outbox.send(block=piece)
-            rows, crc32 = rows + len(piece), checksum(piece, crc32)
+            rows, total = rows + len(piece), checksum(piece, total)
             if outbox.closed:
                 return  # the call has failed, and its reply says why
-    outbox.send(finish={"rows": rows, "crc32": crc32})
+    outbox.send(finish={"rows": rows, "checksum": total})
 
 
 def predictions(

@@ -27,12 +27,12 @@ class RegisterStart(_message.Message):
     def __init__(self, options: _Optional[_Union[DatasetOptions, _Mapping]] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class RegisterFinish(_message.Message):
-    __slots__ = ("rows", "crc32")
+    __slots__ = ("rows", "checksum")
     ROWS_FIELD_NUMBER: _ClassVar[int]
-    CRC32_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     rows: int
-    crc32: int
-    def __init__(self, rows: _Optional[int] = ..., crc32: _Optional[int] = ...) -> None: ...
+    checksum: int
+    def __init__(self, rows: _Optional[int] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class RegisterReply(_message.Message):
     __slots__ = ("dataset",)

@@ -108,7 +108,7 @@ class Stats(_message.Message):
     def __init__(self, faults: _Optional[int] = ..., puts: _Optional[int] = ..., evicts: _Optional[int] = ..., get_errors: _Optional[int] = ..., put_errors: _Optional[int] = ...) -> None: ...
 
 class KMeansResult(_message.Message):
-    __slots__ = ("centers", "counts", "objective", "iterations", "stop_reason", "seed", "device", "metric", "module", "stats", "labels", "distances", "warnings", "kind", "extras")
+    __slots__ = ("centers", "counts", "objective", "iterations", "stop_reason", "seed", "device", "metric", "module", "stats", "labels", "distances", "warnings", "kind", "extras", "texts")
     class ExtrasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -116,6 +116,13 @@ class KMeansResult(_message.Message):
         key: str
         value: _common_pb2.Array
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_common_pb2.Array, _Mapping]] = ...) -> None: ...
+    class TextsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     CENTERS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     OBJECTIVE_FIELD_NUMBER: _ClassVar[int]
@@ -131,6 +138,7 @@ class KMeansResult(_message.Message):
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     EXTRAS_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
     centers: _common_pb2.Array
     counts: _common_pb2.Array
     objective: float
@@ -146,4 +154,5 @@ class KMeansResult(_message.Message):
     warnings: _containers.RepeatedScalarFieldContainer[str]
     kind: str
     extras: _containers.MessageMap[str, _common_pb2.Array]
-    def __init__(self, centers: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., counts: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., objective: _Optional[float] = ..., iterations: _Optional[int] = ..., stop_reason: _Optional[str] = ..., seed: _Optional[int] = ..., device: _Optional[str] = ..., metric: _Optional[str] = ..., module: _Optional[str] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., labels: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., distances: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., kind: _Optional[str] = ..., extras: _Optional[_Mapping[str, _common_pb2.Array]] = ...) -> None: ...
+    texts: _containers.ScalarMap[str, str]
+    def __init__(self, centers: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., counts: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., objective: _Optional[float] = ..., iterations: _Optional[int] = ..., stop_reason: _Optional[str] = ..., seed: _Optional[int] = ..., device: _Optional[str] = ..., metric: _Optional[str] = ..., module: _Optional[str] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., labels: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., distances: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., kind: _Optional[str] = ..., extras: _Optional[_Mapping[str, _common_pb2.Array]] = ..., texts: _Optional[_Mapping[str, str]] = ...) -> None: ...

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import zlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,8 +11,8 @@ from clio_client.contract.blocks import Array, Block, Csr
 from clio_client.errors import DataError
 from clio_client.v1 import common_pb2
 
-CHUNK_BYTES = 1 << 20
-_INLINE_BYTES = 3 << 20  # of the 4 MiB that a message may have
+_CHUNK_BYTES = 1 << 20
+INLINE_BYTES = 3 << 20  # of the 4 MiB that a message may have
 
 _DTYPES = {np.dtype(code).name: np.dtype(code).newbyteorder("<") for code in "?bBhHiIqQefd"}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -23,7 +22,7 @@ class ArrayWriter:
     """Writes the arrays of one message."""
 
     def __init__(self) -> None:
-        self._room = _INLINE_BYTES
+        self._room = INLINE_BYTES
         self._ahead: list[Array] = []
 
     def write(self, array: Array, message: common_pb2.Array) -> None:
@@ -39,8 +38,8 @@ class ArrayWriter:
 
     def chunks(self) -> Iterator[bytes]:
         for raw in self._ahead:
-            for start in range(0, len(raw), CHUNK_BYTES):
-                yield raw[start : start + CHUNK_BYTES].tobytes()
+            for start in range(0, len(raw), _CHUNK_BYTES):
+                yield raw[start : start + _CHUNK_BYTES].tobytes()
 
 
 def read_array(message: common_pb2.Array, chunks: bytes | bytearray) -> Array:
@@ -59,11 +58,11 @@ def read_array(message: common_pb2.Array, chunks: bytes | bytearray) -> Array:
 
 
 def checksum(block: Block, running: int) -> int:
-    """The CRC-32 of an upload, carried on over one more block."""
+    """An upload's checksum, carried on over one more block. A sum is several times faster than a CRC."""
     values = block.values
     arrays = [values.data, values.indices, values.indptr] if isinstance(values, Csr) else [values]
     for array in arrays if block.weights is None else [*arrays, block.weights]:
-        running = zlib.crc32(_raw(array).data, running)
+        running = (running * 31 + int(_raw(array).view("<u4").sum(dtype=np.uint32))) % 2**32
     return running
 
 

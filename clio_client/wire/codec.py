@@ -96,7 +96,9 @@ def _fields(value: Any) -> dict[str, Any]:
     parts = {each.name: getattr(value, each.name) for each in fields(value)}
     if isinstance(value, KMeansResult) and type(value) is not KMeansResult:
         added = {name: parts.pop(name) for name in parts.keys() - _RESULT_FIELDS}
-        parts["extras"] = {name: np.asarray(part) for name, part in added.items() if part is not None}
+        parts["texts"] = {name: part for name, part in added.items() if isinstance(part, str)}
+        numbers = {name: part for name, part in added.items() if not isinstance(part, str | None)}
+        parts["extras"] = {name: np.asarray(part) for name, part in numbers.items()}
         parts["kind"] = type(value).__name__
     return parts
 
@@ -171,12 +173,12 @@ def _required(record: type) -> set[str]:
 
 def _result_class(parts: dict[str, Any]) -> type:
     """A module's own result class, with its fields moved into `parts`; the plain one if it is unknown."""
-    kind, extras = parts.pop("kind", None), parts.pop("extras", {})
+    kind, added = parts.pop("kind", None), parts.pop("texts", {})
+    added |= {name: array if array.ndim else array.item() for name, array in parts.pop("extras", {}).items()}
     found: list[type] = [KMeansResult]
     for result in found:
         if result.__name__ == kind:
-            known = extras.keys() & {each.name for each in fields(result)}
-            parts |= {name: extras[name] if extras[name].ndim else extras[name].item() for name in known}
+            parts |= {each.name: added[each.name] for each in fields(result) if each.name in added}
             return result
         found += result.__subclasses__()
     return KMeansResult
