@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from chimod_server.config import part
+from chimod_server.heap import recycle_memory
 from chimod_server.monitoring import serving_metrics, start_logging
 from chimod_server.rpc.listening import Listening
 from chimod_server.rpc.server import Server
@@ -51,6 +52,7 @@ async def _serve(settings: Settings, listening: Listening, operation: Operation)
     def stop(*_: object) -> None:
         loop.call_soon_threadsafe(stopping.set)
 
+    recycle_memory(loop)
     for number in _SIGNALS:
         loop.add_signal_handler(number, stop)
     # The data directory's lock comes first, so that a second server cannot disturb the first one's socket.
