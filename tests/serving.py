@@ -19,12 +19,15 @@ COMMAND = [sys.executable, "-m", "chimod_server"]
 
 
 class ServerProcess:
-    """Listens on a Unix socket unless the flags say otherwise. `start` also restarts it on the same data."""
+    """Unless flags say otherwise, it is on the default socket of a user whose XDG_RUNTIME_DIR is `folder`.
+
+    `start` also restarts it on the same data.
+    """
 
     def __init__(self, *flags, tenants=(), env=None):
         self.folder = Path(tempfile.mkdtemp(prefix="clio-", dir="/tmp"))  # a socket's path must be short
         self.data_dir = self.folder / "data"
-        self.flags = ["--listen", f"unix:{self.folder}/socket", "--device", "cpu", *map(str, flags)]
+        self.flags = ["--device", "cpu", *map(str, flags)]
         self.env = {"PYTHONPATH": str(ROOT), "XDG_RUNTIME_DIR": str(self.folder), **(env or {})}
         self.tokens = {}
         self.process = None

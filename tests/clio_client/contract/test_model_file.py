@@ -1,0 +1,66 @@
+import json
+
+import numpy as np
+import pytest
+
+from clio_client import Model
+from clio_client.errors import InputError
+
+MODEL = Model(np.array([[0.1, 2], [3, 4]], np.float32), "cosine", notes={"columns": 'größe,"b"'})
+HEADER = {"format": "clio-ml model", "version": 1, "metric": "kl", "module": "ml_kmeans", "notes": {}}
+
+
+def archive(path, centers=MODEL.centers, **changes):
+    with path.open("wb") as file:
+        np.savez(file, centers=centers, header=json.dumps(HEADER | changes))
+    return path
+
+
+def test_a_model_comes_back_from_the_path_that_was_given(tmp_path):
+    MODEL.save(tmp_path / "my.model")
+    assert [path.name for path in tmp_path.iterdir()] == ["my.model"]
+    found = Model.load(tmp_path / "my.model")
+    assert (found.centers.tobytes(), found.metric, found.notes) == (
+        MODEL.centers.tobytes(),
+        "cosine",
+        MODEL.notes,
+    )
+
+
+def test_the_first_format_opens(tmp_path):
+    assert Model.load(archive(tmp_path / "m")).metric == "kl"
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"version": 2}, "format version 2"),
+        ({"format": "other"}, "not a clio-ml model"),
+        ({"centers": np.array([[print]], object)}, "not a clio-ml model"),
+        ({"centers": np.array([[np.nan]])}, "NaN at row 0"),
+        ({"centers": np.ones(3)}, "k x dims"),
+        ({"notes": [1]}, "notes"),
+    ],
+)
+def test_a_file_that_is_no_model_is_refused(tmp_path, changes, message):
+    with pytest.raises(InputError, match=message):
+        Model.load(archive(tmp_path / "m", **changes))
+
+
+def test_damage_is_never_read_as_another_model(tmp_path):
+    path = tmp_path / "m"
+    MODEL.save(path)
+    whole, refused = path.read_bytes(), 0
+    for at in range(0, len(whole), 3):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 0x55]) + whole[at + 1 :])
+        try:
+            assert Model.load(path).centers.tobytes() == MODEL.centers.tobytes()
+        except InputError:
+            refused += 1
+    assert refused > len(whole) / 6
+
+
+def test_a_missing_file_or_folder_is_named(tmp_path):
+    for call in (Model.load, MODEL.save):
+        with pytest.raises(InputError, match="nowhere"):
+            call(tmp_path / "nowhere" / "m")
