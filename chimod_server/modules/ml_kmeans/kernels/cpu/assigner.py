@@ -43,7 +43,7 @@ class CpuAssigner:
         self._plan = plan = plan_for(info, k, isinstance(norm, Euclidean), budget.spare, repeated)
         self._layout = Layout(norm, first, plan.width)
         self._groups = len(self._layout.centroids.group_drift)
-        self._bounds = RowBounds(budget, info.rows, self._groups)
+        self._bounds = RowBounds(budget, info.rows, self._groups, repeated)
         self._filters = Filters(plan, self._layout.centroids, info.rows, budget)
         self._row_seconds = 4e-9 + dims * 1e-10 + self._groups * plan.width * (dims + 4) * 8e-12
 
@@ -61,7 +61,9 @@ class CpuAssigner:
 
         def add_up(block: Block, start: int, slots: Array) -> None:
             some = slice(start, start + len(block))
-            found = layout.ids.take(slots, mode="clip", out=None if all_labels is None else all_labels[some])
+            found = self._labels_of(slots)
+            if all_labels is not None:
+                all_labels[some] = found
             distances = np.empty(len(block)) if all_distances is None else all_distances[some]
             exact_distances(self._norm, frozen(block.array), layout.exact, found, distances)
             tally = np.zeros(TALLY_DIGITS, np.int64)
@@ -72,8 +74,11 @@ class CpuAssigner:
         return Measure(sum(units), total.counts.copy(), all_labels, all_distances, "cpu")
 
     def labels(self, start: int, stop: int) -> Array:
-        with self._bounds.open(start, stop, write=False) as (bounds, at):
-            return self._layout.centroids.ids.take(bounds.slot[at : at + stop - start])
+        with self._bounds.slots(start, stop) as slots:
+            return self._labels_of(slots)
+
+    def _labels_of(self, slots: Array) -> Array:
+        return slots.copy() if self._groups == 1 else self._layout.centroids.ids.take(slots)
 
     def close(self) -> None:
         self._bounds.close()

@@ -19,25 +19,35 @@ from clio_client.contract.blocks import Array
 class RowBounds:
     """The `Bounds` of all a shard's rows. Each field is in memory or in a file, as the budget allows."""
 
-    def __init__(self, budget: Budget, rows: int, groups: int) -> None:
-        fields = ((rows,), np.int32), ((rows,), np.float32), ((rows, groups), np.float32)
-        self._states = [RowState(budget, shape, kind) for shape, kind in fields]
-        slot, upper, lower = (state.array for state in self._states)
+    def __init__(self, budget: Budget, rows: int, groups: int, repeated: bool) -> None:
+        """Unless `repeated`, only the slots outlast a block."""
+        self._groups, self._states = groups, [RowState(budget, (rows,), np.int32)]
         self.whole: Bounds | None = None
-        if slot is not None and upper is not None and lower is not None:
-            self.whole = Bounds(slot, upper, lower.reshape(groups, rows))
+        if repeated:
+            self._states += [RowState(budget, shape, np.float32) for shape in ((rows,), (rows, groups))]
+            slot, upper, lower = (state.array for state in self._states)
+            if slot is not None and upper is not None and lower is not None:
+                self.whole = Bounds(slot, upper, lower.reshape(groups, rows))
 
-    def open(self, start: int, stop: int, write: bool = True) -> AbstractContextManager[tuple[Bounds, int]]:
+    def open(self, start: int, stop: int) -> AbstractContextManager[tuple[Bounds, int]]:
         """Bounds that cover these rows, and where the rows start in them."""
-        return self._windows(start, stop, write) if self.whole is None else nullcontext((self.whole, start))
+        return self._windows(start, stop) if self.whole is None else nullcontext((self.whole, start))
+
+    def slots(self, start: int, stop: int) -> AbstractContextManager[Array]:
+        return self._states[0].window(start, stop, write=False)
 
     @contextmanager
-    def _windows(self, start: int, stop: int, write: bool) -> Iterator[tuple[Bounds, int]]:
+    def _windows(self, start: int, stop: int) -> Iterator[tuple[Bounds, int]]:
         with ExitStack() as stack:
-            slot, upper, lower = (stack.enter_context(s.window(start, stop, write)) for s in self._states)
+            slot, *kept = (stack.enter_context(state.window(start, stop)) for state in self._states)
+            if not kept:
+                scratch = np.zeros((1 + self._groups, stop - start), np.float32)
+                yield Bounds(slot, scratch[0], scratch[1:]), 0
+                return
+            upper, lower = kept
             by_group = np.ascontiguousarray(lower.T)  # no copy for one group, the plan when memory is short
             yield Bounds(slot, upper, by_group), 0
-            if write and len(by_group) > 1:
+            if self._groups > 1:
                 lower[:] = by_group.T
 
     def close(self) -> None:
