@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -46,19 +48,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-class _NoPandas:
-    """Arrow imports pandas whenever it is installed, which takes longer than a small job does."""
+class _Unneeded:
+    """Arrow imports pandas, and Numba SciPy, if they are installed. That takes longer than a small job."""
 
     @staticmethod
     def find_spec(name: str, *_: Any, **__: Any) -> None:
-        if name == "pandas":
+        if name in ("pandas", "scipy"):
             raise ModuleNotFoundError(name, name=name)
 
 
 def _own_the_process() -> None:
-    sys.meta_path.insert(0, _NoPandas())
+    sys.meta_path.insert(0, _Unneeded())
     # Once glibc has freed a block this large, it reuses smaller ones instead of faulting each in anew.
     bytes(30 << 20)
+    gc.set_threshold(200_000)  # imports make many objects and little garbage
+    atexit.register(gc.freeze)
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) == signal.SIG_DFL:
             signal.signal(stop, signal.default_int_handler)  # so that temporary files are removed
