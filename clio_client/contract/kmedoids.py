@@ -31,9 +31,7 @@ class KMedoidsParams(Params):
     )
     iters: int = option(100, int, "most sweeps over the candidates", low=1, kw_only=False)
     init_rows: Array | None = option(None, np.ndarray, "positions of the k rows to start from", kw_only=False)
-    n_init: int | None = option(
-        None, int, "starts to try; by default 2, or 4 for a matrix", low=1, kw_only=False
-    )
+    n_init: int | None = option(None, int, "starts to try; by default 2 to 4", low=1, kw_only=False)
     seed: int | None = option(
         None, int, "seed of all random choices; drawn if missing", high=MAX_SEED, kw_only=False
     )

@@ -25,8 +25,8 @@ from clio_client.contract.kmedoids import METRICS, PRECOMPUTED, KMedoidsParams, 
 from clio_client.contract.results import Model, Prediction
 from clio_client.errors import ParamsError
 
-SAMPLE_ROWS, SAMPLE_VALUES = 1 << 14, 1 << 23  # the most that the default sample has, unless k is large
-STARTS, MATRIX_STARTS = 2, 4  # by default; the sweeps of a matrix measure nothing, and so cost less
+SAMPLE_ROWS, SAMPLE_VALUES = 1 << 15, 1 << 23  # the most that the default sample has, unless k is large
+NARROW = 8  # columns; such rows have more local minima, and cheaper sweeps
 
 
 class KMedoidsModule(Module[KMedoidsParams]):
@@ -56,14 +56,14 @@ class KMedoidsModule(Module[KMedoidsParams]):
         if params.metric == PRECOMPUTED:
             yield from matrix.check_signs(rows)
             *drawn, _ = yield from _candidates(rows, params, rows.info.rows, seed)
-            run, positions = yield from _search(matrix.Matrix(rows, *drawn), params, context)
+            run, positions = yield from _search(matrix.Matrix(rows, *drawn), params, context, 4)
             scored, labelling, sample_rows = rows, ByColumns(positions), None
         else:
             metric = metric_for(params.metric, "mean")
             scored = (yield from limits.prepared(rows, metric, None)).rows
             *drawn, sampled = yield from _candidates(scored, params, _sample_size(scored.info, params), seed)
             points = Points(scored, params.metric, *drawn)
-            run, positions = yield from _search(points, params, context)
+            run, positions = yield from _search(points, params, context, 3 if rows.info.dims <= NARROW else 2)
             yield from points.end()
             sample_rows = len(points.positions) if sampled else None
             if sampled:
@@ -124,9 +124,11 @@ def _candidates(
     return positions, weights, sampled
 
 
-def _search(space: Space, params: KMedoidsParams, context: FitContext) -> Steps[tuple[Run, Array]]:
-    starts = 1 if params.init_rows is not None else MATRIX_STARTS if params.metric == PRECOMPUTED else STARTS
-    run = yield from best_run(space, params.k, params.n_init or starts, params.iters, context.resume)
+def _search(
+    space: Space, params: KMedoidsParams, context: FitContext, usual_starts: int
+) -> Steps[tuple[Run, Array]]:
+    starts = params.n_init or (usual_starts if params.init_rows is None else 1)
+    run = yield from best_run(space, params.k, starts, params.iters, context.resume)
     return run, space.positions[run.medoids]
 
 
