@@ -61,9 +61,9 @@ def fit_kmeans(
 
 def fit_kmeans_reference(X: Any, init_centroids: Any, iters: int = 10) -> KMeansResult:
     """The definition of the answer in plain NumPy: slow, and bit for bit what `fit_kmeans` returns."""
-    from chimod_server.modules.ml_kmeans import reference
+    from chimod_server.modules.ml_kmeans import checked_reference
 
-    return reference(X, init_centroids, iters)
+    return checked_reference(in_place(X)[0], init_centroids, iters)
 
 
 def predict(

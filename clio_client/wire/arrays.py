@@ -54,7 +54,9 @@ def read_array(message: common_pb2.Array, chunks: bytes | bytearray) -> Array:
     if len(raw) != nbytes:
         raise DataError(f"a {message.dtype} array of shape {shape} needs {nbytes} bytes, but has {len(raw)}")
     array = np.frombuffer(raw, dtype).reshape(shape)
-    return array if dtype.isnative and array.flags.aligned else array.astype(message.dtype)
+    return (
+        array.view(message.dtype) if dtype.isnative and array.flags.aligned else array.astype(message.dtype)
+    )
 
 
 def checksum(block: Block, running: int) -> int:

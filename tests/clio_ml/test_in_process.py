@@ -167,3 +167,11 @@ print(os.wait()[1], fits(ds))
 """
     )
     assert printed == ["False", "False", "False", "0", "True"]
+
+
+def test_the_reference_takes_and_refuses_what_a_fit_does():
+    rows = [[0, 1], [0, 3], [9, 1], [9, 4]]
+    for start in (rows[1:3], [0, 3, 9, 1]):
+        assert cm.fit_kmeans_reference(rows, start, 2).centers.tolist() == [[0, 2], [9, 2.5]]
+    with pytest.raises(cm.ClioError, match="NaN at row 1, column 0"):
+        cm.fit_kmeans_reference([[0.0], [np.nan]], [[0.0]], 1)

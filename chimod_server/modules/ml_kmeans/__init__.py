@@ -20,7 +20,7 @@ from chimod_server.modules.ml_kmeans.kernels.spread import spread
 from chimod_server.modules.ml_kmeans.lloyd import REASONS, Progress, Rules, lloyd
 from chimod_server.modules.ml_kmeans.metrics import Metric, metric_for
 from chimod_server.modules.ml_kmeans.module import KMeansModule
-from chimod_server.modules.ml_kmeans.reference import reference
+from chimod_server.modules.ml_kmeans.reference import checked_reference, reference
 from chimod_server.modules.ml_kmeans.relay import also_saving
 from chimod_server.modules.ml_kmeans.seeding.passes import Sample
 from chimod_server.modules.ml_kmeans.seeding.starts import first_centroids
@@ -51,6 +51,7 @@ __all__ = [
     "all_distances",
     "also_saving",
     "assigned",
+    "checked_reference",
     "derived",
     "first_centroids",
     "limbs_for",

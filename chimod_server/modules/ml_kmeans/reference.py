@@ -4,13 +4,31 @@ from __future__ import annotations
 
 import math
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
-from clio_client.contract.blocks import Array
+from chimod_server.modules.ml_kmeans import limits
+from chimod_server.passes.array_source import ArraySource
+from chimod_server.passes.resources import Resources
+from clio_client.contract.blocks import Array, Csr
+from clio_client.contract.params import KMeansParams
 from clio_client.contract.results import KMeansResult
 
 CELLS = 1 << 18  # distances held at once
+
+
+def checked_reference(values: Array | Csr, init_centroids: Any, iters: int) -> KMeansResult:
+    """`reference`, for any rows and centroids that a real fit accepts."""
+    source = ArraySource(values, None, Resources())
+    flat = len(init_centroids) and np.isscalar(next(iter(init_centroids)))
+    k = max(1, len(init_centroids) // (source.info.dims if flat else 1))
+    params = KMeansParams(k, iters, init_centroids=init_centroids)
+    assert params.init_centroids is not None
+    limits.check_size(source.info, k)
+    start = limits.given_centroids(params.init_centroids, source.info, "init_centroids")
+    with source.pin(0, source.info.rows) as block:
+        return reference(block.array, start, iters)
 
 
 def reference(rows: Array, init_centroids: Array, iters: int) -> KMeansResult:
