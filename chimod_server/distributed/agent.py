@@ -82,7 +82,7 @@ class _Shards:
     def __init__(self, lease: Lease, whole: RowsInfo) -> None:
         self._lease, self._whole = lease, whole
         self._holdings: dict[range, Holding] = {}
-        self._pass = self._steps(b"", [])
+        self._pass: Steps[bytes] | None = None
         self._closed = False
 
     def append(self, rows: range, first_row: int, block: Block) -> None:
@@ -101,6 +101,7 @@ class _Shards:
     def advance(self) -> bytes | None:
         """One turn of the pass. Returns its packed parts, once it has ended."""
         self._check_open()
+        assert self._pass is not None
         self._lease.resources.deadline = deadline = monotonic() + TURN_SECONDS
         try:
             while monotonic() < deadline:
@@ -115,7 +116,8 @@ class _Shards:
         with closing(self._lease), ExitStack() as drops:
             for rows in self._holdings:
                 drops.callback(self.drop, rows)
-            self._pass.close()
+            if self._pass:
+                self._pass.close()
 
     def _steps(self, packed_task: bytes, shards: list[range]) -> Steps[bytes]:
         task = pickle.loads(packed_task)

@@ -23,19 +23,20 @@ def test_a_fit_over_tls_and_then_no_workers_and_no_scheduler():
         with pytest.raises(ConfigError, match="TLS"):
             cm.fit_kmeans(ROWS, cluster=cm.ClusterExchange(address))
         with cm.ClusterExchange(address, security=security) as cluster:
-            assert bits(cm.fit_kmeans(ROWS, labels=True, cluster=cluster)) == bits(
-                cm.fit_kmeans(ROWS, labels=True)
-            )
-            with pytest.raises(UnavailableError, match="no workers for 1 s"):
-                cm.fit_kmeans(
-                    ROWS,
-                    cluster=cm.ClusterExchange(client, timeout=1),
-                    progress=at_iterations(
-                        {1: lambda: (client.cluster.scale(0), eventually(lambda: not client.nthreads()))}
-                    ),
-                )
-            threading.Timer(0.2, client.cluster.close).start()
+            found = cm.fit_kmeans(ROWS, labels=True, cluster=cluster)
+            assert bits(found) == bits(cm.fit_kmeans(ROWS, labels=True))
+
+            def retire():
+                client.cluster.scale(0)
+                eventually(lambda: not client.nthreads())
+
+            impatient = cm.ClusterExchange(client, timeout=1.5)
+            with pytest.raises(UnavailableError, match=r"no workers for 1\.5 s"):
+                cm.fit_kmeans(ROWS, cluster=impatient, progress=at_iterations({1: retire}))
+            ending = threading.Timer(0.3, client.cluster.close)  # while the fit waits for a worker
+            ending.start()
             with pytest.raises(UnavailableError, match=r"scheduler was lost|cannot connect"):
                 cm.fit_kmeans(ROWS, cluster=cluster)
+            ending.join()
     with pytest.raises(UnavailableError, match=f"cannot connect.*{address}"):
         cm.fit_kmeans(ROWS, cluster=cm.ClusterExchange(address, security=security, timeout=0.3))
