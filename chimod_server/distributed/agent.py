@@ -6,6 +6,7 @@ import asyncio
 import pickle
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from copy import deepcopy
 from time import monotonic
@@ -67,10 +68,9 @@ class Agent:
             if serial < self._serial:
                 raise JobCancelledError("a later pass has overtaken this one")
             self._serial = serial
-            await self._in_turn(lambda: self._shards.begin(task, shards))
-            while (reply := await self._in_turn(self._shards.advance)) is None:
-                pass
-            return reply
+            reply: Future[bytes] = Future()
+            self._turns.submit(self._shards.advance, self._shards.steps(task, shards), reply)
+            return await asyncio.wrap_future(reply)
 
     def _in_turn(self, work: Callable[[], T]) -> asyncio.Future[T]:
         return asyncio.wrap_future(self._turns.submit(work))
@@ -95,21 +95,20 @@ class _Shards:
         if holding := self._holdings.pop(rows, None):
             holding.close()
 
-    def begin(self, task: bytes, shards: list[range]) -> None:
-        self._pass = self._steps(task, shards)
-
-    def advance(self) -> bytes | None:
-        """One turn of the pass. Returns its packed parts, once it has ended."""
-        self._check_open()
-        assert self._pass is not None
+    def advance(self, steps: Steps[bytes], reply: Future[bytes]) -> None:
+        """One turn of a pass. It queues the next itself, so the thread does not sleep between them."""
+        self._pass = steps
         self._lease.resources.deadline = deadline = monotonic() + TURN_SECONDS
         try:
+            self._check_open()
             while monotonic() < deadline:
-                next(self._pass)
+                next(steps)
         except StopIteration as stop:
-            reply: bytes = stop.value
-            return reply
-        return None
+            reply.set_result(stop.value)
+        except Exception as error:
+            reply.set_exception(error)
+        else:
+            self._lease.host.turns.submit(self.advance, steps, reply)
 
     def close(self) -> None:
         self._closed = True
@@ -119,7 +118,7 @@ class _Shards:
             if self._pass:
                 self._pass.close()
 
-    def _steps(self, packed_task: bytes, shards: list[range]) -> Steps[bytes]:
+    def steps(self, packed_task: bytes, shards: list[range]) -> Steps[bytes]:
         task = pickle.loads(packed_task)
         parts: list[Part[Any]] = []
         for rows in shards:
