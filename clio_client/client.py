@@ -28,7 +28,7 @@ from clio_client.contract.inputs import small_block, to_blocks
 from clio_client.contract.options import Params
 from clio_client.contract.params import KMeansParams
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction, issue_warnings
-from clio_client.errors import ClioError, ParamsError
+from clio_client.errors import ClioError, NotFoundError, ParamsError
 from clio_client.progress import Listener, listener
 
 if TYPE_CHECKING:
@@ -212,8 +212,12 @@ class KMeansClient:
         """A runtime leaves labels out of a result when it has no room for them all at once."""
         if result.labels is not None:
             return result
-        found = self.predict(result, data)
-        return dataclasses.replace(result, labels=found.labels, distances=found.distances)
+        with suppress(NotFoundError):
+            found = self.predict(result, data)
+            if len(found.labels) == result.counts.sum():
+                return dataclasses.replace(result, labels=found.labels, distances=found.distances)
+        lack = "there are no labels: they were too many to keep, and the rows have gone; use predict"
+        return dataclasses.replace(result, warnings=(*result.warnings, lack))
 
 
 class Job:

@@ -132,6 +132,8 @@ def test_labels_that_do_not_fit_in_memory_come_from_predict(client):
     result = client.fit(rows, KMeansParams(2, 1), labels=True)
     assert np.array_equal(result.labels, rows[:, 0])
     assert not result.distances.any()
+    with pytest.warns(ClioWarning, match="no labels"):
+        assert client.submit(iter([rows]), KMeansParams(2, 1), labels=True).result().labels is None
 
 
 def test_a_submitted_job_outlives_its_client(connect):
