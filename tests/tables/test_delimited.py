@@ -58,7 +58,7 @@ FORMS = {
     "trailing separators": CLEAN.replace("\n", ",,\n"),
     "on the header alone": CLEAN.replace("\n", ",\n", 1),
     "on the rows alone": CLEAN.replace("\n", ",\n").replace("y,\n", "y\n"),
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
 }
@@ -103,7 +103,7 @@ def test_the_flag_that_a_message_names_settles_it(text, message, flags):
         ("a,b\nc,d\n", "no numeric column"),
         ("x,y\n", "no rows"),
         ("", "no rows"),
-        (gzip.compress(CLEAN.encode())[:-9], "cannot read t.csv"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cannot read t.csv"),
     ],
 )
 def test_what_cannot_be_read_is_named(text, message):
