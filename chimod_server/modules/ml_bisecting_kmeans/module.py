@@ -7,7 +7,7 @@ import numpy as np
 from chimod_server.module import FitContext, Module
 from chimod_server.modules.ml_bisecting_kmeans import splits
 from chimod_server.modules.ml_bisecting_kmeans.passes import node_bytes
-from chimod_server.modules.ml_bisecting_kmeans.tree import Tree, grown
+from chimod_server.modules.ml_bisecting_kmeans.tree import PREFIX, Tree, grown
 from chimod_server.modules.ml_kmeans import (
     REASONS,
     Evaluate,
@@ -16,9 +16,11 @@ from chimod_server.modules.ml_kmeans import (
     Rules,
     Variance,
     also_saving,
+    as_arrays,
     limits,
     lloyd,
     metric_for,
+    restored,
 )
 from chimod_server.passes.rows import Rows, RowsInfo
 from chimod_server.passes.steps import Steps
@@ -52,9 +54,9 @@ class BisectingModule(Module[BisectingParams]):
         # Where the distinct rows run out, copies of the first centroid make up the number. They win no row.
         start = Progress(tree.means[nodes[np.append(leaves, leaves[:1].repeat(params.k - len(leaves)))]])
         if "iteration" in context.resume:
-            start = Progress.restored(context.resume)
+            start = restored(Progress, context.resume)
         rules = _final_rules(params, tree, len(leaves))
-        end = yield from also_saving(lloyd(rows, rules, start), tree.saved())
+        end = yield from also_saving(lloyd(rows, rules, start), as_arrays(tree, PREFIX))
         measure = yield from rows.run(Evaluate(rules.metric, end.centroids, context.labels))
         found = np.count_nonzero(measure.counts)
         return BisectingResult(
@@ -85,18 +87,7 @@ def _final_rules(params: BisectingParams, tree: Tree, leaves: int) -> Rules:
     iters, tol, dims = params.final_iters, 0.0, tree.means.shape[1]
     if iters is None:
         iters, tol = max(FINAL_ITERS, FINAL_ITERS_TIMES_K // params.k), FINAL_TOL
-    variance = _KnownVariance(float(tree.sse[0] / tree.masses[0]) / dims)
+    variance = Variance(dims, known=float(tree.sse[0] / tree.masses[0]) / dims)
     return Rules(
         metric_for("euclidean"), iters, variance, tol, on_empty="farthest" if leaves == params.k else "keep"
     )
-
-
-class _KnownVariance(Variance):
-    """The root of the tree has it already, which saves a pass."""
-
-    def __init__(self, value: float) -> None:
-        self._known = value
-
-    def of(self, *_: object, **__: object) -> Steps[float]:
-        yield from ()
-        return self._known

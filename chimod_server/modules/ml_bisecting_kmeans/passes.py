@@ -12,7 +12,7 @@ import numpy as np
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.vector import aligned
 from chimod_server.modules.ml_bisecting_kmeans.kernels.route import Sums, add_up, descend, draw
-from chimod_server.modules.ml_kmeans import TALLY_DIGITS, limbs_for, weights_of
+from chimod_server.modules.ml_kmeans import TALLY_DIGITS, affordable_workers, limbs_for, weights_of
 from chimod_server.passes.row_state import RowState
 from chimod_server.passes.rows import RowsInfo
 from chimod_server.passes.shard import Shard
@@ -74,7 +74,7 @@ class AddUp:
 
     def run(self, shard: Shard) -> Steps[Sums]:
         nodes, magic = len(self.routes.children) - self.first, limbs_for(shard.whole)[0].magic
-        budget, nbytes, dims = shard.resources.budget, nodes * node_bytes(shard.whole), shard.info.dims
+        dims = shard.info.dims
         parts: dict[int, Sums] = {}
 
         def visit(block: Block, _: int, worker: int, places: Array, reaches: Array) -> None:
@@ -86,15 +86,10 @@ class AddUp:
                 )
             add_up(frozen(block.array), weights_of(block), places, reaches, self.first, magic, parts[worker])
 
-        workers = 1  # the job was admitted with one worker's sums
-        while workers < shard.workers and budget.take(nbytes):
-            workers += 1
-        try:
+        with affordable_workers(shard, nodes * node_bytes(shard.whole)) as workers:
             places = shard.keep(KEY, lambda: _Places(shard))
             yield from places.scan(self.routes, visit, 5e-9 + dims * len(magic) * 1e-10, workers)
             return reduce(self.merge, parts.values())
-        finally:
-            budget.give((workers - 1) * nbytes)
 
     def merge(self, first: Sums, second: Sums) -> Sums:
         return Sums._make(map(np.add, first, second))

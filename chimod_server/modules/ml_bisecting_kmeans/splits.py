@@ -91,10 +91,8 @@ class _Trials:
         if shard.first_row:
             return None
         leaves, (rows, dims) = len(self.samples.seeds), self.samples.rows.shape
-        costs, pivots = (
-            np.full((leaves, self.trials), math.inf),
-            aligned((leaves, self.trials, 2, dims), self.dtype),
-        )
+        costs = np.full((leaves, self.trials), math.inf)
+        pivots = aligned((leaves, self.trials, 2, dims), self.dtype)
 
         def work(start: int, stop: int) -> None:
             sums = aligned((2, dims + -dims % 8), np.float64)

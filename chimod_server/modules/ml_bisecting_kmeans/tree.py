@@ -18,10 +18,12 @@ from chimod_server.modules.ml_kmeans import (
     TALLY_BITS,
     TALLY_DIGITS,
     Forget,
+    as_arrays,
     derived,
     limbs_for,
     measuring_type,
     quotients,
+    restored,
 )
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.steps import Checkpoint, Steps
@@ -47,9 +49,6 @@ class Tree(NamedTuple):
     sse: Array  # the same to the mean
     ranks: Array  # the greatest is split first
 
-    def saved(self) -> dict[str, Array]:
-        return {PREFIX + name: array for name, array in zip(self._fields, self, strict=True)}
-
     def splits(self, k: int) -> Array:
         """The nodes to split, in order, as far as is known."""
         nodes = np.flatnonzero(self.children != INDIVISIBLE)
@@ -69,7 +68,7 @@ class Tree(NamedTuple):
 def grown(rows: Rows, params: BisectingParams, seed: int, saved: Mapping[str, Array]) -> Steps[Tree]:
     """`saved` is the last checkpoint, or empty."""
     if saved:
-        tree = Tree._make(saved[PREFIX + name] for name in Tree._fields)
+        tree = restored(Tree, saved, PREFIX)
     else:
         # Any point amid the rows will do for the root's pivot, and a median is not led off by an outlier.
         some = yield from rows.fetch(np.arange(1, 14, 2) * rows.info.rows // 14)
@@ -86,7 +85,7 @@ def grown(rows: Rows, params: BisectingParams, seed: int, saved: Mapping[str, Ar
         if divided.any():
             pivots = pivots[divided].reshape(-1, rows.info.dims)
             tree = yield from _with_nodes(rows, params, tree, leaves[divided].repeat(2), pivots)
-        yield Checkpoint(tree.saved())
+        yield Checkpoint(as_arrays(tree, PREFIX))
     yield from rows.run(Forget(KEY))
     return tree
 

@@ -1,7 +1,8 @@
 """Exact k-means. Sibling modules use only what is exported here."""
 
 from chimod_server.modules.ml_kmeans import limits
-from chimod_server.modules.ml_kmeans.domains import FirstFault
+from chimod_server.modules.ml_kmeans.columns import narrowed
+from chimod_server.modules.ml_kmeans.domains import FirstFault, first_below
 from chimod_server.modules.ml_kmeans.kernels.cpu.distances import add_to_tally
 from chimod_server.modules.ml_kmeans.kernels.cpu.sums import move_row
 from chimod_server.modules.ml_kmeans.kernels.limbs import (
@@ -13,21 +14,21 @@ from chimod_server.modules.ml_kmeans.kernels.limbs import (
     tally_units,
 )
 from chimod_server.modules.ml_kmeans.kernels.means import quotients
+from chimod_server.modules.ml_kmeans.kernels.runs import weights_of
 from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
 from chimod_server.modules.ml_kmeans.kernels.seeding.chance import derived, uniform
-from chimod_server.modules.ml_kmeans.kernels.seeding.seeder import weights_of
-from chimod_server.modules.ml_kmeans.kernels.spread import spread
+from chimod_server.modules.ml_kmeans.kernels.spread import affordable_workers, spread
 from chimod_server.modules.ml_kmeans.lloyd import REASONS, Progress, Rules, lloyd
 from chimod_server.modules.ml_kmeans.metrics import Metric, metric_for
 from chimod_server.modules.ml_kmeans.module import KMeansModule
 from chimod_server.modules.ml_kmeans.reference import checked_reference, reference
 from chimod_server.modules.ml_kmeans.relay import also_saving
+from chimod_server.modules.ml_kmeans.saving import as_arrays, restored
 from chimod_server.modules.ml_kmeans.seeding.passes import Sample
 from chimod_server.modules.ml_kmeans.seeding.starts import first_centroids
 from chimod_server.modules.ml_kmeans.tasks import Assign, Evaluate, Forget, assigned
 from chimod_server.modules.ml_kmeans.transform import all_distances, nearest_labels
 from chimod_server.modules.ml_kmeans.variance import Variance
-from chimod_server.modules.ml_kmeans.views import narrowed
 
 MODULE = KMeansModule
 
@@ -48,11 +49,14 @@ __all__ = [
     "Sample",
     "Variance",
     "add_to_tally",
+    "affordable_workers",
     "all_distances",
     "also_saving",
+    "as_arrays",
     "assigned",
     "checked_reference",
     "derived",
+    "first_below",
     "first_centroids",
     "limbs_for",
     "limits",
@@ -64,6 +68,7 @@ __all__ = [
     "nearest_labels",
     "quotients",
     "reference",
+    "restored",
     "rounded",
     "spread",
     "tally_units",

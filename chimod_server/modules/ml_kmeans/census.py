@@ -10,10 +10,9 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.census.count import COST, MASS, REACH, ROW, count_in
-from chimod_server.modules.ml_kmeans.kernels.cpu.distances import add_to_tally
-from chimod_server.modules.ml_kmeans.kernels.limbs import TALLY_DIGITS, tally_units
+from chimod_server.modules.ml_kmeans.kernels.measuring import cost_of
+from chimod_server.modules.ml_kmeans.kernels.runs import weights_of
 from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import scale_for
-from chimod_server.modules.ml_kmeans.kernels.seeding.seeder import weights_of
 from chimod_server.modules.ml_kmeans.metrics import Metric
 from chimod_server.modules.ml_kmeans.tasks import assigned
 from chimod_server.passes.rows import Rows
@@ -111,8 +110,7 @@ class Cost:
         units: list[int] = []
 
         def visit(block: Block, first: int, worker: int, labels: Array, distances: Array) -> None:
-            add_to_tally(distances, weights_of(block), tally := np.zeros(TALLY_DIGITS, np.int64))
-            units.append(tally_units(tally))
+            units.append(cost_of(block, distances))
 
         yield from _scan(shard, self.metric, self.centroids, visit)
         return sum(units)

@@ -23,19 +23,19 @@ def not_zero(values: Array | Csr, first_row: int) -> str | None:
 
 
 def not_negative(values: Array | Csr, first_row: int) -> str | None:
-    return _first_below(0.0, values, first_row, "kl needs values that are not negative")
+    return first_below(0.0, values, first_row, "kl needs values that are not negative")
 
 
 def positive(values: Array | Csr, first_row: int) -> str | None:
     least, need = float(np.finfo(values.dtype).smallest_subnormal), "itakura_saito needs positive values"
     if isinstance(values, Csr) and len(values.data) < len(values) * values.dims:
         row = int(np.argmax(np.diff(values.indptr) < values.dims))
-        before = _first_below(least, values[:row], first_row, need)
-        return before or _first_below(least, values[row : row + 1].dense(), first_row + row, need)
-    return _first_below(least, values, first_row, need)
+        before = first_below(least, values[:row], first_row, need)
+        return before or first_below(least, values[row : row + 1].dense(), first_row + row, need)
+    return first_below(least, values, first_row, need)
 
 
-def _first_below(least: float, values: Array | Csr, first_row: int, need: str) -> str | None:
+def first_below(least: float, values: Array | Csr, first_row: int, need: str) -> str | None:
     runs = runs_of(values)
     if not len(runs.data) or runs.data.min() >= least:
         return None

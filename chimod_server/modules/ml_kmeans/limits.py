@@ -29,6 +29,11 @@ def check_size(info: RowsInfo, k: int) -> None:
         )
 
 
+def check_positions(info: RowsInfo, init_rows: Array | None) -> None:
+    if init_rows is not None and (last := init_rows.max()) >= info.rows:
+        raise ParamsError(f"init_rows has position {last}, but there are {info.rows} rows")
+
+
 def check_terms(info: RowsInfo) -> None:
     """Refuse values and weights that cannot be summed."""
     weight = 1.0 if info.weights is None else info.weights.largest

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from chimod_server.modules.ml_kmeans.empty import refilled
 from chimod_server.modules.ml_kmeans.kernels.assigner import Totals
 from chimod_server.modules.ml_kmeans.kernels.census.count import squared_shift
 from chimod_server.modules.ml_kmeans.metrics import Metric
+from chimod_server.modules.ml_kmeans.saving import as_arrays
 from chimod_server.modules.ml_kmeans.tasks import Assign
 from chimod_server.modules.ml_kmeans.variance import Variance
 from chimod_server.passes.rows import Rows
@@ -45,14 +45,6 @@ class Progress(NamedTuple):
     objective: float = math.inf  # of the centroids that the last iteration began with, for `accuracy`
     stopped: int = 0  # a place in REASONS; 0 until a rule other than `iters` stops the loop
 
-    def saved(self, prefix: str = "") -> dict[str, Array]:
-        return {prefix + name: np.asarray(value) for name, value in zip(self._fields, self, strict=True)}
-
-    @classmethod
-    def restored(cls, saved: Mapping[str, Array], prefix: str = "") -> Progress:
-        arrays = (saved[prefix + name] for name in cls._fields)
-        return cls._make(array if array.ndim else array.item() for array in arrays)
-
 
 def lloyd(rows: Rows, rules: Rules, at: Progress) -> Steps[Progress]:
     metric, moved = rules.metric, -1
@@ -80,7 +72,7 @@ def lloyd(rows: Rows, rules: Rules, at: Progress) -> Steps[Progress]:
                 centroids, assigned_to, counts, at.iteration + 1, objective, REASONS.index("tol") * close
             )
         yield Event(at.iteration, moved, total=rules.iters)
-        yield Checkpoint(at.saved())
+        yield Checkpoint(as_arrays(at))
     return at
 
 

@@ -18,6 +18,7 @@ from chimod_server.modules.ml_kmeans.kernels.median.histograms import (
 )
 from chimod_server.modules.ml_kmeans.kernels.median.selector import Selector, selector_bytes
 from chimod_server.modules.ml_kmeans.kernels.runs import row_size, runs_of, weights_of
+from chimod_server.modules.ml_kmeans.kernels.spread import affordable_workers
 from chimod_server.modules.ml_kmeans.tasks import Assigns, assigned
 from chimod_server.modules.ml_kmeans.views import Change, ChangedRows
 from chimod_server.passes.rows import Rows, RowsInfo
@@ -64,7 +65,7 @@ def _count_out(
 ) -> Steps[None]:
     """Write the medians of these cells to `new`."""
     limbs, room = _weight_limbs(rows.info), _histogram_bytes(_most_cells(rows.info, len(old)))
-    bin_bytes = 16 + 8 * len(limbs.magic)
+    bin_bytes = _bin_bytes(limbs)
     # Any first range will do. One near the old median usually saves a pass.
     used, places = np.unique(columns, return_inverse=True)
     reach = np.ptp(old[:, used].astype(np.float64), axis=0)[places] / 8
@@ -100,6 +101,10 @@ def _histogram_bytes(cells: int) -> int:
     return int(np.clip(1024 * cells, *HISTOGRAM_BYTES))
 
 
+def _bin_bytes(limbs: Limbs) -> int:
+    return 16 + 8 * len(limbs.magic)
+
+
 def _weight_limbs(info: RowsInfo) -> Limbs:
     return Limbs(0, 48, np.array([1.5 * 2.0**52])) if info.weights is None else limbs_for(info)[1]
 
@@ -128,23 +133,18 @@ class _Count:
     def run(self, shard: Shard) -> Steps[Histograms]:
         assigner = yield from assigned(shard, self.metric, self.centroids)
         limbs, shape = _weight_limbs(shard.whole), (len(self.cells.columns), self.bins)
-        budget, nbytes, workers = shard.resources.budget, shape[0] * shape[1] * (16 + 8 * len(limbs.magic)), 1
-        while workers < shard.workers and budget.take(nbytes):
-            workers += 1
-        parts = [
-            Histograms(np.zeros((*shape, len(limbs.magic)), np.int64), np.full((*shape, 2), np.inf))
-            for _ in range(workers)
-        ]
+        parts: list[Histograms] = []
 
         def visit(block: Block, start: int, worker: int) -> None:
             labels, weights = assigner.labels(start, start + len(block)), _split(block, limbs)
             modes = self.round == 0, self.round >= EVEN_ROUNDS
             count(runs_of(block.values), labels, weights, self.cells, *modes, parts[worker])
 
-        try:
+        with affordable_workers(shard, shape[0] * shape[1] * _bin_bytes(limbs)) as workers:
+            for _ in range(workers):
+                weights = np.zeros((*shape, len(limbs.magic)), np.int64)
+                parts.append(Histograms(weights, np.full((*shape, 2), np.inf)))
             yield from shard.scan(visit, 2e-8 + row_size(shard.info) * 3e-9, workers)
-        finally:
-            budget.give(nbytes * (workers - 1))
         for part in parts[1:]:
             self.merge(parts[0], part, parts[0])
         return parts[0]

@@ -11,19 +11,22 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from chimod_server.modules.ml_kmeans import domains
+from chimod_server.modules.ml_kmeans.columns import columns_to_keep, narrowed
 from chimod_server.modules.ml_kmeans.kernels.assigner import Assigner, Totals
 from chimod_server.modules.ml_kmeans.kernels.cpu import norms
 from chimod_server.modules.ml_kmeans.kernels.cpu.assigner import CpuAssigner
 from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_assigner
 from chimod_server.modules.ml_kmeans.kernels.limbs import rounded
 from chimod_server.modules.ml_kmeans.kernels.means import means
-from chimod_server.modules.ml_kmeans.kernels.ruler import DenseRuler, Ruler
+from chimod_server.modules.ml_kmeans.kernels.ruler import DenseRuler, Gauge, Ruler
+from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
+from chimod_server.modules.ml_kmeans.kernels.seeding.panels import Squares
 from chimod_server.modules.ml_kmeans.kernels.table import divergences
 from chimod_server.modules.ml_kmeans.kernels.table.assigner import TableAssigner, TableRuler, table_bytes
 from chimod_server.modules.ml_kmeans.kernels.table.records import LARGEST_VALUE
 from chimod_server.modules.ml_kmeans.kernels.unit.scale import to_unit
 from chimod_server.modules.ml_kmeans.medians import median_bytes, medians
-from chimod_server.modules.ml_kmeans.views import Change, View, columns_to_keep, narrowed
+from chimod_server.modules.ml_kmeans.views import Change, View
 from chimod_server.passes.rows import Rows, RowsInfo
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
@@ -105,6 +108,16 @@ class Metric:
     def ruler(self, centroids: Array, info: RowsInfo) -> Ruler:
         norm = self._dense_norm(info)
         return TableRuler(self.divergence, centroids, info) if norm is None else DenseRuler(norm, centroids)
+
+    def is_plain(self, info: RowsInfo) -> bool:
+        """Dense rows and squared Euclidean distances, for which seeding has kernels of its own."""
+        return self.squared and info.nonzeros is None
+
+    def gauge(self, centroids: Array, info: RowsInfo) -> Gauge:
+        """Faster than a ruler for plain rows, but then only as precise as their type."""
+        if self.is_plain(info):
+            return Squares(centroids, measuring_type(info))
+        return self.ruler(centroids, info)
 
     def update(self, rows: Rows, totals: Totals, centroids: Array) -> Steps[Array]:
         """New centroids for the clusters that `centroids` has just been given."""

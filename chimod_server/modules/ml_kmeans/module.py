@@ -7,6 +7,7 @@ import numpy as np
 from chimod_server.devices.cuda import GpuShare
 from chimod_server.module import FitContext, Module
 from chimod_server.modules.ml_kmeans import limits
+from chimod_server.modules.ml_kmeans.columns import narrowed
 from chimod_server.modules.ml_kmeans.kernels.assigner import Measure
 from chimod_server.modules.ml_kmeans.lloyd import REASONS, Rules
 from chimod_server.modules.ml_kmeans.metrics import METRICS, metric_for
@@ -16,7 +17,6 @@ from chimod_server.modules.ml_kmeans.runs import best_run
 from chimod_server.modules.ml_kmeans.seeding.starts import STARTS
 from chimod_server.modules.ml_kmeans.tasks import Evaluate
 from chimod_server.modules.ml_kmeans.variance import Variance
-from chimod_server.modules.ml_kmeans.views import narrowed
 from chimod_server.passes.rows import Rows, RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.params import KMeansParams
@@ -37,10 +37,7 @@ class KMeansModule(Module[KMeansParams]):
         if params.init_centroids is not None:
             limits.given_centroids(params.init_centroids, info, "init_centroids")
         elif params.init_rows is not None:
-            if params.init_rows.max() >= info.rows:
-                raise ParamsError(
-                    f"init_rows has position {params.init_rows.max()}, but there are {info.rows} rows"
-                )
+            limits.check_positions(info, params.init_rows)
         elif params.init is None:
             raise ParamsError("a registered dataset needs a start: give init_centroids, init_rows or init")
         limits.check_terms(info)

@@ -12,6 +12,7 @@ from chimod_server.modules.ml_kmeans.kernels.seeding.chance import derived
 from chimod_server.modules.ml_kmeans.lloyd import Progress, Rules, lloyd
 from chimod_server.modules.ml_kmeans.refine import refined
 from chimod_server.modules.ml_kmeans.relay import also_saving
+from chimod_server.modules.ml_kmeans.saving import as_arrays, restored
 from chimod_server.modules.ml_kmeans.seeding.starts import STARTS, first_centroids
 from chimod_server.modules.ml_kmeans.tasks import ASSIGNER, Evaluate, Forget
 from chimod_server.passes.rows import Rows
@@ -27,7 +28,7 @@ def best_run(
 
     def run(number: int, saved: Mapping[str, Array]) -> Steps[Progress]:
         if "iteration" in saved:
-            return (yield from lloyd(rows, rules, Progress.restored(saved)))
+            return (yield from lloyd(rows, rules, restored(Progress, saved)))
         if saved:
             start = yield from refined(rows, rules, saved)
         else:
@@ -39,12 +40,12 @@ def best_run(
     if params.n_init == 1 or params.init is None or not STARTS[params.init].random:
         return (yield from run(0, saved))
     first = int(saved.get("run", 0))
-    best, least = (Progress.restored(saved, "best "), float(saved["least"])) if first else (None, math.inf)
+    best, least = (restored(Progress, saved, "best "), float(saved["least"])) if first else (None, math.inf)
     for number in range(first, params.n_init):
         so_far = {
             "run": np.asarray(number),
             "least": np.asarray(least),
-            **(best.saved("best ") if best else {}),
+            **(as_arrays(best, "best ") if best else {}),
         }
         end = yield from also_saving(run(number, saved if number == first else {}), so_far)
         objective = rounded((yield from rows.run(Evaluate(rules.metric, end.centroids))).objective)

@@ -10,10 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from chimod_server.modules.ml_kmeans import limits
-from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
-from chimod_server.modules.ml_kmeans.kernels.seeding.panels import Squares
 from chimod_server.modules.ml_kmeans.metrics import Metric, metric_for
-from chimod_server.modules.ml_kmeans.seeding.passes import is_plain
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.rows import Task
@@ -63,16 +60,8 @@ class _Labels(_EachRow):
 
 class _Table(_EachRow):
     def run(self, shard: Shard) -> Steps[Array]:
-        info, k = (
-            replace(shard.whole, values=shard.whole.values | extent_of(self.centroids)),
-            len(self.centroids),
-        )
-        plain = is_plain(self.metric, info)
-        gauge = (
-            Squares(self.centroids, measuring_type(info))
-            if plain
-            else self.metric.ruler(self.centroids, info)
-        )
+        info = replace(shard.whole, values=shard.whole.values | extent_of(self.centroids))
+        gauge, k = self.metric.gauge(self.centroids, info), len(self.centroids)
         out, caps = np.empty((shard.info.rows, k), info.dtype), np.full(max(64, CELLS // k), math.inf)
 
         def visit(block: Block, start: int, _: int) -> None:

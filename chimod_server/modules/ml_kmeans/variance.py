@@ -17,10 +17,9 @@ from chimod_server.passes.steps import Steps
 class Variance:
     """Worked out when it is first needed: the Euclidean objective of one cluster, per weight and column."""
 
-    def __init__(self, dims: int) -> None:
+    def __init__(self, dims: int, known: float | None = None) -> None:
         """`dims` counts the columns that the metric has dropped too."""
-        self._dims = dims
-        self._value: float | None = None
+        self._dims, self._value = dims, known
 
     def of(self, rows: Rows, totals: Totals) -> Steps[float]:
         """Any `totals` give the same mean. They are not valid afterwards."""

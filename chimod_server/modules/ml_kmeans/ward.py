@@ -7,8 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
-from chimod_server.modules.ml_kmeans.kernels.seeding.panels import Squares
 from chimod_server.modules.ml_kmeans.metrics import Metric
 from chimod_server.passes.rows import RowsInfo
 from chimod_server.passes.steps import Steps
@@ -28,18 +26,11 @@ def merged(metric: Metric, info: RowsInfo, points: Array, masses: Array, k: int)
         while stale[one := costs.argmin()]:
             stale[one] = False
             some = np.append(np.nonzero(stale)[0][: BATCH - 1], one)
-            gauge = (
-                Squares(points[some], measuring_type(info))
-                if metric.squared
-                else metric.ruler(points[some], dense)
-            )
+            gauge = metric.gauge(points[some], dense)
             table = gauge.capped(Block(points), caps) * (masses / (masses[some, None] + masses))
             table[:, gone] = table[np.arange(len(some)), some] = math.inf
-            partners[some], costs[some], stale[some] = (
-                table.argmin(axis=1),
-                table.min(axis=1) * masses[some],
-                False,
-            )
+            partners[some], costs[some] = table.argmin(axis=1), table.min(axis=1) * masses[some]
+            stale[some] = False
             yield None
         other = partners[one]
         heavy, light = (one, other) if masses[one] >= masses[other] else (other, one)

@@ -8,14 +8,14 @@ import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.vector import aligned
-from chimod_server.modules.ml_kmeans import FirstFault, limits
+from chimod_server.modules.ml_kmeans import FirstFault, first_below, limits
 from chimod_server.modules.ml_kmedoids.kernels.swaps import Standing
 from chimod_server.modules.ml_kmedoids.kernels.tiles import LANES, gather
 from chimod_server.modules.ml_kmedoids.search import Run, Tiles, in_panels
 from chimod_server.passes.rows import Rows, RowsInfo
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
-from clio_client.contract.blocks import Array, Block, Csr
+from clio_client.contract.blocks import Array, Csr
 from clio_client.errors import DataError, LimitError
 
 
@@ -33,15 +33,11 @@ def check_form(info: RowsInfo, width: int) -> None:
 
 def check_signs(rows: Rows) -> Steps[None]:
     if fault := (yield from rows.run(FirstFault(_negative, rows.info.dims))):
-        raise DataError(f"the matrix has {fault}; a distance cannot be negative")
+        raise DataError(f"the matrix has {fault}")
 
 
 def _negative(values: Array | Csr, first_row: int) -> str | None:
-    array = Block(values).array
-    if array.min() >= 0:
-        return None
-    row, column = divmod(int(np.argmax(array < 0)), array.shape[1])
-    return f"{array[row, column]:g} at row {first_row + row}, column {column}"
+    return first_below(0.0, values, first_row, "a distance cannot be negative")
 
 
 class Matrix(Tiles):

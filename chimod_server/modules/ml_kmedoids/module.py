@@ -36,8 +36,7 @@ class KMedoidsModule(Module[KMedoidsParams]):
         k = params.k
         limits.check_size(info, k)
         limits.check_terms(info)
-        if params.init_rows is not None and (last := params.init_rows.max()) >= info.rows:
-            raise ParamsError(f"init_rows has position {last}, but there are {info.rows} rows")
+        limits.check_positions(info, params.init_rows)
         scoring = 4 * k * 8 * TALLY_DIGITS + (2 << 20)
         if params.metric == PRECOMPUTED:
             matrix.check_form(info, info.rows)

@@ -11,6 +11,7 @@ import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.vector import aligned
+from chimod_server.modules.ml_kmeans import as_arrays, restored
 from chimod_server.modules.ml_kmedoids.kernels.swaps import Standing, loss, rank, swap_eagerly
 from chimod_server.modules.ml_kmedoids.kernels.tiles import LANES
 from chimod_server.passes.steps import Checkpoint, Steps
@@ -30,13 +31,6 @@ class Run(NamedTuple):
     swaps: int = -1  # in the last sweep; at 0 the run has ended
     last: int = -1  # the panel of the last swap, from which on the last sweep found no more
     loss: float = math.inf
-
-    def saved(self, prefix: str = "") -> dict[str, Array]:
-        return {prefix + name: np.asarray(value) for name, value in zip(self._fields, self, strict=True)}
-
-    @classmethod
-    def restored(cls, saved: Mapping[str, Array], prefix: str = "") -> Run:
-        return cls(saved[prefix + "medoids"], *(saved[prefix + name].item() for name in cls._fields[1:]))
 
 
 class Tiles(ABC):
@@ -141,14 +135,14 @@ def _start(order: Array, k: int, number: int, best: Run | None) -> Array:
 def best_run(space: Space, k: int, starts: int, iters: int, saved: Mapping[str, Array]) -> Steps[Run]:
     """`saved` is the last checkpoint, or empty."""
     first = int(saved.get("start", 0))
-    best = Run.restored(saved, "best ") if first else None
+    best = restored(Run, saved, "best ") if first else None
     for number in range(first, starts):
-        run = Run.restored(saved) if saved and number == first else Run(_start(space.order, k, number, best))
-        so_far = {"start": np.asarray(number), **(best.saved("best ") if best else {})}
+        run = restored(Run, saved) if saved and number == first else Run(_start(space.order, k, number, best))
+        so_far = {"start": np.asarray(number), **(as_arrays(best, "best ") if best else {})}
         while run.swaps and run.sweeps < iters:
             run = yield from space.sweep(run)
             yield Event(run.sweeps, run.swaps, total=iters)
-            yield Checkpoint(so_far | run.saved())
+            yield Checkpoint(so_far | as_arrays(run))
         if best is None or run.loss < best.loss:
             best = run
     assert best is not None

@@ -12,16 +12,20 @@ from chimod_server.modules.ml_kmeans.kernels.cpu.norms import Norm
 from clio_client.contract.blocks import Array, Block
 
 
-class Ruler(Protocol):
-    """Distances are float64, as the objective counts them before weights. Threads may share a ruler."""
+class Gauge(Protocol):
+    """Distances as the objective counts them before weights. Threads may share a gauge."""
 
     row_seconds: float  # about what a row costs for each centroid
 
+    def capped(self, block: Block, caps: Array) -> Array:
+        """(centroids, rows): every distance. Where the row's cap is less, that may stand in for it."""
+
+
+class Ruler(Gauge, Protocol):
+    """A gauge whose distances are the contract's, in float64."""
+
     def own(self, block: Block, labels: Array) -> Array:
         """Each row's distance to the centroid of its label (int32)."""
-
-    def capped(self, block: Block, caps: Array) -> Array:
-        """(centroids, rows): every distance, or the row's cap where that is less."""
 
 
 class DenseRuler:

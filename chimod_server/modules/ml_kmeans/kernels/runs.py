@@ -10,6 +10,8 @@ from chimod_server.devices.cpu.jit import frozen
 from chimod_server.passes.rows import RowsInfo
 from clio_client.contract.blocks import Array, Block, Csr
 
+UNWEIGHTED = frozen(np.empty(0))
+
 
 class Runs(NamedTuple):
     """Row i is `data[starts[i] : starts[i + 1]]`. Its columns are as many, from `starts[i] * sparse` on."""
@@ -23,16 +25,14 @@ class Runs(NamedTuple):
 def runs_of(values: Array | Csr) -> Runs:
     if isinstance(values, Csr):
         return Runs(frozen(values.data), frozen(values.indices), frozen(values.indptr), 1)
-    columns, starts = (
-        np.arange(values.shape[1], dtype=np.int32),
-        np.arange(0, values.size + 1, values.shape[1]),
-    )
+    dims = values.shape[1]
+    columns, starts = np.arange(dims, dtype=np.int32), np.arange(0, values.size + 1, dims)
     return Runs(frozen(values.reshape(-1)), frozen(columns), frozen(starts), 0)
 
 
 def weights_of(block: Block) -> Array:
     """Empty if the rows have none."""
-    weights: Array = frozen(np.empty(0) if block.weights is None else block.weights)
+    weights: Array = UNWEIGHTED if block.weights is None else frozen(block.weights)
     return weights
 
 

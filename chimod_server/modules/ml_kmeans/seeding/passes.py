@@ -10,11 +10,11 @@ from typing import TypeAlias
 import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_seeder
+from chimod_server.modules.ml_kmeans.kernels.runs import weights_of
 from chimod_server.modules.ml_kmeans.kernels.seeder import Outcome, Seeder
 from chimod_server.modules.ml_kmeans.kernels.seeding.chance import race
-from chimod_server.modules.ml_kmeans.kernels.seeding.seeder import CpuSeeder, weights_of
+from chimod_server.modules.ml_kmeans.kernels.seeding.seeder import CpuSeeder
 from chimod_server.modules.ml_kmeans.metrics import Metric
-from chimod_server.passes.rows import RowsInfo
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
@@ -22,13 +22,8 @@ from clio_client.contract.blocks import Array, Block
 Outcomes: TypeAlias = dict[int, Outcome]  # by each shard's first row
 
 
-def is_plain(metric: Metric, info: RowsInfo) -> bool:
-    """Dense rows and squared Euclidean distances, which have kernels of their own."""
-    return metric.squared and info.nonzeros is None
-
-
 def _cpu_seeder(shard: Shard, metric: Metric) -> CpuSeeder:
-    return CpuSeeder(shard, None if is_plain(metric, shard.info) else partial(metric.ruler, info=shard.whole))
+    return CpuSeeder(shard, None if metric.is_plain(shard.info) else partial(metric.ruler, info=shard.whole))
 
 
 def _new_seeder(shard: Shard, metric: Metric) -> Seeder:

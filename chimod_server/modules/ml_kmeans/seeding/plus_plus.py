@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
+from chimod_server.modules.ml_kmeans.kernels.runs import weights_of
 from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
 from chimod_server.modules.ml_kmeans.kernels.seeding.chance import derived, draw_targets, race
 from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import (
@@ -21,9 +22,8 @@ from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import (
     scale_for,
 )
 from chimod_server.modules.ml_kmeans.kernels.seeding.panels import panel_seconds
-from chimod_server.modules.ml_kmeans.kernels.seeding.seeder import weights_of
 from chimod_server.modules.ml_kmeans.metrics import Metric
-from chimod_server.modules.ml_kmeans.seeding.passes import Locate, Sample, Trial, is_plain
+from chimod_server.modules.ml_kmeans.seeding.passes import Locate, Sample, Trial
 from chimod_server.modules.ml_kmeans.tasks import Forget
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.shard import LONGEST_BLOCK, Shard
@@ -69,7 +69,7 @@ class Draws:
 def plus_plus(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
     """Fewer than k centres if there are no more distinct rows."""
     info = rows.info
-    brief = is_plain(metric, info) and info.rows * panel_seconds(info.dims) <= BRIEF_PASS
+    brief = metric.is_plain(info) and info.rows * panel_seconds(info.dims) <= BRIEF_PASS
     if brief and (found := (yield from rows.run(_AllAtOnce(k, seed)))) is not None:
         return found
     centres, count = np.empty((k, info.dims), info.dtype), 1

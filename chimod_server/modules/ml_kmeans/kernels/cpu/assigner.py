@@ -9,7 +9,7 @@ import numpy as np
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.modules.ml_kmeans.kernels.assigner import Measure, Totals
 from chimod_server.modules.ml_kmeans.kernels.cpu.assign import assign_block
-from chimod_server.modules.ml_kmeans.kernels.cpu.distances import add_to_tally, exact_distances
+from chimod_server.modules.ml_kmeans.kernels.cpu.distances import exact_distances
 from chimod_server.modules.ml_kmeans.kernels.cpu.filters import Filters
 from chimod_server.modules.ml_kmeans.kernels.cpu.layout import Layout
 from chimod_server.modules.ml_kmeans.kernels.cpu.norms import Euclidean, Norm
@@ -17,7 +17,8 @@ from chimod_server.modules.ml_kmeans.kernels.cpu.plan import plan_for
 from chimod_server.modules.ml_kmeans.kernels.cpu.records import MOVED, RECHECKED, SCORED, Sums, Tile
 from chimod_server.modules.ml_kmeans.kernels.cpu.state import RowBounds, new_sums, new_tile
 from chimod_server.modules.ml_kmeans.kernels.cpu.sums import drain_into
-from chimod_server.modules.ml_kmeans.kernels.limbs import TALLY_DIGITS, limbs_for, tally_units
+from chimod_server.modules.ml_kmeans.kernels.limbs import limbs_for
+from chimod_server.modules.ml_kmeans.kernels.measuring import Measuring
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
@@ -55,23 +56,14 @@ class CpuAssigner:
         )
 
     def measure(self, centroids: Array, labels: bool) -> Steps[Measure]:
-        rows, layout = self._shard.info.rows, self._layout.centroids
-        all_labels, all_distances = (np.empty(rows, np.int32), np.empty(rows)) if labels else (None, None)
-        units: list[int] = []
+        def own(block: Block, found: Array, out: Array) -> None:
+            exact_distances(self._norm, frozen(block.array), self._layout.centroids.exact, found, out)
 
-        def add_up(block: Block, start: int, slots: Array) -> None:
-            some = slice(start, start + len(block))
-            found = self._labels_of(slots)
-            if all_labels is not None:
-                all_labels[some] = found
-            distances = np.empty(len(block)) if all_distances is None else all_distances[some]
-            exact_distances(self._norm, frozen(block.array), layout.exact, found, distances)
-            tally = np.zeros(TALLY_DIGITS, np.int64)
-            add_to_tally(distances, _weights(block).reshape(-1), tally)
-            units.append(tally_units(tally))
-
-        total = yield from self._pass(centroids, add_up)
-        return Measure(sum(units), total.counts.copy(), all_labels, all_distances, "cpu")
+        measuring = Measuring(self._shard.info.rows, labels, own)
+        total = yield from self._pass(
+            centroids, lambda block, start, slots: measuring.add(block, start, self._labels_of(slots))
+        )
+        return measuring.result(total.counts)
 
     def labels(self, start: int, stop: int) -> Array:
         with self._bounds.slots(start, stop) as slots:

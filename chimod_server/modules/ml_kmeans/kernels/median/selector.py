@@ -39,7 +39,8 @@ def selector_bytes(rows: int, k: int, dims: int) -> int:
 class Selector:
     def __init__(self, shard: Shard, rows: Block, first: Array) -> None:
         self._shard, self._taken = shard, 0
-        self.k, self._strips = k, _ = len(first), -(-first.shape[1] // LANES)
+        self.k = k = len(first)
+        self._strips = -(-first.shape[1] // LANES)
         weights, self._rounded = _whole_weights(rows.weights, shard.info.weights)
         self._data = Data(frozen(rows.array), weights, np.zeros(k, np.int64), np.zeros(k, np.int64))
         self._labels, self._order = np.zeros(len(rows), np.int32), np.zeros(len(rows) + AHEAD + 1, np.int32)
@@ -118,11 +119,8 @@ class Selector:
             room = int(sizes.sum() * 1.25)
             nbytes = self._strips * room * LANES * (rows.itemsize + weights.itemsize)
             granted = self._shard.resources.budget.take(nbytes)
-            self._taken, sizes, shape = (
-                nbytes * granted,
-                sizes * granted,
-                (self._strips, room * granted, LANES),
-            )
+            self._taken, sizes = nbytes * granted, sizes * granted
+            shape = self._strips, room * granted, LANES
             entries = aligned(shape, rows.dtype), aligned(shape, weights.dtype)
         items = self.k * self._strips
         ends = np.zeros((items, 2, LANES), rows.dtype)

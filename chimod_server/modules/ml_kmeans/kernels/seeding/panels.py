@@ -32,7 +32,7 @@ WHOLE = 2.0**52  # adding it leaves a smaller number, rounded to an integer, in 
 
 
 class Squares:
-    """Measures dense rows against any number of points."""
+    """The `Gauge` of dense rows. It would save nothing by stopping at the caps, and so does not."""
 
     def __init__(self, points: Array, dtype: np.dtype[Any]) -> None:
         lanes, self._count = PANEL_BYTES // dtype.itemsize, len(points)
@@ -43,7 +43,6 @@ class Squares:
         self.row_seconds = panel_seconds(points.shape[1]) / lanes
 
     def capped(self, block: Block, caps: Array) -> Array:
-        """As a ruler's, though it saves nothing by stopping at the caps, and so does not."""
         out = np.empty((len(block), len(self._panels) * self._panels.shape[2]), self._panels.dtype)
         table(frozen(block.array), self._panels, out)
         return out[:, : self._count].T

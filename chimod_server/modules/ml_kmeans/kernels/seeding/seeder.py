@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
+from chimod_server.modules.ml_kmeans.kernels.ruler import Gauge
+from chimod_server.modules.ml_kmeans.kernels.runs import weights_of
 from chimod_server.modules.ml_kmeans.kernels.seeder import Outcome, measuring_type
 from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import (
     GAINS,
@@ -27,21 +28,9 @@ from clio_client.contract.blocks import Array, Block
 
 GROUP = 64  # centres in one table of distances
 TABLE_ROWS = 2048
-UNWEIGHTED = frozen(np.empty(0))
 
 # Given a block and its rows' `nearest` and `owner`, takes in the new centres and adds to the gains.
 Measure = Callable[[Block, Array, Array, Array], None]
-
-
-class Gauge(Protocol):
-    row_seconds: float
-
-    def capped(self, block: Block, caps: Array) -> Array: ...
-
-
-def weights_of(block: Block) -> Array:
-    weights: Array = UNWEIGHTED if block.weights is None else frozen(block.weights)
-    return weights
 
 
 class CpuSeeder:

@@ -10,8 +10,8 @@ import numpy as np
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.vector import aligned
 from chimod_server.modules.ml_kmeans.kernels.assigner import Measure, Totals
-from chimod_server.modules.ml_kmeans.kernels.cpu.distances import add_to_tally
-from chimod_server.modules.ml_kmeans.kernels.limbs import LOWEST_BIT, TALLY_DIGITS, tally_units
+from chimod_server.modules.ml_kmeans.kernels.limbs import LOWEST_BIT
+from chimod_server.modules.ml_kmeans.kernels.measuring import Measuring
 from chimod_server.modules.ml_kmeans.kernels.runs import row_size, runs_of, weights_of
 from chimod_server.modules.ml_kmeans.kernels.spread import spread
 from chimod_server.modules.ml_kmeans.kernels.table.assign import assign_block, capped_distances
@@ -64,22 +64,11 @@ class TableAssigner:
         return self._pass(centroids)
 
     def measure(self, centroids: Array, labels: bool) -> Steps[Measure]:
-        rows = self._shard.info.rows
-        all_labels, all_distances = (np.empty(rows, np.int32), np.empty(rows)) if labels else (None, None)
-        units: list[int] = []
+        def own(block: Block, found: Array, out: Array) -> None:
+            _own(self._divergence, self._centroids, block, found, out)
 
-        def add_up(block: Block, start: int, found: Array) -> None:
-            own, tally = (
-                _own(self._divergence, self._centroids, block, found),
-                np.zeros(TALLY_DIGITS, np.int64),
-            )
-            add_to_tally(own, weights_of(block), tally)
-            units.append(tally_units(tally))
-            if all_labels is not None and all_distances is not None:
-                all_labels[start : start + len(block)], all_distances[start : start + len(block)] = found, own
-
-        totals = yield from self._pass(centroids, add_up)
-        return Measure(sum(units), totals.counts.copy(), all_labels, all_distances, "cpu")
+        measuring = Measuring(self._shard.info.rows, labels, own)
+        return measuring.result((yield from self._pass(centroids, measuring.add)).counts)
 
     def labels(self, start: int, stop: int) -> Array:
         with self._labels.window(start, stop, write=False) as labels:
@@ -145,7 +134,7 @@ class TableRuler:
         self.row_seconds = 2e-8 + row_size(info) * 1e-9
 
     def own(self, block: Block, labels: Array) -> Array:
-        return _own(self._divergence, self._centroids, block, labels)
+        return _own(self._divergence, self._centroids, block, labels, np.empty(len(block)))
 
     def capped(self, block: Block, caps: Array) -> Array:
         table, out = self._table, np.empty((len(self._centroids.exact), len(block)))
@@ -162,8 +151,7 @@ class TableRuler:
         return table
 
 
-def _own(divergence: Divergence, centroids: Centroids, block: Block, labels: Array) -> Array:
-    out = np.empty(len(block))
+def _own(divergence: Divergence, centroids: Centroids, block: Block, labels: Array, out: Array) -> Array:
     distances(divergence, runs_of(block.values), centroids, frozen(labels), _scratch(out[:0]), out)
     return out
 

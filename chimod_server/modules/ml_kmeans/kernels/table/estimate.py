@@ -66,10 +66,8 @@ class _Scores:
             sizes.value += divergence.size(together.to(self._kind))
             for step, (x, column) in enumerate(each):
                 for vector, chains in enumerate(totals):
-                    total, entry = (
-                        chains[step % len(chains)],
-                        self._table.entries[column].load(first + vector * lanes, lanes),
-                    )
+                    total = chains[step % len(chains)]
+                    entry = self._table.entries[column].load(first + vector * lanes, lanes)
                     total.value = divergence.step(total.value, x.to(self._kind), entry)
         self._size.value = sizes.value.total()
         for vector, chains in enumerate(totals):

@@ -98,10 +98,8 @@ def distance(
     low, high = (centroids.facts[at].load(item) for item in (LOW, HIGH))
     total = Variable(code.constant(F64, 0))
     for x, columns in Row(code, runs, row).parts(WIDE):
-        c, present = (
-            centroids.exact[at].gather(columns).to(F64),
-            ~x.equals(0),
-        )  # a stored zero is like any other
+        c = centroids.exact[at].gather(columns).to(F64)
+        present = ~x.equals(0)  # a stored zero is like any other
         terms = present.where(divergence.term(x.to(F64), c), 0)
         for lane in range(WIDE):
             total.value += terms.lane(lane)
@@ -119,10 +117,8 @@ def _rounded(code: Code, carry: Value, digits: Buffer, low: Value, high: Value, 
     whole, below, unit = Variable(carry), Variable(code.index(0)), Variable(units.load(high))
     with code.loop(low, high) as done:
         place = high - 1 - (done - low)
-        digit, room = (
-            digits.load(place),
-            (carry.made(code.builder.ctlz(whole.value.ir, I1(0))) - 2).min(DIGIT_BITS),
-        )
+        digit = digits.load(place)
+        room = (carry.made(code.builder.ctlz(whole.value.ir, I1(0))) - 2).min(DIGIT_BITS)
         left = room.like(DIGIT_BITS) - room
         whole.value = whole.value << room | digit >> left
         below.value |= digit & (left.like(1) << left) - 1

@@ -23,10 +23,8 @@ class Centroids(NamedTuple):
 
     exact: Array  # (k, dims)
     digits: Array  # (k, DIGITS) int64: the exact sum of `absent` over all the columns
-    facts: (
-        Array  # (k, 3) int64: the range of digits in use (HIGH is 0 until known), and the count of non-zeros
-    )
-    supports: Array  # (k, up to SHORT) int32: the columns of those, if they are few enough
+    facts: Array  # (k, 3) int64: the range of digits in use (HIGH is 0 until known), and the non-zeros
+    supports: Array  # (k, up to SHORT) int32: the non-zeros' columns, if they are few enough
     offsets: Array  # (k,) float64: the sum of `offset`
     units: Array  # (DIGITS,) float64: what a one is worth in each digit
     magic: Array  # (DIGITS,) float64
