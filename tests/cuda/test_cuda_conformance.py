@@ -93,7 +93,8 @@ def test_options_give_the_cpus_bits(open_gpu, monkeypatch, options):
         shard.resources.device = device
     places = shard_of(rows), shard_of(rows, None, Resources(device=device)), mixed
     known, *results = (run(place, k=12, iters=3, **options)[0] for place in places)
-    assert [result.device for result in results] == ["cuda", "cpu+cuda"]
+    beside_a_card = "cuda" if options["init"] == "kmeans++" else "cpu+cuda"
+    assert [result.device for result in results] == [beside_a_card, "cpu+cuda"]
     for result in results:
         oracle.assert_same(result, known)
 

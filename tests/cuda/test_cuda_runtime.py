@@ -61,6 +61,13 @@ def test_seeding_runs_on_the_card_and_cosine_has_pages_of_its_own(on_card, monke
         oracle.assert_same(result, run(together(ROWS), **options)[0])
 
 
+@pytest.mark.usefixtures("on_card")
+def test_device_names_the_cpu_if_a_stage_ran_there():
+    for options in ({"init": "farthest"}, {"accuracy": 1.0}, {"center": "median"}, {"refine": True}):
+        assert cm.fit_kmeans(ROWS[:60], k=2, iters=1, **options).device == "cpu+cuda"
+    assert cm.fit_bisecting_kmeans(ROWS[:60], k=2).device == "cpu+cuda"
+
+
 def test_a_plain_fit_takes_the_card_when_it_is_large(twin, monkeypatch):
     monkeypatch.setattr(plain, "_gpu", choosing.Gpu("auto"))
     assert cm.fit_kmeans(ROWS, **OPTIONS).device == "cpu"

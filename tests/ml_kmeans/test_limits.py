@@ -36,6 +36,7 @@ def test_extreme_magnitudes_with_a_sound_spread_are_fitted(rows):
         (STEPS, {"init_centroids": [[1e200]]}, "overflow"),
         (ONES * 1e308, {}, "overflow"),
         (STEPS * 1e-170, {}, "underflow"),
+        (STEPS * 1e-130, {"weights": np.full(8, 1e-200)}, "underflow.*scale the weights up"),
         (np.hstack([STEPS * 1e-170, ONES]), {}, "underflow"),
         (1e-145 + STEPS * 1e-158, {}, "underflow"),
     ],

@@ -16,6 +16,7 @@ from chimod_server.modules.ml_kmedoids import points, search
 from chimod_server.passes.steps import Checkpoint
 from chimod_server.runtime.modules import Modules
 from clio_client import BisectingParams, Event, KMedoidsParams, Model
+from clio_client.errors import LimitError
 from clio_ml.cli import main
 from clio_ml.estimators import BisectingKMeans, KMedoids
 from tests.ml_kmeans.cases import rows_of
@@ -92,6 +93,14 @@ def test_threads_never_change_a_result(params):
     assert bits(cm.fit(rows, params, labels=True)) == bits(
         cm.fit(rows, replace(params, threads=1), labels=True)
     )
+
+
+@pytest.mark.parametrize("params", [BisectingParams(2), KMedoidsParams(2)])
+def test_more_rows_than_a_tally_holds_are_refused(params):
+    module, info = Modules().get(params.module), together(ROWS).info
+    assert module.admit(replace(info, rows=2**31), params) < 1 << 30
+    with pytest.raises(LimitError, match="2,147,483,649 rows"):
+        module.admit(replace(info, rows=2**31 + 1), params)
 
 
 def test_a_paged_dataset_on_a_server_and_its_saved_model(job, server, request, tmp_path):

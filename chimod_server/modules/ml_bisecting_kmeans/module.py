@@ -17,6 +17,7 @@ from chimod_server.modules.ml_kmeans import (
     Variance,
     also_saving,
     as_arrays,
+    both_devices,
     limits,
     lloyd,
     metric_for,
@@ -42,6 +43,7 @@ class BisectingModule(Module[BisectingParams]):
         k = params.k
         limits.check_size(info, k)
         limits.check_terms(info)
+        limits.check_tallied(info)
         # Rounds split some leaves in vain, so there are about 4k nodes, and the tree is copied as it grows.
         tree = 8 * k * (2 * info.dims * info.dtype.itemsize + 64)
         growing = 2 * k * node_bytes(info) + splits.least_memory(info, k, params.trials)
@@ -65,7 +67,7 @@ class BisectingModule(Module[BisectingParams]):
             objective=rules.metric.objective(measure.objective),
             iterations=end.iteration,
             stop_reason=REASONS[end.stopped],
-            device=measure.device,
+            device=both_devices(measure.device, "cpu"),  # the splits are always the CPU's
             labels=measure.labels,
             distances=None if measure.distances is None else rules.metric.reported(measure.distances),
             warnings=(f"only {found} of k={params.k} clusters have rows",) * int(found < params.k),

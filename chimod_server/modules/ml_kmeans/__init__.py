@@ -26,7 +26,7 @@ from chimod_server.modules.ml_kmeans.relay import also_saving
 from chimod_server.modules.ml_kmeans.saving import as_arrays, restored
 from chimod_server.modules.ml_kmeans.seeding.passes import Sample
 from chimod_server.modules.ml_kmeans.seeding.starts import first_centroids
-from chimod_server.modules.ml_kmeans.tasks import Assign, Evaluate, Forget, assigned
+from chimod_server.modules.ml_kmeans.tasks import Assign, Evaluate, Forget, assigned, both_devices
 from chimod_server.modules.ml_kmeans.transform import all_distances, nearest_labels
 from chimod_server.modules.ml_kmeans.variance import Variance
 
@@ -54,6 +54,7 @@ __all__ = [
     "also_saving",
     "as_arrays",
     "assigned",
+    "both_devices",
     "checked_reference",
     "derived",
     "first_below",

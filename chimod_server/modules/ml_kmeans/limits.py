@@ -17,6 +17,8 @@ from clio_client.errors import DataError, LimitError, ParamsError
 
 LARGEST_TOTAL = 1.7e308
 LARGEST_TERM = 1e290  # of a sum: splitting it into limbs takes some room above it
+SMALLEST_TERM = 2.0**-1022  # below it, a value times a weight loses digits
+MOST_TALLIED = 2**31
 SMALLEST_SPREAD = 1.5e-154  # whose square is the smallest normal float64
 
 
@@ -32,6 +34,12 @@ def check_size(info: RowsInfo, k: int) -> None:
 def check_positions(info: RowsInfo, init_rows: Array | None) -> None:
     if init_rows is not None and (last := init_rows.max()) >= info.rows:
         raise ParamsError(f"init_rows has position {last}, but there are {info.rows} rows")
+
+
+def check_tallied(info: RowsInfo) -> None:
+    """For a method that adds all the rows to one tally, whose digits would overflow."""
+    if info.rows > MOST_TALLIED:
+        raise LimitError(f"there are {info.rows:,} rows; this method takes {MOST_TALLIED:,}, k-means more")
 
 
 def check_terms(info: RowsInfo) -> None:
@@ -57,6 +65,11 @@ def prepared(rows: Rows, metric: Metric, centroids: Array | None, fitting: bool 
 def check_range(rows: Rows, centroids: Array | None = None, summed: bool = True) -> Steps[None]:
     """Refuse rows whose float64 distances stop meaning anything, or whose sums do if they are `summed`."""
     info = rows.info
+    if summed and info.weights and 0 < info.values.largest < SMALLEST_TERM / info.weights.largest:
+        raise LimitError(
+            f"values of at most {info.values.largest:.3g} times weights of at most "
+            f"{info.weights.largest:.3g} underflow float64; scale the weights up"
+        )
     terms = max(info.rows * (info.weights.largest if info.weights else 1.0), 1.0) if summed else 1.0
     largest = max(info.values.largest, 0.0 if centroids is None else _largest(centroids))
     smallest = min(info.values.smallest, largest or math.inf)

@@ -15,7 +15,7 @@ from chimod_server.modules.ml_kmeans.reference import reference
 from chimod_server.modules.ml_kmeans.refine import depth_for
 from chimod_server.modules.ml_kmeans.runs import best_run
 from chimod_server.modules.ml_kmeans.seeding.starts import STARTS
-from chimod_server.modules.ml_kmeans.tasks import Evaluate
+from chimod_server.modules.ml_kmeans.tasks import Evaluate, both_devices
 from chimod_server.modules.ml_kmeans.variance import Variance
 from chimod_server.passes.rows import Rows, RowsInfo
 from chimod_server.passes.steps import Steps
@@ -63,11 +63,11 @@ class KMeansModule(Module[KMeansParams]):
             iterations=end.iteration,
             stop_reason=REASONS[end.stopped],
             seed=context.seed,
-            device=measure.device,
+            device=both_devices(measure.device, "cpu") if _needs_cpu(params) else measure.device,
             metric=params.metric,
             labels=measure.labels,
             distances=None if measure.distances is None else metric.reported(measure.distances),
-            warnings=warnings_for(measure),
+            warnings=_warnings(measure),
         )
 
     def admit_model(self, model: Model) -> int:
@@ -87,7 +87,13 @@ class KMeansModule(Module[KMeansParams]):
         return Prediction(measure.labels, metric.reported(measure.distances))
 
 
-def warnings_for(measure: Measure) -> tuple[str, ...]:
+def _needs_cpu(params: KMeansParams) -> bool:
+    """Whether a stage of the fit works on the CPU even beside a card."""
+    start = params.init is not None and STARTS[params.init].on_cpu
+    return start or params.refine or params.center == "median" or bool(params.accuracy)
+
+
+def _warnings(measure: Measure) -> tuple[str, ...]:
     found, k = np.count_nonzero(measure.counts), len(measure.counts)
     if found == k:
         return ()

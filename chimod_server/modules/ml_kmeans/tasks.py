@@ -89,7 +89,7 @@ class Assign:
             else first.mass[:, :, :1] + second.mass[:, :, :1],
             first.changed | second.changed,
             first.moved + second.moved,
-            _both(first.device, second.device),
+            both_devices(first.device, second.device),
             first.scored + second.scored,
             first.rechecked + second.rechecked,
         )
@@ -120,7 +120,7 @@ class Evaluate:
             first.counts + second.counts,
             _end_to_end(first.labels, second.labels),
             _end_to_end(first.distances, second.distances),
-            _both(first.device, second.device),
+            both_devices(first.device, second.device),
         )
 
 
@@ -142,5 +142,5 @@ def _end_to_end(first: Array | None, second: Array | None) -> Array | None:
     return None if first is None or second is None else np.concatenate([first, second])
 
 
-def _both(first: str, second: str) -> str:
+def both_devices(first: str, second: str) -> str:
     return "+".join(sorted({*first.split("+"), *second.split("+")}))

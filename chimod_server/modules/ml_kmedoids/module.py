@@ -36,6 +36,7 @@ class KMedoidsModule(Module[KMedoidsParams]):
         k = params.k
         limits.check_size(info, k)
         limits.check_terms(info)
+        limits.check_tallied(info)
         limits.check_positions(info, params.init_rows)
         scoring = 4 * k * 8 * TALLY_DIGITS + (2 << 20)
         if params.metric == PRECOMPUTED:

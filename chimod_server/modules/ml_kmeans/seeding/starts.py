@@ -101,6 +101,7 @@ class Start(NamedTuple):
     choose: Callable[[Rows, Metric, int, int], Steps[Array]]  # may find fewer than k centroids
     random: bool
     holds: Callable[[RowsInfo, int], int] = lambda info, k: k  # its memory, counted in centroids
+    on_cpu: bool = False  # it measures distances in a way that a card has no kernel for
 
 
 STARTS = {
@@ -108,9 +109,11 @@ STARTS = {
     "uniform": Start(_uniform, False),
     "random": Start(_random, True),
     "kmeans++": Start(plus_plus, True, lambda info, k: max(k, MANY)),
-    "kmeans||": Start(_parallel, True, lambda info, k: min(info.rows, ROUNDS * (k + 8) + 1)),
-    "farthest": Start(_farthest, True),
-    "hierarchical": Start(_hierarchical, True, lambda info, k: max(k, _sample_size(info, k) // 3)),
+    "kmeans||": Start(_parallel, True, lambda info, k: min(info.rows, ROUNDS * (k + 8) + 1), on_cpu=True),
+    "farthest": Start(_farthest, True, on_cpu=True),
+    "hierarchical": Start(
+        _hierarchical, True, lambda info, k: max(k, _sample_size(info, k) // 3), on_cpu=True
+    ),
 }
 
 
