@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
 
 import numpy as np
@@ -98,10 +98,11 @@ class KMeansClient:
         return self._backend.datasets()
 
     def dataset(self, name: Dataset | str) -> Dataset:
+        """Whichever dataset has this name now."""
         return self._backend.dataset(_name(name))
 
     def drop(self, name: Dataset | str) -> None:
-        self._backend.drop(_name(name))
+        self._backend.drop(_name(name), _id(name))
 
     def fit(
         self,
@@ -120,12 +121,14 @@ class KMeansClient:
         request = _request(params, labels, save_as, replace, lifecycle_days)
         with (
             scope.entered(scope.shortened(timeout)),
-            self._supplied(request, data, weights, inline=True) as request,
+            ExitStack() as temporaries,
             listener(progress) as on_event,
         ):
+            request = self._supplied(request, data, weights, temporaries, inline=True)
             result = self._backend.fit(request, on_event if self._remote else _within_scope(on_event))
-            if labels:
-                result = self._labelled(result, request.dataset or [request.rows])
+            if labels and result.labels is None:
+                rows = request.dataset if request.rows is None else to_blocks(request.rows)
+                result = _labelled(self._backend, result, rows)
         issue_warnings(result)
         return result
 
@@ -142,14 +145,14 @@ class KMeansClient:
     ) -> Job:
         """Start a fit that outlives this client, and a restart of the server."""
         request = _request(params, labels, save_as, replace, lifecycle_days)
-        with self._supplied(request, data, weights, inline=False) as request:
-            info = self._backend.submit(request)
-        # An array's temporary dataset has gone, so labels that the result lacks must come from the array.
-        return Job(self, info, data if labels and not isinstance(data, Iterator) else info.dataset)
+        with ExitStack() as temporaries:
+            info = self._backend.submit(self._supplied(request, data, weights, temporaries, inline=False))
+            if info.labels and not info.keeps_labels:
+                temporaries.pop_all()  # the labels will come from this copy, since the caller's may change
+        return Job(self._backend, info)
 
     def job(self, job_id: str) -> Job:
-        info = self._backend.job(check_name(job_id))
-        return Job(self, info, info.dataset)
+        return Job(self._backend, self._backend.job(check_name(job_id)))
 
     def jobs(self) -> list[JobInfo]:
         return self._backend.jobs()
@@ -157,15 +160,13 @@ class KMeansClient:
     def predict(self, model: ModelLike, data: Any, *, timeout: float | None = None) -> Prediction:
         """Each row's nearest centroid, and its distance from it."""
         with scope.entered(scope.shortened(timeout)):
-            parts = list(self.predict_stream(model, data))
-        labels, distances = zip(*((part.labels, part.distances) for part in parts), strict=True)
-        return Prediction(np.concatenate(labels), np.concatenate(distances))
+            return _joined(self.predict_stream(model, data))
 
     def predict_stream(self, model: ModelLike, data: Any) -> Iterator[Prediction]:
         """The same, a block at a time and in input order, in bounded memory."""
         rows: Iterable[Block] | str = _name(data) if isinstance(data, Dataset | str) else to_blocks(data)
         return self._backend.predict(
-            _name(model) if isinstance(model, ModelInfo | str) else _model(model), rows
+            _name(model) if isinstance(model, ModelInfo | str) else _model(model), rows, _id(data)
         )
 
     def save_model(
@@ -188,45 +189,33 @@ class KMeansClient:
     def drop_model(self, name: ModelInfo | str) -> None:
         self._backend.drop_model(_name(name))
 
-    @contextmanager
-    def _supplied(self, request: FitRequest, data: Any, weights: Any, inline: bool) -> Iterator[FitRequest]:
+    def _supplied(
+        self, request: FitRequest, data: Any, weights: Any, temporaries: ExitStack, inline: bool
+    ) -> FitRequest:
         """The request with its rows. A job keeps its rows to its end, even when their dataset is dropped."""
         if isinstance(data, Dataset | str):
             if weights is not None:
                 raise ParamsError("a dataset has its own weights: give them when you register it")
-            yield dataclasses.replace(request, dataset=_name(data))
-            return
+            return dataclasses.replace(request, dataset=_name(data), dataset_id=_id(data))
         request = dataclasses.replace(request, params=request.params.for_array())
         blocks = to_blocks(data, weights)
         if inline and (rows := small_block(blocks)) is not None:
-            yield dataclasses.replace(request, rows=rows)
-            return
-        name = self._backend.register(blocks, DatasetOptions()).name
-        try:
-            yield dataclasses.replace(request, dataset=name)
-        finally:
-            with _cleaning_up():
-                self._backend.drop(name)
+            return dataclasses.replace(request, rows=rows)
+        dataset = self._backend.register(blocks, DatasetOptions())
+        temporaries.callback(self._discard, dataset)
+        return dataclasses.replace(request, dataset=dataset.name, dataset_id=dataset.id)
 
-    def _labelled(self, result: KMeansResult, data: Any) -> KMeansResult:
-        """A runtime leaves labels out of a result when it has no room for them all at once."""
-        if result.labels is not None:
-            return result
-        with suppress(NotFoundError):
-            found = self.predict(result, data)
-            if len(found.labels) == result.counts.sum():
-                return dataclasses.replace(result, labels=found.labels, distances=found.distances)
-        lack = "there are no labels: they were too many to keep, and the rows have gone; use predict"
-        return dataclasses.replace(result, warnings=(*result.warnings, lack))
+    def _discard(self, dataset: Dataset) -> None:
+        with _cleaning_up():
+            self.drop(dataset)
 
 
 class Job:
     """A submitted fit."""
 
-    def __init__(self, client: KMeansClient, info: JobInfo, data: Any) -> None:
+    def __init__(self, backend: Backend, info: JobInfo) -> None:
         self.id = info.id
-        self._client, self._backend = client, client._backend
-        self._to_label = data if info.labels else None
+        self._backend, self._dataset = backend, info.dataset
 
     def __repr__(self) -> str:
         return f"Job({self.id!r})"
@@ -242,8 +231,8 @@ class Job:
         """Wait for the job. It carries on if the timeout passes."""
         seconds = None if timeout is None else scope.SECONDS.accept("timeout", timeout)
         result = self._backend.result(self.id, seconds)
-        if self._to_label is not None:
-            result = self._client._labelled(result, self._to_label)
+        if result.dataset_id:
+            result = _labelled(self._backend, result, self._dataset)
         issue_warnings(result)
         return result
 
@@ -266,10 +255,29 @@ def _name(named: Dataset | ModelInfo | str) -> str:
     return named.name if isinstance(named, Dataset | ModelInfo) else check_name(named)
 
 
+def _id(data: Any) -> str:
+    return data.id if isinstance(data, Dataset) else ""
+
+
 def _model(model: KMeansResult | Model) -> Model:
     if not isinstance(model, KMeansResult | Model):
         raise ParamsError(f"expected a result or a Model, not {type(model).__name__}")
     return model if isinstance(model, Model) else model.model
+
+
+def _joined(parts: Iterable[Prediction]) -> Prediction:
+    labels, distances = zip(*((part.labels, part.distances) for part in parts), strict=True)
+    return Prediction(np.concatenate(labels), np.concatenate(distances))
+
+
+def _labelled(backend: Backend, result: KMeansResult, rows: Iterable[Block] | str) -> KMeansResult:
+    """A runtime leaves labels out of a result when it has no room for them all at once."""
+    try:
+        found = _joined(backend.predict(result.model, rows, result.dataset_id))
+    except NotFoundError:
+        lack = "there are no labels: they were too many to keep, and the rows have gone; use predict"
+        return dataclasses.replace(result, warnings=(*result.warnings, lack))
+    return dataclasses.replace(result, labels=found.labels, distances=found.distances, dataset_id="")
 
 
 def _within_scope(on_event: Listener | None) -> Listener | None:

@@ -83,10 +83,10 @@ def _spread(cluster: object) -> Spread:
 
 
 def _located(data: Any) -> tuple[Any, Runtime | None]:
-    """A dataset's name and the runtime that has it, or any other data and None."""
+    """A dataset and the runtime that has it, or any other data and None."""
     if not isinstance(data, Dataset | str):
         return data, None
-    name, now = client().dataset(data).name, current()
+    named, now = client().dataset(data), current()
     if now is None or now.runtime is None:
         raise ConfigError("a server's datasets go only to its own workers: serve with --scheduler")
-    return name, now.runtime
+    return data if isinstance(data, Dataset) else named, now.runtime

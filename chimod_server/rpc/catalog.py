@@ -8,7 +8,7 @@ from typing import Any
 
 from chimod_server.rpc.call import Call, Handler, request_id
 from chimod_server.runtime.backend import TenantBackend
-from clio_client.contract.backend import check_name
+from clio_client.contract.backend import MAX_NAME, check_name
 
 REMEMBERED_DROPS = 1024
 
@@ -29,14 +29,13 @@ def by_name(act: Callable[[TenantBackend, str], Any]) -> Handler:
     return handle
 
 
-def dropping(drop: Callable[[TenantBackend, str], None]) -> Handler:
+def dropping(drop: Callable[[TenantBackend, str, str], None]) -> Handler:
     """A repeat gets the first outcome, so it cannot drop something that has since taken the name."""
 
     async def handle(call: Call) -> None:
-        request, _ = await call.request()
-        name, key, drops = check_name(request.name), request_id(request), call.usage.drops
+        (key, name, dataset_id), drops = await _drop_request(call), call.usage.drops
         if not key or key not in drops:
-            drops[key] = asyncio.ensure_future(call.work(drop, call.backend, name))
+            drops[key] = asyncio.ensure_future(call.work(drop, call.backend, name, dataset_id))
         outcome = drops[key]
         if len(drops) > REMEMBERED_DROPS:
             drops.popitem(last=False)
@@ -44,6 +43,12 @@ def dropping(drop: Callable[[TenantBackend, str], None]) -> Handler:
         await call.send()
 
     return handle
+
+
+async def _drop_request(call: Call) -> tuple[str, str, str]:
+    """Only short texts: a remembered error keeps alive the variables of the call that met it."""
+    request, _ = await call.request()
+    return request_id(request), check_name(request.name), request.dataset_id[:MAX_NAME]
 
 
 async def _status(call: Call) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from chimod_server.rpc.call import Call, request_id
 from chimod_server.rpc.catalog import by_name, dropping, listing
 from chimod_server.rpc.waiting import released, until_ended
@@ -29,7 +31,8 @@ async def _predict(call: Call) -> None:
         await call.decoded(decode, start.model) if start.HasField("model") else check_name(start.model_name)
     )
     dataset = check_name(start.dataset) if start.HasField("dataset") else None
-    async with call.holding(lambda: call.backend.predictor(model, dataset), Predictor.close) as predictor:
+    make = partial(call.backend.predictor, model, dataset, start.dataset_id)
+    async with call.holding(make, Predictor.close) as predictor:
         await call.send()
         if dataset is None:
             return await _predict_blocks(call, predictor)
@@ -58,6 +61,6 @@ HANDLERS = {
     "Models.Save": _save,
     "Models.List": listing(TenantBackend.models),
     "Models.Get": by_name(lambda backend, name: {"model": backend.model(name)}),
-    "Models.Drop": dropping(TenantBackend.drop_model),
+    "Models.Drop": dropping(lambda backend, name, _: backend.drop_model(name)),
     "Models.Predict": _predict,
 }

@@ -66,8 +66,8 @@ class TenantBackend:
     def dataset(self, name: str) -> Dataset:
         return Stored.of(self._runtime.store.find(self.tenant, "dataset", name)).describe()
 
-    def drop(self, name: str) -> None:
-        self._runtime.store.drop(self._runtime.store.find(self.tenant, "dataset", name))
+    def drop(self, name: str, dataset_id: str = "") -> None:
+        self._runtime.store.drop(self._runtime.store.find(self.tenant, "dataset", name, dataset_id))
 
     def start(self, request: FitRequest) -> Fit:
         """Begin a fit on another thread. The caller must `release` it."""
@@ -113,11 +113,13 @@ class TenantBackend:
             job.cancel()
             job.wait(CANCEL_SECONDS)
 
-    def predictor(self, model: Model | str, dataset: str | None = None) -> Predictor:
-        return Predictor(self._runtime, self.tenant, model, dataset)
+    def predictor(self, model: Model | str, dataset: str | None = None, dataset_id: str = "") -> Predictor:
+        return Predictor(self._runtime, self.tenant, model, dataset, dataset_id)
 
-    def predict(self, model: Model | str, rows: Iterable[Block] | str) -> Iterator[Prediction]:
-        with closing(self.predictor(model, rows if isinstance(rows, str) else None)) as predictor:
+    def predict(
+        self, model: Model | str, rows: Iterable[Block] | str, dataset_id: str = ""
+    ) -> Iterator[Prediction]:
+        with closing(self.predictor(model, rows if isinstance(rows, str) else None, dataset_id)) as predictor:
             for job in iter(predictor.next_job, None) if isinstance(rows, str) else map(predictor.job, rows):
                 yield self._runtime.scheduler.run(job)
 

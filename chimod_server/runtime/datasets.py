@@ -62,6 +62,7 @@ class Stored:
             sparse=form.sparse,
             weighted=form.weighted,
             nbytes=sum(form.offsets(self.info.rows, self.info.nonzeros)),
+            id=self.entry.id,
         )
 
 
@@ -87,8 +88,8 @@ class Datasets:
         self._caches: dict[tuple[str, str], PageCache] = {}  # by id and tenant, who can change
         store.on_delete.append(self._forget)
 
-    def hold(self, tenant: Tenant, name: str) -> Stored:
-        return Stored.of(self.store.hold(partial(self.store.find, tenant, "dataset", name)))
+    def hold(self, tenant: Tenant, name: str, dataset_id: str) -> Stored:
+        return Stored.of(self.store.hold(partial(self.store.find, tenant, "dataset", name, dataset_id)))
 
     def hold_by_id(self, dataset_id: str) -> Stored:
         """For a job that resumes: its dataset may have lost its name."""

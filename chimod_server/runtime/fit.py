@@ -62,9 +62,9 @@ class Fit(Job[KMeansResult]):
         self._resume: Mapping[str, Array] = {}
 
     def info(self) -> JobInfo:
-        request = self.request
+        request, module = self.request, self.request.params.module
         return JobInfo(
-            self.id, request.params.module, request.dataset, self.state, self.iteration, request.labels
+            self.id, module, request.dataset, self.state, self.iteration, request.labels, self._labels
         )
 
     def steps(self, resources: Resources) -> Steps[KMeansResult]:
@@ -76,7 +76,10 @@ class Fit(Job[KMeansResult]):
                 steps = self._spread.fit_steps(self._module, source, params, context, rest)
             else:
                 steps = fit_steps(self._module, source, params, context, resources)
-            return with_stats((yield from steps), source)
+            result = with_stats((yield from steps), source)
+        if self.request.labels and result.labels is None and isinstance(self._rows, Stored):
+            return replace(result, dataset_id=self._rows.entry.id)
+        return result
 
     def _source(self) -> AbstractContextManager[ArraySource | PagedSource]:
         if isinstance(self._rows, Stored):

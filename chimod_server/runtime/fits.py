@@ -36,14 +36,14 @@ class Fits:
         """A job that is ready for the scheduler."""
         if request.rows is not None:
             return self._accepted(Fit(self._runtime, tenant, request, request.rows))
-        with self._handing_over(self._runtime.datasets.hold(tenant, request.dataset)) as stored:
+        with self._handing_over(self._hold(tenant, request)) as stored:
             return self._accepted(Fit(self._runtime, tenant, request, stored))
 
     def submit(self, tenant: Tenant, request: FitRequest) -> JobInfo:
         with self._submitting.setdefault(tenant.name, threading.Lock()):
             if earlier := self._store.catalog.requested(tenant.name, "job", request.request_id):
                 return self._info(tenant, earlier)
-            with self._handing_over(self._runtime.datasets.hold(tenant, request.dataset)) as stored:
+            with self._handing_over(self._hold(tenant, request)) as stored:
                 job = SubmittedFit(self._runtime, tenant, request, stored)
                 self._accepted(job)
                 self._store.check_disk(tenant, job.keeps)
@@ -55,6 +55,9 @@ class Fits:
                 )
             self._runtime.scheduler.start(job)
             return job.info()
+
+    def _hold(self, tenant: Tenant, request: FitRequest) -> Stored:
+        return self._runtime.datasets.hold(tenant, request.dataset, request.dataset_id)
 
     @contextmanager
     def _handing_over(self, stored: Stored) -> Iterator[Stored]:

@@ -28,7 +28,9 @@ Opener = Callable[[Resources], AbstractContextManager[Source]]
 
 
 class Predictor:
-    def __init__(self, runtime: Runtime, tenant: Tenant, model: Model | str, dataset: str | None) -> None:
+    def __init__(
+        self, runtime: Runtime, tenant: Tenant, model: Model | str, dataset: str | None, dataset_id: str
+    ) -> None:
         self.runtime, self.tenant = runtime, tenant
         self._stored: Stored | None = None
         self._done = 0  # rows
@@ -40,7 +42,7 @@ class Predictor:
             self.model, self.module = model, runtime.modules.get(model.module)
             self._need = self.module.admit_model(model)
             if dataset is not None:
-                self._stored = runtime.datasets.hold(tenant, dataset)
+                self._stored = runtime.datasets.hold(tenant, dataset, dataset_id)
                 holds.callback(runtime.datasets.release, self._stored)
                 self._need += runtime.datasets.need(tenant, self._stored)
             runtime.ledger.check(tenant, self._need)

@@ -78,7 +78,7 @@ class Spread:
         on_event: Callable[[Event], None] | None,
         runtime: Runtime | None,
     ) -> KMeansResult:
-        """On the caller's thread. With a runtime, `data` names one of its datasets."""
+        """On the caller's thread. With a runtime, `data` is one of its datasets."""
         module, context = plain.modules.get(params.module), FitContext(seed_of(params), labels)
         with _opened(data, weights, None, runtime) as rows:
             return with_stats(plain.reported(self.fit_steps(module, rows, params, context), on_event), rows)
@@ -99,7 +99,7 @@ def _opened(
     if is_chunked(data):
         yield Chunked(data, weights, partial(predict_dtype, model) if model else None)
     elif runtime:
-        stored = runtime.datasets.hold(OWNER, data)
+        stored = runtime.datasets.hold(OWNER, data.name, data.id)
         view = (range(stored.info.rows), predict_dtype(model, stored.info.dtype)) if model else ()
         try:
             with runtime.datasets.open(OWNER, stored, *view) as source:

@@ -44,11 +44,13 @@ class Store:
         self._dropped: set[str] = set()  # those that are still held
         self._drafted: Counter[str] = Counter()  # bytes by tenant that the catalog does not know of
 
-    def find(self, tenant: Tenant, kind: Kind, name: str) -> Entry:
-        """Another tenant's object looks the same as none."""
+    def find(self, tenant: Tenant, kind: Kind, name: str, object_id: str = "") -> Entry:
+        """Another tenant's object looks the same as none. With an id, only that object will do."""
         found = name.isprintable() and self.catalog.find(tenant=tenant.name, kind=kind, name=name)
         if not found:
             raise NotFoundError(f"there is no {kind} named {name!r:.200}")
+        if object_id and found[0].id != object_id:
+            raise NotFoundError(f"that {kind} has been replaced; give the name {name!r} to use the new one")
         return found[0]
 
     def entries(self, tenant: Tenant, kind: Kind) -> list[Entry]:

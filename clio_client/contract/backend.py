@@ -50,6 +50,8 @@ class DatasetOptions:
 
 @dataclass(frozen=True)
 class Dataset:
+    """Stands for exactly these rows, where a name stands for whichever rows have it now."""
+
     name: str
     rows: int
     dims: int
@@ -60,6 +62,7 @@ class Dataset:
     sparse: bool
     weighted: bool
     nbytes: int
+    id: str  # never reused
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,7 @@ class FitRequest:
     save_as: SaveAs | None = None
     request_id: str = ""  # the same id never starts a second job
     rows: Block | None = None  # a few megabytes to fit in place of a dataset; not for `submit`
+    dataset_id: str = ""
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,8 @@ class JobInfo:
     dataset: str
     state: str  # queued, running, done, failed or cancelled
     iteration: int
-    labels: bool
+    labels: bool  # were asked for
+    keeps_labels: bool = False  # its result has room for them
 
 
 @dataclass(frozen=True)
@@ -112,10 +117,12 @@ class Status:
 
 
 class Backend(Protocol):
+    """A `dataset_id` beside a dataset's name makes it an error if other rows have taken that name."""
+
     def register(self, blocks: Iterable[Block], options: DatasetOptions) -> Dataset: ...
     def datasets(self) -> list[Dataset]: ...
     def dataset(self, name: str) -> Dataset: ...
-    def drop(self, name: str) -> None: ...
+    def drop(self, name: str, dataset_id: str = "") -> None: ...
 
     def fit(self, request: FitRequest, on_event: Callable[[Event], None] | None = None) -> KMeansResult:
         """Run a job that is cancelled if this call ends early. `on_event` sees every stage."""
@@ -131,7 +138,9 @@ class Backend(Protocol):
     def result(self, job_id: str, timeout: float | None = None) -> KMeansResult: ...
     def cancel(self, job_id: str) -> None: ...
 
-    def predict(self, model: Model | str, rows: Iterable[Block] | str) -> Iterator[Prediction]:
+    def predict(
+        self, model: Model | str, rows: Iterable[Block] | str, dataset_id: str = ""
+    ) -> Iterator[Prediction]:
         """Labels in input order, a block at a time. A string names a saved model or a dataset."""
 
     def save_model(self, model: Model, save_as: SaveAs) -> ModelInfo: ...

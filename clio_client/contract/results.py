@@ -85,6 +85,7 @@ class KMeansResult:
     labels: Array | None = None
     distances: Array | None = None
     warnings: tuple[str, ...] = ()
+    dataset_id: str = ""  # of the rows that were fitted, if their labels were asked for and left out
 
     @property
     def centroids(self) -> Array:

@@ -53,8 +53,8 @@ class RemoteBackend:
     def dataset(self, name: str) -> Dataset:
         return self._one(Dataset, "Datasets.Get", {"name": name})
 
-    def drop(self, name: str) -> None:
-        self._drop("Datasets.Drop", name)
+    def drop(self, name: str, dataset_id: str = "") -> None:
+        self._drop("Datasets.Drop", name=name, dataset_id=dataset_id)
 
     def fit(self, request: FitRequest, on_event: Callable[[Event], None] | None = None) -> KMeansResult:
         call = {"request": request, "progress": on_event is not None}
@@ -87,10 +87,12 @@ class RemoteBackend:
     def cancel(self, job_id: str) -> None:
         self._all("Jobs.Cancel", {"name": job_id})
 
-    def predict(self, model: Model | str, rows: Iterable[Block] | str) -> Iterator[Prediction]:
+    def predict(
+        self, model: Model | str, rows: Iterable[Block] | str, dataset_id: str = ""
+    ) -> Iterator[Prediction]:
         start: dict[str, Any] = {"model_name" if isinstance(model, str) else "model": model}
         if isinstance(rows, str):
-            start["dataset"], rows = rows, ()
+            start["dataset"], start["dataset_id"], rows = rows, dataset_id, ()
         return predictions(self._connection, start, rows)
 
     def save_model(self, model: Model, save_as: SaveAs) -> ModelInfo:
@@ -106,7 +108,7 @@ class RemoteBackend:
         return model
 
     def drop_model(self, name: str) -> None:
-        self._drop("Models.Drop", name)
+        self._drop("Models.Drop", name=name)
 
     def _all(self, name: str, request: Any) -> list[Reply]:
         return self._connection.retried(lambda limits: list(self._connection.ask(name, request, limits)))
@@ -118,8 +120,8 @@ class RemoteBackend:
         record: T = self._records(name, request)[0]
         return record
 
-    def _drop(self, verb: str, name: str) -> None:
-        request, tried = {"name": name, "request_id": uuid.uuid4().hex}, False
+    def _drop(self, verb: str, **which: str) -> None:
+        request, tried = {**which, "request_id": uuid.uuid4().hex}, False
 
         def attempt(limits: Scope) -> None:
             nonlocal tried

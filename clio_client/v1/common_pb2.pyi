@@ -46,9 +46,11 @@ class Name(_message.Message):
     def __init__(self, name: _Optional[str] = ...) -> None: ...
 
 class DropRequest(_message.Message):
-    __slots__ = ("name", "request_id")
+    __slots__ = ("name", "request_id", "dataset_id")
     NAME_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    DATASET_ID_FIELD_NUMBER: _ClassVar[int]
     name: str
     request_id: str
-    def __init__(self, name: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+    dataset_id: str
+    def __init__(self, name: _Optional[str] = ..., request_id: _Optional[str] = ..., dataset_id: _Optional[str] = ...) -> None: ...

@@ -55,7 +55,7 @@ class DatasetOptions(_message.Message):
     def __init__(self, name: _Optional[str] = ..., cache_pages: _Optional[int] = ..., page_rows: _Optional[int] = ..., replace: bool = ..., lifecycle_days: _Optional[float] = ...) -> None: ...
 
 class Dataset(_message.Message):
-    __slots__ = ("name", "rows", "dims", "pages", "page_rows", "cache_pages", "dtype", "sparse", "weighted", "nbytes")
+    __slots__ = ("name", "rows", "dims", "pages", "page_rows", "cache_pages", "dtype", "sparse", "weighted", "nbytes", "id")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     DIMS_FIELD_NUMBER: _ClassVar[int]
@@ -66,6 +66,7 @@ class Dataset(_message.Message):
     SPARSE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTED_FIELD_NUMBER: _ClassVar[int]
     NBYTES_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
     name: str
     rows: int
     dims: int
@@ -76,4 +77,5 @@ class Dataset(_message.Message):
     sparse: bool
     weighted: bool
     nbytes: int
-    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., dims: _Optional[int] = ..., pages: _Optional[int] = ..., page_rows: _Optional[int] = ..., cache_pages: _Optional[int] = ..., dtype: _Optional[str] = ..., sparse: bool = ..., weighted: bool = ..., nbytes: _Optional[int] = ...) -> None: ...
+    id: str
+    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., dims: _Optional[int] = ..., pages: _Optional[int] = ..., page_rows: _Optional[int] = ..., cache_pages: _Optional[int] = ..., dtype: _Optional[str] = ..., sparse: bool = ..., weighted: bool = ..., nbytes: _Optional[int] = ..., id: _Optional[str] = ...) -> None: ...

@@ -20,36 +20,40 @@ class FitCall(_message.Message):
     def __init__(self, chunk: _Optional[bytes] = ..., request: _Optional[_Union[FitRequest, _Mapping]] = ..., progress: bool = ...) -> None: ...
 
 class FitRequest(_message.Message):
-    __slots__ = ("dataset", "params", "labels", "save_as", "request_id", "rows")
+    __slots__ = ("dataset", "params", "labels", "save_as", "request_id", "rows", "dataset_id")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     SAVE_AS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    DATASET_ID_FIELD_NUMBER: _ClassVar[int]
     dataset: str
     params: _any_pb2.Any
     labels: bool
     save_as: _models_pb2.SaveAs
     request_id: str
     rows: _common_pb2.Block
-    def __init__(self, dataset: _Optional[str] = ..., params: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., labels: bool = ..., save_as: _Optional[_Union[_models_pb2.SaveAs, _Mapping]] = ..., request_id: _Optional[str] = ..., rows: _Optional[_Union[_common_pb2.Block, _Mapping]] = ...) -> None: ...
+    dataset_id: str
+    def __init__(self, dataset: _Optional[str] = ..., params: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., labels: bool = ..., save_as: _Optional[_Union[_models_pb2.SaveAs, _Mapping]] = ..., request_id: _Optional[str] = ..., rows: _Optional[_Union[_common_pb2.Block, _Mapping]] = ..., dataset_id: _Optional[str] = ...) -> None: ...
 
 class JobInfo(_message.Message):
-    __slots__ = ("id", "module", "dataset", "state", "iteration", "labels")
+    __slots__ = ("id", "module", "dataset", "state", "iteration", "labels", "keeps_labels")
     ID_FIELD_NUMBER: _ClassVar[int]
     MODULE_FIELD_NUMBER: _ClassVar[int]
     DATASET_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     ITERATION_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_LABELS_FIELD_NUMBER: _ClassVar[int]
     id: str
     module: str
     dataset: str
     state: str
     iteration: int
     labels: bool
-    def __init__(self, id: _Optional[str] = ..., module: _Optional[str] = ..., dataset: _Optional[str] = ..., state: _Optional[str] = ..., iteration: _Optional[int] = ..., labels: bool = ...) -> None: ...
+    keeps_labels: bool
+    def __init__(self, id: _Optional[str] = ..., module: _Optional[str] = ..., dataset: _Optional[str] = ..., state: _Optional[str] = ..., iteration: _Optional[int] = ..., labels: bool = ..., keeps_labels: bool = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("id", "cursor")
@@ -108,7 +112,7 @@ class Stats(_message.Message):
     def __init__(self, faults: _Optional[int] = ..., puts: _Optional[int] = ..., evicts: _Optional[int] = ..., get_errors: _Optional[int] = ..., put_errors: _Optional[int] = ...) -> None: ...
 
 class KMeansResult(_message.Message):
-    __slots__ = ("centers", "counts", "objective", "iterations", "stop_reason", "seed", "device", "metric", "module", "stats", "labels", "distances", "warnings", "kind", "extras", "texts")
+    __slots__ = ("centers", "counts", "objective", "iterations", "stop_reason", "seed", "device", "metric", "module", "stats", "labels", "distances", "warnings", "kind", "extras", "texts", "dataset_id")
     class ExtrasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -139,6 +143,7 @@ class KMeansResult(_message.Message):
     KIND_FIELD_NUMBER: _ClassVar[int]
     EXTRAS_FIELD_NUMBER: _ClassVar[int]
     TEXTS_FIELD_NUMBER: _ClassVar[int]
+    DATASET_ID_FIELD_NUMBER: _ClassVar[int]
     centers: _common_pb2.Array
     counts: _common_pb2.Array
     objective: float
@@ -155,4 +160,5 @@ class KMeansResult(_message.Message):
     kind: str
     extras: _containers.MessageMap[str, _common_pb2.Array]
     texts: _containers.ScalarMap[str, str]
-    def __init__(self, centers: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., counts: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., objective: _Optional[float] = ..., iterations: _Optional[int] = ..., stop_reason: _Optional[str] = ..., seed: _Optional[int] = ..., device: _Optional[str] = ..., metric: _Optional[str] = ..., module: _Optional[str] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., labels: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., distances: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., kind: _Optional[str] = ..., extras: _Optional[_Mapping[str, _common_pb2.Array]] = ..., texts: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    dataset_id: str
+    def __init__(self, centers: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., counts: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., objective: _Optional[float] = ..., iterations: _Optional[int] = ..., stop_reason: _Optional[str] = ..., seed: _Optional[int] = ..., device: _Optional[str] = ..., metric: _Optional[str] = ..., module: _Optional[str] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., labels: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., distances: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., kind: _Optional[str] = ..., extras: _Optional[_Mapping[str, _common_pb2.Array]] = ..., texts: _Optional[_Mapping[str, str]] = ..., dataset_id: _Optional[str] = ...) -> None: ...

@@ -23,6 +23,8 @@ PARAMS = KMeansParams(k=4, iters=5, init_centroids=X[:4])
 ENDLESS = KMeansParams(k=4, iters=2**31 - 1, init="first")
 EXPECTED = oracle.fit(X, X[:4], 5)
 MEMORY = 48 << 20
+TALL = (np.arange(2_200_000, dtype=np.float32) % 2).reshape(-1, 1)  # its labels take over half of MEMORY
+TWO = KMeansParams(2, 1, init="first")
 
 
 class Waited:
@@ -128,12 +130,48 @@ def test_arrays_larger_than_a_message_travel_both_ways(client):
 
 
 def test_labels_that_do_not_fit_in_memory_come_from_predict(client):
-    rows = (np.arange(2_200_000, dtype=np.float32) % 2).reshape(-1, 1)
-    result = client.fit(rows, KMeansParams(2, 1), labels=True)
-    assert np.array_equal(result.labels, rows[:, 0])
+    result = client.fit(TALL, TWO, labels=True)
+    assert np.array_equal(result.labels, TALL[:, 0])
     assert not result.distances.any()
-    with pytest.warns(ClioWarning, match="no labels"):
-        assert client.submit(iter([rows]), KMeansParams(2, 1), labels=True).result().labels is None
+    assert client.datasets() == []
+    rows = TALL.copy()
+    job = client.submit(rows, TWO, labels=True)
+    rows[:] = 0
+    assert np.array_equal(job.result().labels, TALL[:, 0])
+
+
+def test_labels_never_come_from_rows_that_took_the_name(connect):
+    client, other = connect(), connect()
+    client.register(TALL, name="d")
+    job = client.submit("d", TWO, labels=True)
+    assert np.array_equal(other.job(job.id).result().labels, TALL[:, 0])
+
+    def replace(event):
+        if event.stage == "lloyd":
+            other.register(1 - TALL, name="d", replace=True)
+
+    for finish in (
+        lambda: client.fit("d", TWO, labels=True, progress=replace),
+        job.result,
+        other.job(job.id).result,
+    ):
+        with pytest.warns(ClioWarning, match="rows have gone"):
+            result = finish()
+        assert (result.labels, result.centroids.tolist()) == (None, [0, 1])
+
+
+def test_a_handle_never_stands_for_rows_that_took_its_name(client):
+    old = client.register(X, name="d")
+    new = client.register(-X, name="d", replace=True)
+    for call in (
+        lambda: client.fit(old, PARAMS),
+        lambda: client.submit(old, PARAMS),
+        lambda: client.predict(Model(X[:2]), old),
+        lambda: client.drop(old),
+    ):
+        with pytest.raises(errors.NotFoundError, match="replaced"):
+            call()
+    assert client.dataset(old) == new != old
 
 
 def test_a_submitted_job_outlives_its_client(connect):
