@@ -84,13 +84,11 @@ class Connection:
             with self._translated(limits):
                 start: Any = self.channel.grpc.unary_unary(called.path)
                 raw = start(head[0], **self._arguments(limits))
-            yield from self._replies(name, [raw])
+            yield from self._replies(name, [raw], limits)
         else:
             # A lone message looks the same on the wire as a stream of one, and needs no thread to send it.
-            with self.stream(name, head[0] if len(head) == 1 else chain(head, messages), limits) as (
-                _,
-                replies,
-            ):
+            requests = head[0] if len(head) == 1 else chain(head, messages)
+            with self.stream(name, requests, limits) as (_, replies):
                 yield from replies
 
     @contextmanager
@@ -100,13 +98,12 @@ class Connection:
         """A call and its replies. Leaving the context cancels it, unless it has ended."""
         channel = self.channel.grpc
         start: Any = channel.unary_stream if isinstance(requests, bytes) else channel.stream_stream
-        with self._translated(limits):
-            call = start(method(name).path)(requests, **self._arguments(limits))
-            try:
-                with limits.stopping(call.cancel):
-                    yield call, self._replies(name, call)
-            finally:
-                call.cancel()
+        call = start(method(name).path)(requests, **self._arguments(limits))
+        try:
+            with limits.stopping(call.cancel):
+                yield call, self._replies(name, call, limits)
+        finally:
+            call.cancel()
 
     def _arguments(self, limits: Scope) -> dict[str, Any]:
         self._check(limits)
@@ -118,21 +115,26 @@ class Connection:
             raise InputError("this client is closed")
         limits.check()
 
-    def _replies(self, name: str, received: Iterable[bytes]) -> Iterator[Reply]:
+    def _replies(self, name: str, received: Iterable[bytes], limits: Scope) -> Iterator[Reply]:
         kind, decoder = method(name).reply, Decoder(writable=True)
-        for raw in received:
-            self._answered = True
-            message = kind.FromString(raw)
-            if not decoder.absorb(message):
-                yield message, decoder
-                decoder = Decoder(writable=True)
+        with self._translated(limits):
+            for raw in received:
+                self._answered = True
+                message = kind.FromString(raw)
+                if not decoder.absorb(message):
+                    yield message, decoder
+                    decoder = Decoder(writable=True)
 
     @contextmanager
     def _translated(self, limits: Scope) -> Iterator[None]:
         try:
             yield
         except grpc.RpcError as failure:
-            raise self._error(failure, limits) from None
+            try:
+                raise self._error(failure, limits) from None
+            except ClioError as error:
+                error.__context__ = None  # it holds the call, which cannot be pickled, and Dask would try
+                raise
 
     def _error(self, failure: Any, limits: Scope) -> ClioError:
         code, text = failure.code(), failure.details() or ""

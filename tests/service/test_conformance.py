@@ -6,9 +6,11 @@ import pickle
 import threading
 from contextlib import ExitStack, contextmanager
 
+import grpc
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from tblib import pickling_support
 
 from chimod_server.runtime.runtime import Runtime
 from chimod_server.runtime.settings import Settings
@@ -245,12 +247,12 @@ def test_a_results_warnings_are_issued(client):
 def test_a_failed_replacement_keeps_the_old_rows_and_the_callers_error(client):
     def failing():
         yield X
-        raise KeyError("mine")
+        raise grpc.RpcError("mine")  # as if the rows came from another service
 
     old = client.register(X[:10], name="d")
-    with pytest.raises(KeyError, match="mine"):
+    with pytest.raises(grpc.RpcError, match="mine"):
         client.register(failing(), name="d", replace=True)
-    with pytest.raises(KeyError, match="mine"):
+    with pytest.raises(grpc.RpcError, match="mine"):
         client.predict(Model(X[:2]), failing())
     unread = iter([X])
     with pytest.raises(errors.NameTakenError):
@@ -283,9 +285,11 @@ def test_bad_input_gets_the_same_error_everywhere(client):
         (errors.NotFoundError, "missing", lambda: client.fit("missing", PARAMS)),
         (errors.NotFoundError, "missing", lambda: client.drop("missing")),
         (errors.NotFoundError, "missing", lambda: client.job("missing")),
+        (errors.DeadlineError, "timeout", lambda: client.fit(X, ENDLESS, timeout=0.05)),
     ]:
         with pytest.raises(kind, match=message) as caught:
             call()
+        pickling_support.install(caught.value)  # as Dask does, so that an error's causes travel with it
         copy = pickle.loads(pickle.dumps(caught.value))
         assert (type(copy), str(copy)) == (type(caught.value), str(caught.value))
     assert client.datasets() == [dataset]
