@@ -7,13 +7,14 @@ from clio_client.contract.backend import Dataset, JobInfo, ModelInfo, Status
 from clio_client.contract.bisecting import BisectingParams, BisectingResult
 from clio_client.contract.kmedoids import KMedoidsParams, KMedoidsResult
 from clio_client.contract.params import KMeansParams
-from clio_client.contract.results import Event, KMeansResult, Model, Prediction
+from clio_client.contract.results import MAIN_STAGE, Event, KMeansResult, Model, Prediction
 from clio_client.errors import ClioError, ClioWarning
 
 if TYPE_CHECKING:
     from clio_client.aio import AsyncKMeansClient
 
 __all__ = [
+    "MAIN_STAGE",
     "AsyncKMeansClient",
     "BisectingParams",
     "BisectingResult",

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
 
-from clio_client.contract.results import Event
+from clio_client.contract.results import MAIN_STAGE, Event
 
 Listener: TypeAlias = Callable[[Event], None]
 
@@ -43,13 +43,11 @@ class _Bar:
     def draw(self, end: str = "") -> None:
         if (event := self._event) is None:
             return
-        iterating = event.stage == "lloyd"  # every module's main loop has this stage
-        stage = "iteration" if iterating else event.stage
-        line = f"{stage} {event.iteration}"
+        line = f"{event.stage} {event.iteration}"
         if event.total:
             done = "#" * (_WIDTH * min(event.iteration, event.total) // event.total)
-            line = f"{stage} [{done:-<{_WIDTH}}] {event.iteration}/{event.total}"
-        if iterating:
+            line = f"{event.stage} [{done:-<{_WIDTH}}] {event.iteration}/{event.total}"
+        if event.stage == MAIN_STAGE:
             line += f", {event.moved:,} moved"
         line += f", {event.elapsed:.1f} s"
         print(f"\r{line:<{self._length}}", end=end, file=sys.stderr, flush=True)

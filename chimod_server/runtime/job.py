@@ -17,7 +17,7 @@ from chimod_server.runtime.ledger import Account
 from chimod_server.runtime.tenants import Tenant
 from chimod_server.runtime.turns import Seat
 from chimod_server.storage.directory import new_id
-from clio_client.contract.results import Event
+from clio_client.contract.results import MAIN_STAGE, Event
 from clio_client.errors import JobCancelledError
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class Job(ABC, Generic[T]):
     def record(self, event: Event) -> Event:
         event = replace(event, elapsed=monotonic() - self._started)
         with self._lock:
-            if event.stage == "lloyd":
+            if event.stage == MAIN_STAGE:
                 self._log.append(event)
                 self.logged += 1
             else:

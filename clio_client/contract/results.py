@@ -13,6 +13,8 @@ from clio_client.contract.checks import check_finite
 from clio_client.contract.model_file import read_model, write_model
 from clio_client.errors import ClioWarning, DataError
 
+MAIN_STAGE = "iteration"  # the stage of every module's main loop
+
 
 @dataclass(frozen=True)
 class Stats:
@@ -32,7 +34,7 @@ class Event:
     iteration: int  # from 1; within another stage, the steps done so far
     moved: int  # rows that changed label
     elapsed: float = 0.0  # seconds since the job started; the runtime fills it in
-    stage: str = "lloyd"
+    stage: str = MAIN_STAGE
     total: int = 0  # the most steps that this stage can take; 0 if unknown
 
 

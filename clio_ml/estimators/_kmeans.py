@@ -15,7 +15,7 @@ from clio_client.contract.blocks import Array
 from clio_client.contract.inputs import in_place
 from clio_client.contract.options import Option
 from clio_client.contract.params import STARTS
-from clio_client.contract.results import Event
+from clio_client.contract.results import MAIN_STAGE, Event
 from clio_client.errors import ParamsError
 from clio_ml._runtime import current
 from clio_ml.estimators._base import Clusterer
@@ -142,7 +142,7 @@ def _warn(text: str) -> None:
 
 
 def _report(event: Event) -> None:
-    if event.stage == "lloyd":
+    if event.stage == MAIN_STAGE:
         if event.iteration == 1:
             print("Initialization complete")
         print(f"Iteration {event.iteration}, {event.moved} rows moved.")

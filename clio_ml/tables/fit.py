@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from clio_client import ClioWarning, Dataset, Event, KMeansClient, KMeansResult
+from clio_client import MAIN_STAGE, ClioWarning, Dataset, Event, KMeansClient, KMeansResult
 from clio_client.contract.blocks import MAX_DIMS, Array
 from clio_client.contract.options import Params
 from clio_client.errors import NameTakenError, ParamsError
@@ -174,7 +174,7 @@ def _fit(
     with listener(progress) as show:
 
         def on_event(event: Event) -> None:
-            if event.stage == "lloyd":
+            if event.stage == MAIN_STAGE:
                 moved.append(event.moved)
             if show:
                 show(event)

@@ -9,6 +9,7 @@ from unittest import mock
 from distributed import Client, LocalCluster
 
 from chimod_server.distributed.host import host_of
+from clio_client import MAIN_STAGE
 
 
 @contextmanager
@@ -46,4 +47,4 @@ def held(client, what="memory"):
 
 def at_iterations(actions):
     """A listener that calls each action when Lloyd's loop ends the iteration that is its key."""
-    return lambda event: event.stage == "lloyd" and actions.get(event.iteration, lambda: None)()
+    return lambda event: event.stage == MAIN_STAGE and actions.get(event.iteration, lambda: None)()

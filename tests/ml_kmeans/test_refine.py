@@ -3,7 +3,7 @@ import pytest
 import scipy.sparse
 
 from clio_client.contract.params import METRICS
-from clio_client.contract.results import Event
+from clio_client.contract.results import MAIN_STAGE, Event
 from tests.ml_kmeans.cases import KINDS, rows_of
 from tests.ml_kmeans.scattered import run, together
 
@@ -35,4 +35,4 @@ def test_refining_is_never_worse_and_logs_only_the_last_run(kind, k):
     rows = rows_of(kind, 100, 3)
     result, steps = run(together(rows), k=k, refine=True)
     assert result.objective <= run(together(rows), k=k)[0].objective
-    assert sum(isinstance(step, Event) and step.stage == "lloyd" for step in steps) == result.iterations
+    assert sum(isinstance(step, Event) and step.stage == MAIN_STAGE for step in steps) == result.iterations

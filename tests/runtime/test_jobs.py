@@ -10,7 +10,7 @@ from chimod_server.runtime import job as job_module
 from chimod_server.runtime import turns
 from chimod_server.runtime.fits import Fits
 from chimod_server.runtime.store import DAY
-from clio_client import KMeansClient, KMeansParams
+from clio_client import MAIN_STAGE, KMeansClient, KMeansParams
 from clio_client.contract.backend import FitRequest, SaveAs
 from clio_client.errors import ClioError, DeadlineError, JobCancelledError, UnavailableError
 from tests import oracle
@@ -47,7 +47,7 @@ def test_the_log_is_bounded_and_has_only_iterations(runtime, owner, monkeypatch)
     monkeypatch.setattr(job_module, "LOG_LENGTH", 10)
     seen = []
     owner.fit(X, ToyParams(steps=2), progress=seen.append)
-    assert [event.stage for event in seen] == ["warming up", "lloyd", "lloyd"]
+    assert [event.stage for event in seen] == ["warming up", MAIN_STAGE, MAIN_STAGE]
     submitted = owner.submit(X, ToyParams(steps=25))
     submitted.result()
     job = runtime.backend().find(submitted.id)
@@ -151,7 +151,7 @@ def test_a_parked_fit_with_a_drawn_seed_resumes_to_the_same_bits(
     oracle.assert_same(
         resumed, client.fit(X, KMeansParams(**options, seed=resumed.seed), progress=events.append)
     )
-    moved = [event.moved for event in events if event.stage == "lloyd"]
+    moved = [event.moved for event in events if event.stage == MAIN_STAGE]
     assert [event.moved for event in client.job(job.id).events()] == moved
 
 

@@ -15,7 +15,7 @@ from tblib import pickling_support
 from chimod_server.runtime.runtime import Runtime
 from chimod_server.runtime.settings import Settings
 from chimod_server.runtime.tenants import Quota
-from clio_client import AsyncKMeansClient, ClioWarning, KMeansClient, KMeansParams, Model, errors
+from clio_client import MAIN_STAGE, AsyncKMeansClient, ClioWarning, KMeansClient, KMeansParams, Model, errors
 from clio_client.aio import AsyncJob
 from tests import oracle
 from tests.serving import eventually
@@ -149,7 +149,7 @@ def test_labels_never_come_from_rows_that_took_the_name(connect):
     assert np.array_equal(other.job(job.id).result().labels, TALL[:, 0])
 
     def replace(event):
-        if event.stage == "lloyd":
+        if event.stage == MAIN_STAGE:
             other.register(1 - TALL, name="d", replace=True)
 
     for finish in (
@@ -206,7 +206,7 @@ def test_cancelling_and_deadlines(client):
 def test_progress(client, capsys):
     seen = []
     client.fit(X, PARAMS, progress=seen.append)
-    assert [event.moved for event in seen if event.stage == "lloyd"] == EXPECTED.moved
+    assert [event.moved for event in seen if event.stage == MAIN_STAGE] == EXPECTED.moved
     assert capsys.readouterr().err == ""
     client.fit(X, PARAMS, progress=True)
     assert "5/5" in capsys.readouterr().err
