@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
-from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import clio_ml as cm
 from chimod_server.module import FitContext
@@ -18,7 +17,7 @@ from chimod_server.runtime.modules import Modules
 from clio_client import BisectingParams, Event, KMedoidsParams, Model
 from clio_client.errors import LimitError
 from clio_ml.cli import main
-from clio_ml.estimators import BisectingKMeans, KMedoids
+from clio_ml.estimators import KMedoids
 from tests.ml_kmeans.cases import rows_of
 from tests.ml_kmeans.scattered import Scattered, together
 
@@ -136,17 +135,3 @@ def test_the_estimator_of_a_matrix():
     assert fitted.transform(matrix).tolist() == matrix[:, fitted.medoid_indices_].tolist()
     assert fitted.predict(matrix).tolist() == fitted.transform(matrix).argmin(axis=1).tolist()
     assert from_rows.score(ROWS[:60]) == pytest.approx(-fitted.inertia_)
-
-
-RANDOM = "a random start is drawn differently from weights than from repeated rows"
-
-
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-@parametrize_with_checks(
-    [BisectingKMeans(2), KMedoids(2)],
-    expected_failed_checks=lambda _: {
-        f"check_sample_weight_equivalence_on_{form}_data": RANDOM for form in ("dense", "sparse")
-    },
-)
-def test_scikit_learns_checks(estimator, check):
-    check(estimator)

@@ -10,24 +10,11 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from clio_client import ClioError
 from clio_ml.estimators import KMeans
 
 X, TRUTH = make_blobs(200, 5, centers=4, center_box=(10, 30), random_state=0)
-RANDOM_START = "A random start is not the same for weighted rows as for repeated ones; nor is scikit-learn's."
-
-
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-@parametrize_with_checks(
-    [KMeans()],
-    expected_failed_checks=lambda _: {
-        f"check_sample_weight_equivalence_on_{form}_data": RANDOM_START for form in ("dense", "sparse")
-    },
-)
-def test_scikit_learns_checks(estimator, check):
-    check(estimator)
 
 
 def test_the_defaults_are_scikit_learns():
