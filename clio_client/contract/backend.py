@@ -9,9 +9,10 @@ from typing import Any, Protocol
 from clio_client.contract.blocks import Block
 from clio_client.contract.options import Option, Params
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction
-from clio_client.errors import ParamsError
+from clio_client.errors import LimitError, ParamsError
 
 MAX_NAME = 200
+MAX_REQUEST_BYTES = 16 << 20  # of rows: a server reads them while its other calls wait
 
 _RULES = {
     "cache_pages": Option(int, "most pages to keep in memory", low=1),
@@ -85,6 +86,12 @@ class FitRequest:
     request_id: str = ""  # the same id never starts a second job
     rows: Block | None = None  # a few megabytes to fit in place of a dataset; not for `submit`
     dataset_id: str = ""
+
+    def __post_init__(self) -> None:
+        if self.rows is not None and self.rows.nbytes > MAX_REQUEST_BYTES:
+            raise LimitError(
+                f"a request may hold {MAX_REQUEST_BYTES >> 20} MiB of rows; register larger data"
+            )
 
 
 @dataclass(frozen=True)

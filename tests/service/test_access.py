@@ -16,6 +16,7 @@ from chimod_server.rpc.listening import Listening
 from chimod_server.rpc.server import SERVICES
 from clio_client import KMeansClient, KMeansParams, Model, errors
 from clio_client.contract.address import Address
+from clio_client.contract.blocks import Block
 from clio_client.transport.settings import ConnectionSettings
 from clio_client.v1.admin_pb2 import DESCRIPTOR
 from tests.runtime.toy import ToyParams
@@ -76,6 +77,12 @@ def test_another_tenants_things_look_like_missing_ones(shared, tenant):
     other.register(X[:2], name="thing")
     assert (owner.dataset("thing").rows, job.info().state) == (6, "running")
     job.cancel()
+
+
+def test_a_fit_cannot_carry_enough_rows_to_hold_up_the_server(shared, tenant):
+    request = {"params": PARAMS, "rows": Block(np.zeros((17 << 17, 1)))}
+    with pytest.raises(errors.LimitError, match="16 MiB of rows"):
+        shared.client(tenant())._backend.fit(request)
 
 
 def test_revoking_a_token_ends_its_open_streams(shared, tenant):
