@@ -12,12 +12,14 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 import grpc
+import numpy as np
 
 from chimod_server.runtime.runtime import Runtime
 from chimod_server.runtime.settings import format_size
 from chimod_server.runtime.tenants import Tenant
 from clio_client.contract.backend import check_name
 from clio_client.contract.options import Params
+from clio_client.contract.results import KMeansResult, Model
 from clio_client.errors import AuthError, InputError, ResourceError
 from clio_client.wire.codec import Decoder, encode, parse
 from clio_client.wire.schema import CLIENT_KEY, TOKEN_KEY, Method
@@ -34,6 +36,7 @@ class Usage:
 
     unary_calls: int = 0
     chunk_bytes: int = 0
+    held: dict[Call, tuple[int, int]] = field(default_factory=dict)  # the identity and size of what each has
     threads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(THREADS_PER_TENANT))
     drops: OrderedDict[str, asyncio.Future[None]] = field(default_factory=OrderedDict)  # by request id
 
@@ -64,6 +67,7 @@ class Call:
         self.backend = shared.runtime.backend(tenant, self.client)
         self.usage = shared.usage.get(tenant.name) or shared.usage.setdefault(tenant.name, Usage())
         self._chunk_bytes = self._messages = 0
+        self._most = min(tenant.quota.memory, shared.runtime.settings.memory)
 
     def _authenticate(self) -> Tenant:
         if (tenant := self.runtime.tenants.authenticate(self._token)) is None:
@@ -78,7 +82,7 @@ class Call:
 
     async def receive(self) -> tuple[Any, Decoder] | None:
         """The next message and the way to read its parts, or None at the end of the stream."""
-        self.free_chunks()
+        self._free_chunks()
         decoder = Decoder(self._shared.params)
         while (raw := await self._context.read()) is not grpc.aio.EOF:
             self._count_message()
@@ -102,11 +106,25 @@ class Call:
     def _charge(self, nbytes: int) -> None:
         self._chunk_bytes += nbytes
         self.usage.chunk_bytes += nbytes
-        most = min(self.backend.tenant.quota.memory, self.runtime.settings.memory)
-        if self.usage.chunk_bytes > most:
-            raise ResourceError(f"the arrays being sent exceed the {format_size(most)} of memory allowed")
+        if self.usage.chunk_bytes > self._most:
+            raise self._too_much("the arrays being sent")
 
-    def free_chunks(self) -> None:
+    def hold(self, value: Model | KMeansResult) -> None:
+        """Count what stays in memory while the caller reads. Calls that share it pay once."""
+        nbytes = sum(part.nbytes for part in vars(value).values() if isinstance(part, np.ndarray))
+        self.usage.held[self] = id(value), nbytes
+        sizes = dict(self.usage.held.values())
+        if len(sizes) > 1 and sum(sizes.values()) > self._most:
+            raise self._too_much("the models and results of this tenant's open calls")
+
+    def _too_much(self, what: str) -> ResourceError:
+        return ResourceError(f"{what} exceed the {format_size(self._most)} of memory allowed")
+
+    def close(self) -> None:
+        self._free_chunks()
+        self.usage.held.pop(self, None)
+
+    def _free_chunks(self) -> None:
         self.usage.chunk_bytes -= self._chunk_bytes
         self._chunk_bytes = 0
 

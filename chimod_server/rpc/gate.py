@@ -64,7 +64,7 @@ class Gate:
             try:
                 yield
             finally:
-                call.free_chunks()
+                call.close()
                 self._active -= 1
                 if not self._active:
                     self.idle.set()

@@ -12,6 +12,7 @@ from chimod_server.runtime.backend import TenantBackend
 from chimod_server.runtime.job import Job
 from clio_client.contract.backend import FitRequest, check_name
 from clio_client.contract.checks import BlockChecker
+from clio_client.contract.results import KMeansResult
 from clio_client.errors import DeadlineError, InputError
 
 PROGRESS_SECONDS = 0.02  # events that come faster than this share a message
@@ -44,9 +45,16 @@ async def _submit(call: Call) -> None:
     await call.send(await call.work(call.backend.submit, request))
 
 
+async def _found(call: Call, job_id: str) -> Job[KMeansResult]:
+    job = await call.work(call.backend.find, check_name(job_id))
+    if job.state == "done":
+        call.hold(job.result())
+    return job
+
+
 async def _watch(call: Call) -> None:
     request, _ = await call.request()
-    job = await call.work(call.backend.find, check_name(request.id))
+    job = await _found(call, request.id)
     await call.send(cursor=request.cursor)
     await _send_events(call, job, request.cursor, stages=False)
     if job.parked:
@@ -82,12 +90,13 @@ async def _ended_within(job: Job[Any], seconds: float | None) -> bool:
 
 async def _result(call: Call) -> None:
     request, _ = await call.request()
-    job = await call.work(call.backend.find, check_name(request.id))
+    job = await _found(call, request.id)
     await call.send()
     timeout = max(0.0, request.timeout) if request.HasField("timeout") else None
     if not await _ended_within(job, timeout):
         raise DeadlineError(f"job {job.id} is still {job.state}, and the timeout has passed")
-    await call.send(result=await call.work(job.result))
+    call.hold(result := job.result())
+    await call.send(result=result)
 
 
 HANDLERS = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from chimod_server.rpc.call import Call, request_id
-from chimod_server.rpc.catalog import by_name, dropping, listing
+from chimod_server.rpc.catalog import dropping, listing
 from chimod_server.rpc.waiting import released, until_ended
 from chimod_server.runtime.backend import TenantBackend
 from chimod_server.runtime.job import Job
@@ -22,6 +22,12 @@ async def _save(call: Call) -> None:
     await call.send(await call.work(call.backend.save_model, model, save_as, request_id(request)))
 
 
+async def _get(call: Call) -> None:
+    model = await call.work(call.backend.model, await call.name())
+    call.hold(model)
+    await call.send(model=model)
+
+
 async def _predict(call: Call) -> None:
     first, decode = await call.request()
     start = first.start
@@ -33,6 +39,7 @@ async def _predict(call: Call) -> None:
     dataset = check_name(start.dataset) if start.HasField("dataset") else None
     make = partial(call.backend.predictor, model, dataset, start.dataset_id)
     async with call.holding(make, Predictor.close) as predictor:
+        call.hold(predictor.model)
         await call.send()
         if dataset is None:
             return await _predict_blocks(call, predictor)
@@ -60,7 +67,7 @@ async def _answer(call: Call, job: Job[Prediction]) -> None:
 HANDLERS = {
     "Models.Save": _save,
     "Models.List": listing(TenantBackend.models),
-    "Models.Get": by_name(lambda backend, name: {"model": backend.model(name)}),
+    "Models.Get": _get,
     "Models.Drop": dropping(lambda backend, name, _: backend.drop_model(name)),
     "Models.Predict": _predict,
 }

@@ -2,7 +2,9 @@
 
 import datetime
 import ipaddress
+import itertools
 import stat
+from contextlib import suppress
 
 import grpc
 import numpy as np
@@ -20,6 +22,7 @@ from clio_client.contract.blocks import Block
 from clio_client.transport.settings import ConnectionSettings
 from clio_client.v1.admin_pb2 import DESCRIPTOR
 from tests.runtime.toy import ToyParams
+from tests.serving import eventually
 
 X = np.arange(12, dtype=np.float32).reshape(6, 2)
 PARAMS = KMeansParams(2, init="first")
@@ -83,6 +86,24 @@ def test_a_fit_cannot_carry_enough_rows_to_hold_up_the_server(shared, tenant):
     request = {"params": PARAMS, "rows": Block(np.zeros((17 << 17, 1)))}
     with pytest.raises(errors.LimitError, match="16 MiB of rows"):
         shared.client(tenant())._backend.fit(request)
+
+
+def test_open_streams_cannot_keep_any_number_of_models_in_memory(shared, tenant):
+    client, row = shared.client(tenant(memory=32 << 20)), np.zeros((1, 1 << 17))  # 1 MiB
+    client.save_model(Model(row), "wide")
+    streams = [client.predict_stream("wide", itertools.repeat(row)) for _ in range(33)]
+    assert [next(stream).labels[0] for stream in streams[:32]] == [0] * 32
+    for call in (lambda: next(streams[32]), lambda: client.model("wide")):
+        with pytest.raises(errors.ResourceError, match="open calls exceed the 32 MiB"):
+            call()
+    for stream in streams:
+        stream.close()
+
+    def model():
+        with suppress(errors.ResourceError):  # until the server has seen a stream end
+            return client.model("wide")
+
+    assert eventually(model).centers.shape == row.shape
 
 
 def test_revoking_a_token_ends_its_open_streams(shared, tenant):
