@@ -25,10 +25,6 @@ if TYPE_CHECKING:
     from chimod_server.runtime.spread import Spread
 
 
-def rows_of(source: Source, resources: Resources, first_row: int = 0) -> Shard:
-    return Shard(source, resources, first_row)
-
-
 def spread_over(scheduler: Any, connection: dict[str, Any], **terms: Any) -> Spread:
     """The way to a Dask scheduler's workers. Nothing imports Dask until this is called."""
     try:
@@ -53,7 +49,7 @@ def threads_of(params: Params) -> int:
 def fit_steps(
     module: Module[Any], source: Source, params: Params, context: FitContext, resources: Resources
 ) -> Steps[KMeansResult]:
-    with closing(rows_of(source, resources)) as rows:
+    with closing(Shard(source, resources)) as rows:
         return (yield from fit_rows(module, rows, params, context))
 
 
@@ -76,5 +72,5 @@ def predict_steps(
     module: Module[Any], source: Source, model: Model, resources: Resources, first_row: int = 0
 ) -> Steps[Prediction]:
     """`first_row` is where rows count from in errors."""
-    with closing(rows_of(source, resources, first_row)) as rows:
+    with closing(Shard(source, resources, first_row)) as rows:
         return (yield from module.predict(rows, model))
