@@ -57,6 +57,7 @@ def plan_for(info: RowsInfo, k: int, euclidean: bool, spare: int, repeated: bool
 def _worth_trying(info: RowsInfo, k: int, keep_codes: bool) -> int:
     """How many filters, counting back from Direct. A code pays only when many centroids share its cost."""
     row_bytes = info.dims * info.dtype.itemsize
-    if row_bytes < 48 or k <= 40 or row_bytes * (k - 32) < (4096 if keep_codes else 16384):
+    gain = (row_bytes - 32) * (k - 16)
+    if row_bytes < 48 or k <= (24 if keep_codes else 40) or gain < (2560 if keep_codes else 16384):
         return 1
     return 3 if info.dims >= 96 and k >= 384 else 2

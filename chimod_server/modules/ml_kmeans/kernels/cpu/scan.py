@@ -26,6 +26,7 @@ from chimod_server.modules.ml_kmeans.kernels.cpu.scores import Differences, scor
 
 INFINITE = 0x7F800000
 AHEAD = 64  # rows of one cache line that it takes to hide the latency of memory
+DEEP = 20  # words in a row, from which two panels at once repay the registers that they spill
 LINES = 8  # cache lines of each row that are fetched ahead; the CPU's own prefetcher takes it from there
 
 
@@ -59,8 +60,8 @@ class _Scan:
         for _, picks in self._batches(min(BATCH, REGISTERS // 2 // vectors)):
             least = [self._no_scores(PANEL) for _ in picks]
             rest = code.index(0)
-            if REGISTERS == 32 and not isinstance(scores, Differences):  # room to use each row's column twice
-                rest = self.live & -2 * PANEL
+            if REGISTERS == 32 * vectors:  # room to use each row's column twice
+                rest = (scores.panels.shape[1] < DEEP).where(rest, self.live + PANEL - 1 & -2 * PANEL)
                 with code.loop(0, rest, 2 * PANEL) as place:
                     self._score_panels([place, place + PANEL], picks, least)
             with code.loop(rest, self.live, PANEL) as place:

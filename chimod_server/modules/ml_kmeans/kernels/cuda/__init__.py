@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 CENTROID_BYTES = 48  # on the card for each value of a centroid, about: its forms and its cluster's sums
 ROW_OVERHEAD = 16  # what a score costs beyond its columns, in multiply-adds
+MOST_ROWS = 2**31  # of a shard: the card adds all its distances into one tally, which has room for no more
 # What the card saves a prediction beside a fit, and a seeding beside a fit with one centroid.
 ONE_PASS, SEEDING = 0.1, 64
 
@@ -41,7 +42,7 @@ def cuda_seeder(shard: Shard) -> Seeder | None:
 
 def _on_card(shard: Shard, k: int, worth: float) -> DeviceRows | None:
     device, info = shard.resources.device, shard.info
-    if device is None or info.nonzeros is not None or not info.rows:
+    if device is None or info.nonzeros is not None or not 0 < info.rows <= MOST_ROWS:
         return None
     card = device.card_for(worth * info.rows * k * (info.dims + ROW_OVERHEAD), k * info.dims * CENTROID_BYTES)
     if card is None:
