@@ -6,7 +6,7 @@ import os
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from chimod_server.storage.directory import Directory, sync
@@ -48,13 +48,15 @@ class Database:
             self._reading = self._writing = _IN_MEMORY
             self._writer.executescript(_SCHEMA)
             return
-        with storing(f"open the catalog in {directory.root}"):
+        with storing(f"open the catalog in {directory.root}"), ExitStack() as unless_opened:
             if not (directory.catalog.exists() and directory.catalog.stat().st_size) and directory.files():
                 raise StorageError(f"{directory.catalog} is missing or empty; restore it from a backup")
             self._reader, self._writer = _connect(directory.catalog), _connect(directory.catalog)
             self._reading, self._writing = threading.Lock(), threading.Lock()
+            unless_opened.callback(self.close)
             self._writer.executescript(_SCHEMA)
             sync([directory.root / "FORMAT", directory.root])
+            unless_opened.pop_all()
 
     def read(self, query: str, *values: object) -> list[Any]:
         with self._reading, storing("read the catalog"):
