@@ -60,7 +60,7 @@ class _Scan:
         for _, picks in self._batches(min(BATCH, REGISTERS // 2 // vectors)):
             least = [self._no_scores(PANEL) for _ in picks]
             rest = code.index(0)
-            if REGISTERS == 32 * vectors:  # room to use each row's column twice
+            if 32 * vectors == REGISTERS:  # room to use each row's column twice
                 rest = (scores.panels.shape[1] < DEEP).where(rest, self.live + PANEL - 1 & -2 * PANEL)
                 with code.loop(0, rest, 2 * PANEL) as place:
                     self._score_panels([place, place + PANEL], picks, least)
