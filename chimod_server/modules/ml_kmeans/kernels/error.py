@@ -8,13 +8,6 @@ UP = 1 + 4 * ROUNDOFF  # covers an addition, this multiplication, and the refere
 DOWN = 1 - 4 * ROUNDOFF
 FLOOR = 2.0**-48  # a distance that covers whatever underflows in float32 squares, at any width
 CEILING = 2.0**126  # a score that overflowed is known to be at least this
-
-
-def accumulated(operations: int) -> float:
-    """The relative error of a sum of float32 terms, none negative, each rounded `operations` times."""
-    return operations * ROUNDOFF / (1 - operations * ROUNDOFF)
-
-
 UNDERFLOW = 2.0**-1040  # covers whatever underflows in a float64 squared distance, at any width
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -19,11 +20,12 @@ from chimod_server.modules.ml_kmeans.kernels.cpu.state import RowBounds, new_sum
 from chimod_server.modules.ml_kmeans.kernels.cpu.sums import drain_into
 from chimod_server.modules.ml_kmeans.kernels.limbs import limbs_for
 from chimod_server.modules.ml_kmeans.kernels.measuring import Measuring
+from chimod_server.modules.ml_kmeans.kernels.runs import weights_of
+from chimod_server.modules.ml_kmeans.kernels.spread import affordable_workers
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
 
-NO_WEIGHTS = frozen(np.empty((0, 1)))
 NO_LIMBS = np.empty(0)
 
 
@@ -35,10 +37,8 @@ class CpuAssigner:
         limbs, mass_limbs = limbs_for(shard.whole) if summing else (None, None)
         self._magic = limbs.magic if limbs else NO_LIMBS
         self._mass_magic = mass_limbs.magic if mass_limbs and info.weights else NO_LIMBS
-        # The job was admitted with one worker's sums; each further worker needs room for its own.
-        self._sums_bytes, self._threads = k * dims * self._magic.nbytes, 1
-        while self._threads < shard.workers and budget.take(self._sums_bytes):
-            self._threads += 1
+        self._closers = ExitStack()
+        self._threads = self._closers.enter_context(affordable_workers(shard, k * dims * self._magic.nbytes))
         self._workers: dict[int, tuple[Tile, Sums]] = {}
 
         self._plan = plan = plan_for(info, k, isinstance(norm, Euclidean), budget.spare, repeated)
@@ -75,8 +75,7 @@ class CpuAssigner:
     def close(self) -> None:
         self._bounds.close()
         self._filters.close()
-        self._shard.resources.budget.give(self._sums_bytes * (self._threads - 1))
-        self._threads = 1
+        self._closers.close()
 
     def _pass(self, centroids: Array, then: Callable[[Block, int, Array], None] | None = None) -> Steps[Sums]:
         """Assign every row, and hand each block with its rows' slots to `then` while it is still pinned."""
@@ -93,7 +92,7 @@ class CpuAssigner:
                     self._norm,
                     filter_.coding,
                     rows,
-                    _weights(block),
+                    weights_of(block).reshape(-1, 1),
                     self._layout.centroids,
                     filter_.centroids,
                     bounds,
@@ -119,8 +118,3 @@ class CpuAssigner:
             sums = new_sums(k, dims, self._magic, self._mass_magic)
             self._workers[number] = new_tile(self._groups, self._plan.tile_rows), sums
         return self._workers[number]
-
-
-def _weights(block: Block) -> Array:
-    weights: Array = NO_WEIGHTS if block.weights is None else frozen(block.weights.reshape(-1, 1))
-    return weights
