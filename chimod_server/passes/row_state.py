@@ -10,22 +10,23 @@ from typing import IO
 import numpy as np
 from numpy.typing import DTypeLike
 
+from chimod_server.devices.cpu.memory import reused
 from chimod_server.passes.resources import Budget
 from clio_client.contract.blocks import Array
 from clio_client.errors import ResourceError
 
 
 class RowState:
-    """An array of `shape`, zero at first, whose first axis is the rows. Reach it through `window`."""
+    """An array of `shape`, whose first axis is the rows. Reach it through `window`."""
 
-    def __init__(self, budget: Budget, shape: tuple[int, ...], dtype: DTypeLike) -> None:
+    def __init__(self, budget: Budget, shape: tuple[int, ...], dtype: DTypeLike, zeroed: bool = True) -> None:
         self._budget = budget
         self._row = np.dtype((dtype, shape[1:]))
         self._nbytes = shape[0] * self._row.itemsize
         self.array: Array | None = None  # the whole state, if it is in memory
         self._file: IO[bytes] | None = None
         if budget.take(self._nbytes):
-            self.array = np.zeros(shape, dtype)
+            self.array = np.zeros(shape, dtype) if zeroed else reused(shape, dtype, budget.spare)
         else:
             self._file = budget.spill_file(self._nbytes)
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from chimod_server.devices.cpu.crew import Crew, crew_for
 from chimod_server.devices.cpu.workers import CORES, together
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.rows import R, RowsInfo, Source, Task
@@ -30,6 +31,7 @@ C = TypeVar("C", bound=Closeable)
 
 # Called with a block, the shard's row at which it starts, and the number of the worker.
 Visit = Callable[[Block, int, int], None]
+CrewVisit = Callable[[Block, int, Crew], None]
 
 
 class Shard:
@@ -48,6 +50,39 @@ class Shard:
 
     def run(self, task: Task[R]) -> Steps[R]:
         return task.run(self)
+
+    @property
+    def at_hand(self) -> bool:
+        """Whether all the rows can be pinned as one block, with nothing to read or convert."""
+        rows = self.info.rows
+        return self.source.cut(0, rows, rows) == rows
+
+    @property
+    def block_seconds(self) -> float:
+        """How long a kernel that starts now may run."""
+        return min(max(self.resources.deadline - monotonic(), SHORTEST_BLOCK), LONGEST_BLOCK)
+
+    def share(self, visit: CrewVisit, row_seconds: float, workers: int, spilled: bool = False) -> Steps[None]:
+        """A `scan` for a kernel that takes a crew. `spilled`: its visits read per-row state from a file."""
+        if spilled or not self.at_hand:  # reading is Python's work, so each worker takes blocks of its own
+            yield from self.scan(
+                lambda block, start, worker: visit(block, start, Crew(worker)), row_seconds, workers
+            )
+            return
+        rows, start = self.info.rows, 0
+        crew = crew_for(rows * row_seconds, workers)
+        row_seconds /= crew.size
+        while start < rows:
+            want = (
+                int(self.block_seconds / row_seconds) + 64 * crew.size & -64
+            )  # per-row state stays on cache lines
+            want = rows - start if rows - start < 1.25 * want else want
+            stop = self.source.cut(start, want, want)
+            with self.source.pin(start, stop) as block:
+                visit(block, start, crew)
+            start = stop
+            if monotonic() >= self.resources.deadline:
+                yield None
 
     def scan(self, visit: Visit, row_seconds: float, workers: int | None = None) -> Steps[None]:
         """Visit every row once, in blocks of any size and in any order.

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from chimod_server.devices.cpu import crew
 from chimod_server.module import FitContext
 from chimod_server.modules.ml_kmeans import MODULE, reference
 from chimod_server.modules.ml_kmeans.kernels.cpu import assigner
@@ -54,20 +55,24 @@ def cases(draw):
         Plan,
         st.lists(st.none(), min_size=1, max_size=3),
         st.booleans(),
-        st.sampled_from([16, 48, 256]),
+        st.sampled_from([4, 8, 16, 32, 256]),
         st.sampled_from([16, 128]),
+        st.sampled_from([0, np.inf]),
+        st.sampled_from([1e-9, 1e-6, 1e-4]),  # many passes in a block, or many blocks in a pass
     ),
     st.sampled_from([0, 1 << 30]),
     st.integers(1, 3),
 )
 def test_any_plan_budget_and_threads(case, plan, spare, threads):
     def forced(info, *_):
-        return replace(plan, codings=codings_for(info)[-len(plan.codings) :])
+        codings = codings_for(info)[-len(plan.codings) :]
+        return replace(plan, codings=codings, width=max(plan.width, 16 * (len(codings) > 1)))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(assigner, "plan_for", forced)
         patch.setattr(shard, "SHORTEST_BLOCK", 0)  # many small blocks, on every thread
         patch.setattr(shard, "SHORTEST_SHARE", 1e-12)
+        patch.setattr(crew, "SHORTEST_SHARE", 1e-12)
         resources = Resources(FixedBudget(spare), threads)
         result = fit(case, resources)
     oracle.assert_same(result, expected(case))
@@ -81,14 +86,15 @@ def test_row_order_does_not_matter():
     assert (first.centers.tobytes(), first.objective) == (second.centers.tobytes(), second.objective)
 
 
-def test_events_count_moved_rows_and_any_checkpoint_resumes():
+@pytest.mark.parametrize(("block_seconds", "saved_after"), [(1e-9, [1, 2, 3, 4, 5, 6]), (1, [6])])
+def test_events_count_moved_rows_and_any_checkpoint_resumes(block_seconds, saved_after, monkeypatch):
+    monkeypatch.setattr(shard, "LONGEST_BLOCK", block_seconds)
     rows = rows_of("blobs", 500, 5)
     params, want = KMeansParams(12, 6, init_centroids=rows[:12]), oracle.fit(rows, rows[:12], 6)
     steps = list(MODULE().fit(shard_of(rows), params, FitContext(0)))
     assert [step.moved for step in steps if isinstance(step, Event)] == want.moved
     checkpoints = [step for step in steps if isinstance(step, Checkpoint)]
-    assert len(checkpoints) == 6
-    for done, checkpoint in enumerate(checkpoints, 1):
+    for done, checkpoint in zip(saved_after, checkpoints, strict=True):
         context = FitContext(0, labels=True, resume=checkpoint.arrays)
         oracle.assert_same(finish(MODULE().fit(shard_of(rows), params, context)), want)
         rest = MODULE().fit(shard_of(rows), params, context)

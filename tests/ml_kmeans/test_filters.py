@@ -72,11 +72,12 @@ def test_bounds_hold(coding, kind, dims):
     for cpu, _, centroids in passes(rows, rows[:150], 4):
         table = np.linalg.norm(rows[:, None].astype(float) - centroids.astype(float), axis=2)
         own = np.arange(len(rows)), cpu.labels(0, len(rows))
-        assert (cpu._bounds.whole.upper >= table[own]).all()
+        assert (cpu._bounds.whole.upper[: len(rows)] >= table[own]).all()
         table[own] = np.inf
-        layout = cpu._layout.centroids
+        layout = cpu._centroids
         by_slot = np.where(layout.hidden, np.inf, table[:, layout.ids])
-        assert (by_slot.reshape(len(rows), -1, layout.width).min(axis=2) >= cpu._bounds.whole.lower.T).all()
+        by_group = np.minimum.reduceat(by_slot, range(0, len(centroids), layout.width), axis=1)
+        assert (by_group >= cpu._bounds.whole.lower.T[: len(rows)]).all()
 
 
 def test_bounds_skip_most_scores_once_centroids_slow_down():
@@ -110,7 +111,7 @@ from chimod_server.devices.cpu.vector import VECTOR_BYTES
 from tests import oracle
 from tests.ml_kmeans.cases import Case, fit, rows_of
 assert VECTOR_BYTES == 32
-for dims, k in (3, 70), (100, 5), (100, 90):
+for dims, k in (3, 70), (100, 5), (100, 90), (20, 300):
     rows = rows_of("blobs", 400, dims)
     oracle.assert_same(fit(Case(rows, k)), oracle.fit(rows, rows[:k], 3))
 """

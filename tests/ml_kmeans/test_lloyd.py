@@ -47,7 +47,8 @@ def test_accuracy_compares_the_objectives_of_consecutive_iterations(accuracy):
     oracle.assert_same(result, after(iters))
 
 
-def test_iterations_after_convergence_have_events_but_no_passes():
+def test_iterations_after_convergence_have_events_but_no_passes(monkeypatch):
+    monkeypatch.setattr("chimod_server.passes.shard.LONGEST_BLOCK", 1e-9)  # so that each pass is a task
     rows, tasks = together(ROWS), []
     rows.run = lambda task: tasks.append(task) or task.run(rows)
     result, steps = run(rows, k=5, iters=60)

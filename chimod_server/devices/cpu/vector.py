@@ -10,18 +10,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import repeat
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
-
-from clio_client.contract.blocks import Array
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
@@ -29,14 +25,6 @@ F32, F64 = ir.FloatType(), ir.DoubleType()
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 REGISTERS, VECTOR_BYTES = (32, 64) if "+avx512bw" in _FEATURES else (16, 32)  # Arm's 32 of 16 pair up
 HAS_BYTE_PRODUCTS = "+avx512vnni" in _FEATURES or "+avxvnni" in _FEATURES
-
-
-def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
-    """Zeros that start on a cache line: a vector that straddles two takes twice as long to load."""
-    item = np.dtype(dtype)
-    nbytes = functools.reduce(int.__mul__, shape, item.itemsize)
-    raw = np.zeros(nbytes + 64, np.uint8)
-    return np.ndarray(shape, item, raw, -raw.__array_interface__["data"][0] % 64)
 
 
 def _bits(kind: Any) -> int:
@@ -148,8 +136,8 @@ class Value:
 
     def call(self, name: str, *others: Any) -> Value:
         """One of LLVM's element-wise intrinsics, such as sqrt, rint, ctpop, fma or fmuladd."""
-        operands = [self.ir, *(self.matched(other)[1].ir for other in others)]
-        return _call(self.builder, f"llvm.{name}.{_suffix(self.ir.type)}", self.ir.type, operands)
+        operands = (self.matched(other)[1] for other in others)
+        return called(f"llvm.{name}.{_suffix(self.ir.type)}", self, self, *operands)
 
     def where(self, yes: Value, no: Any) -> Value:
         yes, no = yes.spread(max(self.lanes, yes.lanes)).matched(no)
@@ -173,45 +161,9 @@ class Value:
         return self.folded(Value.__add__)
 
 
-Bundle = tuple[Value, ...]
-
-
-def fold_each(bundles: list[Bundle], combine: Callable[[Bundle, Bundle], Bundle]) -> Bundle:
-    """Fold the lanes of each of 2**n bundles of vectors, into lane i of the answer for bundle i.
-
-    Each step halves the lanes that a bundle takes and packs two into one, so few shuffles are wasted.
-    """
-    count = len(bundles)
-    while len(bundles) > 1 or bundles[0][0].lanes > count:
-        lanes = bundles[0][0].lanes * min(len(bundles), 2)
-        neighbours = zip(bundles[::2], bundles[1::2] or bundles, strict=True)
-        bundles = [
-            combine(
-                *(tuple(map(Value.shuffled, left, repeat(range(odd, lanes, 2)), right)) for odd in (0, 1))
-            )
-            for left, right in neighbours
-        ]
-    return bundles[0]
-
-
-def transposed(square: list[Value]) -> list[Value]:
-    side = len(square)
-    for step in (1 << bit for bit in range(side.bit_length() - 1)):
-        low = [i - step + side if i & step else i for i in range(side)]
-        halves = low, [i + step for i in low]
-        square = [square[i & ~step].shuffled(halves[bool(i & step)], square[i | step]) for i in range(side)]
-    return square
-
-
-def byte_products(total: Value, unsigned: Value, signed: Value) -> Value:
-    """Add to each int32 lane the products of its four bytes. Only where HAS_BYTE_PRODUCTS."""
-    lanes = VECTOR_BYTES // 4
-    if total.lanes > lanes:
-        halves = range(lanes), range(lanes, 2 * lanes)
-        low, high = (byte_products(*(v.shuffled(half) for v in (total, unsigned, signed))) for half in halves)
-        return low.shuffled(range(2 * lanes), high)
-    name = f"llvm.x86.avx512.vpdpbusd.{8 * VECTOR_BYTES}"
-    return _call(total.builder, name, total.ir.type, [total.ir, unsigned.ir, signed.ir])
+def called(name: str, like: Value, *operands: Value) -> Value:
+    """The result of an LLVM intrinsic, which has the type of `like`."""
+    return _call(like.builder, name, like.ir.type, [operand.ir for operand in operands])
 
 
 def _call(builder: Any, name: str, result: Any, operands: list[Any]) -> Value:
@@ -240,6 +192,12 @@ class Buffer:
         moved = b.bitcast(b.gep(b.bitcast(self.pointer, I8.as_pointer()), [offset.ir]), self.pointer.type)
         return Buffer(self.code, moved, self.kind, self.shape[1:], self.strides[1:])
 
+    def bytes_on(self, nbytes: Value) -> Buffer:
+        """`self[i]`, given i times the stride."""
+        return Buffer(
+            self.code, self.pointer, self.kind, self.shape, [self.code.index(1), *self.strides[1:]]
+        )[nbytes]
+
     def _address(self, at: Any, lanes: int) -> Any:
         b, kind = self.code.builder, ir.VectorType(self.kind, lanes) if lanes else self.kind
         return b.bitcast(b.gep(self.pointer, [self.code.index(at).ir]), kind.as_pointer())
@@ -253,10 +211,22 @@ class Buffer:
         operands = [address, I32(self.item_bytes), only.ir, vector(None)]
         return _call(b, f"llvm.masked.load.{_suffix(vector)}.p0", vector, operands)
 
-    def store(self, at: Any, value: Value) -> None:
+    def store(self, at: Any, value: Value, only: Value | None = None) -> None:
         b = self.code.builder
         address = b.bitcast(self._address(at, 0), value.ir.type.as_pointer())
-        b.store(value.ir, address, align=self.item_bytes)
+        if only is None:
+            b.store(value.ir, address, align=self.item_bytes)
+            return
+        # Before AVX-512 a masked store is slow even when it leaves nothing out.
+        with self.code.either(only.mask_bits().equals(2**only.lanes - 1) & (VECTOR_BYTES < 64)) as (
+            whole,
+            some,
+        ):
+            with whole:
+                self.store(at, value)
+            with some:
+                operands = [value.ir, address, I32(self.item_bytes), only.ir]
+                _call(b, f"llvm.masked.store.{_suffix(value.ir.type)}.p0", ir.VoidType(), operands)
 
     def gather(self, places: Value) -> Value:
         b, vector = self.code.builder, ir.VectorType(self.kind, places.lanes)(None)
@@ -302,6 +272,13 @@ class Code:
         """0, 1, 2, ... as int32."""
         return Value(self.builder, ir.VectorType(I32, lanes)(list(range(lanes))))
 
+    def room(self, kind: Any, rows: int, columns: int) -> Buffer:
+        """A small array on the stack."""
+        pointer, item = cgutils.alloca_once(self.builder, kind, rows * columns), _bits(kind) // 8
+        pointer.align = 64
+        shape, strides = ([self.index(n) for n in each] for each in ((rows, columns), (columns * item, item)))
+        return Buffer(self, pointer, kind, shape, strides)
+
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
         bounds = self.index(start).ir, self.index(stop).ir, I64(step)
@@ -330,6 +307,15 @@ class Code:
             yield at, None
         with self.when(whole < count):
             yield whole, self.counting(lanes) < (count - whole).to(I32)
+
+    def padded_strips(self, count: Value, lanes: int) -> Iterator[tuple[Value, Value]]:
+        """The same as one loop, for a long body: every vector has a mask."""
+        with self.loop(0, count, lanes) as at:
+            yield at, self.counting(lanes) < (count - at).to(I32)
+
+    def assume(self, condition: Value) -> None:
+        """That a loop runs at least once, say: its test for none would keep what follows from fusing."""
+        self.builder.assume(condition.ir)
 
     def when(self, condition: Value) -> Any:
         return self.builder.if_then(condition.ir)

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
-from chimod_server.devices.cpu.vector import aligned
+from chimod_server.devices.cpu.memory import aligned
 from chimod_server.modules.ml_bisecting_kmeans.kernels.route import Sums, add_up, descend, draw
 from chimod_server.modules.ml_kmeans import TALLY_DIGITS, affordable_workers, limbs_for, weights_of
 from chimod_server.passes.row_state import RowState

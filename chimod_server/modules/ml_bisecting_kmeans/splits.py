@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
-from chimod_server.devices.cpu.vector import aligned
+from chimod_server.devices.cpu.memory import aligned
 from chimod_server.modules.ml_bisecting_kmeans.kernels.split import Room, Samples, run_trials
 from chimod_server.modules.ml_bisecting_kmeans.passes import Draw, Routes
 from chimod_server.modules.ml_kmeans import derived, spread

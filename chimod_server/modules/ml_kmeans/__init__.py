@@ -4,7 +4,7 @@ from chimod_server.modules.ml_kmeans import limits
 from chimod_server.modules.ml_kmeans.columns import narrowed
 from chimod_server.modules.ml_kmeans.domains import FirstFault, first_below
 from chimod_server.modules.ml_kmeans.kernels.cpu.distances import add_to_tally
-from chimod_server.modules.ml_kmeans.kernels.cpu.sums import move_row
+from chimod_server.modules.ml_kmeans.kernels.cpu.sums import add_row
 from chimod_server.modules.ml_kmeans.kernels.limbs import (
     LOWEST_BIT,
     TALLY_BITS,
@@ -48,6 +48,7 @@ __all__ = [
     "Rules",
     "Sample",
     "Variance",
+    "add_row",
     "add_to_tally",
     "affordable_workers",
     "all_distances",
@@ -64,7 +65,6 @@ __all__ = [
     "lloyd",
     "measuring_type",
     "metric_for",
-    "move_row",
     "narrowed",
     "nearest_labels",
     "quotients",

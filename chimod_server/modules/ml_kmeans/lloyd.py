@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.modules.ml_kmeans.census import Cost
 from chimod_server.modules.ml_kmeans.empty import refilled
-from chimod_server.modules.ml_kmeans.kernels.assigner import Totals
+from chimod_server.modules.ml_kmeans.kernels.assigner import NO_LEEWAY, Leeway, Totals
 from chimod_server.modules.ml_kmeans.kernels.census.count import squared_shift
 from chimod_server.modules.ml_kmeans.metrics import Metric
 from chimod_server.modules.ml_kmeans.saving import as_arrays
@@ -47,40 +49,54 @@ class Progress(NamedTuple):
 
 
 def lloyd(rows: Rows, rules: Rules, at: Progress) -> Steps[Progress]:
-    metric, moved = rules.metric, -1
+    metric = rules.metric
     while at.iteration < rules.iters and not at.stopped:
-        if not moved and not rules.accuracy:  # the last iteration changed nothing, so neither will this one
-            at = at._replace(iteration=at.iteration + 1)
-        else:
-            totals = yield from rows.run(Assign(metric, at.centroids, at.previous))
-            objective, assigned_to = math.inf, at.centroids
-            if rules.accuracy:
-                objective = metric.objective((yield from rows.run(Cost(metric, at.centroids))))
-                if abs(objective - at.objective) < rules.accuracy:
-                    return at._replace(stopped=REASONS.index("accuracy"))
-            if rules.on_empty != "keep":
-                assigned_to, totals = yield from refilled(
-                    rows, metric, rules.on_empty, at.centroids, at.previous, totals
-                )
-            moved, counts, centroids = totals.moved, totals.counts.copy(), at.centroids
-            if moved:
-                centroids = yield from metric.update(rows, totals, at.centroids)
-            close = rules.tol is not None and (
-                yield from _close(rows, rules, totals, at.centroids, centroids)
+        totals = yield from rows.run(Assign(metric, at.centroids, at.previous, _leeway(rows, rules, at)))
+        if passed := totals.passed:
+            yield from _events(rules, at.iteration, passed.moves)
+            at = Progress(passed.centroids, passed.previous, None, at.iteration + len(passed.moves))
+        objective, assigned_to = math.inf, at.centroids
+        if rules.accuracy:
+            objective = metric.objective((yield from rows.run(Cost(metric, at.centroids))))
+            if abs(objective - at.objective) < rules.accuracy:
+                return at._replace(stopped=REASONS.index("accuracy"))
+        if rules.on_empty != "keep":
+            assigned_to, totals = yield from refilled(
+                rows, metric, rules.on_empty, at.centroids, at.previous, totals
             )
-            at = Progress(
-                centroids, assigned_to, counts, at.iteration + 1, objective, REASONS.index("tol") * close
-            )
-        yield Event(at.iteration, moved, total=rules.iters)
+        moves, counts, centroids = [totals.moved], totals.counts.copy(), at.centroids
+        if totals.moved:
+            centroids = yield from metric.update(rows, totals, at.centroids)
+        close = rules.tol is not None and (yield from _close(rows, rules, totals, at.centroids, centroids))
+        # Once no row moves, none will in the iterations that are left.
+        last = at.iteration + 1 if moves[0] or close or rules.accuracy else rules.iters
+        yield from _events(rules, at.iteration, islice(chain(moves, repeat(0)), last - at.iteration))
+        at = Progress(centroids, assigned_to, counts, last, objective, REASONS.index("tol") * close)
         yield Checkpoint(as_arrays(at))
     return at
+
+
+def _events(rules: Rules, done: int, moves: Iterable[int]) -> Steps[None]:
+    for iteration, moved in enumerate(moves, done + 1):
+        yield Event(iteration, moved, total=rules.iters)
+
+
+def _leeway(rows: Rows, rules: Rules, at: Progress) -> Leeway:
+    if rules.accuracy or not rules.metric.takes_plain_means(rows.info):
+        return NO_LEEWAY
+    shift = -1.0 if rules.tol is None else _surely_far(rows, rules)
+    return Leeway(rules.iters - at.iteration - 1, shift, rules.on_empty != "keep")
+
+
+def _surely_far(rows: Rows, rules: Rules) -> float:
+    """A greater squared shift than this is not within `tol`."""
+    return rules.tol * rules.variance.at_most(rows.info) if rules.tol else 0.0
 
 
 def _close(rows: Rows, rules: Rules, totals: Totals, old: Array, new: Array) -> Steps[bool]:
     shift = squared_shift(frozen(old), frozen(new))
     if not shift or not rules.tol:
         return not shift and np.array_equal(old, new)
-    largest = rows.info.values.largest  # its square bounds the variance, which is then often not needed
-    if shift > 2 * rules.tol * largest * largest:
-        return False
-    return shift <= rules.tol * (yield from rules.variance.of(rows, totals))
+    return shift <= _surely_far(rows, rules) and shift <= rules.tol * (
+        yield from rules.variance.of(rows, totals)
+    )

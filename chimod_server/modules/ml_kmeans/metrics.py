@@ -125,6 +125,10 @@ class Metric:
             return self.valid((yield from medians(rows, self, totals, centroids)), centroids)
         return self.valid(means(totals, centroids, rows.info), centroids)
 
+    def takes_plain_means(self, info: RowsInfo) -> bool:
+        """Whether `update` does no more than a `Leeway` lets a device do."""
+        return self.center == "mean" and self.norm is not None and not self.unit and info.weights is None
+
     def valid(self, points: Array, fallback: Array) -> Array:
         """The centroid for each point, in the type of `fallback`, which fills in where there is none."""
         return np.require(points, fallback.dtype, ("C", "A"))

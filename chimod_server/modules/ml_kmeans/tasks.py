@@ -8,7 +8,7 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 
-from chimod_server.modules.ml_kmeans.kernels.assigner import Assigner, Measure, Totals
+from chimod_server.modules.ml_kmeans.kernels.assigner import NO_LEEWAY, Assigner, Leeway, Measure, Totals
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
@@ -66,6 +66,7 @@ class Assign:
     metric: Assigns
     centroids: Array
     previous: Array | None
+    leeway: Leeway = NO_LEEWAY  # for a shard that is alone
 
     commutes: ClassVar[bool] = True
 
@@ -73,9 +74,12 @@ class Assign:
         if self.previous is not None:
             yield from assigned(shard, self.metric, self.previous)
         kept = shard.keep(ASSIGNER, _Kept)
-        totals = yield from kept.take(shard, self.metric, self.centroids).assign(self.centroids)
-        kept.centroids = self.centroids
-        if self.previous is None:
+        leeway = self.leeway if shard.whole is shard.info else NO_LEEWAY
+        totals = yield from kept.take(shard, self.metric, self.centroids).assign(self.centroids, leeway)
+        kept.centroids = totals.passed.centroids if totals.passed else self.centroids
+        if self.previous is None and totals.passed:
+            totals.passed.moves[0] = shard.info.rows
+        elif self.previous is None:
             return totals._replace(moved=shard.info.rows, changed=np.ones_like(totals.changed))
         return totals
 

@@ -10,7 +10,7 @@ from chimod_server.modules.ml_kmeans.kernels.limbs import limbs_for, rounded
 from chimod_server.modules.ml_kmeans.kernels.means import quotients
 from chimod_server.modules.ml_kmeans.metrics import metric_for
 from chimod_server.modules.ml_kmeans.tasks import Assign
-from chimod_server.passes.rows import Rows
+from chimod_server.passes.rows import Rows, RowsInfo
 from chimod_server.passes.steps import Steps
 
 
@@ -20,6 +20,10 @@ class Variance:
     def __init__(self, dims: int, known: float | None = None) -> None:
         """`dims` counts the columns that the metric has dropped too."""
         self._dims, self._value = dims, known
+
+    def at_most(self, info: RowsInfo) -> float:
+        """A bound that needs no pass."""
+        return 2 * info.values.largest * info.values.largest if self._value is None else self._value
 
     def of(self, rows: Rows, totals: Totals) -> Steps[float]:
         """Any `totals` give the same mean. They are not valid afterwards."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
-from chimod_server.devices.cpu.vector import aligned
+from chimod_server.devices.cpu.memory import aligned
 from chimod_server.modules.ml_kmeans import FirstFault, first_below, limits
 from chimod_server.modules.ml_kmedoids.kernels.swaps import Standing
 from chimod_server.modules.ml_kmedoids.kernels.tiles import LANES, gather

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
-from chimod_server.devices.cpu.vector import aligned
+from chimod_server.devices.cpu.memory import aligned
 from chimod_server.modules.ml_kmeans import Forget, measuring_type, spread
 from chimod_server.modules.ml_kmedoids.kernels.swaps import Standing, best_swap
 from chimod_server.modules.ml_kmedoids.kernels.tiles import FORMULAS, LANES, measure, mirror

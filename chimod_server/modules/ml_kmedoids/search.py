@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
-from chimod_server.devices.cpu.vector import aligned
+from chimod_server.devices.cpu.memory import aligned
 from chimod_server.modules.ml_kmeans import as_arrays, restored
 from chimod_server.modules.ml_kmedoids.kernels.swaps import Standing, loss, rank, swap_eagerly
 from chimod_server.modules.ml_kmedoids.kernels.tiles import LANES

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from chimod_server.devices.cpu.jit import kernel
 from chimod_server.modules.ml_bisecting_kmeans.kernels.sides import squares
-from chimod_server.modules.ml_kmeans import add_to_tally, move_row, uniform
+from chimod_server.modules.ml_kmeans import add_row, add_to_tally, uniform
 from clio_client.contract.blocks import Array
 
 COST, MASS = range(2)
@@ -42,7 +42,7 @@ def add_up(
         if node >= 0:
             weight = weights[row : row + 1]
             sums.counts[node] += 1
-            move_row(rows[row], weight[0] if len(weight) else 1.0, magic, sums.rows, node, -1, rows[row + 4])
+            add_row(rows[row], weight[0] if len(weight) else 1.0, magic, sums.rows, node, rows[row + 4])
             add_to_tally(reaches[row : row + 1], weight, sums.tallies[node, COST])
             add_to_tally(weight, weights[:0], sums.tallies[node, MASS])
 

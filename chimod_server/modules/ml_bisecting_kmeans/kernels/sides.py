@@ -5,7 +5,8 @@ from __future__ import annotations
 from numba import types
 from numba.core import cgutils
 
-from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable, fold_each, vector_code
+from chimod_server.devices.cpu.lanes import fold_each
+from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable, vector_code
 
 STRIP_BYTES = 64  # whatever the machine, so that every machine adds the same terms in the same order
 

@@ -8,6 +8,28 @@ from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 
 
+class Leeway(NamedTuple):
+    """Iterations that a device may finish by itself, moving each centroid to the unweighted mean of its rows.
+
+    It must stop at one that moves no row, or that Lloyd's loop has to look at for the reasons below.
+    """
+
+    iterations: int = 0
+    shift: float = -1.0  # the centroids' squared moves add up to no more than this
+    filled: bool = False  # if set: a cluster is empty
+
+
+NO_LEEWAY = Leeway()
+
+
+class Passed(NamedTuple):
+    """What a device did with its `Leeway`."""
+
+    moves: list[int]  # the rows that moved in each iteration
+    centroids: Array  # after those, which the totals are of
+    previous: Array | None  # one iteration before, if clusters are to be `filled`
+
+
 class Totals(NamedTuple):
     """The clusters of some rows. The arrays may be the assigner's own, valid until its next call."""
 
@@ -20,6 +42,8 @@ class Totals(NamedTuple):
     scored: int = 0  # distances that the filter estimated
     rechecked: int = 0  # rows that the filter could not decide
     means: Array | None = None  # (k, dims): sums over mass, correctly rounded, if the device has divided them
+    threads: int = 1  # of the host, that may divide them
+    passed: Passed | None = None
 
 
 class Measure(NamedTuple):
@@ -38,7 +62,7 @@ class Assigner(Protocol):
     Labels, bounds and sums last from call to call, so a call costs less the less the centroids have moved.
     """
 
-    def assign(self, centroids: Array) -> Steps[Totals]:
+    def assign(self, centroids: Array, leeway: Leeway = NO_LEEWAY) -> Steps[Totals]:
         """`moved` and `changed` compare with the call before; on the first, every row has moved."""
 
     def measure(self, centroids: Array, labels: bool) -> Steps[Measure]:

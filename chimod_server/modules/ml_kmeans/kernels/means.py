@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from chimod_server.devices.cpu.crew import ALONE, Crew, crew_for, shared
 from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.assigner import Totals
@@ -16,6 +17,8 @@ from chimod_server.passes.rows import RowsInfo
 from clio_client.contract.blocks import Array
 
 LANES = 8
+CLUSTERS = 8  # that a worker divides at a time
+LIMB_SECONDS = 3e-10
 
 
 def means(totals: Totals, old: Array, info: RowsInfo) -> Array:
@@ -23,17 +26,19 @@ def means(totals: Totals, old: Array, info: RowsInfo) -> Array:
     limbs, mass_limbs = limbs_for(info)
     divisors = (totals.counts * totals.changed).astype(np.float64)
     if totals.mass is not None:
-        divisors = quotients(totals.mass, mass_limbs, np.sign(divisors), np.zeros((len(old), 1)))[:, 0].copy()
+        divisors = quotients(totals.mass, mass_limbs, np.sign(divisors), np.zeros((len(old), 1)))[:, 0]
     if totals.means is not None:
         new = totals.means.copy()
         new[divisors == 0] = old[divisors == 0]
         return new
-    return quotients(totals.sums, limbs, divisors, old.copy())
+    crew = crew_for(totals.sums.size * LIMB_SECONDS, totals.threads)
+    return quotients(totals.sums, limbs, divisors, old.copy(), crew)
 
 
-def quotients(sums: Array, limbs: Limbs, divisors: Array, out: Array) -> Array:
+def quotients(sums: Array, limbs: Limbs, divisors: Array, out: Array, crew: Crew = ALONE) -> Array:
     """Set `out[i]` to `sums[i] / divisors[i]`, rounded to float64 and then to its type. Skips x / 0."""
-    if _quick_quotients(sums, limbs.magic, divisors, out):
+    divisors = divisors.copy()
+    if not quick_quotients(crew, sums, limbs.magic, divisors, out):
         digits = np.empty(len(limbs.magic) * limbs.bits // 8 + 8, np.int64)
         _long_divisions(sums, limbs.low, limbs.bits, divisors, digits, out)
     return out
@@ -66,21 +71,27 @@ def _quick_quotient(code: Code, sums: Buffer, magic: Buffer, divisor: Value, out
 
 
 @kernel
-def _quick_quotients(sums: Array, magic: Array, divisors: Array, out: Array) -> int:
-    doubts = 0
-    for cluster in range(len(out)):
-        if divisors[cluster] > 0:
-            doubts |= _quick_quotient(sums[cluster], magic, divisors[cluster], out[cluster])
-    return doubts
+def quick_quotients(crew: Crew, sums: Array, magic: Array, divisors: Array, out: Array) -> bool:
+    """Returns whether that settled every quotient. A cluster in doubt has its divisor negated."""
+    for first in shared(crew, len(out), CLUSTERS):
+        for cluster in range(first, min(first + CLUSTERS, len(out))):
+            if divisors[cluster] > 0 and _quick_quotient(
+                sums[cluster], magic, divisors[cluster], out[cluster]
+            ):
+                divisors[cluster] *= -1
+    settled = True
+    for cluster in range(0 if crew.call else len(out)):
+        settled &= divisors[cluster] >= 0
+    return settled
 
 
 @kernel
 def _long_divisions(sums: Any, low: int, bits: int, divisors: Array, digits: Array, out: Array) -> None:
     """Replace each NaN in `out` by the exact quotient, found a byte at a time."""
     for cluster in range(len(out)):
-        fraction, exponent = math.frexp(divisors[cluster])
+        fraction, exponent = math.frexp(-divisors[cluster])
         divisor = int(fraction * 2.0**53)
-        for column in range(out.shape[1]):
+        for column in range(out.shape[1] if fraction > 0 else 0):
             if not math.isnan(out[cluster, column]):
                 continue
             sign, carry = -1, -1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from chimod_server.devices.cpu.jit import kernel
+from chimod_server.devices.cpu.lanes import transposed
 from chimod_server.devices.cpu.vector import (
     REGISTERS,
     VECTOR_BYTES,
@@ -10,7 +11,6 @@ from chimod_server.devices.cpu.vector import (
     Code,
     Value,
     Variable,
-    transposed,
     vector_code,
 )
 from clio_client.contract.blocks import Array

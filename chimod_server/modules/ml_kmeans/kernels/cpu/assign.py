@@ -4,102 +4,102 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
+from chimod_server.devices.cpu.crew import Crew, share_of, shared
 from chimod_server.devices.cpu.jit import kernel
-from chimod_server.modules.ml_kmeans.kernels.cpu.bounds import conclude, loosen, merge, pick, set_errors
-from chimod_server.modules.ml_kmeans.kernels.cpu.encode import encode
+from chimod_server.modules.ml_kmeans.kernels.cpu.bounds import (
+    conclude,
+    forget,
+    movers,
+    pick,
+    raise_uppers,
+    uncoded,
+)
+from chimod_server.modules.ml_kmeans.kernels.cpu.distances import read_out
+from chimod_server.modules.ml_kmeans.kernels.cpu.encode import encode_rows
+from chimod_server.modules.ml_kmeans.kernels.cpu.onward import Onward, went_on
 from chimod_server.modules.ml_kmeans.kernels.cpu.records import (
+    BATCH,
     MOVED,
     RECHECKED,
-    RESIDUAL,
     SCORED,
+    SCRATCH,
+    SETTLING,
     Bounds,
     Centroids,
     CodedCentroids,
     Codes,
+    Magic,
+    Readout,
+    Starts,
     Sums,
     Tile,
     View,
 )
 from chimod_server.modules.ml_kmeans.kernels.cpu.scan import scan
-from chimod_server.modules.ml_kmeans.kernels.cpu.settle import settle, tightened
-from chimod_server.modules.ml_kmeans.kernels.cpu.sums import move_row
+from chimod_server.modules.ml_kmeans.kernels.cpu.settle import settle, tighten
+from chimod_server.modules.ml_kmeans.kernels.cpu.sums import move_rows
 from clio_client.contract.blocks import Array
-
-SCRATCH = -1  # for `codes_at`: the codes are a worker's own, and last for one tile
-# A fresh upper bound saves more than it costs with this many groups, once drift is this share of the old one.
-TIGHTEN_FROM, TIGHTEN_DRIFT = 8, 0.1
 
 
 @kernel
 def assign_block(
+    crew: Crew,
     norm: Any,
     coding: Any,
     block: Array,
     weights: Array,
     centroids: Centroids,
     coded: CodedCentroids,
-    bounds: Bounds,
-    bounds_at: int,
-    codes: Codes,
-    codes_at: int,
-    fresh: bool,
-    tile: Tile,
-    out: Sums,
-) -> tuple[int, int]:
-    """Returns what the filter scored, and the steps that settling its doubts took.
+    state: Bounds,
+    all_codes: Codes,
+    readout: Readout,
+    starts: Starts,
+    unlabelled: bool,
+    slack: float,
+    magic: Magic,
+    tiles: Tile,
+    shares: Sums,
+    onward: Onward,
+) -> None:
+    """`weights` may be empty. `unlabelled` means that no row has a label yet.
 
-    `weights` is (rows, 1), or empty. `fresh` means that no row has a label yet.
+    An upper bound is measured anew if it would grow by over the share `slack`.
     """
-    scored = settling = 0
-    for start in range(0, len(block), len(tile.best)):
-        rows, at = block[start : start + len(tile.best)], bounds_at + start
-        count, first_code = len(rows), 0 if codes_at == SCRATCH else codes_at + start
+    tile, out = share_of(tiles, crew.worker), share_of(shares, crew.worker)
+    size, scratch = tile.firsts.shape[1] - BATCH, crew.worker * len(tile.upper)
+    for done in range(len(onward.moves) + 1):
+        for start in shared(crew, len(block), size):
+            rows = block[start : start + size]
+            fresh = unlabelled and not (len(onward.moves) and onward.moves[0])
+            at = scratch if starts.bounds == SCRATCH else starts.bounds + start
+            bounds = Bounds(state.slot[starts.slots + start :], state.upper[at:], state.lower[:, at:])
+            at = scratch if starts.codes == SCRATCH else starts.codes + start
+            codes = Codes(all_codes.words[at:], all_codes.facts[:, at:])
+            view, count = View(norm, coding, rows, codes, centroids, coded), len(rows)
 
-        unsettled = loosen(bounds, at, count, centroids, tile)
-        if not unsettled:
-            continue
-        tighten = len(bounds.lower) >= TIGHTEN_FROM and not fresh
-        for i in range(unsettled if tighten or codes.words.size else 0):
-            row, ahead = tile.picks[i], rows[tile.picks[i + 2]]
-            slot = bounds.slot[at + row]
-            if tighten and centroids.drift[slot] > TIGHTEN_DRIFT * bounds.upper[at + row]:
-                bounds.upper[at + row] = tightened(
-                    norm, rows[row], centroids.exact[centroids.ids[slot]], ahead
-                )
-            if codes.words.size and (codes_at == SCRATCH or not codes.facts[RESIDUAL, first_code + row]):
-                encode(coding, rows[row], coded.origin, codes, first_code + row, ahead)
-
-        view = View(norm, coding, rows, codes, first_code, centroids, coded)
-        for group in range(len(bounds.lower)):
-            picked = pick(bounds, at, count, centroids, group, tile)
-            scored += picked * min(centroids.width, len(centroids.exact) - group * centroids.width)
-            scan(view, group, picked, tile)
-            merge(count, centroids, group, tile)
-        set_errors(view, tile)
-
-        doubtful = conclude(norm, bounds, at, count, centroids, tile)
-        for i in range(count if fresh else doubtful):
-            row = i if fresh else tile.picks[i]
-            ahead = rows[row + count if fresh else tile.picks[i + 3]]  # only fetched, never read
-            slot = tile.winner[row]
-            if tile.runner_up[row] <= tile.cutoff[row]:
+            if fresh:
+                forget(bounds, count)
+            loose = raise_uppers(bounds, count, centroids, np.inf if fresh else slack, tile)
+            tighten(view, bounds.slot, loose, tile)
+            pick(bounds, count, centroids, tile)
+            if codes.words.size:
+                encode_rows(view, uncoded(codes, count, starts.codes == SCRATCH, tile), tile)
+            for group in range(len(bounds.lower)):
+                out.work[SCORED] += scan(view, group, tile)
+            for i in range(conclude(view, bounds, tile)):
+                row = tile.chosen[i]
+                tile.winner[row], bounds.upper[row], steps = settle(view, row, rows[tile.chosen[i + 3]], tile)
                 out.work[RECHECKED] += 1
-                slot, bounds.upper[at + row], steps = settle(view, row, ahead, tile)
-                settling += steps
-            new, old = centroids.ids[slot], -1 if fresh else centroids.ids[bounds.slot[at + row]]
-            if new == old:
-                continue
-            bounds.slot[at + row] = slot
-            out.work[MOVED] += 1
-            out.counts[new] += 1
-            out.changed[new] = True
-            if not fresh:
-                out.counts[old] -= 1
-                out.changed[old] = True
-            if out.sums.size:
-                weight = weights[start + row, 0] if len(weights) else 1.0
-                move_row(rows[row], weight, out.magic, out.sums, new, old, ahead)
-            if out.mass.size:
-                move_row(weights[start + row], 1.0, out.mass_magic, out.mass, new, old, weights[0])
-    out.work[SCORED] += scored
-    return scored, settling
+                out.work[SETTLING] += steps
+
+            moved = movers(bounds.slot, count, fresh, tile)
+            move_rows(rows, weights[start:], moved, fresh, bounds.slot, centroids.ids, tile, magic, out)
+            out.work[MOVED] += moved
+            if len(readout.labels):
+                at = scratch if starts.readout == SCRATCH else starts.readout + start
+                answers = Readout(readout.labels[at:], readout.distances[at:])
+                read_out(view, weights[start:], bounds.slot, answers, out.tally)
+        if crew.call or not went_on(onward, done, norm, coding, centroids, coded, magic.sums, shares):
+            break

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from chimod_server.devices.cpu.vector import I8, I16, I32, Value, byte_products
+from chimod_server.devices.cpu.lanes import byte_products
+from chimod_server.devices.cpu.vector import I8, I16, I32, Value
 
 
 class Direct(NamedTuple):
@@ -43,8 +44,8 @@ class Int8(NamedTuple):
         return peak.like(127) / peak
 
     def add_products(self, total: Value, centroids: Value, row: Value) -> Value:
-        """One side must be unsigned, so this adds 128 to the centroids. A row's OFFSET takes that back."""
-        return byte_products(total, centroids ^ -0x7F7F7F80, row)
+        """One side must be unsigned, so codes have 128 added, but for panels. OFFSET takes that back."""
+        return byte_products(total, row, centroids)
 
 
 Coded = Int16 | Int8

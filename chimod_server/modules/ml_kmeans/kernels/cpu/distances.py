@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from numba import types
 
 from chimod_server.devices.cpu.jit import kernel
-from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable, transposed, vector_code
+from chimod_server.devices.cpu.lanes import transposed
+from chimod_server.devices.cpu.vector import F64, I32, I64, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.cpu.norms import Norm
 from chimod_server.modules.ml_kmeans.kernels.limbs import TALLY_BITS
 from clio_client.contract.blocks import Array
 
 SIDE = 8  # rows, and columns, in a square of terms
+TALLIED = 1024  # values at a time, so that they stay in cache and an outlier costs few of them
 
 
 @vector_code(types.float64)
@@ -24,8 +25,7 @@ def exact_distance(code: Code, norm: Norm, row: Buffer, centroid: Buffer) -> Val
     return total.value
 
 
-@vector_code()
-def _exact_distances(
+def _write_distances(
     code: Code, norm: Norm, rows: Buffer, centroids: Buffer, labels: Buffer, out: Buffer
 ) -> None:
     """`exact_distance` for eight rows at once. Each must add in column order, so the terms are transposed."""
@@ -40,8 +40,10 @@ def _exact_distances(
             gaps = [x.load(column, SIDE, mask).to(F64) - c.load(column, SIDE, mask).to(F64) for x, c in pairs]
             for terms in transposed([norm.term(gap) for gap in gaps]):
                 totals.value += terms
-        for lane, pick in enumerate(picks):
-            out.store(pick, totals.value.lane(lane))
+        out.store(at, totals.value, code.counting(SIDE) < (count - at).min(SIDE).to(I32))
+
+
+_exact_distances = vector_code()(_write_distances)
 
 
 @kernel
@@ -50,15 +52,50 @@ def exact_distances(norm: Any, rows: Array, centroids: Array, labels: Array, out
     _exact_distances(norm, rows, centroids, labels, out)
 
 
+def _tally(code: Code, values: Buffer, count: Value, weights: Buffer, tally: Buffer) -> None:
+    """One digit at a time, from the lowest that any term reaches to the highest: seldom more than four."""
+
+    def terms(at: Value, live: Value) -> tuple[Value, Value]:
+        """The place of each term's last bit, and its significant bits."""
+        term = Variable(values.load(at, SIDE, live))
+        with code.when(~weights.shape[0].equals(0)):
+            term.value *= weights.load(at, SIDE, live)
+        bits = abs(term.value).view(I64)
+        place = ((bits >> 52) - 1).max(0)
+        return place, bits - (place << 52)
+
+    lowest, highest = Variable(code.constant(I64, 2047, SIDE)), Variable(code.constant(I64, 0, SIDE))
+    for at, live in code.padded_strips(count, SIDE):
+        place, bits = terms(at, live)
+        lowest.value = bits.equals(0).where(lowest.value, lowest.value.min(place))
+        highest.value = highest.value.max(place)
+    first, last = lowest.value.folded(Value.min), highest.value.folded(Value.max) + 52
+    with code.loop(first / TALLY_BITS, last / TALLY_BITS + 1) as digit:
+        total = Variable(code.constant(I64, 0, SIDE))
+        for at, live in code.padded_strips(count, SIDE):
+            place, bits = terms(at, live)
+            shift = place - digit * TALLY_BITS
+            total.value += (shift < 0).where(
+                bits >> (shift * -1).min(63), bits << shift.min(63)
+            ) & 2**TALLY_BITS - 1
+        tally.store(digit, tally.load(digit) + total.value.total())
+
+
+_tally_all = vector_code()(_tally)
+
+
 @kernel
 def add_to_tally(values: Array, weights: Array, tally: Array) -> None:
     """Add fewer than 2**30 values, none negative, each times its weight unless `weights` is empty."""
-    for i in range(len(values)):
-        bits: Any = np.float64(values[i] * weights[i] if len(weights) else values[i]).view(np.int64)
-        place = max((bits >> 52 & 2047) - 1, 0)
-        mantissa = (bits & 0x7FFFFFFFFFFFFFFF) - (place << 52)
-        digit, shift = np.uint64(place // TALLY_BITS), place % TALLY_BITS
-        rest = mantissa >> (TALLY_BITS - shift)
-        tally[digit] += mantissa << shift & 0xFFFFFFFF
-        tally[digit + np.uint64(1)] += rest & 0xFFFFFFFF
-        tally[digit + np.uint64(2)] += rest >> TALLY_BITS
+    for start in range(0, len(values), TALLIED):
+        _tally_all(values[start:], min(TALLIED, len(values) - start), weights[start:], tally)
+
+
+@vector_code()
+def read_out(code: Code, view: Any, weights: Buffer, slots: Buffer, answers: Any, tally: Buffer) -> None:
+    """Write the labels and distances of a tile, and add up what they cost."""
+    count = view.rows.shape[0]
+    with code.loop(0, count) as row:
+        answers.labels.store(row, view.centroids.ids.load(slots.load(row)))
+    _write_distances(code, view.norm, view.rows, view.centroids.exact, answers.labels, answers.distances)
+    _tally(code, answers.distances, count, weights, tally)

@@ -6,9 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from chimod_server.devices.cpu.vector import F32, I32, Buffer, Code, Value, Variable, aligned, vector_code
+from chimod_server.devices.cpu.memory import reused
+from chimod_server.devices.cpu.vector import F32, I32, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.cpu.codings import Coding, Direct, Int8
-from chimod_server.modules.ml_kmeans.kernels.cpu.records import FACTS, NORM, OFFSET, RESIDUAL, UNIT, Codes
+from chimod_server.modules.ml_kmeans.kernels.cpu.records import (
+    FACTS,
+    HEADER,
+    NORM,
+    OFFSET,
+    RESIDUAL,
+    UNIT,
+    Codes,
+)
 from chimod_server.modules.ml_kmeans.kernels.error import FLOOR, ROUNDOFF
 
 LANES = 16
@@ -16,12 +25,14 @@ LANES = 16
 
 def code_words(coding: Coding, dims: int) -> int:
     """The int32 words in one code."""
-    return 0 if isinstance(coding, Direct) else -(-dims // LANES) * LANES // coding.columns_a_word()
+    return 0 if isinstance(coding, Direct) else HEADER + -(-dims // LANES) * LANES // coding.columns_a_word()
 
 
-def new_codes(coding: Coding, count: int, dims: int) -> Codes:
-    count *= not isinstance(coding, Direct)
-    return Codes(aligned((count, code_words(coding, dims)), np.int32), np.zeros((FACTS, count), np.float32))
+def new_codes(coding: Coding, count: int, dims: int, spare: int = 0) -> Codes:
+    words = reused((count, code_words(coding, dims)), np.int32, spare)
+    facts = reused((FACTS, count), np.float32, spare)
+    facts[NORM : RESIDUAL + 1] = 0
+    return Codes(words, facts)
 
 
 def length_error(dims: Value) -> Value:
@@ -30,7 +41,14 @@ def length_error(dims: Value) -> Value:
 
 
 @vector_code()
-def encode(
+def encode_rows(code: Code, view: Any, count: Value, tile: Any) -> None:
+    """Those that are chosen."""
+    with code.loop(0, count) as i:
+        row, ahead = tile.chosen.load(i), view.rows[tile.chosen.load(i + 2)]
+        _encode(code, view.coding, view.rows[row], view.coded.origin, view.codes, row, ahead)
+
+
+def _encode(
     code: Code, coding: Coding, vector: Buffer, origin: Buffer, codes: Any, at: Value, ahead: Buffer
 ) -> None:
     """Write `vector` as code number `at`, and meanwhile fetch `ahead`, which is to be encoded soon."""
@@ -57,7 +75,8 @@ def encode(
         ahead.prefetch(column, LANES)
         scaled = centred(column, mask) * scale
         whole = scaled.call("rint")
-        words.store(column / coding.columns_a_word(), whole.to(I32).to(coding.item()))
+        items = whole.to(I32) + 128 * isinstance(coding, Int8)
+        words.store(column / coding.columns_a_word() + HEADER, items.to(coding.item()))
         code_sum.value += whole
         add_square(code_squares, whole)
         add_square(residual_squares, scaled - whole)
@@ -65,8 +84,12 @@ def encode(
     # A unit that gives the code the vector's own length lets both forms of the error bound hold at once.
     code_length = code_squares.value.total().call("sqrt")
     residual = (residual_squares.value.total().call("sqrt") + abs(code_length - length * scale)) / scale
-    codes.facts[UNIT].store(at, length / code_length.max(1))
-    codes.facts[NORM].store(at, norm)
+    for fact, value in (UNIT, length / code_length.max(1)), (NORM, norm):
+        codes.facts[fact].store(at, value)
+        words.store(fact, value)
     codes.facts[RESIDUAL].store(at, residual * 1.02 + length * length_error(dims) * 2 + 2 * FLOOR)
     if isinstance(coding, Int8):
         codes.facts[OFFSET].store(at, code_sum.value.total() * -128)
+
+
+encode = vector_code()(_encode)

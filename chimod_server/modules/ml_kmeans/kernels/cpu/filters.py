@@ -6,71 +6,71 @@ The bounds are true distances whichever filter made them, so the filter may chan
 from __future__ import annotations
 
 import threading
-from typing import Any
 
 import numpy as np
 
-from chimod_server.devices.cpu.jit import kernel
-from chimod_server.devices.cpu.vector import aligned
-from chimod_server.modules.ml_kmeans.kernels.cpu.assign import SCRATCH
+from chimod_server.devices.cpu.crew import ALONE, Crew
+from chimod_server.devices.cpu.memory import aligned
 from chimod_server.modules.ml_kmeans.kernels.cpu.codings import Coding, Direct, Int8
-from chimod_server.modules.ml_kmeans.kernels.cpu.encode import code_words, encode, new_codes
-from chimod_server.modules.ml_kmeans.kernels.cpu.layout import any_of_panel, write_panel
+from chimod_server.modules.ml_kmeans.kernels.cpu.encode import code_words, new_codes
+from chimod_server.modules.ml_kmeans.kernels.cpu.panels import write_panels
 from chimod_server.modules.ml_kmeans.kernels.cpu.plan import CODED_RANGE, Plan
 from chimod_server.modules.ml_kmeans.kernels.cpu.records import (
     FACTS,
-    NORM,
     PANEL,
     REACH,
-    RESIDUAL,
-    WORST_RESIDUAL,
-    WORST_SHARE,
+    SCORED,
+    SCRATCH,
+    SETTLING,
     Centroids,
     CodedCentroids,
     Codes,
 )
-from chimod_server.modules.ml_kmeans.kernels.error import FLOOR
 from chimod_server.passes.resources import Budget
 from clio_client.contract.blocks import Array
 
 ORIGIN_SAMPLE = 256
 PATIENCE = 200_000  # scores' worth of time that a filter may lose before it is dropped
-PANEL_ORDER = np.arange(PANEL, dtype=np.int32)
+NO_CODES = Codes(np.empty((0, 0), np.int32), np.empty((FACTS, 0), np.float32))
+NO_LIMITS = np.zeros(3, np.float32)
 
 
 class Filter:
     """One coding of the centroids and of the rows."""
 
-    def __init__(self, coding: Coding, plan: Plan, centroids: Centroids, rows: int, budget: Budget) -> None:
+    def __init__(
+        self, coding: Coding, centroids: Centroids, rows: int, scratch_rows: int, budget: Budget
+    ) -> None:
+        """`rows` are those whose codes are worth keeping: all, or none."""
         self.coding, self._source, self._budget = coding, centroids, budget
-        (k, dims), direct = centroids.exact.shape, isinstance(coding, Direct)
-        depth = 0 if isinstance(coding, Direct) else -(-dims // coding.columns_a_word())
+        exact, slots, dims = centroids.exact, len(centroids.ids), centroids.exact.shape[1]
+        self._kept: Codes | None = None
+        self._scratch, self._taken = NO_CODES, 0
+        if isinstance(coding, Direct):
+            panels = aligned((slots // PANEL, dims, PANEL), exact.dtype)
+            self.centroids = CodedCentroids(NO_CODES, panels, exact[0], NO_LIMITS)
+            return
         self.centroids = CodedCentroids(
-            codes=new_codes(coding, len(centroids.ids), dims),
-            panels=aligned((-(-k // PANEL), depth, PANEL), np.int32),
-            origin=centroids.exact[0] if direct else _origin(centroids.exact),
+            codes=new_codes(coding, slots, dims),
+            panels=aligned((slots // PANEL, -(-dims // coding.columns_a_word()), PANEL), np.int32),
+            origin=_origin(exact),
             limits=np.zeros(3, np.float32),
         )
-        self.centroids.codes.facts[NORM] = np.inf
+        self.centroids.codes.facts.fill(0)
         nbytes = rows * 4 * (code_words(coding, dims) + FACTS)
-        self._taken = nbytes if plan.keep_codes and not direct and budget.take(nbytes) else 0
-        self._kept = new_codes(coding, rows, dims) if self._taken else None
-        self._scratch: dict[int, Codes] = {}
-        self._tile_rows = plan.tile_rows
+        if rows and budget.take(nbytes):
+            self._kept, self._taken = new_codes(coding, rows, dims, budget.spare), nbytes
+        self._scratch = new_codes(coding, scratch_rows, dims)
 
-    def encode_centroids(self, stale: Array) -> bool:
-        """Returns whether they are within the range that a code can hold."""
-        if isinstance(self.coding, Direct):
-            return True
-        _encode_centroids(self.coding, self._source, stale, self.centroids)
-        return bool(self.centroids.limits[REACH] < CODED_RANGE[1] * 2**11)
+    def codes_from(self, start: int) -> tuple[Codes, int]:
+        """The rows' codes, and where a block from this row starts in them."""
+        kept = self._kept  # another thread may be closing this filter
+        return (self._scratch, SCRATCH) if kept is None else (kept, start)
 
-    def codes_for(self, worker: int, start: int) -> tuple[Codes, int]:
-        if self._kept is not None:
-            return self._kept, start
-        if worker not in self._scratch:
-            self._scratch[worker] = new_codes(self.coding, self._tile_rows, self._source.exact.shape[1])
-        return self._scratch[worker], SCRATCH
+    def follow(self, crew: Crew, every: bool) -> bool:
+        """Catch up with the centroids. Returns whether they are within the range that a code can hold."""
+        write_panels(crew, self.coding, self._source, every, self.centroids)
+        return self._scratch is NO_CODES or bool(self.centroids.limits[REACH] < CODED_RANGE[1] * 2**11)
 
     def close(self) -> None:
         self._budget.give(self._taken)
@@ -78,40 +78,47 @@ class Filter:
 
 
 class Filters:
-    def __init__(self, plan: Plan, centroids: Centroids, rows: int, budget: Budget) -> None:
-        self._plan, self._centroids, self._rows, self._budget = plan, centroids, rows, budget
+    def __init__(
+        self, plan: Plan, centroids: Centroids, rows: int, scratch_rows: int, budget: Budget
+    ) -> None:
+        self._terms = centroids, rows * plan.keep_codes, scratch_rows, budget
         self._codings = iter(plan.codings)
+        self._int8_step = (
+            40 + 6000 // centroids.exact.shape[1]
+        )  # scores whose saving one step of settling eats
         self._lock = threading.Lock()
         self._current: Filter | None = None
-        self._saved = 0.0
+        self._before = 0, 0  # the work that the pass had done when the current filter began
 
     @property
     def current(self) -> Filter:
         assert self._current is not None
         return self._current
 
-    def begin_pass(self) -> None:
+    def begin_pass(self, crew: Crew) -> None:
         """Call once the centroids have moved."""
-        self._saved = 0.0
-        if self._current is None or not self._current.encode_centroids(self._centroids.stale):
-            self._step_down()
+        self._before = 0, 0
+        if self._current is None or not self._current.follow(crew, every=False):
+            self._step_down(crew)
 
-    def judge(self, used: Filter, scored: int, settling: int) -> None:
-        """Weigh what the filter saved on a block, over the next finer one, against the doubts it left."""
+    def judge(self, used: Filter, work: Array) -> None:
+        """Weigh what the filter has saved, over the next finer one, against the doubts that it has left."""
         if isinstance(used.coding, Direct):
             return
         with self._lock:
             if used is self._current:
-                self._saved += scored - settling * (48 if isinstance(used.coding, Int8) else 16)
-                if self._saved < -PATIENCE:
-                    self._step_down()
+                done = work.sum(axis=0).tolist()
+                scored, settling = done[SCORED] - self._before[0], done[SETTLING] - self._before[1]
+                if scored - settling * (self._int8_step if isinstance(used.coding, Int8) else 16) < -PATIENCE:
+                    self._before = done[SCORED], done[SETTLING]
+                    self._step_down(ALONE)
 
-    def _step_down(self) -> None:
+    def _step_down(self, crew: Crew) -> None:
+        self.close()
         for coding in self._codings:
-            self.close()
-            finer = Filter(coding, self._plan, self._centroids, self._rows, self._budget)
-            if finer.encode_centroids(np.ones_like(self._centroids.stale)):
-                self._current, self._saved = finer, 0.0
+            finer = Filter(coding, *self._terms)
+            if finer.follow(crew, every=True):
+                self._current = finer
                 return
             finer.close()
 
@@ -127,27 +134,3 @@ def _origin(centroids: Array) -> Array:
     lengths = np.einsum("ij,ij->i", gaps, gaps)
     origin: Array = sample[lengths <= 4 * np.sort(lengths)[len(sample) // 2]].mean(axis=0)
     return origin
-
-
-@kernel
-def _encode_centroids(coding: Any, centroids: Centroids, stale: Array, out: CodedCentroids) -> None:
-    reach = worst = share = 0.0
-    for slot in range(len(centroids.exact)):
-        if centroids.hidden[slot]:
-            out.codes.facts[NORM, slot] = np.inf
-            continue
-        if stale[slot]:
-            centroid, ahead = (
-                centroids.exact[centroids.ids[slot]],
-                centroids.ids[min(slot + 2, len(stale) - 1)],
-            )
-            encode(coding, centroid, out.origin, out.codes, slot, centroids.exact[ahead])
-        length, residual = np.sqrt(out.codes.facts[NORM, slot]), out.codes.facts[RESIDUAL, slot]
-        reach, worst = max(reach, length), max(worst, residual)
-        share = max(share, (residual - 3 * FLOOR) / max(length, FLOOR))
-    out.limits[REACH], out.limits[WORST_RESIDUAL], out.limits[WORST_SHARE] = reach, worst, share
-    for slot in range(0, len(centroids.exact), PANEL):
-        if any_of_panel(stale, slot):
-            write_panel(
-                out.panels[slot // PANEL], out.codes.words[slot:], PANEL_ORDER, centroids.hidden[slot:]
-            )

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from chimod_server.devices.cpu.vector import HAS_BYTE_PRODUCTS
 from chimod_server.modules.ml_kmeans.kernels.cpu.codings import Coding, Direct, Int8, Int16
-from chimod_server.modules.ml_kmeans.kernels.cpu.records import PANEL
+from chimod_server.modules.ml_kmeans.kernels.cpu.records import PANEL, SIDE
 from chimod_server.passes.rows import RowsInfo
 
 # Outside this range of magnitudes a code's float32 steps would overflow or say nothing.
 CODED_RANGE = 2.0**-36, 2.0**48
 INT8_DIMS = 1 << 16  # past this, a product of int8 codes could overflow
-GROUP_BYTES = 8192  # of centroids in a group: enough that its bound is cheap beside scoring it
 MAX_WIDTH = 256  # more place bits than this cost the scores too much precision
-TILE_BYTES = 1 << 19  # of rows, to stay in a core's L2 cache
+MAX_GROUPS = 256
+TILE_ROWS, TILE_BYTES = 2048, 1 << 19  # to stay in a core's L2 cache
+SLACK = 0.1  # `Plan.slack`, where a fresh bound can save enough scores to pay for itself
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +25,8 @@ class Plan:
     keep_codes: bool  # encode each row once, not in every pass that needs it
     width: int  # slots in a group
     tile_rows: int
+    slack: float  # the share by which an upper bound may grow before it is worth measuring anew
+    row_seconds: float  # about the most that a row costs one core
 
 
 def codings_for(info: RowsInfo) -> tuple[Coding, ...]:
@@ -34,30 +38,42 @@ def codings_for(info: RowsInfo) -> tuple[Coding, ...]:
     )
 
 
-def plan_for(info: RowsInfo, k: int, euclidean: bool, spare: int, repeated: bool) -> Plan:
+def plan_for(info: RowsInfo, k: int, euclidean: bool, spare: int, repeated: bool, workers: int) -> Plan:
     """`spare` is the memory that there is for per-row state; `repeated`, whether more passes will follow."""
     rows, dims = max(info.rows, 1), info.dims
     keep_codes = repeated and rows * (2 * dims + 64) <= spare
-    codings = codings_for(info)[-_worth_trying(info, k, keep_codes) :] if euclidean else (Direct(),)
+    tries = _worth_trying(info, k, keep_codes) if euclidean else 1
+    codings = codings_for(info)[-tries:]
     row_bytes = dims * (info.dtype.itemsize, 2, 1)[len(codings) - 1]
 
-    panels, widest = -(-k // PANEL), MAX_WIDTH // PANEL
-    per_group = min(max(round(GROUP_BYTES / (row_bytes * PANEL)), 1), widest) if repeated else widest
-    most = max(-(-panels // widest), min(max(dims // 2, 64), 256))  # wide rows' bounds stay smaller than they
-    groups = max(1, min(-(-panels // per_group), most, (spare // rows - 8) // 4))
-    if groups == 1:  # rows are read once, so the tile need only outlast the latency of memory
-        tile_rows = max(TILE_BYTES // 4 // row_bytes, 48)
-    else:
-        tile_rows = max(TILE_BYTES // (row_bytes + 8 * groups), 256)
-    # An odd number of cache lines, or one row's scores for all the groups would crowd one cache set.
-    tile_rows = min(tile_rows, 1024, rows, (1 << 21) // row_bytes) // PANEL * PANEL | PANEL
-    return Plan(codings, keep_codes, -(-panels // groups) * PANEL, tile_rows)
+    width = _best_width(k, row_bytes, len(codings) > 1) if repeated else k
+    most_groups = max(1, min(MAX_GROUPS, (spare // rows - 8) // 4))
+    width = min(MAX_WIDTH, 1 << (max(SIDE, width, -(-k // most_groups)) - 1).bit_length())
+    groups = -(-k // width)
+
+    tile_rows = max(TILE_BYTES // (row_bytes + 8 * groups), 256 if groups > 4 else 48)
+    tile_rows = min(tile_rows, TILE_ROWS, 4 * TILE_BYTES // row_bytes, max(rows // (4 * workers), 256), rows)
+    return Plan(
+        codings,
+        keep_codes,
+        width,
+        tile_rows // PANEL * PANEL | PANEL,  # an odd number of cache lines, or the groups would crowd one set
+        SLACK if groups >= 8 and row_bytes >= 64 else math.inf,
+        2e-9 + dims * 1e-10 + k * (row_bytes + 16) * 2e-12,
+    )
+
+
+def _best_width(k: int, row_bytes: int, coded: bool) -> int:
+    """Narrow groups skip more scores, but each costs every row some bookkeeping."""
+    least = 32 if row_bytes < (1024 if coded else 400) else PANEL if coded else 8
+    width = max(least, min(int(16 * math.sqrt(k / (row_bytes + 50))), 128))
+    return width if k > 1.75 * width else max(k, PANEL * coded)
 
 
 def _worth_trying(info: RowsInfo, k: int, keep_codes: bool) -> int:
-    """How many filters, counting back from Direct. A code pays only when many centroids share its cost."""
+    """How many filters, counting back from Direct. A code pays only when enough centroids share its cost."""
     row_bytes = info.dims * info.dtype.itemsize
-    gain = (row_bytes - 32) * (k - 16)
-    if row_bytes < 48 or k <= (24 if keep_codes else 40) or gain < (2560 if keep_codes else 16384):
+    gain = (row_bytes - 24) * (k - (8 if keep_codes else 40))
+    if row_bytes < 32 or gain < (2400 if keep_codes else 12000):
         return 1
-    return 3 if info.dims >= 96 and k >= 384 else 2
+    return 3 if info.dims >= 32 and k >= 128 and k * info.dims >= 90_000 else 2

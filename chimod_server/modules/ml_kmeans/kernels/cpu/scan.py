@@ -1,4 +1,4 @@
-"""Score some picked rows against one group of centroids, and keep each row's two least scores.
+"""Score a group's picked rows against its centroids, and keep each row's two least scores.
 
 A score is packed as its float32 bits, which order as integers do, with the centroid's place in the low ones.
 """
@@ -7,135 +7,193 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+from numba import types
+
+from chimod_server.devices.cpu.lanes import LANES, Bundle, columns_of, fold_each
 from chimod_server.devices.cpu.vector import (
     F32,
     I32,
     REGISTERS,
     VECTOR_BYTES,
-    Bundle,
+    Buffer,
     Code,
     Value,
     Variable,
-    fold_each,
     vector_code,
 )
-from chimod_server.modules.ml_kmeans.kernels.cpu.records import BATCH, PANEL
+from chimod_server.modules.ml_kmeans.kernels.cpu.picks import listed
+from chimod_server.modules.ml_kmeans.kernels.cpu.records import PANEL, SIDE
 from chimod_server.modules.ml_kmeans.kernels.cpu.scores import Differences, scores_of
 
 INFINITE = 0x7F800000
+# Transposing a row repays its cost up to this many columns for each centroid, or this many words of a code.
+NARROW_VALUES, NARROW_WORDS = 8, 16
+MOST_TRANSPOSED = 96
 AHEAD = 64  # rows of one cache line that it takes to hide the latency of memory
-DEEP = 20  # words in a row, from which two panels at once repay the registers that they spill
+CROWDED = 32  # bytes in a row, up to which so many share a cache line that the CPU sees a stream
 LINES = 8  # cache lines of each row that are fetched ahead; the CPU's own prefetcher takes it from there
 
 
-@vector_code()
-def scan(code: Code, view: Any, group: Value, picked: Value, tile: Any) -> None:
-    scanner = _Scan(code, view, group, picked, tile)
-    if not isinstance(scanner.scores, Differences):
-        return scanner.by_panels()
-    # Panels waste their empty lanes, and pairs must sum across theirs. Take whichever issues less.
-    row_bytes = view.rows.shape[1] * view.rows.item_bytes
-    by_pairs = (scanner.live + 1 >> 1) * ((row_bytes + 63 >> 6) * 2 + 7)
-    by_panels = (scanner.live + PANEL - 1 >> 4) * ((row_bytes >> 2) + 4) + 12
-    with code.either(by_pairs < by_panels) as (few, many):
-        with few:
-            scanner.by_pairs(scanner.scores)
-        with many:
-            scanner.by_panels()
+@vector_code(types.int64)
+def scan(code: Code, view: Any, group: Value, tile: Any) -> Value:
+    """Returns the number of scores."""
+    scanner = _Scan(code, view, group, tile)
+    scores, most = scanner.scores, (scanner.live * NARROW_VALUES).min(MOST_TRANSPOSED)
+    with code.either(scanner.depth <= (most if isinstance(scores, Differences) else NARROW_WORDS)) as (
+        narrow,
+        wide,
+    ):
+        with narrow:
+            scanner.rows_in_lanes()
+        with wide:
+            if isinstance(scores, Differences):
+                scanner.columns_in_lanes(scores)
+            else:
+                scanner.centroids_in_lanes()
+    return scanner.picked * scanner.live
 
 
 class _Scan:
-    def __init__(self, code: Code, view: Any, group: Value, picked: Value, tile: Any) -> None:
-        self._code, self._centroids, self._tile = code, view.centroids, tile
-        self._group, self._picked, self._first = group, picked, group * view.centroids.width
-        self.live = (view.centroids.exact.shape[0] - self._first).min(view.centroids.width)
-        self.scores = scores_of(view)
+    def __init__(self, code: Code, view: Any, group: Value, tile: Any) -> None:
+        self._code, self._centroids, self._offsets = code, view.centroids, tile.chosen
+        self._outputs = tile.firsts[group], tile.seconds[group]
+        self._first = group * view.centroids.width
+        self.live: Value = (view.centroids.exact.shape[0] - self._first).min(view.centroids.width)
+        self.scores = scores = scores_of(view)
+        self.depth = scores.panels.shape[1]
+        self.picked = listed(tile.marks[group], view.rows.shape[0], scores.rows.strides[0], tile.chosen)
+        # How many vectors of 16 totals fill half of the registers.
+        self._room = REGISTERS * VECTOR_BYTES // 2 // (LANES * scores.rows.item_bytes)
+        code.assume(~(self.depth < 1) & ~(self.live < 1))
 
-    def by_panels(self) -> None:
-        """Sixteen centroids in the lanes, against one column of each row at a time."""
+    def _rows(self, at: Value, count: int) -> list[Buffer]:
+        offsets = self._offsets.after(at)
+        return [self.scores.rows.bytes_on(offsets.load(i)) for i in range(count)]
+
+    def rows_in_lanes(self) -> None:
+        """Transposing the rows costs a little, but then no lane is idle and none is summed with another."""
         code, scores = self._code, self.scores
-        vectors = PANEL * scores.rows.item_bytes // VECTOR_BYTES
-        for _, picks in self._batches(min(BATCH, REGISTERS // 2 // vectors)):
-            least = [self._no_scores(PANEL) for _ in picks]
-            rest = code.index(0)
-            if 32 * vectors == REGISTERS:  # room to use each row's column twice
-                rest = (scores.panels.shape[1] < DEEP).where(rest, self.live + PANEL - 1 & -2 * PANEL)
-                with code.loop(0, rest, 2 * PANEL) as place:
-                    self._score_panels([place, place + PANEL], picks, least)
-            with code.loop(rest, self.live, PANEL) as place:
-                self._score_panels([place], picks, least)
-            self._store(picks, fold_each([(one.value, two.value) for one, two in least], _least_two))
+        side = min(SIDE, self._room)
+        strips = range(0, min(2, self._room // side) * LANES, LANES)
+        columns = code.room(scores.rows.kind, MOST_TRANSPOSED, strips.stop)
+        for at in self._batches(strips.stop):
+            for column, mask in code.masked_strips(self.depth + scores.header, 4):
+                with code.loop(0, strips.stop, LANES) as lane:
+                    pieces = [row.load(column, 4, mask) for row in self._rows(at + lane, LANES)]
+                    for i, values in enumerate(columns_of(pieces)):
+                        columns[column + i].store(lane, values)
+            facts = [scores.of_rows(partial(_lanes_of, columns, strip)) for strip in strips]
+            least = [self._no_scores(LANES) for _ in strips]
+            places = Variable(code.constant(I32, 0, LANES))
+            with code.loop(self._first, self._first + self.live, side) as slot:
+                panel = scores.panels[slot >> 4].bytes_on((slot & PANEL - 1) * scores.panels.item_bytes)
+                centroids = [scores.of_slots(slot + i, 0) for i in range(side)]
+                totals = [[Variable(scores.start(centroid)) for _ in strips] for centroid in centroids]
+                with code.loop(0, self.depth) as column:
+                    lanes = [_lanes_of(columns, strip, column + scores.header) for strip in strips]
+                    for i, each in enumerate(totals):
+                        for total, values in zip(each, lanes, strict=True):
+                            total.value = scores.add(total.value, panel.load(column * PANEL + i), values)
+                for centroid, each in zip(centroids, totals, strict=True):
+                    for total, row, two in zip(each, facts, least, strict=True):
+                        self._keep(two, scores.score(total.value, row, centroid), places.value)
+                    places.value += 1
+            for strip, (one, other) in zip(strips, least, strict=True):
+                self._store(at + strip, (one.value, other.value))
 
-    def _score_panels(self, places: list[Value], picks: list[Value], least: list[list[Variable]]) -> None:
+    def centroids_in_lanes(self) -> None:
+        """A panel against one word of each row at a time."""
+        code, height = self._code, min(8, self._room)
+        for at in self._batches(height):
+            rows = self._rows(at, height)
+            least = [self._no_scores(PANEL) for _ in rows]
+            rest = code.index(0)
+            if self._room >= 2 * height:  # room to use each row's word twice
+                rest = self.live + PANEL - 1 & -2 * PANEL
+                with code.loop(0, rest, 2 * PANEL) as place:
+                    self._score_panels([place, place + PANEL], rows, least)
+            with code.loop(rest, self.live, PANEL) as place:
+                self._score_panels([place], rows, least)
+            self._store(at, fold_each([(one.value, two.value) for one, two in least], _least_two))
+
+    def _score_panels(self, places: list[Value], rows: list[Buffer], least: list[list[Variable]]) -> None:
         code, scores = self._code, self.scores
         panels = [scores.panels[self._first + place >> 4] for place in places]
-        totals = [[Variable(scores.start(pick)) for _ in places] for pick in picks]
-        with code.loop(0, scores.panels.shape[1]) as column:
+        totals = [
+            [Variable(scores.start(scores.of_slots(self._first + at, PANEL))) for at in places] for _ in rows
+        ]
+        with code.loop(0, self.depth) as column:
             values = [panel.load(column * PANEL, PANEL) for panel in panels]
-            for pick, each in zip(picks, totals, strict=True):
+            for row, each in zip(rows, totals, strict=True):
                 for value, total in zip(values, each, strict=True):
-                    total.value = scores.add(total.value, value, scores.rows[pick].load(column))
-        for pick, each, two in zip(picks, totals, least, strict=True):
+                    total.value = scores.add(total.value, value, row.load(column + scores.header))
+        for row, each, two in zip(rows, totals, least, strict=True):
             for place, total in zip(places, each, strict=True):
-                score = scores.score(total.value, pick, self._first + place)
+                score = scores.score(
+                    total.value, scores.of_rows(row.load), scores.of_slots(self._first + place, PANEL)
+                )
                 self._keep(two, score, code.counting(PANEL) + place.to(I32))
 
-    def by_pairs(self, scores: Differences) -> None:
-        """A row's columns in the lanes, against two centroids at a time."""
-        code, centroids = self._code, self._centroids
+    def columns_in_lanes(self, scores: Differences) -> None:
+        """Rows and centroids as they lie, which suits a few centroids of any width."""
+        code, centroids, height = self._code, self._centroids, REGISTERS // 2 // SIDE
         lanes = VECTOR_BYTES // scores.rows.item_bytes
-        for at, picks in self._batches(REGISTERS // 4):
-            least = self._no_scores(len(picks))
-            with code.loop(0, self.live, 2) as place:
-                slots = [self._first + place + i for i in range(2)]
-                pair = [centroids.exact[centroids.ids.load(slot).max(0)] for slot in slots]
-                totals = [[Variable(scores.zero(lanes)) for _ in picks] for _ in pair]
-                # Each pair fetches two rows of the next batch, so that memory works while the core does.
-                later = at + len(picks) + (place & len(picks) - 1)
-                coming = [scores.rows[self._tile.picks.load(later + i)] for i in range(2)]
-                for column, mask in code.masked_strips(scores.rows.shape[1], lanes):
-                    for ahead in coming:
+        for at in self._batches(height):
+            rows = self._rows(at, height)
+            # These are fetched meanwhile, so that memory works while the core does.
+            coming = self._rows(at + 2 * height, height)
+            least = self._no_scores(height)
+            with code.loop(0, self.live, SIDE) as place:
+                slots = [self._first + place + i for i in range(SIDE)]
+                points = [centroids.exact[centroids.ids.load(slot).max(0)] for slot in slots]
+                totals = [[Variable(scores.zero(lanes)) for _ in rows] for _ in points]
+                for column, mask in code.masked_strips(self.depth, lanes):
+                    values = [point.load(column, lanes, mask) for point in points]
+                    for r, (row, ahead) in enumerate(zip(rows, coming, strict=True)):
                         ahead.prefetch(column)
-                    values = [centroid.load(column, lanes, mask) for centroid in pair]
-                    for r, pick in enumerate(picks):
-                        row = scores.rows[pick].load(column, lanes, mask)
+                        piece = row.load(column, lanes, mask)
                         for value, each in zip(values, totals, strict=True):
-                            each[r].value = scores.add(each[r].value, value, row)
+                            each[r].value = scores.add(each[r].value, value, piece)
                 for i, (slot, each) in enumerate(zip(slots, totals, strict=True)):
                     (sums,) = fold_each([(total.value,) for total in each], lambda a, b: (a[0] + b[0],))
                     shown = centroids.hidden.load(slot).equals(0)
                     self._keep(least, shown.where(sums.to(F32), math.inf), (place + i).to(I32))
-            self._store(picks, (least[0].value, least[1].value))
+            self._store(at, (least[0].value, least[1].value))
 
-    def _batches(self, height: int) -> Iterator[tuple[Value, list[Value]]]:
-        code, rows, picks = self._code, self.scores.rows, self._tile.picks
+    def _batches(self, height: int) -> Iterator[Value]:
+        code, rows = self._code, self.scores.rows
         lines = (rows.shape[1] * rows.item_bytes + 63 >> 6).min(LINES)
-        ahead = (code.index(AHEAD) / lines & -BATCH).max(2 * BATCH)
-        with code.loop(ahead * -1, self._picked, height) as at:
-            with code.when(at + ahead < self._picked):
-                coming = [rows[picks.load(at + ahead + i)] for i in range(height)]
+        ahead = (code.index(AHEAD) / lines & -height).max(2 * height)
+        with code.loop(ahead * -1, self.picked, height) as at:
+            fetching = (at + ahead < self.picked) & ~(rows.strides[0] <= CROWDED)
+            with code.when(fetching), code.loop(at + ahead, at + ahead + height, min(height, 8)) as first:
+                coming = self._rows(first, min(height, 8))
                 with code.loop(0, lines) as line:
                     for row in coming:
                         row.prefetch(line * (64 // rows.item_bytes))
             with code.when(~(at < 0)):
-                yield at, [picks.load(at + i) for i in range(height)]
+                yield at
 
     def _no_scores(self, lanes: int) -> list[Variable]:
         return [Variable(self._code.constant(I32, INFINITE, lanes)) for _ in range(2)]
 
     def _keep(self, least: list[Variable], score: Value, place: Value) -> None:
         # The sign goes too: a score just below zero is no further from the truth for it.
-        packed = score.view(I32) & (self._centroids.place_mask ^ 0x7FFFFFFF).to(I32) | place
+        packed = score.view(I32) & (self._centroids.width * -1 & 0x7FFFFFFF).to(I32) | place
         one, two = least
         two.value = two.value.min(one.value.max(packed))
         one.value = one.value.min(packed)
 
-    def _store(self, picks: list[Value], least: Bundle) -> None:
-        for lane, pick in enumerate(picks):
-            self._tile.firsts[self._group].store(pick, least[0].lane(lane))
-            self._tile.seconds[self._group].store(pick, least[1].lane(lane))
+    def _store(self, at: Value, least: Bundle) -> None:
+        for output, scores in zip(self._outputs, least, strict=True):
+            output.store(at, scores)
+
+
+def _lanes_of(columns: Buffer, strip: int, column: Value | int) -> Value:
+    return columns[column].load(strip, LANES)
 
 
 def _least_two(a: Bundle, b: Bundle) -> Bundle:

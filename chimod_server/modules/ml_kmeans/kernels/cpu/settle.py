@@ -10,9 +10,10 @@ from numba import types
 
 from chimod_server.devices.cpu.jit import part
 from chimod_server.devices.cpu.vector import F32, F64, I32, Buffer, Code, Value, Variable, vector_code
-from chimod_server.modules.ml_kmeans.kernels.cpu.bounds import cutoff_at
 from chimod_server.modules.ml_kmeans.kernels.cpu.distances import exact_distance
+from chimod_server.modules.ml_kmeans.kernels.cpu.errors import Error
 from chimod_server.modules.ml_kmeans.kernels.cpu.norms import Norm
+from chimod_server.modules.ml_kmeans.kernels.cpu.picks import row_score
 from chimod_server.modules.ml_kmeans.kernels.cpu.records import PANEL, Tile, View
 from chimod_server.modules.ml_kmeans.kernels.cpu.scores import scores_of
 from chimod_server.modules.ml_kmeans.kernels.error import CEILING, FLOOR, ROUNDOFF, UP
@@ -24,21 +25,32 @@ UNDERFLOW = FLOOR * FLOOR
 
 @vector_code(types.int64)
 def _within(code: Code, view: Any, pick: Value, slot: Value, cutoff: Value) -> Value:
-    """Score one row against the panel at `slot` again, and set a bit for each score up to `cutoff`."""
+    """Score a row again, from `slot` to its panel's or group's end. Set a bit for each up to `cutoff`."""
     scores = scores_of(view)
-    row, panel = scores.rows[pick], scores.panels[slot >> 4]
-    totals = [Variable(scores.start(pick)), *(Variable(scores.zero()) for _ in range(CHAINS - 1))]
+    row, panel, slots = scores.rows[pick], scores.panels[slot >> 4], scores.of_slots(slot & -PANEL, PANEL)
+    totals = [Variable(scores.start(slots)), *(Variable(scores.zero()) for _ in range(CHAINS - 1))]
 
     def add(total: Variable, column: Value) -> None:
-        total.value = scores.add(total.value, panel.load(column * PANEL, PANEL), row.load(column))
+        total.value = scores.add(
+            total.value, panel.load(column * PANEL, PANEL), row.load(column + scores.header)
+        )
 
     with code.loop(0, panel.shape[0] & -CHAINS, CHAINS) as column:
         for i, total in enumerate(totals):
             add(total, column + i)
     with code.loop(panel.shape[0] & -CHAINS, panel.shape[0]) as column:
         add(totals[0], column)
-    score = scores.score(reduce(Value.__add__, (total.value for total in totals)), pick, slot)
-    return (abs(score).view(I32) <= cutoff.to(I32)).mask_bits()
+    whole = reduce(Value.__add__, (total.value for total in totals))
+    score = scores.score(whole, scores.of_rows(row.load), slots)
+    bits = (abs(score).view(I32) <= cutoff.to(I32)).mask_bits() >> (slot & PANEL - 1)
+    width: Value = view.centroids.width
+    return bits & (code.index(1) << width.min(PANEL)) - 1
+
+
+@vector_code(types.int32)
+def _cutoff_at(code: Code, norm: Norm, tile: Any, row: Value, distance: Value) -> Value:
+    """The greatest packed score, but for its place bits, of a centroid within `distance` of a row."""
+    return Error.load(norm, tile, row).cutoff(distance).view(I32)
 
 
 @vector_code(types.float64)
@@ -69,9 +81,13 @@ def _rough_stretch(code: Code, row: Buffer) -> Value:
 
 
 @part
-def tightened(norm: Any, row: Array, centroid: Array, ahead: Array) -> Any:
-    """A fresh upper bound on the distance between the two."""
-    return _upper_bound(norm, _rough_distance(norm, row, centroid, ahead) * _rough_stretch(row))
+def tighten(view: View, slots: Array, count: int, tile: Tile) -> None:
+    """Give the chosen rows a fresh upper bound."""
+    norm, rows, centroids = view.norm, view.rows, view.centroids
+    for i in range(count):
+        row, ahead = tile.chosen[i], rows[tile.chosen[i + 2]]
+        rough = _rough_distance(norm, rows[row], centroids.exact[centroids.ids[slots[row]]], ahead)
+        tile.upper[row] = _upper_bound(norm, rough * _rough_stretch(rows[row]))
 
 
 @part
@@ -84,14 +100,15 @@ def settle(view: View, at: int, ahead: Array, tile: Tile) -> tuple[int, Any, int
     stretch, favourite = _rough_stretch(row), tile.winner[at]
     winner, low, high = -1, np.inf, np.inf  # the winner's distance lies from low to high
     upper, cutoff, steps = np.float32(np.inf), tile.cutoff[at], 0
-    for group in range(-1, len(tile.firsts)):
-        alone = group < 0 or tile.seconds[group, at] > cutoff
+    for group in range(-1, len(centroids.group_drift)):
+        least = -1 if group < 0 else row_score(tile.firsts, tile, group, at)
+        if least > cutoff:
+            continue
+        alone = group < 0 or row_score(tile.seconds, tile, group, at) > cutoff
         if group < 0:
             first, stop = favourite, favourite + 1
-        elif tile.firsts[group, at] > cutoff:
-            continue
         elif alone:
-            first = group * centroids.width + (tile.firsts[group, at] & centroids.place_mask)
+            first = group * centroids.width + (least & centroids.width - 1)
             stop = first + (first != favourite)
         else:
             first, stop = group * centroids.width, min((group + 1) * centroids.width, len(centroids.exact))
@@ -117,5 +134,5 @@ def settle(view: View, at: int, ahead: Array, tile: Tile) -> tuple[int, Any, int
                         continue
                 winner, low, high = slot, below, above
                 upper = _upper_bound(norm, high)
-                cutoff = min(cutoff, cutoff_at(norm, tile, at, upper) | centroids.place_mask)
+                cutoff = min(cutoff, _cutoff_at(norm, tile, at, upper) | centroids.width - 1)
     return winner, upper, steps

@@ -4,49 +4,63 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache
 
 import numpy as np
 
-from chimod_server.devices.cpu.vector import aligned
-from chimod_server.modules.ml_kmeans.kernels.cpu.records import BATCH, Bounds, Sums, Tile
+from chimod_server.devices.cpu.memory import aligned
+from chimod_server.modules.ml_kmeans.kernels.cpu.picks import TOGETHER
+from chimod_server.modules.ml_kmeans.kernels.cpu.records import (
+    BATCH,
+    PANEL,
+    SCRATCH,
+    Bounds,
+    Magic,
+    Sums,
+    Tile,
+)
 from chimod_server.modules.ml_kmeans.kernels.cpu.sums import LANES
+from chimod_server.modules.ml_kmeans.kernels.limbs import TALLY_DIGITS
 from chimod_server.passes.resources import Budget
 from chimod_server.passes.row_state import RowState
 from clio_client.contract.blocks import Array
+
+GAP_BYTES = 4096
 
 
 class RowBounds:
     """The `Bounds` of all a shard's rows. Each field is in memory or in a file, as the budget allows."""
 
-    def __init__(self, budget: Budget, rows: int, groups: int, repeated: bool) -> None:
-        """Unless `repeated`, only the slots outlast a block."""
-        self._groups, self._states = groups, [RowState(budget, (rows,), np.int32)]
+    def __init__(self, budget: Budget, rows: int, groups: int, scratch_rows: int) -> None:
+        """With `scratch_rows`, only the slots outlast a tile, and the other bounds have that many rows."""
+        self._groups, self._states = groups, [RowState(budget, (rows,), np.int32, zeroed=False)]
+        self._scratch = aligned((1 + groups, scratch_rows), np.float32) if scratch_rows else None
         self.whole: Bounds | None = None
-        if repeated:
-            self._states += [RowState(budget, shape, np.float32) for shape in ((rows,), (rows, groups))]
+        if self._scratch is None:
+            rows = -(-rows // PANEL) * PANEL | PANEL  # each group starts on a cache line, in a set of its own
+            for shape in (rows,), (rows, groups):
+                self._states.append(RowState(budget, shape, np.float32, zeroed=False))
             slot, upper, lower = (state.array for state in self._states)
             if slot is not None and upper is not None and lower is not None:
                 self.whole = Bounds(slot, upper, lower.reshape(groups, rows))
+        self.spilled = any(state.array is None for state in self._states)
 
-    def open(self, start: int, stop: int) -> AbstractContextManager[tuple[Bounds, int]]:
-        """Bounds that cover these rows, and where the rows start in them."""
-        return self._windows(start, stop) if self.whole is None else nullcontext((self.whole, start))
+    def open(self, start: int, stop: int) -> AbstractContextManager[tuple[Bounds, int, int]]:
+        """Bounds that cover these rows, and where the rows start in the slots and in the rest."""
+        return self._windows(start, stop) if self.whole is None else nullcontext((self.whole, start, start))
 
     def slots(self, start: int, stop: int) -> AbstractContextManager[Array]:
         return self._states[0].window(start, stop, write=False)
 
     @contextmanager
-    def _windows(self, start: int, stop: int) -> Iterator[tuple[Bounds, int]]:
+    def _windows(self, start: int, stop: int) -> Iterator[tuple[Bounds, int, int]]:
         with ExitStack() as stack:
             slot, *kept = (stack.enter_context(state.window(start, stop)) for state in self._states)
-            if not kept:
-                scratch = np.zeros((1 + self._groups, stop - start), np.float32)
-                yield Bounds(slot, scratch[0], scratch[1:]), 0
+            if self._scratch is not None:
+                yield Bounds(slot, self._scratch[0], self._scratch[1:]), 0, SCRATCH
                 return
             upper, lower = kept
             by_group = np.ascontiguousarray(lower.T)  # no copy for one group, the plan when memory is short
-            yield Bounds(slot, upper, by_group), 0
+            yield Bounds(slot, upper, by_group), 0, 0
             if self._groups > 1:
                 lower[:] = by_group.T
 
@@ -56,41 +70,45 @@ class RowBounds:
             state.close()
 
 
-def new_sums(k: int, dims: int, magic: Array, mass_magic: Array) -> Sums:
-    """The small arrays are padded, so that two workers never write to one cache line."""
-    tallies = np.zeros(k + 16, np.int64)
+def _gap(workers: int, item_bytes: int) -> int:
+    """Items to leave unused after a worker's part, or its core would prefetch what the next one writes."""
+    return (workers > 1) * -(-GAP_BYTES // max(item_bytes, 1))
+
+
+def scratch_rows(workers: int, tile_rows: int) -> int:
+    """For an array that has a tile for each worker."""
+    return workers * (tile_rows + _gap(workers, 4))
+
+
+def new_shares(workers: int, k: int, dims: int, magic: Magic) -> Sums:
+    shape, gap = (len(magic.sums), -(-dims // LANES) * LANES), _gap(workers, 8)
     return Sums(
-        counts=tallies[:k],
-        sums=aligned((k, len(magic), -(-dims // LANES) * LANES), np.int64),
-        mass=np.zeros((k, len(mass_magic), LANES), np.int64),
-        changed=np.zeros(k + 64, np.bool_)[:k],
-        magic=magic,
-        mass_magic=mass_magic,
-        work=tallies[k : k + 3],
+        counts=np.zeros((workers, k + gap), np.int64),
+        sums=aligned((workers, k + _gap(workers, 8 * shape[0] * shape[1]), *shape), np.int64),
+        mass=np.zeros((workers, k + gap // LANES, len(magic.mass), LANES), np.int64),
+        changed=np.zeros((workers, k + 8 * gap), np.bool_),
+        work=np.zeros((workers, 24 + gap), np.int64),
+        tally=np.zeros((workers, TALLY_DIGITS + gap), np.int64),
     )
 
 
-def new_tile(groups: int, rows: int) -> Tile:
-    ints = aligned((2 * groups + 8, rows), np.int32)
-    best, runner_up, winner, cutoff = ints[-8:-4]
-    least, squared_error, linear_error, stretch = ints[-4:].view(np.float32)
+def new_tiles(workers: int, groups: int, rows: int) -> Tile:
+    gap, strips = _gap(workers, 4), rows // PANEL + TOGETHER
+    scores = aligned((2, workers, groups + _gap(workers, 4 * rows), rows + BATCH), np.int32)
+    by_row = aligned((7, workers, rows + gap), np.int32)
+    home, winner, cutoff = by_row[:3]
+    upper, squared_error, linear_error, stretch = by_row[3:].view(np.float32)
     return Tile(
-        firsts=ints[:groups],
-        seconds=ints[groups:-8],
-        picks=np.zeros(rows + 2 * BATCH, np.int32),
-        least=least,
-        best=best,
-        runner_up=runner_up,
+        marks=np.zeros((workers, groups + gap // strips, strips), np.int32),
+        firsts=scores[0],
+        seconds=scores[1],
+        marked=np.zeros((workers, strips + gap), np.int32),
+        chosen=np.zeros((workers, rows + 2 * BATCH + gap), np.int32),
+        home=home,
         winner=winner,
+        cutoff=cutoff,
+        upper=upper,
         squared_error=squared_error,
         linear_error=linear_error,
         stretch=stretch,
-        cutoff=cutoff,
-        bit_places=_bit_places(),
     )
-
-
-@cache
-def _bit_places() -> Array:
-    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-    return np.argsort(1 - bits, axis=1, kind="stable").astype(np.int32)

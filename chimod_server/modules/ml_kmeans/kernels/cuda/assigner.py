@@ -10,7 +10,7 @@ import numpy as np
 from chimod_server.devices.cuda.arrays import DeviceArray
 from chimod_server.devices.cuda.mirror import Mirror
 from chimod_server.devices.cuda.program import Record
-from chimod_server.modules.ml_kmeans.kernels.assigner import Measure, Totals
+from chimod_server.modules.ml_kmeans.kernels.assigner import NO_LEEWAY, Leeway, Measure, Totals
 from chimod_server.modules.ml_kmeans.kernels.cuda import frame
 from chimod_server.modules.ml_kmeans.kernels.cuda.row_arrays import Labels, rounded_rows
 from chimod_server.modules.ml_kmeans.kernels.limbs import TALLY_DIGITS, limbs_for, tally_units
@@ -39,7 +39,7 @@ class CudaAssigner:
             self._space, self._program = space, self._card.program(SOURCE, self._shard.info.dtype)
             self._allocate(len(first), repeated)
 
-    def assign(self, centroids: Array) -> Steps[Totals]:
+    def assign(self, centroids: Array, leeway: Leeway = NO_LEEWAY) -> Steps[Totals]:
         yield from self._rows.in_turns(self._pass(centroids))
         host = self._mirror.host
         opened, unsure, crowded, moved = host["lengths"].tolist()

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
-from chimod_server.devices.cpu.vector import aligned
+from chimod_server.devices.cpu.memory import aligned
 from chimod_server.modules.ml_kmeans.kernels.assigner import Assigner
 from chimod_server.modules.ml_kmeans.kernels.median.pools import (
     AHEAD,

@@ -9,7 +9,8 @@ import numpy as np
 from numba import types
 
 from chimod_server.devices.cpu.jit import kernel
-from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, aligned, vector_code
+from chimod_server.devices.cpu.memory import aligned
+from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.seeding.chance import derived, draw_targets
 from chimod_server.modules.ml_kmeans.kernels.seeding.panels import PANEL_BYTES, table, try_picks, units
 from clio_client.contract.blocks import Array

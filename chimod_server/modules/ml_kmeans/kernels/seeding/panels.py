@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen, kernel
+from chimod_server.devices.cpu.memory import aligned
 from chimod_server.devices.cpu.vector import (
     F64,
     I32,
@@ -21,7 +22,6 @@ from chimod_server.devices.cpu.vector import (
     Code,
     Value,
     Variable,
-    aligned,
     vector_code,
 )
 from clio_client.contract.blocks import Array, Block

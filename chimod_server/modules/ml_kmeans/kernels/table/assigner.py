@@ -8,8 +8,8 @@ from functools import cached_property, partial
 import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
-from chimod_server.devices.cpu.vector import aligned
-from chimod_server.modules.ml_kmeans.kernels.assigner import Measure, Totals
+from chimod_server.devices.cpu.memory import aligned
+from chimod_server.modules.ml_kmeans.kernels.assigner import NO_LEEWAY, Leeway, Measure, Totals
 from chimod_server.modules.ml_kmeans.kernels.limbs import LOWEST_BIT
 from chimod_server.modules.ml_kmeans.kernels.measuring import Measuring
 from chimod_server.modules.ml_kmeans.kernels.runs import row_size, runs_of, weights_of
@@ -60,7 +60,7 @@ class TableAssigner:
         self._workers = shard.workers if info.rows * self._row_seconds > SHARED_PASS else 1
         self._sums = SharedSums(shard.whole, k, summing, self._workers)
 
-    def assign(self, centroids: Array) -> Steps[Totals]:
+    def assign(self, centroids: Array, leeway: Leeway = NO_LEEWAY) -> Steps[Totals]:
         return self._pass(centroids)
 
     def measure(self, centroids: Array, labels: bool) -> Steps[Measure]:

@@ -8,7 +8,8 @@ import numpy as np
 from numba import types
 
 from chimod_server.devices.cpu.jit import kernel
-from chimod_server.devices.cpu.vector import F64, I32, Buffer, Code, Value, Variable, transposed, vector_code
+from chimod_server.devices.cpu.lanes import transposed
+from chimod_server.devices.cpu.vector import F64, I32, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.table.divergences import Divergence, Norm
 from chimod_server.modules.ml_kmeans.kernels.table.records import HIGH, NONZEROS, SIDE, WIDE, Centroids, Table
 from clio_client.contract.blocks import Array

@@ -1,0 +1,141 @@
+"""Vector code that moves values between lanes. With AVX-512 some of it is one instruction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import repeat
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+from chimod_server.devices.cpu.vector import I1, I8, I32, VECTOR_BYTES, Buffer, Code, Value, Variable, called
+from clio_client.contract.blocks import Array
+
+LANES = 16
+FULL_WIDTH = VECTOR_BYTES == 4 * LANES
+PERMUTED_ITEMS = 256  # up to this length, permuting a whole table beats fetching an item for each lane
+
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little").astype(np.int8)
+
+Bundle = tuple[Value, ...]
+
+
+def fold_each(bundles: list[Bundle], combine: Callable[[Bundle, Bundle], Bundle]) -> Bundle:
+    """Fold the lanes of each of 2**n bundles of vectors, into lane i of the answer for bundle i.
+
+    Each step halves the lanes that a bundle takes and packs two into one, so few shuffles are wasted.
+    """
+    count = len(bundles)
+    while len(bundles) > 1 or bundles[0][0].lanes > count:
+        lanes = bundles[0][0].lanes * min(len(bundles), 2)
+        neighbours = zip(bundles[::2], bundles[1::2] or bundles, strict=True)
+        bundles = [
+            combine(
+                *(tuple(map(Value.shuffled, left, repeat(range(odd, lanes, 2)), right)) for odd in (0, 1))
+            )
+            for left, right in neighbours
+        ]
+    return bundles[0]
+
+
+def transposed(square: list[Value]) -> list[Value]:
+    """If the vectors have more lanes than there are vectors, each square along them is transposed."""
+    side, lanes = len(square), square[0].lanes
+    for step in (1 << bit for bit in range(side.bit_length() - 1)):
+        low = [i - step + lanes if i & step else i for i in range(lanes)]
+        halves = low, [i + step for i in low]
+        square = [square[i & ~step].shuffled(halves[bool(i & step)], square[i | step]) for i in range(side)]
+    return square
+
+
+def joined(vectors: list[Value]) -> Value:
+    """2**n vectors end to end."""
+    if len(vectors) == 1:
+        return vectors[0]
+    low, high = joined(vectors[: len(vectors) // 2]), joined(vectors[len(vectors) // 2 :])
+    return low.shuffled(range(2 * low.lanes), high)
+
+
+def columns_of(pieces: list[Value]) -> list[Value]:
+    """From a few neighbouring values of each of many rows, a vector for each column with a lane a row."""
+    side = pieces[0].lanes
+    return transposed([joined(pieces[i::side]) for i in range(side)])
+
+
+def append_lanes(to: Buffer, at: Value, bits: Value, first: Value, step: Value) -> Value:
+    """Write `first + lane * step` for each lane whose bit is set, from `at` on; return where that ends.
+
+    The items after them, up to LANES in all, are spoilt.
+    """
+    code = to.code
+    if FULL_WIDTH:
+        numbers = code.counting(LANES) * step.to(I32) + first.to(I32)
+        to.store(at, called("llvm.x86.avx512.mask.compress.v16i32", numbers, numbers, numbers, _mask(bits)))
+        return at + bits.call("ctpop")
+    places = _table(code, "places", np.argsort(1 - _BITS, axis=1, kind="stable"))
+    for lane in range(0, LANES, 8):
+        byte = bits >> lane & 255
+        to.store(at, (places.load(byte * 8, 8).to(I32) + lane) * step.to(I32) + first.to(I32))
+        at += byte.call("ctpop")
+    return at
+
+
+def expanded(source: Buffer, at: Value, bits: Value, otherwise: int) -> Value:
+    """The int32 items from `at` on, in the lanes whose bits are set. Up to LANES of them may be read."""
+    code = source.code
+    if FULL_WIDTH:
+        items, blank = source.load(at, LANES), code.constant(I32, otherwise, LANES)
+        return called("llvm.x86.avx512.mask.expand.v16i32", items, items, blank, _mask(bits))
+    ranks, halves = _table(code, "ranks", np.where(_BITS, _BITS.cumsum(axis=1) - 1, -1)), []
+    for lane in range(0, LANES, 8):
+        byte = bits >> lane & 255
+        rank = ranks.load(byte * 8, 8).to(I32)
+        halves.append((~(rank < 0)).where(_permuted(source.load(at, 8), rank & 7), otherwise))
+        at += byte.call("ctpop")
+    return joined(halves)
+
+
+def looked_up(table: Buffer, places: Value) -> Value:
+    """`table[places]`, for a table of 32-bit items whose length is a multiple of LANES."""
+    if not FULL_WIDTH:
+        return table.gather(places)
+    code = table.code
+    found = Variable(code.constant(table.kind, 0, LANES))
+    with code.either(table.shape[0] <= PERMUTED_ITEMS) as (short, long):
+        with short, code.loop(0, table.shape[0], LANES) as at:
+            items = table.load(at, LANES).view(I32)
+            items = called("llvm.x86.avx512.permvar.si.512", items, items, places).view(table.kind)
+            found.value = (places < at.to(I32)).where(found.value, items)
+        with long:
+            found.value = table.gather(places)
+    return found.value
+
+
+def byte_products(total: Value, unsigned: Value, signed: Value) -> Value:
+    """Add to each int32 lane the products of its four bytes. Only where HAS_BYTE_PRODUCTS."""
+    lanes = VECTOR_BYTES // 4
+    if total.lanes > lanes:
+        halves = range(lanes), range(lanes, 2 * lanes)
+        return joined(
+            [byte_products(*(v.shuffled(half) for v in (total, unsigned, signed))) for half in halves]
+        )
+    return called(f"llvm.x86.avx512.vpdpbusd.{8 * VECTOR_BYTES}", total, total, unsigned, signed)
+
+
+def _mask(bits: Value) -> Value:
+    return bits.made(bits.builder.bitcast(bits.to(ir.IntType(LANES)).ir, ir.VectorType(I1, LANES)))
+
+
+def _permuted(items: Value, places: Value) -> Value:
+    """LLVM knows this pattern, and makes it one instruction where there is one."""
+    b, result = items.builder, items.ir
+    for lane in range(items.lanes):
+        result = b.insert_element(result, b.extract_element(items.ir, places.lane(lane).ir), I32(lane))
+    return items.made(result)
+
+
+def _table(code: Code, name: str, by_byte: Array) -> Buffer:
+    module, content = code.builder.module, cgutils.make_bytearray(by_byte.astype(np.int8).tobytes())
+    table = module.globals.get(name) or cgutils.global_constant(module, name, content)
+    return Buffer(code, code.builder.bitcast(table, I8.as_pointer()), I8, [], [])
