@@ -21,6 +21,7 @@ from clio_client.contract.backend import check_name
 from clio_client.contract.options import Params
 from clio_client.contract.results import KMeansResult, Model
 from clio_client.errors import AuthError, InputError, ResourceError
+from clio_client.wire.arrays import INLINE_BYTES
 from clio_client.wire.codec import Decoder, encode, parse
 from clio_client.wire.schema import CLIENT_KEY, TOKEN_KEY, Method
 
@@ -87,9 +88,9 @@ class Call:
         while (raw := await self._context.read()) is not grpc.aio.EOF:
             self._count_message()
             message = parse(self._method.request, raw)
-            if not (nbytes := decoder.absorb(message)):
+            if not decoder.absorb(message):
                 return message, decoder
-            self._charge(nbytes)
+            self._charge(max(0, len(decoder.chunks) - INLINE_BYTES))  # one message could hold the rest
         if decoder.chunks:
             raise InputError("the stream ended after chunks that belong to no message")
         return None
@@ -104,8 +105,8 @@ class Call:
         return check_name(request.name)
 
     def _charge(self, nbytes: int) -> None:
-        self._chunk_bytes += nbytes
-        self.usage.chunk_bytes += nbytes
+        self.usage.chunk_bytes += nbytes - self._chunk_bytes
+        self._chunk_bytes = nbytes
         if self.usage.chunk_bytes > self._most:
             raise self._too_much("the arrays being sent")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing
+from functools import cache
 from typing import TYPE_CHECKING
 
 from chimod_server.runtime import models
@@ -31,6 +32,16 @@ if TYPE_CHECKING:
     from chimod_server.runtime.runtime import Runtime
 
 CANCEL_SECONDS = 15.0  # a job stops within milliseconds, unless it is in the compiler
+
+
+@cache
+def _release() -> str:
+    from importlib.metadata import PackageNotFoundError, version  # slow to import
+
+    try:
+        return version("clio-ml")
+    except PackageNotFoundError:
+        return "source"
 
 
 class TenantBackend:
@@ -141,16 +152,10 @@ class TenantBackend:
         self._runtime.store.drop(self._runtime.store.find(self.tenant, "model", name))
 
     def status(self) -> Status:
-        from importlib.metadata import PackageNotFoundError, version  # slow to import
-
         runtime = self._runtime
-        try:
-            release = version("clio-ml")
-        except PackageNotFoundError:
-            release = "source"
         memory = runtime.ledger.figures(self.tenant) | runtime.gpu.memory()
         queue = runtime.scheduler.counts(None if self.tenant is OWNER else self.tenant)
-        return Status(release, runtime.modules.names(), runtime.gpu.names, memory, queue)
+        return Status(_release(), runtime.modules.names(), runtime.gpu.names, memory, queue)
 
     def close(self) -> None:
         store = self._runtime.store

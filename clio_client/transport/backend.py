@@ -152,5 +152,6 @@ def _result(updates: Iterable[Reply], on_event: Callable[[Event], None] | None =
         if on_event:
             for event in decode(update.events):
                 on_event(event)
-    result: KMeansResult = decode(update.result)
+        if update.HasField("result"):  # now, while the call's status is on its way
+            result: KMeansResult = decode(update.result)
     return result

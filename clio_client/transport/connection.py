@@ -19,6 +19,7 @@ from clio_client import scope
 from clio_client.errors import ClioError, DeadlineError, InputError, UnavailableError
 from clio_client.scope import Scope
 from clio_client.transport.settings import ConnectionSettings
+from clio_client.wire.arrays import REQUEST_INLINE_BYTES
 from clio_client.wire.codec import Decoder, encode
 from clio_client.wire.errors import REASON_KEY, from_status
 from clio_client.wire.schema import CLIENT_KEY, TOKEN_KEY, method
@@ -78,7 +79,7 @@ class Connection:
     def ask(self, name: str, request: Any, limits: Scope) -> Iterator[Reply]:
         """Send one request, and yield its replies."""
         called = method(name)
-        messages = encode(called.request, request)
+        messages = encode(called.request, request, REQUEST_INLINE_BYTES)
         head = list(islice(messages, 2))
         if called.unary:
             with self._translated(limits):

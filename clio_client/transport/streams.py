@@ -20,7 +20,7 @@ from clio_client.contract.results import Prediction
 from clio_client.errors import UnavailableError
 from clio_client.scope import Scope
 from clio_client.transport.connection import Connection, Reply
-from clio_client.wire.arrays import INLINE_BYTES, checksum
+from clio_client.wire.arrays import INLINE_BYTES, REQUEST_INLINE_BYTES, checksum
 from clio_client.wire.codec import encode
 from clio_client.wire.schema import method
 
@@ -35,7 +35,7 @@ class _Outbox:
         self.closed = False
 
     def send(self, **request: Any) -> None:
-        for message in encode(self._kind, request):
+        for message in encode(self._kind, request, REQUEST_INLINE_BYTES):
             with self._changed:
                 self._changed.wait_for(lambda: self.closed or len(self._messages) < self._room)
                 self._messages.append(message)

@@ -13,6 +13,7 @@ from clio_client.v1 import common_pb2
 
 _CHUNK_BYTES = 1 << 20
 INLINE_BYTES = 3 << 20  # of the 4 MiB that a message may have
+REQUEST_INLINE_BYTES = 1 << 18  # beyond this, chunks are quicker to send
 
 _DTYPES = {np.dtype(code).name: np.dtype(code).newbyteorder("<") for code in "?bBhHiIqQefd"}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -21,8 +22,9 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 class ArrayWriter:
     """Writes the arrays of one message."""
 
-    def __init__(self) -> None:
-        self._room = INLINE_BYTES
+    def __init__(self, room: int) -> None:
+        """`room` is how many bytes may go inside it."""
+        self._room = room
         self._ahead: list[Array] = []
 
     def write(self, array: Array, message: common_pb2.Array) -> None:
@@ -36,10 +38,10 @@ class ArrayWriter:
             message.offset = sum(map(len, self._ahead))
             self._ahead.append(raw)
 
-    def chunks(self) -> Iterator[bytes]:
+    def chunks(self) -> Iterator[memoryview]:
         for raw in self._ahead:
             for start in range(0, len(raw), _CHUNK_BYTES):
-                yield raw[start : start + _CHUNK_BYTES].tobytes()
+                yield raw[start : start + _CHUNK_BYTES].data
 
 
 def read_array(message: common_pb2.Array, chunks: bytes | bytearray) -> Array:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
+from google.protobuf.wrappers_pb2 import UInt64Value
 
 from clio_client.contract.backend import (
     Dataset,
@@ -24,7 +25,7 @@ from clio_client.contract.blocks import Block, Csr
 from clio_client.contract.options import Params
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction, Stats
 from clio_client.errors import DataError, InputError, NotFoundError, ParamsError
-from clio_client.wire.arrays import ArrayWriter, read_array
+from clio_client.wire.arrays import INLINE_BYTES, ArrayWriter, read_array
 from clio_client.wire.schema import params_message
 
 RECORDS: dict[str, type] = {
@@ -35,15 +36,17 @@ RECORDS: dict[str, type] = {
     )
     for record in group
 }
+_CHUNK_TAG = b"\x0a"  # field 1, of bytes, in every message that has chunks
 _RESULT_FIELDS = {each.name for each in fields(KMeansResult)}
 
 
-def encode(kind: type[Any], content: Any) -> Iterator[bytes]:
+def encode(kind: type[Any], content: Any, inline: int = INLINE_BYTES) -> Iterator[bytes]:
     """A message of this kind, after the chunks of its large arrays. `content` is a record or a dict."""
-    message, arrays = kind(), ArrayWriter()
+    message, arrays = kind(), ArrayWriter(inline)
     _write(content, message, arrays)
     for chunk in arrays.chunks():
-        yield kind(chunk=chunk).SerializeToString()
+        # Protobuf would copy the bytes three times, so it only writes their length.
+        yield b"".join([_CHUNK_TAG, UInt64Value(value=len(chunk)).SerializeToString()[1:], chunk])
     yield message.SerializeToString()
 
 
@@ -118,11 +121,11 @@ class Decoder:
     chunks: bytearray = field(default_factory=bytearray)
     writable: bool = False  # arrays are for a user, and so worth a copy if they are read-only
 
-    def absorb(self, message: Any) -> int:
-        """Keep a message that is only a chunk, and return its size; return 0 for any other."""
+    def absorb(self, message: Any) -> bool:
+        """Keep a message that is only a chunk. Returns whether it was."""
         chunk = getattr(message, "chunk", b"")
         self.chunks += chunk
-        return len(chunk)
+        return bool(chunk)
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, Message):
