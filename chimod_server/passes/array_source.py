@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from chimod_server.devices.cpu.crew import Crew
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.rows import Extent, RowsInfo
 from chimod_server.passes.shard import Shard
@@ -63,9 +64,9 @@ class ArraySource:
         parts: list[RowsInfo] = []
         faults: dict[int, DataError] = {}
 
-        def look(block: Block, start: int, _: int) -> None:
+        def look(block: Block, start: int, crew: Crew) -> None:
             try:
-                parts.append(survey(block, first_row + start))
+                parts.append(survey(block, first_row + start, crew))
             except DataError as error:
                 faults[start] = error  # the first bad row is the one reported, whichever thread met it
 
@@ -73,7 +74,7 @@ class ArraySource:
             with self.pin(0, 0) as nothing:
                 return survey(nothing)
         row_bytes = self._values.nbytes / self.info.rows
-        finish(Shard(self, resources).scan(look, row_bytes * 5e-11))
+        finish(Shard(self, resources).share(look, row_bytes * 3e-11))
         if faults:
             raise faults[min(faults)]
         return reduce(joined, parts)

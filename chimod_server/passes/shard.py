@@ -62,7 +62,9 @@ class Shard:
         """How long a kernel that starts now may run."""
         return min(max(self.resources.deadline - monotonic(), SHORTEST_BLOCK), LONGEST_BLOCK)
 
-    def share(self, visit: CrewVisit, row_seconds: float, workers: int, spilled: bool = False) -> Steps[None]:
+    def share(
+        self, visit: CrewVisit, row_seconds: float, workers: int | None = None, spilled: bool = False
+    ) -> Steps[None]:
         """A `scan` for a kernel that takes a crew. `spilled`: its visits read per-row state from a file."""
         if spilled or not self.at_hand:  # reading is Python's work, so each worker takes blocks of its own
             yield from self.scan(
@@ -70,7 +72,7 @@ class Shard:
             )
             return
         rows, start = self.info.rows, 0
-        crew = crew_for(rows * row_seconds, workers)
+        crew = crew_for(rows * row_seconds, workers or self.workers)
         row_seconds /= crew.size
         while start < rows:
             want = (

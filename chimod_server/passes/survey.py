@@ -6,38 +6,47 @@ import math
 
 import numpy as np
 
+from chimod_server.devices.cpu.crew import ALONE, Crew, shared
 from chimod_server.devices.cpu.jit import frozen, kernel
 from chimod_server.passes.rows import Extent, RowsInfo
 from clio_client.contract.blocks import Array, Block, Csr
 from clio_client.errors import DataError
 
+STRETCH = 1 << 15  # values that a worker takes at a time
+
 
 @kernel
-def _magnitude_bits(bits: Array, out: Array) -> None:
-    """Magnitudes order as their bit patterns do, and NaN sorts above infinity."""
+def _magnitude_bits(crew: Crew, bits: Array, out: Array) -> None:
+    """Magnitudes order as their bit patterns do, and NaN sorts above infinity. `out[0]` gets the two ends."""
     word = bits.dtype.type
-    largest, smallest = word(0), word(-1)
-    for i in range(len(bits)):
-        doubled = word(bits[i] << word(1))  # drops the sign
-        largest = max(largest, doubled)
-        smallest = min(smallest, word(doubled - word(1)))  # zero wraps round, out of the way
-    out[0], out[1] = largest >> word(1), word(smallest + word(1)) >> word(1)
+    largest, smallest, mine = word(0), word(-1), out[crew.worker % crew.size]
+    for start in shared(crew, len(bits), STRETCH):
+        some = bits[start : start + STRETCH]
+        for i in range(len(some)):
+            doubled = word(some[i] << word(1))  # drops the sign
+            largest = max(largest, doubled)
+            smallest = min(smallest, word(doubled - word(1)))  # zero wraps round, out of the way
+    mine[0], mine[1] = largest, ~smallest
+    if not crew.call:
+        for other in out:
+            largest, smallest = max(largest, other[0]), min(smallest, word(~other[1]))
+        out[0, 0], out[0, 1] = largest >> word(1), word(smallest + word(1)) >> word(1)
 
 
-def extent_of(values: Array) -> Extent:
+def extent_of(values: Array, crew: Crew = ALONE) -> Extent:
     """`largest` is NaN or infinite if any value is."""
-    bits = frozen(values.reshape(-1).view(f"u{values.itemsize}"))
-    out = np.empty(2, bits.dtype)
-    _magnitude_bits(bits, out)
-    largest, smallest = out.view(values.dtype).tolist()
+    bits = frozen(values.reshape(-1).view(np.uint32 if values.itemsize == 4 else np.uint64))
+    out = np.zeros((crew.size, 2), bits.dtype)
+    _magnitude_bits(crew, bits, out)
+    largest, smallest = out.view(values.dtype).tolist()[0]
     return Extent(largest, smallest or math.inf)
 
 
-def survey(block: Block, first_row: int = 0) -> RowsInfo:
+def survey(block: Block, first_row: int = 0, crew: Crew = ALONE) -> RowsInfo:
     """Describe a block, or refuse it and name the first bad value. Rows count from `first_row`."""
     values = block.values
     flat = values.data if isinstance(values, Csr) else values.reshape(-1)
-    extent = extent_of(flat)
+    extent = extent_of(flat, crew)
     if not math.isfinite(extent.largest):
         at = int(np.argmin(np.isfinite(flat)))
         if isinstance(values, Csr):

@@ -21,12 +21,12 @@ KEPT_SECONDS = 10.0
 
 def address_of(array: Array) -> int:
     """Of a writable array that is not empty. NumPy's own ways take four times as long."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
     """Zeros that start on a cache line."""
-    return _within(np.zeros(_nbytes(shape, dtype), np.uint8), shape, dtype)
+    return _within(np.zeros(math.prod(shape) + LINE, dtype), shape)
 
 
 def reused(shape: tuple[int, ...], dtype: Any, spare: int) -> Array:
@@ -35,21 +35,18 @@ def reused(shape: tuple[int, ...], dtype: Any, spare: int) -> Array:
     Touching memory for the first time can cost more than a fit's work on it, above all in a virtual machine.
     So an array that is small beside `spare` is kept for a while after its last view has gone.
     """
-    nbytes = _nbytes(shape, dtype)
+    count = math.prod(shape) + LINE
+    nbytes = count * np.dtype(dtype).itemsize
     if not SMALLEST_KEPT <= nbytes <= min(spare // 8, MOST_KEPT):
-        return _within(np.empty(nbytes, np.uint8), shape, dtype)
+        return _within(np.empty(count, dtype), shape)
     memory = _shelf.take(nbytes)
-    lease = np.frombuffer(memory.data, np.uint8)  # views refer to this one, and not to `memory`
+    lease = np.frombuffer(memory.data, dtype, count)  # views refer to this one, and not to `memory`
     weakref.finalize(lease, _shelf.put, memory).atexit = False
-    return _within(lease, shape, dtype)
+    return _within(lease, shape)
 
 
-def _nbytes(shape: tuple[int, ...], dtype: Any) -> int:
-    return math.prod(shape) * int(np.dtype(dtype).itemsize) + LINE
-
-
-def _within(raw: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-    return np.ndarray(shape, dtype, raw, -address_of(raw) % LINE)
+def _within(raw: Array, shape: tuple[int, ...]) -> Array:
+    return np.ndarray(shape, raw.dtype, raw, -address_of(raw) % LINE)
 
 
 class _Shelf:

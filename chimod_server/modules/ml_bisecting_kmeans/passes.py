@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import reduce
 from typing import ClassVar, NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.modules.ml_bisecting_kmeans.kernels.route import Sums, add_up, descend, draw
-from chimod_server.modules.ml_kmeans import TALLY_DIGITS, affordable_workers, limbs_for, weights_of
+from chimod_server.modules.ml_kmeans import TALLY_DIGITS, WorkerRoom, limbs_for, weights_of
 from chimod_server.passes.row_state import RowState
 from chimod_server.passes.rows import RowsInfo
 from chimod_server.passes.shard import Shard
@@ -86,9 +87,9 @@ class AddUp:
                 )
             add_up(frozen(block.array), weights_of(block), places, reaches, self.first, magic, parts[worker])
 
-        with affordable_workers(shard, nodes * node_bytes(shard.whole)) as workers:
+        with closing(WorkerRoom(shard, nodes * node_bytes(shard.whole))) as room:
             places = shard.keep(KEY, lambda: _Places(shard))
-            yield from places.scan(self.routes, visit, 5e-9 + dims * len(magic) * 1e-10, workers)
+            yield from places.scan(self.routes, visit, 5e-9 + dims * len(magic) * 1e-10, room.workers)
             return reduce(self.merge, parts.values())
 
     def merge(self, first: Sums, second: Sums) -> Sums:

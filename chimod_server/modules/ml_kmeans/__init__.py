@@ -17,7 +17,7 @@ from chimod_server.modules.ml_kmeans.kernels.means import quotients
 from chimod_server.modules.ml_kmeans.kernels.runs import weights_of
 from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
 from chimod_server.modules.ml_kmeans.kernels.seeding.chance import derived, uniform
-from chimod_server.modules.ml_kmeans.kernels.spread import affordable_workers, spread
+from chimod_server.modules.ml_kmeans.kernels.spread import WorkerRoom, spread
 from chimod_server.modules.ml_kmeans.lloyd import REASONS, Progress, Rules, lloyd
 from chimod_server.modules.ml_kmeans.metrics import Metric, metric_for
 from chimod_server.modules.ml_kmeans.module import KMeansModule
@@ -48,9 +48,9 @@ __all__ = [
     "Rules",
     "Sample",
     "Variance",
+    "WorkerRoom",
     "add_row",
     "add_to_tally",
-    "affordable_workers",
     "all_distances",
     "also_saving",
     "as_arrays",

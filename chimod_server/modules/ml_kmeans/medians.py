@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -18,7 +19,7 @@ from chimod_server.modules.ml_kmeans.kernels.median.histograms import (
 )
 from chimod_server.modules.ml_kmeans.kernels.median.selector import Selector, selector_bytes
 from chimod_server.modules.ml_kmeans.kernels.runs import row_size, runs_of, weights_of
-from chimod_server.modules.ml_kmeans.kernels.spread import affordable_workers
+from chimod_server.modules.ml_kmeans.kernels.spread import WorkerRoom
 from chimod_server.modules.ml_kmeans.tasks import Assigns, assigned
 from chimod_server.modules.ml_kmeans.views import Change, ChangedRows
 from chimod_server.passes.rows import Rows, RowsInfo
@@ -140,11 +141,11 @@ class _Count:
             modes = self.round == 0, self.round >= EVEN_ROUNDS
             count(runs_of(block.values), labels, weights, self.cells, *modes, parts[worker])
 
-        with affordable_workers(shard, shape[0] * shape[1] * _bin_bytes(limbs)) as workers:
-            for _ in range(workers):
+        with closing(WorkerRoom(shard, shape[0] * shape[1] * _bin_bytes(limbs))) as room:
+            for _ in range(room.workers):
                 weights = np.zeros((*shape, len(limbs.magic)), np.int64)
                 parts.append(Histograms(weights, np.full((*shape, 2), np.inf)))
-            yield from shard.scan(visit, 2e-8 + row_size(shard.info) * 3e-9, workers)
+            yield from shard.scan(visit, 2e-8 + row_size(shard.info) * 3e-9, room.workers)
         for part in parts[1:]:
             self.merge(parts[0], part, parts[0])
         return parts[0]

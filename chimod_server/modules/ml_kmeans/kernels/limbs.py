@@ -56,7 +56,8 @@ TALLY_DIGITS = 68
 
 def tally_units(tally: Array) -> int:
     """The tally as a whole number of 2 ** LOWEST_BIT. These add exactly, across workers too."""
-    return sum(digit << (TALLY_BITS * i) for i, digit in enumerate(tally.tolist()) if digit)
+    even, odd = (int.from_bytes(tally[first::2].astype("<i8").tobytes(), "little") for first in (0, 1))
+    return even + (odd << TALLY_BITS)  # every other digit, being 64 bits apart, already is a number
 
 
 def rounded(units: int) -> float:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from time import monotonic
 
 from chimod_server.devices.cpu.workers import together
@@ -11,16 +10,17 @@ from chimod_server.passes.shard import SHORTEST_BLOCK, Shard
 from chimod_server.passes.steps import Steps
 
 
-@contextmanager
-def affordable_workers(shard: Shard, nbytes: int) -> Iterator[int]:
-    """How many can have this much memory each. The job was admitted with the first one's."""
-    budget, workers = shard.resources.budget, 1
-    while workers < shard.workers and budget.take(nbytes):
-        workers += 1
-    try:
-        yield workers
-    finally:
-        budget.give(nbytes * (workers - 1))
+class WorkerRoom:
+    """Memory for as many workers as can have `nbytes` each. The job was admitted with the first one's."""
+
+    def __init__(self, shard: Shard, nbytes: int) -> None:
+        self._budget, self._nbytes, self.workers = shard.resources.budget, nbytes, 1
+        while self.workers < shard.workers and self._budget.take(nbytes):
+            self.workers += 1
+
+    def close(self) -> None:
+        self._budget.give(self._nbytes * (self.workers - 1))
+        self.workers = 1
 
 
 def spread(shard: Shard, work: Callable[[int, int], None], count: int, item_seconds: float) -> Steps[None]:

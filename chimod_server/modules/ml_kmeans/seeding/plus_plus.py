@@ -7,20 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from chimod_server.devices.cpu.crew import crew_for
 from chimod_server.devices.cpu.jit import frozen
+from chimod_server.modules.ml_kmeans.kernels.cuda import seeds_on_card
 from chimod_server.modules.ml_kmeans.kernels.runs import weights_of
 from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
 from chimod_server.modules.ml_kmeans.kernels.seeding.chance import derived, draw_targets, race
-from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import (
-    FINISHED,
-    GAINS,
-    MANY,
-    decide,
-    grow,
-    new_contest,
-    new_picks,
-    scale_for,
-)
+from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import FINISHED, decide, scale_for
+from chimod_server.modules.ml_kmeans.kernels.seeding.growth import ROW_BYTES, grow, new_growth
 from chimod_server.modules.ml_kmeans.kernels.seeding.panels import panel_seconds
 from chimod_server.modules.ml_kmeans.metrics import Metric
 from chimod_server.modules.ml_kmeans.seeding.passes import Locate, Sample, Trial
@@ -32,8 +26,7 @@ from clio_client.contract.blocks import Array
 from clio_client.contract.results import Event
 
 STAGE = "seeding"
-BRIEF_PASS = 4e-4  # seconds: up to here, one thread with no Python between passes is the fastest
-STATE_BYTES = 20  # of a row
+BRIEF_PASS = 4e-4  # seconds on one core: up to here, a card would only add delay
 
 
 def first_centre(rows: Rows, seed: int) -> Steps[Array]:
@@ -69,8 +62,7 @@ class Draws:
 def plus_plus(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
     """Fewer than k centres if there are no more distinct rows."""
     info = rows.info
-    brief = metric.is_plain(info) and info.rows * panel_seconds(info.dims) <= BRIEF_PASS
-    if brief and (found := (yield from rows.run(_AllAtOnce(k, seed)))) is not None:
+    if metric.is_plain(info) and (found := (yield from rows.run(_AllAtOnce(k, seed)))) is not None:
         return found
     centres, count = np.empty((k, info.dims), info.dtype), 1
     centres[:1] = yield from first_centre(rows, seed)
@@ -90,45 +82,39 @@ def plus_plus(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
 
 @dataclass(frozen=True, slots=True)
 class _AllAtOnce:
-    """The same centres from one compiled loop, or None unless all the rows are in one block."""
+    """The same centres from one compiled loop, or None unless a pass over all the rows is one block."""
 
     k: int
     seed: int
 
     def run(self, shard: Shard) -> Steps[Array | None]:
         n, budget = shard.whole.rows, shard.resources.budget
-        if shard.info.rows < n or shard.source.cut(0, n, n) < n or not budget.take(n * STATE_BYTES):
+        seconds = n * panel_seconds(shard.info.dims)
+        if shard.info.rows < n or seconds > LONGEST_BLOCK * shard.workers or not shard.at_hand:
+            return None
+        if (seconds > BRIEF_PASS and seeds_on_card(shard)) or not budget.take(n * ROW_BYTES):
             return None
         try:
-            return (yield from self._grown(shard))
+            return (yield from self._grown(shard, seconds))
         finally:
-            budget.give(n * STATE_BYTES)
+            budget.give(n * ROW_BYTES)
 
     def merge(self, first: Array | None, second: Array | None) -> Array | None:
         return second if first is None else first
 
-    def _grown(self, shard: Shard) -> Steps[Array]:
-        n, dims, dtype = shard.info.rows, shard.info.dims, measuring_type(shard.whole)
-        centres, candidates = (np.empty((size, dims), shard.info.dtype) for size in (self.k, MANY))
-        room = (
-            new_contest(dims, dtype, MANY, self.k),
-            np.full(n, math.inf, dtype),
-            np.zeros(n, np.int32),
-            np.empty(n, np.int64),
-            new_picks(centres[0].nbytes),
-            np.empty((2, GAINS), np.int64),
-        )
-        stride = int(LONGEST_BLOCK / 2 / (n * panel_seconds(dims)))
+    def _grown(self, shard: Shard, seconds: float) -> Steps[Array]:
+        n, crew = shard.info.rows, crew_for(seconds, shard.workers)
         step, count, drawn, scale = 0, 0, 0, 0.0
         while count < self.k and drawn != FINISHED:
             with shard.source.pin(0, n) as block:
                 rows, weights = frozen(block.array), weights_of(block)
                 if not count:
+                    room = new_growth(rows, self.k, measuring_type(shard.whole), crew.size)
                     race(derived(self.seed, 0), 0, n, weights, first := np.full((1, 3), math.inf))
-                    centres[0], count = rows[int(first[0, 1])], 1
-                goal, at = min(count + stride, self.k), (step, count, drawn, scale)
+                    room.centres[0], count = rows[int(first[0, 1])], 1
+                goal = min(count + 1 + int(shard.block_seconds * crew.size / 2 / seconds), self.k)
                 step, count, drawn, scale = grow(
-                    rows, weights, self.seed, goal, at, centres, candidates, *room
+                    crew, rows, weights, self.seed, goal, (step, count, drawn, scale), room
                 )
             yield Event(count, 0, stage=STAGE, total=self.k)
-        return centres[:count]
+        return room.centres[:count]

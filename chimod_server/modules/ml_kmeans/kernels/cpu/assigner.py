@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
-
 import numpy as np
 
 from chimod_server.devices.cpu.crew import Crew, crew_for
@@ -29,7 +27,7 @@ from chimod_server.modules.ml_kmeans.kernels.cpu.state import RowBounds, new_sha
 from chimod_server.modules.ml_kmeans.kernels.cpu.sums import drain
 from chimod_server.modules.ml_kmeans.kernels.limbs import TALLY_DIGITS, limbs_for, tally_units
 from chimod_server.modules.ml_kmeans.kernels.runs import weights_of
-from chimod_server.modules.ml_kmeans.kernels.spread import affordable_workers
+from chimod_server.modules.ml_kmeans.kernels.spread import WorkerRoom
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
@@ -48,11 +46,11 @@ class CpuAssigner:
         self._magic = Magic(
             limbs.magic if limbs else NO_LIMBS, mass_limbs.magic if mass_limbs and info.weights else NO_LIMBS
         )
-        self._closers = ExitStack()
-        workers = self._closers.enter_context(affordable_workers(shard, k * dims * self._magic.sums.nbytes))
-
-        self._plan = plan = plan_for(info, k, isinstance(norm, Euclidean), budget.spare, repeated, workers)
-        self._crew = crew_for(info.rows * plan.row_seconds, workers)
+        self._room = WorkerRoom(shard, k * dims * self._magic.sums.nbytes)
+        self._plan = plan = plan_for(
+            info, k, isinstance(norm, Euclidean), budget.spare, repeated, self._room.workers
+        )
+        self._crew = crew_for(info.rows * plan.row_seconds, self._room.workers)
         self._workers = workers = self._crew.size
         self._between_seconds = k * (dims + 50) * CENTROID_SECONDS
         self._between = crew_for(self._between_seconds, workers)
@@ -81,7 +79,7 @@ class CpuAssigner:
         )
 
     def _passes_in_a_block(self) -> int:
-        if self._bounds.spilled or not self._shard.at_hand:
+        if self._bounds.whole is None or not self._shard.at_hand:
             return 0
         seconds = self._shard.info.rows * self._plan.row_seconds + 4 * self._between_seconds
         return int(self._shard.block_seconds * self._workers / (seconds + 1e-5))
@@ -100,7 +98,7 @@ class CpuAssigner:
     def close(self) -> None:
         self._bounds.close()
         self._filters.close()
-        self._closers.close()
+        self._room.close()
 
     def _pass(
         self, centroids: Array, onward: Onward, readout: Readout = NO_READOUT, kept: bool = False
@@ -147,7 +145,9 @@ class CpuAssigner:
                 tallies.fill(0)
 
         if onward is self._standstill:
-            yield from self._shard.share(visit, self._plan.row_seconds, self._workers, self._bounds.spilled)
+            yield from self._shard.share(
+                visit, self._plan.row_seconds, self._workers, self._bounds.whole is None
+            )
         else:
             with self._shard.source.pin(0, self._shard.info.rows) as block:
                 visit(block, 0, self._crew)

@@ -20,12 +20,12 @@ from chimod_server.modules.ml_kmeans.kernels.cpu.records import (
 )
 from chimod_server.modules.ml_kmeans.kernels.error import FLOOR, ROUNDOFF
 
-LANES = 16
+LANES = 32  # two vectors or more, so that one total does not wait for itself
 
 
 def code_words(coding: Coding, dims: int) -> int:
     """The int32 words in one code."""
-    return 0 if isinstance(coding, Direct) else HEADER + -(-dims // LANES) * LANES // coding.columns_a_word()
+    return 0 if isinstance(coding, Direct) else HEADER + -(-dims // coding.columns_a_word())
 
 
 def new_codes(coding: Coding, count: int, dims: int, spare: int = 0) -> Codes:
@@ -76,7 +76,8 @@ def _encode(
         scaled = centred(column, mask) * scale
         whole = scaled.call("rint")
         items = whole.to(I32) + 128 * isinstance(coding, Int8)
-        words.store(column / coding.columns_a_word() + HEADER, items.to(coding.item()))
+        packed, word = items.to(coding.item()).view(I32), column / coding.columns_a_word() + HEADER
+        words.store(word, packed, mask and code.counting(packed.lanes) < (words.shape[0] - word).to(I32))
         code_sum.value += whole
         add_square(code_squares, whole)
         add_square(residual_squares, scaled - whole)

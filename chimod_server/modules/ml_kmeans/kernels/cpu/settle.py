@@ -20,6 +20,7 @@ from chimod_server.modules.ml_kmeans.kernels.error import CEILING, FLOOR, ROUNDO
 from clio_client.contract.blocks import Array
 
 CHAINS = 4  # independent totals, to hide the latency of an addition
+LANES = 32
 UNDERFLOW = FLOOR * FLOOR
 
 
@@ -55,13 +56,12 @@ def _cutoff_at(code: Code, norm: Norm, tile: Any, row: Value, distance: Value) -
 
 @vector_code(types.float64)
 def _rough_distance(code: Code, norm: Norm, row: Buffer, centroid: Buffer, ahead: Buffer) -> Value:
-    """In the rows' own type, a lane for every sixteenth column. Meanwhile fetch the row `ahead`."""
-    total = Variable(code.constant(row.kind, 0, PANEL))
-    for column, mask in code.masked_strips(row.shape[0], PANEL):
-        ahead.prefetch(column, PANEL)
-        total.value = norm.add_term(
-            total.value, row.load(column, PANEL, mask) - centroid.load(column, PANEL, mask)
-        )
+    """In the rows' own type, with the columns dealt out among lanes. Meanwhile fetch the row `ahead`."""
+    total = Variable(code.constant(row.kind, 0, LANES))
+    for column, mask in code.masked_strips(row.shape[0], LANES):
+        ahead.prefetch(column, LANES)
+        gap = row.load(column, LANES, mask) - centroid.load(column, LANES, mask)
+        total.value = norm.add_term(total.value, gap)
     return total.value.total().to(F64)
 
 

@@ -35,18 +35,22 @@ class RowBounds:
         self._groups, self._states = groups, [RowState(budget, (rows,), np.int32, zeroed=False)]
         self._scratch = aligned((1 + groups, scratch_rows), np.float32) if scratch_rows else None
         self.whole: Bounds | None = None
-        if self._scratch is None:
+        if self._scratch is not None:
+            if self._states[0].array is not None:
+                self.whole = Bounds(self._states[0].array, self._scratch[0], self._scratch[1:])
+        else:
             rows = -(-rows // PANEL) * PANEL | PANEL  # each group starts on a cache line, in a set of its own
             for shape in (rows,), (rows, groups):
                 self._states.append(RowState(budget, shape, np.float32, zeroed=False))
             slot, upper, lower = (state.array for state in self._states)
             if slot is not None and upper is not None and lower is not None:
                 self.whole = Bounds(slot, upper, lower.reshape(groups, rows))
-        self.spilled = any(state.array is None for state in self._states)
 
     def open(self, start: int, stop: int) -> AbstractContextManager[tuple[Bounds, int, int]]:
         """Bounds that cover these rows, and where the rows start in the slots and in the rest."""
-        return self._windows(start, stop) if self.whole is None else nullcontext((self.whole, start, start))
+        if self.whole is None:
+            return self._windows(start, stop)
+        return nullcontext((self.whole, start, start if self._scratch is None else SCRATCH))
 
     def slots(self, start: int, stop: int) -> AbstractContextManager[Array]:
         return self._states[0].window(start, stop, write=False)

@@ -32,12 +32,20 @@ def cuda_assigner(shard: Shard, first: Array, repeated: bool) -> Assigner | None
 
 
 def cuda_seeder(shard: Shard) -> Seeder | None:
+    if (rows := seeds_on_card(shard)) is None:
+        return None
+    from chimod_server.modules.ml_kmeans.kernels.cuda.seeder import CudaSeeder
+
+    return CudaSeeder(rows)
+
+
+def seeds_on_card(shard: Shard) -> DeviceRows | None:
     """None also if float32 rows must be measured in float64, or the card has no room for the state."""
     if measuring_type(shard.whole) != shard.info.dtype or (rows := _on_card(shard, 1, SEEDING)) is None:
         return None
-    from chimod_server.modules.ml_kmeans.kernels.cuda.seeder import ROW_BYTES, CudaSeeder
+    from chimod_server.modules.ml_kmeans.kernels.cuda.seeder import ROW_BYTES
 
-    return CudaSeeder(rows) if shard.info.rows * ROW_BYTES <= rows.spare else None
+    return rows if shard.info.rows * ROW_BYTES <= rows.spare else None
 
 
 def _on_card(shard: Shard, k: int, worth: float) -> DeviceRows | None:

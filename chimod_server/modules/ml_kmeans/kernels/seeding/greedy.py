@@ -11,7 +11,6 @@ from numba import types
 from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
-from chimod_server.modules.ml_kmeans.kernels.seeding.chance import derived, draw_targets
 from chimod_server.modules.ml_kmeans.kernels.seeding.panels import PANEL_BYTES, table, try_picks, units
 from clio_client.contract.blocks import Array
 
@@ -42,8 +41,8 @@ def new_contest(dims: int, dtype: np.dtype[Any], trials: int, centres: int) -> C
     )
 
 
-def new_picks(row_bytes: int) -> Array:
-    return np.empty(min(max(TILE_BYTES // row_bytes, 64), 2048), np.int32)
+def tile_rows(row_bytes: int) -> int:
+    return min(max(TILE_BYTES // row_bytes, 64), 2048)
 
 
 @kernel
@@ -140,51 +139,3 @@ def decide(total: int, gains: Array, scale: float, next_scale: float, count: int
         return best, 0  # the running totals do not know of the winner yet, and it changes them too much
     # While centres still find whole clusters, missing one is costly. Past 400 centres, 2 + ln k exceeds FEW.
     return best, FEW if 0 < gain < total // (2 * count) and count < 400 else MANY
-
-
-@kernel
-def grow(
-    rows: Array,
-    weights: Array,
-    seed: int,
-    goal: int,
-    at: tuple[int, int, int, float],
-    centres: Array,
-    candidates: Array,
-    contest: Contest,
-    nearest: Array,
-    owner: Array,
-    running: Array,
-    picks: Array,
-    scratch: Array,
-) -> tuple[int, int, int, float]:
-    """The loop of `seeding.plus_plus` over one block, until there are `goal` centres.
-
-    `at` is the step, the number of centres, the number of candidates, and the scale.
-    """
-    step, count, drawn, scale = at
-    gains, targets, taken = scratch[0], scratch[1], 0
-    while count < goal and drawn != FINISHED:
-        step += 1
-        for item in range(GAINS):
-            gains[item] = 0
-        if drawn or taken < count:
-            taken = count
-            panels = arrange(centres[:count], candidates[:drawn], contest)
-            try_rows(rows, weights, contest, panels, count, scale, nearest, owner, picks, gains)
-        next_scale = scale_for(weigh(nearest, weights, scale, running), len(rows))
-        best, drawn = decide(running[-1], gains[1 : drawn + 1], scale, next_scale, count)
-        scale = next_scale
-        if best >= 0:
-            for column in range(rows.shape[1]):
-                centres[count, column] = candidates[best, column]
-            count += 1
-        draw_targets(derived(seed, step), running[-1], targets)
-        for candidate in range(drawn):
-            low, high = 0, len(rows) - 1
-            while low < high:
-                middle = (low + high) // 2
-                low, high = (low, middle) if running[middle] > targets[candidate] else (middle + 1, high)
-            for column in range(rows.shape[1]):
-                candidates[candidate, column] = rows[low, column]
-    return step, count, drawn, scale

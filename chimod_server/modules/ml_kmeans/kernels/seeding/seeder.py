@@ -16,7 +16,7 @@ from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import (
     GAINS,
     arrange,
     new_contest,
-    new_picks,
+    tile_rows,
     try_rows,
     weigh,
 )
@@ -109,7 +109,7 @@ class CpuSeeder:
         panels = arrange(centres, candidates, contest)
 
         def measure(block: Block, nearest: Array, owner: Array, gains: Array) -> None:
-            rows, picks = frozen(block.array), new_picks(centres[0].nbytes)
+            rows, picks = frozen(block.array), np.empty(tile_rows(centres[0].nbytes), np.int32)
             try_rows(
                 rows, weights_of(block), contest, panels, len(centres), scale, nearest, owner, picks, gains
             )
