@@ -22,7 +22,7 @@ def merged(metric: Metric, info: RowsInfo, points: Array, masses: Array, k: int)
     # Joining makes no other pair cheaper, so a cost that is out of date can wait until it is among the least.
     costs, partners = np.zeros(len(points)), np.zeros(len(points), np.int64)
     stale, order = np.ones(len(points), np.bool_), np.arange(len(points))
-    while left := len(points) - k:
+    while (left := len(points) - k) > 0:
         some = order[stale[order]][:BATCH]
         if len(some):
             table = metric.gauge(points[some], dense).capped(Block(points), caps[: len(points)])
@@ -47,10 +47,8 @@ def merged(metric: Metric, info: RowsInfo, points: Array, masses: Array, k: int)
         joined, kept = np.zeros_like(stale), np.ones_like(stale)
         joined[heavy], joined[light], kept[light] = True, True, False
         stale |= joined | joined[partners]
-        partners = np.maximum(kept.cumsum() - 1, 0)[partners]
-        points, masses, costs, partners, stale = (
-            each[kept] for each in (points, masses, costs, partners, stale)
-        )
+        partners = np.maximum(kept.cumsum() - 1, 0)[partners[kept]]
+        points, masses, costs, stale = points[kept], masses[kept], costs[kept], stale[kept]
         order = costs.argsort(kind="stable")
     return points
 
