@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
-import sys
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core.dispatcher import Dispatcher
-from numba.core.extending import _Intrinsic
+
+from chimod_server.devices.cpu.kernel_cache import KernelFiles
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,29 +16,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
-@cache
-def _folder_digest(folder: Path) -> bytes:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).digest()
-
-
-def _folders_seen(module: str) -> set[Path]:
-    names = vars(sys.modules[module])
-    others = {value.__module__ for value in names.values() if isinstance(value, Dispatcher | _Intrinsic)} - {
-        module
-    }
-    return {Path(names["__file__"]).parent}.union(*map(_folders_of_imported, others))
-
-
-_folders_of_imported = cache(_folders_seen)
-
-
 def kernel(function: F) -> F:
     """Compile a function that Python calls."""
     compiled = numba.njit(cache=True, **_OPTIONS)(function)
-    # Numba checks only the file that defines a kernel, and would miss a change in the code that it calls.
-    # So key the cache on the folders of all the compiled functions that this file can reach, and on ours.
-    folders = sorted({Path(__file__).parent, *_folders_seen(function.__module__)})
-    compiled._cache._cache_file._source_stamp = tuple(map(_folder_digest, folders))
+    compiled._cache._cache_file = KernelFiles(compiled)
     return cast(F, compiled)
 
 
