@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
 
-import numpy as np
-
 from clio_client import scope
 from clio_client.contract.address import Address
 from clio_client.contract.backend import (
@@ -160,7 +158,7 @@ class KMeansClient:
     def predict(self, model: ModelLike, data: Any, *, timeout: float | None = None) -> Prediction:
         """Each row's nearest centroid, and its distance from it."""
         with scope.entered(scope.shortened(timeout)):
-            return _joined(self.predict_stream(model, data))
+            return Prediction.joined(self.predict_stream(model, data))
 
     def predict_stream(self, model: ModelLike, data: Any) -> Iterator[Prediction]:
         """The same, a block at a time and in input order, in bounded memory."""
@@ -265,15 +263,10 @@ def _model(model: KMeansResult | Model) -> Model:
     return model if isinstance(model, Model) else model.model
 
 
-def _joined(parts: Iterable[Prediction]) -> Prediction:
-    labels, distances = zip(*((part.labels, part.distances) for part in parts), strict=True)
-    return Prediction(np.concatenate(labels), np.concatenate(distances))
-
-
 def _labelled(backend: Backend, result: KMeansResult, rows: Iterable[Block] | str) -> KMeansResult:
     """A runtime leaves labels out of a result when it has no room for them all at once."""
     try:
-        found = _joined(backend.predict(result.model, rows, result.dataset_id))
+        found = Prediction.joined(backend.predict(result.model, rows, result.dataset_id))
     except NotFoundError:
         lack = "there are no labels: they were too many to keep, and the rows have gone; use predict"
         return dataclasses.replace(result, warnings=(*result.warnings, lack))

@@ -45,7 +45,7 @@ class Shard:
         self.info = source.info
         self.first_row = first_row  # the position of this shard among all the job's rows
         self.whole = whole or source.info
-        self.workers = max(1, min(resources.threads, CORES, source.max_pins))
+        self.workers = max(1, min(resources.threads, CORES))
         self._kept: dict[Hashable, Any] = {}
 
     def run(self, task: Task[R]) -> Steps[R]:
@@ -66,7 +66,8 @@ class Shard:
         self, visit: CrewVisit, row_seconds: float, workers: int | None = None, spilled: bool = False
     ) -> Steps[None]:
         """A `scan` for a kernel that takes a crew. `spilled`: its visits read per-row state from a file."""
-        if spilled or not self.at_hand:  # reading is Python's work, so each worker takes blocks of its own
+        # Reading is Python's work, so each worker takes blocks of its own, if there is room for them.
+        if spilled or not (self.at_hand or self.source.max_pins == 1):
             yield from self.scan(
                 lambda block, start, worker: visit(block, start, Crew(worker)), row_seconds, workers
             )
@@ -75,9 +76,8 @@ class Shard:
         crew = crew_for(rows * row_seconds, workers or self.workers)
         row_seconds /= crew.size
         while start < rows:
-            want = (
-                int(self.block_seconds / row_seconds) + 64 * crew.size & -64
-            )  # per-row state stays on cache lines
+            # A multiple of 64, so that per-row state stays on cache lines.
+            want = int(self.block_seconds / row_seconds) + 64 * crew.size & -64
             want = rows - start if rows - start < 1.25 * want else want
             stop = self.source.cut(start, want, want)
             with self.source.pin(start, stop) as block:
@@ -91,7 +91,7 @@ class Shard:
 
         `row_seconds` estimates the most that one row costs one core.
         """
-        cursor = _Cursor(self, row_seconds, workers or self.workers)
+        cursor = _Cursor(self, row_seconds, min(workers or self.workers, self.source.max_pins))
 
         def work(worker: int) -> None:
             try:

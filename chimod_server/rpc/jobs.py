@@ -11,7 +11,7 @@ from chimod_server.rpc.waiting import changes, released, until_ended
 from chimod_server.runtime.backend import TenantBackend
 from chimod_server.runtime.job import Job
 from clio_client.contract.backend import FitRequest, check_name
-from clio_client.contract.checks import BlockChecker
+from clio_client.contract.checks import sole_block
 from clio_client.contract.results import KMeansResult
 from clio_client.errors import DeadlineError, InputError
 
@@ -25,9 +25,7 @@ async def _fit_request(call: Call) -> tuple[FitRequest, bool]:
     if request.rows is None:
         check_name(request.dataset)
     else:
-        checker = BlockChecker()
-        checker.accept(request.rows)
-        checker.finish()
+        sole_block(request.rows)
     return request, message.progress
 
 

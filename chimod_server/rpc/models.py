@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing
 from functools import partial
 
 from chimod_server.rpc.call import Call, request_id
@@ -11,7 +13,7 @@ from chimod_server.runtime.backend import TenantBackend
 from chimod_server.runtime.job import Job
 from chimod_server.runtime.predictor import Predictor
 from clio_client.contract.backend import check_name
-from clio_client.contract.checks import BlockChecker
+from clio_client.contract.checks import BlockChecker, sole_block
 from clio_client.contract.results import Prediction
 from clio_client.errors import InputError
 
@@ -37,14 +39,26 @@ async def _predict(call: Call) -> None:
         await call.decoded(decode, start.model) if start.HasField("model") else check_name(start.model_name)
     )
     dataset = check_name(start.dataset) if start.HasField("dataset") else None
+    rows = sole_block(decode(start.rows)) if start.HasField("rows") else None
+    if rows is not None and dataset is not None:
+        raise InputError("a prediction takes a dataset or `rows`, not both")
     make = partial(call.backend.predictor, model, dataset, start.dataset_id)
-    async with call.holding(make, Predictor.close) as predictor:
+    quick = dataset is None and not (isinstance(model, str) or decode.chunks)  # small, and not on disk
+    async with _at_once(make) if quick else call.holding(make, Predictor.close) as predictor:
         call.hold(predictor.model)
+        if rows is not None:
+            return await _answer(call, predictor.start(rows))
         await call.send()
         if dataset is None:
             return await _predict_blocks(call, predictor)
         while job := predictor.start_next():
             await _answer(call, job)
+
+
+@asynccontextmanager
+async def _at_once(make: Callable[[], Predictor]) -> AsyncIterator[Predictor]:
+    with closing(make()) as predictor:
+        yield predictor
 
 
 async def _predict_blocks(call: Call, predictor: Predictor) -> None:

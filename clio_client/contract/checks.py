@@ -40,6 +40,12 @@ def checked(blocks: Iterable[Block]) -> Iterator[Block]:
     checker.finish()
 
 
+def sole_block(block: Block) -> Block:
+    """Check one that is all the rows of a call."""
+    (block,) = checked([block])
+    return block
+
+
 def _form(block: Block) -> str:
     width = "sparse" if isinstance(block.values, Csr) else block.values.shape[1]
     return f"{width} columns of {block.values.dtype}{'' if block.weights is None else ' with weights'}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -70,6 +71,11 @@ class Model:
 class Prediction:
     labels: Array  # (rows,) int32
     distances: Array  # (rows,) float64; a Euclidean one is not squared
+
+    @classmethod
+    def joined(cls, parts: Iterable[Prediction]) -> Prediction:
+        labels, distances = zip(*((part.labels, part.distances) for part in parts), strict=True)
+        return cls(np.concatenate(labels), np.concatenate(distances))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

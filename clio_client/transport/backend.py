@@ -17,6 +17,7 @@ from clio_client.contract.backend import (
     Status,
 )
 from clio_client.contract.blocks import Block
+from clio_client.contract.inputs import small_block
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction
 from clio_client.errors import NotFoundError, UnavailableError
 from clio_client.scope import Scope
@@ -93,7 +94,13 @@ class RemoteBackend:
         start: dict[str, Any] = {"model_name" if isinstance(model, str) else "model": model}
         if isinstance(rows, str):
             start["dataset"], start["dataset_id"], rows = rows, dataset_id, ()
+        elif (block := small_block(rows)) is not None:
+            return self._predicted(start | {"rows": block})
         return predictions(self._connection, start, rows)
+
+    def _predicted(self, start: dict[str, Any]) -> Iterator[Prediction]:
+        for reply, decode in self._all("Models.Predict", {"start": start}):
+            yield decode(reply.prediction)
 
     def save_model(self, model: Model, save_as: SaveAs) -> ModelInfo:
         request = {"model": model, "save_as": save_as, "request_id": uuid.uuid4().hex}

@@ -28,6 +28,7 @@ _CHANNEL_OPTIONS = {
     "grpc.max_reconnect_backoff_ms": 1_000,
     "grpc.use_local_subchannel_pool": 1,  # or a new client would inherit another's wait to reconnect
     "grpc.enable_retries": 0,  # we retry by request id; gRPC's own retries keep copies of what is sent
+    "SingleThreadedUnaryStream": 1,  # or each call would start a thread to read its replies
 }
 
 

@@ -77,6 +77,7 @@ class ModelsServicer(object):
     def Predict(self, request_iterator, context):
         """Send `start`; an empty reply accepts it. If it names a dataset, predictions for all its rows follow, in
         order. Otherwise send blocks and close the stream: each that has rows gets one prediction. Read as you send.
+        If `start` has the rows itself, their prediction is the only reply.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

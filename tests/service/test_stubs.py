@@ -87,6 +87,8 @@ def test_the_whole_job(call):
     assert [event.iteration for update in updates for event in update.events] == [2, 3]
     start, rows = PredictRequest(start={"model_name": "m"}), PredictRequest(block={"dense": ROWS})
     assert numbers(call(call.models.Predict, start, rows)[-1].prediction.labels) == [0, 1, 0, 1]
+    (reply,) = call(call.models.Predict, PredictRequest(start={"model_name": "m", "rows": {"dense": ROWS}}))
+    assert numbers(reply.prediction.labels) == [0, 1, 0, 1]
     refusal = call.refusal(call.datasets.Register, START)
     assert (refusal.code(), dict(refusal.trailing_metadata())["clio-reason"]) == (
         Code.ALREADY_EXISTS,
@@ -157,6 +159,7 @@ def test_a_malformed_block_never_reaches_a_kernel(call, block):
         (call.datasets.Register, START, RegisterRequest(block=block), FINISH),
         (call.jobs.Fit, FitCall(request={"rows": block, "params": PARAMS})),
         (call.models.Predict, PredictRequest(start={"model": model}), PredictRequest(block=block)),
+        (call.models.Predict, PredictRequest(start={"model": model, "rows": block})),
     ]:
         assert call.refusal(method, *requests).code() == Code.INVALID_ARGUMENT
 
@@ -175,6 +178,11 @@ def test_malformed_requests_are_refused(call):
         ("needs a dataset", call.jobs.Submit, fit(PARAMS)[1]),
         ("lacks its centers", call.models.Save, SaveRequest(save_as={"name": "m"})),
         ("must begin", call.models.Predict, PredictRequest()),
+        (
+            "not both",
+            call.models.Predict,
+            PredictRequest(start={"model_name": "m", "dataset": "d", "rows": {"dense": ROWS}}),
+        ),
         ("clio-client", call.datasets.Release, Empty()),
         ("not a valid", call.channel.unary_unary("/clio.v1.Datasets/Get"), b"\xff\xff"),
     ]:

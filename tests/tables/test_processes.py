@@ -18,13 +18,13 @@ from tests.tables.files import columns_of, numbers_of
 
 def started(command, *python_flags):
     Path("tmp").mkdir()
+    # A background job ignores SIGINT. Under a `preexec_fn`, gRPC's fork handlers can write to stderr.
     return subprocess.Popen(
-        [sys.executable, *python_flags, "-m", "clio_ml.cli", *command.split()],
+        ["env", "--default-signal=INT", sys.executable, *python_flags, "-m", "clio_ml.cli", *command.split()],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         env=os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": os.path.abspath("tmp")},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 import numba
@@ -21,6 +21,26 @@ def kernel(function: F) -> F:
     compiled = numba.njit(cache=True, **_OPTIONS)(function)
     compiled._cache._cache_file = KernelFiles(compiled)
     return cast(F, compiled)
+
+
+def typed_by(form: Callable[..., Any]) -> Callable[[F], F]:
+    """For a `kernel` with so many arrays that finding their types takes longer than a small call does.
+
+    The types are found once for each value of `form(*arguments)`, which must determine them all.
+    """
+
+    def wrap(compiled: Any) -> Any:
+        entries: dict[Hashable, Any] = {}
+
+        def call(*arguments: Any) -> Any:
+            key = form(*arguments)
+            if key not in entries:
+                entries[key] = compiled.compile(tuple(map(numba.typeof, arguments)))
+            return entries[key](*arguments)
+
+        return call
+
+    return wrap
 
 
 def part(function: F) -> F:

@@ -68,7 +68,7 @@ class Metric:
         """The bytes that a fit needs beyond those of dense Euclidean means."""
         used = narrowed(info, given)
         need = median_bytes(used, k) if self.center == "median" else 0
-        if self._dense_norm(info) is None:
+        if self.dense_norm(info) is None:
             need += table_bytes(k, used.dims)
         if info.nonzeros is not None:
             need += info.dims * (k * info.dtype.itemsize + 16)  # `restore`, and the maps between columns
@@ -99,14 +99,14 @@ class Metric:
 
     def assigner(self, shard: Shard, first: Array, repeated: bool) -> Assigner:
         """Unless `repeated`, it will only be asked to measure, and only once."""
-        norm, summing = self._dense_norm(shard.info), repeated and self.center == "mean"
+        norm, summing = self.dense_norm(shard.info), repeated and self.center == "mean"
         if norm is None:
             return TableAssigner(shard, first, self.divergence, summing)
         on_card = cuda_assigner(shard, first, repeated) if self.squared else None
         return on_card or CpuAssigner(shard, first, norm, summing, repeated)
 
     def ruler(self, centroids: Array, info: RowsInfo) -> Ruler:
-        norm = self._dense_norm(info)
+        norm = self.dense_norm(info)
         return TableRuler(self.divergence, centroids, info) if norm is None else DenseRuler(norm, centroids)
 
     def is_plain(self, info: RowsInfo) -> bool:
@@ -140,11 +140,11 @@ class Metric:
         """Distances as users see them, from those that the objective adds. May work in place."""
         return distances
 
-    def _dense_norm(self, info: RowsInfo) -> norms.Norm | None:
+    def dense_norm(self, info: RowsInfo) -> norms.Norm | None:
         return self.norm if info.nonzeros is None else None
 
     def _check_range(self, info: RowsInfo, given: Array | None) -> None:
-        if self._dense_norm(info) is None and not self.unit:
+        if self.dense_norm(info) is None and not self.unit:
             largest = (info.values if given is None else info.values | extent_of(given)).largest
             if largest > LARGEST_VALUE:
                 raise LimitError(f"values up to {largest:.3g} would overflow float64; scale the data down")

@@ -11,6 +11,7 @@ from chimod_server.modules.ml_kmeans.columns import narrowed
 from chimod_server.modules.ml_kmeans.kernels.assigner import Measure
 from chimod_server.modules.ml_kmeans.lloyd import REASONS, Rules
 from chimod_server.modules.ml_kmeans.metrics import METRICS, metric_for
+from chimod_server.modules.ml_kmeans.nearest import Nearest
 from chimod_server.modules.ml_kmeans.reference import reference
 from chimod_server.modules.ml_kmeans.refine import depth_for
 from chimod_server.modules.ml_kmeans.runs import best_run
@@ -81,10 +82,8 @@ class KMeansModule(Module[KMeansParams]):
         metric = metric_for(model.metric)
         ready = yield from limits.prepared(rows, metric, model.centers, fitting=False)
         assert ready.centroids is not None
-        measure = yield from ready.rows.run(Evaluate(metric, ready.centroids, labels=True, alone=True))
-        assert measure.labels is not None
-        assert measure.distances is not None
-        return Prediction(measure.labels, metric.reported(measure.distances))
+        found = yield from ready.rows.run(Nearest(metric, ready.centroids))
+        return Prediction(found.labels, metric.reported(found.distances))
 
 
 def _needs_cpu(params: KMeansParams) -> bool:

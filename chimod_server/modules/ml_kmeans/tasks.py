@@ -30,11 +30,11 @@ class _Kept:
         self.form: tuple[Assigns, int] | None = None
         self.centroids: Array | None = None
 
-    def take(self, shard: Shard, metric: Assigns, first: Array, repeated: bool = True) -> Assigner:
+    def take(self, shard: Shard, metric: Assigns, first: Array) -> Assigner:
         """Until the caller sets `centroids` again, the assigner counts as spoilt by a pass cut short."""
         if self.assigner is None or self.centroids is None or self.form != (metric, len(first)):
             self.close()
-            self.assigner, self.form = metric.assigner(shard, first, repeated), (metric, len(first))
+            self.assigner, self.form = metric.assigner(shard, first, repeated=True), (metric, len(first))
         self.centroids = None
         return self.assigner
 
@@ -101,21 +101,18 @@ class Assign:
 
 @dataclass(frozen=True, slots=True)
 class Evaluate:
-    """Measure `centroids`. `alone` says that no other pass will follow, so nothing is kept for one."""
+    """Measure `centroids`."""
 
     metric: Assigns
     centroids: Array
     labels: bool = False
-    alone: bool = False
 
     def run(self, shard: Shard) -> Steps[Measure]:
         kept = shard.keep(ASSIGNER, _Kept)
-        assigner = kept.take(shard, self.metric, self.centroids, repeated=not self.alone)
-        measure = yield from assigner.measure(self.centroids, self.labels)
-        if self.alone:
-            kept.close()
-        else:
-            kept.centroids = self.centroids
+        measure = yield from kept.take(shard, self.metric, self.centroids).measure(
+            self.centroids, self.labels
+        )
+        kept.centroids = self.centroids
         return measure
 
     def merge(self, first: Measure, second: Measure) -> Measure:

@@ -6,14 +6,16 @@ import math
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from chimod_server.modules.ml_kmeans import limits
 from chimod_server.modules.ml_kmeans.metrics import Metric, metric_for
+from chimod_server.modules.ml_kmeans.nearest import Nearest
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.resources import Resources
-from chimod_server.passes.rows import Task
+from chimod_server.passes.rows import R, Task
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps, finish
 from chimod_server.passes.survey import extent_of
@@ -30,10 +32,10 @@ def all_distances(model: Model, values: Array | Csr) -> Array:
 
 def nearest_labels(model: Model, values: Array | Csr) -> Array:
     """The labels of `predict`, without the exact distances that can be half of its work."""
-    return _measured(model, values, _Labels)
+    return _measured(model, values, partial(Nearest, measured=False)).labels
 
 
-def _measured(model: Model, values: Array | Csr, task: Callable[[Metric, Array], Task[Array]]) -> Array:
+def _measured(model: Model, values: Array | Csr, task: Callable[[Metric, Array], Task[R]]) -> R:
     resources, metric = Resources(), metric_for(model.metric)
     dtype = np.promote_types(compute_dtype(values.dtype), model.centers.dtype)
     with closing(Shard(ArraySource(values, None, resources, dtype=dtype), resources)) as rows:
@@ -43,22 +45,13 @@ def _measured(model: Model, values: Array | Csr, task: Callable[[Metric, Array],
 
 
 @dataclass(frozen=True)
-class _EachRow:
+class _Table:
     metric: Metric
     centroids: Array
 
     def merge(self, first: Array, second: Array) -> Array:
         return np.concatenate([first, second])
 
-
-class _Labels(_EachRow):
-    def run(self, shard: Shard) -> Steps[Array]:
-        with closing(self.metric.assigner(shard, self.centroids, repeated=False)) as assigner:
-            yield from assigner.assign(self.centroids)
-            return assigner.labels(0, shard.info.rows)
-
-
-class _Table(_EachRow):
     def run(self, shard: Shard) -> Steps[Array]:
         info = replace(shard.whole, values=shard.whole.values | extent_of(self.centroids))
         gauge, k = self.metric.gauge(self.centroids, info), len(self.centroids)

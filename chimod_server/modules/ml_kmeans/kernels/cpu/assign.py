@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from chimod_server.devices.cpu.crew import Crew, share_of, shared
-from chimod_server.devices.cpu.jit import kernel
+from chimod_server.devices.cpu.jit import kernel, typed_by
 from chimod_server.modules.ml_kmeans.kernels.cpu.bounds import (
     conclude,
     forget,
@@ -43,6 +43,7 @@ from chimod_server.modules.ml_kmeans.kernels.cpu.sums import move_rows
 from clio_client.contract.blocks import Array
 
 
+@typed_by(lambda crew, norm, coding, block, *_: (type(norm), type(coding), block.itemsize))
 @kernel
 def assign_block(
     crew: Crew,

@@ -31,6 +31,10 @@ def cuda_assigner(shard: Shard, first: Array, repeated: bool) -> Assigner | None
     return CudaAssigner(rows, first, repeated)
 
 
+def predicts_on_card(shard: Shard, k: int) -> bool:
+    return _on_card(shard, k, ONE_PASS) is not None
+
+
 def cuda_seeder(shard: Shard) -> Seeder | None:
     if (rows := seeds_on_card(shard)) is None:
         return None
