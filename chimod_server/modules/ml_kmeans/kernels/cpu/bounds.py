@@ -12,9 +12,10 @@ from chimod_server.devices.cpu.vector import F32, I32, Buffer, Code, Value, Vari
 from chimod_server.modules.ml_kmeans.kernels.cpu.errors import Errors
 from chimod_server.modules.ml_kmeans.kernels.cpu.picks import chosen, mark, strip_scores
 from chimod_server.modules.ml_kmeans.kernels.cpu.records import RESIDUAL, UNSCANNED
-from chimod_server.modules.ml_kmeans.kernels.cpu.scan import CROWDED
 from chimod_server.modules.ml_kmeans.kernels.cpu.scores import scores_of
 from chimod_server.modules.ml_kmeans.kernels.error import DOWN, UP
+
+CROWDED = 32  # bytes in a row, up to which so many share a cache line that all are worth fetching
 
 
 @vector_code()

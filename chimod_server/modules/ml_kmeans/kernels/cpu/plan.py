@@ -74,6 +74,6 @@ def _worth_trying(info: RowsInfo, k: int, keep_codes: bool) -> int:
     """How many filters, counting back from Direct. A code pays only when enough centroids share its cost."""
     row_bytes = info.dims * info.dtype.itemsize
     gain = (row_bytes - 24) * (k - (8 if keep_codes else 40))
-    if row_bytes < 32 or gain < (2400 if keep_codes else 12000):
+    if row_bytes < 32 or gain < (1000 if keep_codes else 12000):
         return 1
     return 3 if info.dims >= 32 and k >= 128 and k * info.dims >= 90_000 else 2

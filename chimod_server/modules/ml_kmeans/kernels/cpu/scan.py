@@ -1,18 +1,21 @@
 """Score a group's picked rows against its centroids, and keep each row's two least scores.
 
 A score is packed as its float32 bits, which order as integers do, with the centroid's place in the low ones.
+Each step of the arithmetic also fetches a little of some later rows. Asking for them all at once would stall
+the core, and then leave memory idle.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from numba import types
 
 from chimod_server.devices.cpu.lanes import LANES, Bundle, columns_of, fold_each
+from chimod_server.devices.cpu.memory import LINE
 from chimod_server.devices.cpu.vector import (
     F32,
     I32,
@@ -25,16 +28,14 @@ from chimod_server.devices.cpu.vector import (
     vector_code,
 )
 from chimod_server.modules.ml_kmeans.kernels.cpu.picks import listed
-from chimod_server.modules.ml_kmeans.kernels.cpu.records import PANEL, SIDE
+from chimod_server.modules.ml_kmeans.kernels.cpu.records import BATCH, PANEL, SIDE
 from chimod_server.modules.ml_kmeans.kernels.cpu.scores import Differences, scores_of
 
 INFINITE = 0x7F800000
 # Transposing a row repays its cost up to this many columns for each centroid, or this many words of a code.
 NARROW_VALUES, NARROW_WORDS = 8, 16
 MOST_TRANSPOSED = 96
-AHEAD = 64  # rows of one cache line that it takes to hide the latency of memory
-CROWDED = 32  # bytes in a row, up to which so many share a cache line that the CPU sees a stream
-LINES = 8  # cache lines of each row that are fetched ahead; the CPU's own prefetcher takes it from there
+AHEAD = 4096  # bytes of rows that it takes to hide the latency of memory
 
 
 @vector_code(types.int64)
@@ -79,9 +80,11 @@ class _Scan:
         side = min(SIDE, self._room)
         strips = range(0, min(2, self._room // side) * LANES, LANES)
         columns = code.room(scores.rows.kind, MOST_TRANSPOSED, strips.stop)
-        for at in self._batches(strips.stop):
+        with code.loop(0, self.picked, strips.stop) as at:
+            fetch = self._fetcher(at, strips.stop)
             for column, mask in code.masked_strips(self.depth + scores.header, 4):
                 with code.loop(0, strips.stop, LANES) as lane:
+                    fetch(2)
                     pieces = [row.load(column, 4, mask) for row in self._rows(at + lane, LANES)]
                     for i, values in enumerate(columns_of(pieces)):
                         columns[column + i].store(lane, values)
@@ -93,6 +96,7 @@ class _Scan:
                 centroids = [scores.of_slots(slot + i, 0) for i in range(side)]
                 totals = [[Variable(scores.start(centroid)) for _ in strips] for centroid in centroids]
                 with code.loop(0, self.depth) as column:
+                    fetch(1)
                     lanes = [_lanes_of(columns, strip, column + scores.header) for strip in strips]
                     for i, each in enumerate(totals):
                         for total, values in zip(each, lanes, strict=True):
@@ -107,25 +111,28 @@ class _Scan:
     def centroids_in_lanes(self) -> None:
         """A panel against one word of each row at a time."""
         code, height = self._code, min(8, self._room)
-        for at in self._batches(height):
-            rows = self._rows(at, height)
+        with code.loop(0, self.picked, height) as at:
+            rows, coming = self._rows(at, height), self._offsets.after(at + 2 * height)
             least = [self._no_scores(PANEL) for _ in rows]
             rest = code.index(0)
             if self._room >= 2 * height:  # room to use each row's word twice
                 rest = self.live + PANEL - 1 & -2 * PANEL
                 with code.loop(0, rest, 2 * PANEL) as place:
-                    self._score_panels([place, place + PANEL], rows, least)
+                    self._score_panels([place, place + PANEL], rows, coming, least)
             with code.loop(rest, self.live, PANEL) as place:
-                self._score_panels([place], rows, least)
+                self._score_panels([place], rows, coming, least)
             self._store(at, fold_each([(one.value, two.value) for one, two in least], _least_two))
 
-    def _score_panels(self, places: list[Value], rows: list[Buffer], least: list[list[Variable]]) -> None:
+    def _score_panels(
+        self, places: list[Value], rows: list[Buffer], coming: Buffer, least: list[list[Variable]]
+    ) -> None:
         code, scores = self._code, self.scores
         panels = [scores.panels[self._first + place >> 4] for place in places]
         totals = [
             [Variable(scores.start(scores.of_slots(self._first + at, PANEL))) for at in places] for _ in rows
         ]
         with code.loop(0, self.depth) as column:
+            scores.rows.bytes_on(coming.load(column & len(rows) - 1)).prefetch(column)
             values = [panel.load(column * PANEL, PANEL) for panel in panels]
             for row, each in zip(rows, totals, strict=True):
                 for value, total in zip(values, each, strict=True):
@@ -141,10 +148,14 @@ class _Scan:
         """Rows and centroids as they lie, which suits a few centroids of any width."""
         code, centroids, height = self._code, self._centroids, REGISTERS // 2 // SIDE
         lanes = VECTOR_BYTES // scores.rows.item_bytes
-        for at in self._batches(height):
-            rows = self._rows(at, height)
-            # These are fetched meanwhile, so that memory works while the core does.
-            coming = self._rows(at + 2 * height, height)
+        pace = code.index(lanes - 1) / ((self.live + SIDE - 1) / SIDE) + 1
+        ahead = (code.index(AHEAD) / scores.rows.strides[0]).max(2 * height).min(BATCH - height)
+        with code.loop(0, self.picked, height) as at:
+            rows, coming, fetched = (
+                self._rows(at, height),
+                self._rows(at + ahead, height),
+                Variable(code.index(0)),
+            )
             least = self._no_scores(height)
             with code.loop(0, self.live, SIDE) as place:
                 slots = [self._first + place + i for i in range(SIDE)]
@@ -152,8 +163,10 @@ class _Scan:
                 totals = [[Variable(scores.zero(lanes)) for _ in rows] for _ in points]
                 for column, mask in code.masked_strips(self.depth, lanes):
                     values = [point.load(column, lanes, mask) for point in points]
-                    for r, (row, ahead) in enumerate(zip(rows, coming, strict=True)):
-                        ahead.prefetch(column)
+                    for row in coming:
+                        row.prefetch(fetched.value)
+                    fetched.value += pace
+                    for r, row in enumerate(rows):
                         piece = row.load(column, lanes, mask)
                         for value, each in zip(values, totals, strict=True):
                             each[r].value = scores.add(each[r].value, value, piece)
@@ -163,19 +176,19 @@ class _Scan:
                     self._keep(least, shown.where(sums.to(F32), math.inf), (place + i).to(I32))
             self._store(at, (least[0].value, least[1].value))
 
-    def _batches(self, height: int) -> Iterator[Value]:
+    def _fetcher(self, at: Value, height: int) -> Callable[[int], None]:
+        """Fetches a later batch: so many cache lines of float32 at a call, until it has them all."""
         code, rows = self._code, self.scores.rows
-        lines = (rows.shape[1] * rows.item_bytes + 63 >> 6).min(LINES)
-        ahead = (code.index(AHEAD) / lines & -height).max(2 * height)
-        with code.loop(ahead * -1, self.picked, height) as at:
-            fetching = (at + ahead < self.picked) & ~(rows.strides[0] <= CROWDED)
-            with code.when(fetching), code.loop(at + ahead, at + ahead + height, min(height, 8)) as first:
-                coming = self._rows(first, min(height, 8))
-                with code.loop(0, lines) as line:
-                    for row in coming:
-                        row.prefetch(line * (64 // rows.item_bytes))
-            with code.when(~(at < 0)):
-                yield at
+        coming, done = self._offsets.after((at + 2 * height).min(self.picked)), Variable(code.index(0))
+        last = (rows.strides[0] + LINE - 1) / LINE * height - 1
+
+        def fetch(lines: int) -> None:
+            for _ in range(lines * rows.item_bytes // 4):
+                row, line = rows.bytes_on(coming.load(done.value & height - 1)), done.value & -height
+                row.bytes_on(line * (LINE // height)).prefetch(code.index(0))
+                done.value = (done.value + 1).min(last)
+
+        return fetch
 
     def _no_scores(self, lanes: int) -> list[Variable]:
         return [Variable(self._code.constant(I32, INFINITE, lanes)) for _ in range(2)]
