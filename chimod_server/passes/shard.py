@@ -44,7 +44,7 @@ class Shard:
         self.resources = resources
         self.info = source.info
         self.first_row = first_row  # the position of this shard among all the job's rows
-        self.whole = whole or source.info
+        self.whole, self.alone = whole or source.info, whole is None  # alone: the job has no other shard
         self.workers = max(1, min(resources.threads, CORES))
         self._kept: dict[Hashable, Any] = {}
 

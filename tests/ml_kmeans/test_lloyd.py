@@ -60,6 +60,33 @@ def test_iterations_after_convergence_have_events_but_no_passes(monkeypatch):
     assert sum(isinstance(task, Assign) for task in tasks) == expected.moved.index(0) + 1
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("options", [{}, {"tol": 0}, {"tol": 1e-3}, {"on_empty": "farthest"}])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_iterations_within_a_kernel_are_those_of_the_loop(monkeypatch, metric, options, dtype):
+    values = rows_of("noise", 400, 5, dtype)
+
+    def outcome():
+        rows, tasks = together(values), []
+        rows.run = lambda task: tasks.append(task) or task.run(rows)
+        start = values[[0, 1, 2, 3, 4, 5, 6, 0]]  # the copy begins empty
+        result, steps = run(rows, k=8, iters=25, init_centroids=start, metric=metric, **options)
+        events = [step for step in steps if isinstance(step, Event)]
+        return len(tasks), (result.centers.tobytes(), result.counts.tolist(), result.stop_reason, events)
+
+    few, within = outcome()
+    monkeypatch.setattr("chimod_server.passes.shard.LONGEST_BLOCK", 1e-9)
+    many, apart = outcome()
+    assert within == apart
+    assert few < many
+
+
+def test_a_mean_with_no_direction_keeps_its_centroid():
+    values, start = np.array([[1.0, 0, 0], [-1, 0, 0], [0, 0, 2]]), [[0, 1.0, 0], [0, 0, 1]]
+    result, _ = run(together(values), k=2, iters=5, init_centroids=start, metric="cosine")
+    assert (result.centers.tolist(), result.counts.tolist()) == (start, [2, 1])
+
+
 # The first cluster has the farthest row; the second has the larger sum of squares.
 LOPSIDED = np.array([0, 0, 0, 0, 5, 96, 96, 104, 104.0])[:, None]
 

@@ -58,7 +58,8 @@ def test_the_compiled_seeding_loop_agrees_with_the_passes(kind, dtype, scale):
         {"metric": "cityblock", "tol": 1e-3, "iters": 50},
     ],
 )
-def test_a_fit_resumes_from_each_checkpoint(options):
+def test_a_fit_resumes_from_each_checkpoint(options, monkeypatch):
+    monkeypatch.setattr("chimod_server.passes.shard.LONGEST_BLOCK", 1e-9)  # a checkpoint in every iteration
     expected, steps = run(together(ROWS), k=7, **options)
     saved = checkpoints(steps)
     assert len(saved) > 1

@@ -85,7 +85,7 @@ def _leeway(rows: Rows, rules: Rules, at: Progress) -> Leeway:
     if rules.accuracy or not rules.metric.takes_plain_means(rows.info):
         return NO_LEEWAY
     shift = -1.0 if rules.tol is None else _surely_far(rows, rules)
-    return Leeway(rules.iters - at.iteration - 1, shift, rules.on_empty != "keep")
+    return Leeway(rules.iters - at.iteration - 1, shift, rules.on_empty != "keep", rules.metric.unit)
 
 
 def _surely_far(rows: Rows, rules: Rules) -> float:

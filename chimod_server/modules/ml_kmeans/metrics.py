@@ -127,7 +127,7 @@ class Metric:
 
     def takes_plain_means(self, info: RowsInfo) -> bool:
         """Whether `update` does no more than a `Leeway` lets a device do."""
-        return self.center == "mean" and self.norm is not None and not self.unit and info.weights is None
+        return self.center == "mean" and self.norm is not None and info.weights is None
 
     def valid(self, points: Array, fallback: Array) -> Array:
         """The centroid for each point, in the type of `fallback`, which fills in where there is none."""

@@ -74,7 +74,7 @@ class Assign:
         if self.previous is not None:
             yield from assigned(shard, self.metric, self.previous)
         kept = shard.keep(ASSIGNER, _Kept)
-        leeway = self.leeway if shard.whole is shard.info else NO_LEEWAY
+        leeway = self.leeway if shard.alone else NO_LEEWAY
         totals = yield from kept.take(shard, self.metric, self.centroids).assign(self.centroids, leeway)
         kept.centroids = totals.passed.centroids if totals.passed else self.centroids
         if self.previous is None and totals.passed:

@@ -97,7 +97,7 @@ class ChangedRows:
         if change.columns is not None:
             self._renumbered = np.zeros(max(outer.whole.dims, change.columns[-1] + 1), np.int32)
             self._renumbered[change.columns] = np.arange(len(change.columns))
-        self.shard = Shard(self, outer.resources, outer.first_row, whole)
+        self.shard = Shard(self, outer.resources, outer.first_row, None if outer.alone else whole)
 
     def cut(self, start: int, want: int, most: int) -> int:
         if self._copy is not None:

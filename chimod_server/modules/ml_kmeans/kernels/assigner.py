@@ -17,6 +17,7 @@ class Leeway(NamedTuple):
     iterations: int = 0
     shift: float = -1.0  # the centroids' squared moves add up to no more than this
     filled: bool = False  # if set: a cluster is empty
+    unit: bool = False  # if set: each mean is scaled to unit length, and one that is zero is a reason too
 
 
 NO_LEEWAY = Leeway()

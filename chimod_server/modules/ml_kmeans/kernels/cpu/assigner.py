@@ -54,7 +54,7 @@ class CpuAssigner:
         self._workers = workers = self._crew.size
         self._between_seconds = k * (dims + 50) * CENTROID_SECONDS
         self._between = crew_for(self._between_seconds, workers)
-        self._standstill = new_onward(self._between, first, 0, 0.0, False)
+        self._standstill = new_onward(self._between, first, NO_LEEWAY)
         self._scratch_rows = scratch_rows(workers, plan.tile_rows)
         self._centroids = new_centroids(first, plan.width)
         groups = len(self._centroids.group_drift)
@@ -69,7 +69,7 @@ class CpuAssigner:
     def assign(self, centroids: Array, leeway: Leeway = NO_LEEWAY) -> Steps[Totals]:
         onward, passed = self._standstill, None
         if leeway.iterations and (more := min(leeway.iterations, self._passes_in_a_block() - 1)) > 0:
-            onward = new_onward(self._between, centroids, more, leeway.shift, leeway.filled)
+            onward = new_onward(self._between, centroids, leeway._replace(iterations=more))
         yield from self._pass(centroids, onward)
         if moves := [moved for moved in onward.moves.tolist() if moved]:
             passed = Passed(moves, self._centroids.exact.copy(), onward.previous if leeway.filled else None)

@@ -8,6 +8,7 @@ import numpy as np
 
 from chimod_server.devices.cpu.crew import Crew, share_of
 from chimod_server.devices.cpu.jit import inlined
+from chimod_server.modules.ml_kmeans.kernels.assigner import Leeway
 from chimod_server.modules.ml_kmeans.kernels.census.count import squared_shift
 from chimod_server.modules.ml_kmeans.kernels.cpu.layout import move_to
 from chimod_server.modules.ml_kmeans.kernels.cpu.panels import write_panels
@@ -21,6 +22,7 @@ from chimod_server.modules.ml_kmeans.kernels.cpu.records import (
 )
 from chimod_server.modules.ml_kmeans.kernels.cpu.sums import drain
 from chimod_server.modules.ml_kmeans.kernels.means import quick_quotients
+from chimod_server.modules.ml_kmeans.kernels.unit.scale import scale_in_place
 from clio_client.contract.blocks import Array
 
 
@@ -29,16 +31,20 @@ class Onward(NamedTuple):
 
     crew: Crew
     shift: float
+    unit: bool
     moves: Array  # int64, zero at first: the rows that moved in each iteration that is passed
     divisors: Array  # (k,) float64
     means: Array  # (k, dims); at first, the centroids
     previous: Array  # (k, dims); empty if an empty cluster is nothing to stop for
 
 
-def new_onward(crew: Crew, centroids: Array, iterations: int, shift: float, filled: bool) -> Onward:
-    means = centroids[: len(centroids) * bool(iterations)].copy()
-    previous = np.empty_like(means[: len(means) * filled])
-    return Onward(crew, shift, np.zeros(iterations, np.int64), np.empty(len(means)), means, previous)
+def new_onward(crew: Crew, centroids: Array, leeway: Leeway) -> Onward:
+    means = centroids[: len(centroids) * bool(leeway.iterations)].copy()
+    moves, previous = (
+        np.zeros(leeway.iterations, np.int64),
+        np.empty_like(means[: len(means) * leeway.filled]),
+    )
+    return Onward(crew, leeway.shift, leeway.unit, moves, np.empty(len(means)), means, previous)
 
 
 @inlined
@@ -57,15 +63,16 @@ def went_on(
         return False
     total, exact = share_of(shares, 0), centroids.exact
     drain(onward.crew, shares, len(exact))
-    if (
-        not total.work[MOVED] or total.work[SETTLING] * 16 > total.work[SCORED] + 4096
-    ):  # the filter may be too coarse
+    too_coarse = total.work[SETTLING] * 16 > total.work[SCORED] + 4096  # Python may want a finer filter
+    if too_coarse or not total.work[MOVED]:
         return False
     for cluster in range(len(exact)):
         if len(onward.previous) and not total.counts[cluster]:
             return False
         onward.divisors[cluster] = total.counts[cluster] * (total.changed[cluster] or not done)
     if not quick_quotients(onward.crew, total.sums, magic, onward.divisors, onward.means):
+        return False
+    if onward.unit and not scale_in_place(onward.means):
         return False
     if onward.shift != -1 and not squared_shift(exact, onward.means) > onward.shift:
         return False

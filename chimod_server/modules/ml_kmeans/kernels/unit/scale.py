@@ -19,15 +19,15 @@ RESCUE = 2.0**600  # brings such a row, or one whose squares overflow, back into
 
 def to_unit(values: Array | Csr, out: Array) -> None:
     """Write the rows at unit length to `out`, which is flat. A row of zeros stays as it is."""
-    runs, slack = runs_of(values), 2.0**-21 if values.dtype.itemsize == 4 else 0.0
+    runs = runs_of(values)
     if isinstance(values, Csr):
-        return _divide(runs.data, runs.starts, np.empty(0), slack, out)
+        return _divide(runs.data, runs.starts, np.empty(0), out)
     step = max(8, PIECE_BYTES // (values.shape[1] * values.itemsize))
     origin, labels = np.zeros((1, values.shape[1]), values.dtype), np.zeros(min(step, len(values)), np.int32)
     squares = np.empty(len(labels))
     for start in range(0, len(values), step):
         exact_distances(Euclidean(), frozen(values[start : start + step]), origin, labels, squares)
-        _divide(runs.data, runs.starts[start : start + step + 1], squares, slack, out)
+        _divide(runs.data, runs.starts[start : start + step + 1], squares, out)
 
 
 def first_zero_row(values: Array | Csr) -> int | None:
@@ -45,22 +45,38 @@ def _squares(row: Array, scale: float) -> tuple[float, int]:
     return total, nonzeros
 
 
+@part
+def _scale(row: Array, square: float, out: Array) -> bool:
+    """`square` is the row's squared length. Returns whether the row has a direction."""
+    # What is of unit length but for rounding is left alone, so that scaling twice changes nothing.
+    scale, gap = 1.0, abs(square - 1)
+    slack = 2.0**-21 if row.itemsize == 4 else 0.0
+    if gap <= slack or (gap < 2.0**-30 and gap <= (_squares(row, 1.0)[1] + 4) * 2.0**-52):
+        square = 1.0
+    elif not FAINT <= square < math.inf:
+        scale = RESCUE if square < 1 else 1 / RESCUE
+        square = _squares(row, scale)[0]
+    length = math.sqrt(square or 1.0)
+    for i in range(len(row)):
+        out[i] = row[i] * scale / length
+    return square > 0
+
+
 @kernel
-def _divide(data: Array, starts: Array, squares: Array, slack: float, out: Array) -> None:
+def _divide(data: Array, starts: Array, squares: Array, out: Array) -> None:
     """`squares` holds the rows' squared lengths, or is empty."""
     for at in range(len(starts) - 1):
-        row, target = data[starts[at] : starts[at + 1]], out[starts[at] : starts[at + 1]]
-        scale, square = 1.0, squares[at] if len(squares) else _squares(row, 1.0)[0]
-        # What is of unit length but for rounding is left alone, so that scaling twice changes nothing.
-        gap = abs(square - 1)
-        if gap <= slack or (gap < 2.0**-30 and gap <= (_squares(row, 1.0)[1] + 4) * 2.0**-52):
-            square = 1.0
-        elif not FAINT <= square < math.inf:
-            scale = RESCUE if square < 1 else 1 / RESCUE
-            square = _squares(row, scale)[0] or 1.0
-        length = math.sqrt(square)
-        for i in range(len(row)):
-            target[i] = row[i] * scale / length
+        row = data[starts[at] : starts[at + 1]]
+        _scale(row, squares[at] if len(squares) else _squares(row, 1.0)[0], out[starts[at] :])
+
+
+@part
+def scale_in_place(points: Array) -> bool:
+    """`to_unit` for a few dense points, within a kernel. Returns whether all have a direction."""
+    directed = True
+    for point in points:
+        directed &= _scale(point, _squares(point, 1.0)[0], point)
+    return directed
 
 
 @kernel
