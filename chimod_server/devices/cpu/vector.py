@@ -218,10 +218,8 @@ class Buffer:
             b.store(value.ir, address, align=self.item_bytes)
             return
         # Before AVX-512 a masked store is slow even when it leaves nothing out.
-        with self.code.either(only.mask_bits().equals(2**only.lanes - 1) & (VECTOR_BYTES < 64)) as (
-            whole,
-            some,
-        ):
+        unmasked = only.mask_bits().equals(2**only.lanes - 1) & (VECTOR_BYTES < 64)
+        with self.code.either(unmasked) as (whole, some):
             with whole:
                 self.store(at, value)
             with some:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from chimod_server.modules.ml_kmeans.kernels.runs import row_size, runs_of
+from chimod_server.modules.ml_kmeans.kernels.runs import mark_columns, row_size, runs_of
 from chimod_server.passes.rows import Rows, RowsInfo
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
@@ -22,7 +22,7 @@ def narrowed(info: RowsInfo, given: Array | None) -> RowsInfo:
         return info
     dims, used = info.dims, info.nonzeros + 1
     if given is not None:
-        dims, used = max(dims, given.shape[1]), used + int(np.count_nonzero(given))
+        dims, used = max(dims, given.shape[1]), used + int(np.count_nonzero(given != 0))
     return replace(info, dims=min(dims, math.ceil(used / WORTH_NARROWING)))
 
 
@@ -45,9 +45,9 @@ class _UsedColumns:
         used = np.zeros(shard.whole.dims, np.bool_)
 
         def mark(block: Block, *_: int) -> None:
-            used[runs_of(block.values).columns] = True
+            mark_columns(runs_of(block.values).columns, used)
 
-        yield from shard.scan(mark, 1e-9 + row_size(shard.info) * 2e-9)
+        yield from shard.scan(mark, 1e-9 + row_size(shard.info) * 5e-10)
         return used
 
     def merge(self, first: Array, second: Array) -> Array:

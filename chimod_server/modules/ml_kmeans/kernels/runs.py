@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chimod_server.devices.cpu.jit import frozen
+from chimod_server.devices.cpu.jit import frozen, kernel
 from chimod_server.passes.rows import RowsInfo
 from clio_client.contract.blocks import Array, Block, Csr
 
@@ -34,6 +34,13 @@ def weights_of(block: Block) -> Array:
     """Empty if the rows have none."""
     weights: Array = UNWEIGHTED if block.weights is None else frozen(block.weights)
     return weights
+
+
+@kernel
+def mark_columns(columns: Array, used: Array) -> None:
+    """Several times as fast as NumPy's indexing, which first widens the columns to 64 bits."""
+    for at in range(len(columns)):
+        used[np.uint32(columns[at])] = True
 
 
 def row_size(info: RowsInfo) -> float:

@@ -72,8 +72,7 @@ def _best_width(k: int, row_bytes: int, coded: bool) -> int:
 
 def _worth_trying(info: RowsInfo, k: int, keep_codes: bool) -> int:
     """How many filters, counting back from Direct. A code pays only when enough centroids share its cost."""
-    row_bytes = info.dims * info.dtype.itemsize
-    gain = (row_bytes - 24) * (k - (8 if keep_codes else 40))
-    if row_bytes < 32 or gain < (1000 if keep_codes else 12000):
+    spared = max(0, info.dims * info.dtype.itemsize - 28)  # a score of codes has a fixed cost, too
+    if spared * (k - (8 if keep_codes else 40)) < (750 if keep_codes else 12000):
         return 1
     return 3 if info.dims >= 32 and k >= 128 and k * info.dims >= 90_000 else 2

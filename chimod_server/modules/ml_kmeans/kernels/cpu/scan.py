@@ -42,11 +42,10 @@ AHEAD = 4096  # bytes of rows that it takes to hide the latency of memory
 def scan(code: Code, view: Any, group: Value, tile: Any) -> Value:
     """Returns the number of scores."""
     scanner = _Scan(code, view, group, tile)
-    scores, most = scanner.scores, (scanner.live * NARROW_VALUES).min(MOST_TRANSPOSED)
-    with code.either(scanner.depth <= (most if isinstance(scores, Differences) else NARROW_WORDS)) as (
-        narrow,
-        wide,
-    ):
+    scores = scanner.scores
+    values = (scanner.live * NARROW_VALUES).min(MOST_TRANSPOSED)
+    most = values if isinstance(scores, Differences) else NARROW_WORDS
+    with code.either(scanner.depth <= most) as (narrow, wide):
         with narrow:
             scanner.rows_in_lanes()
         with wide:
