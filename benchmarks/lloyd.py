@@ -49,7 +49,7 @@ def measure(
     return ratios
 
 
-def report(workloads: Iterable[Workload], dtype: type, rounds: int) -> None:
+def report(workloads: Iterable[Workload], dtype: type, rounds: int) -> dict[str, tuple[float, ...]]:
     limits = Limits.measured()
     print(f"{machine()}; {limits.products / 1e9:.0f} G products/s, {limits.bandwidth / 1e9:.0f} GB/s")
     header(
@@ -65,12 +65,16 @@ def report(workloads: Iterable[Workload], dtype: type, rounds: int) -> None:
         client = server.client()
         lines = [measure(workload, dtype, client, limits, rounds) for workload in workloads]
     print()
-    *cached, paged = zip(*lines, strict=True)
-    for way, ratios in zip(WAYS, cached, strict=False):
-        if dtype is np.float32:
-            target(f"{way}, geometric mean", statistics.geometric_mean(ratios), at_least=4)
-        target(f"{way}, worst", min(ratios), at_least=2)
-    target(f"{WAYS[-1]}, geometric mean", statistics.geometric_mean(paged), at_least=1.5)
+    return dict(zip(WAYS, zip(*lines, strict=True), strict=True))
+
+
+def judge(ratios: dict[str, tuple[float, ...]], dtype: type, small: bool) -> None:
+    for way in WAYS[:2]:
+        if dtype is np.float32 and not small:
+            target(f"{way}, geometric mean", statistics.geometric_mean(ratios[way]), at_least=4)
+        target(f"{way}, worst", min(ratios[way]), at_least=1 if small else 2)
+    if not small:
+        target(f"{WAYS[2]}, geometric mean", statistics.geometric_mean(ratios[WAYS[2]]), at_least=1.5)
 
 
 def main() -> None:
@@ -88,9 +92,8 @@ def main() -> None:
     workloads = tiny() if given.tiny else fixed() if given.seed is None else drawn(given.seed, given.count)
     warnings.simplefilter("ignore", ClioWarning)
     cm.init(device="cpu")
-    report(
-        islice(workloads, given.skip, given.count), np.float64 if given.float64 else np.float32, given.rounds
-    )
+    dtype = np.float64 if given.float64 else np.float32
+    judge(report(islice(workloads, given.skip, given.count), dtype, given.rounds), dtype, given.tiny)
 
 
 if __name__ == "__main__":

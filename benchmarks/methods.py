@@ -1,6 +1,6 @@
 """Seeding, the default estimator and refinement, beside scikit-learn and bkmeans.
 
-python -m benchmarks.methods [seeding] [estimator] [fitted] [refine] [--sipu FOLDER]
+scripts/bench methods [seeding] [estimator] [fitted] [refine] [--sipu FOLDER]
 """
 
 from __future__ import annotations
@@ -84,9 +84,11 @@ def estimator(options: argparse.Namespace) -> bool:
     ratios, objectives = [], []
     for name, rows, k in workloads(options.seed):
         seeds = int(np.clip(3e8 / (len(rows) * (rows.shape[1] + 30) * k), 3, 100))
-        (theirs, peers), (ours, mine) = (
-            _fits(partial(kind, k), rows, seeds) for kind in (cluster.KMeans, KMeans)
-        )
+        kinds = partial(cluster.KMeans, k), partial(KMeans, k)
+        # Fits this short are soon over, so a change in the machine's pace could fall on one side alone.
+        rounds = [[_fits(kind, rows, seeds) for kind in kinds] for _ in range(5 if seeds == 100 else 1)]
+        theirs, ours = (statistics.median(each[side][0] for each in rounds) for side in (0, 1))
+        (_, peers), (_, mine) = rounds[0]
         ratios.append(theirs / ours)
         objectives.append(sum(fit.inertia_ for fit in mine) / sum(fit.inertia_ for fit in peers))
         row(name, seeds, theirs * 1e3, ours * 1e3, ratios[-1], f"{objectives[-1]:.4f}")

@@ -13,9 +13,8 @@ import numpy as np
 
 from clio_client.contract.blocks import Array
 
-FASHION = Path(
-    "/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz"
-)  # Debian: dataset-fashion-mnist
+# From Debian's dataset-fashion-mnist.
+FASHION = Path("/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz")
 EMBEDDINGS = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 KINDS = ("blobs", "noise", "skewed", "low-rank", "smooth", "duplicated", "sorted", "far")
 
