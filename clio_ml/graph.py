@@ -43,6 +43,8 @@ def fit_graph(
     """
     if distance_type not in list(DISTANCE_TYPES):
         raise ParamsError(f"distance_type must be 1 (Euclidean) or 2 (cosine), not {distance_type!r:.80}")
+    if options.get("out") is not None:
+        raise ParamsError("fit_graph writes only `file`; for the tables in `out`, call fit_table")
     ours = {"metric": DISTANCE_TYPES[distance_type], "columns": node_schema_property, "iters": loop_num}
     options |= {name: value for name, value in ours.items() if value is not None}
     with Outputs({"communities": file}, force, graph) as outputs:

@@ -14,6 +14,7 @@ from typing import Any
 from clio_client.errors import ClioError, ClioWarning, InputError
 from clio_ml.cli import clustering, manage, pai
 from clio_ml.cli.flags import Parser
+from clio_ml.cli.report import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments.pop("run")(**arguments)
             sys.stdout.flush()
     except ClioError as error:
-        print(f"clio: {error}", file=sys.stderr)
+        print(f"clio: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except MemoryError:
         print("clio: out of memory", file=sys.stderr)

@@ -77,7 +77,8 @@ def _ranges(text: str) -> list[int]:
     for part in text.split(","):
         if not (found := re.fullmatch(r" *(\d{1,9})(?:(?:-|\.\.|:)(\d{1,9}))? *", part)):
             raise ArgumentTypeError(f"{part!r} is neither a number nor a range such as 2-10")
-        values += range(int(found[1]), int(found[2] or found[1]) + 1)[: MOST_TRIALS + 1]
+        low, high = sorted((int(found[1]), int(found[2] or found[1])))
+        values += range(low, high + 1)[: MOST_TRIALS + 1]
         if len(values) > MOST_TRIALS:
             raise ArgumentTypeError(f"at most {MOST_TRIALS} values can be tried")
     return values

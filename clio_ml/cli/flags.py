@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 from clio_client.contract.options import Params
@@ -60,7 +61,7 @@ def add_flags(
         elif rule.kind is bool:
             details["action"] = argparse.BooleanOptionalAction
         elif rule.kind is tuple:
-            details["metavar"] = "A,B"
+            details |= {"metavar": "A,B", "action": "extend", "type": partial(rule.accept, name)}
         elif rule.choices:
             details["metavar"] = "{" + " ".join(rule.choices) + "}"
         elif rule.kind is not str:

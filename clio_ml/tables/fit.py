@@ -69,7 +69,7 @@ def fit_table(
     paths = table_paths(out, format, "assignments", "counts", "centers")
     sample = Sample(plots.SAMPLE_ROWS) if plot and dataset is None else None
     if plot:
-        plots.require_matplotlib()
+        plots.check(plot)
     with Outputs(paths | extras, force, data) as outputs, ExitStack() as stack:
         intake = None if data is None else stack.enter_context(intake_of(data, job.reading, job.roles))
         pairs = intake.pairs if intake else None
@@ -113,7 +113,8 @@ def fit_table(
     summary = (intake.summary() if intake else {}) | _summary(result, recipe, assigner.counts)
     summary |= {"refined": refined, "files": outputs.names}
     kept = assignments if out is None else None
-    return TableResult(kept, assigner.count_table(), centers, model, summary, result).like(data)
+    found = TableResult(kept, assigner.count_table(), centers, model, summary, result)
+    return found.framed(intake.kept_index()) if intake else found
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,8 @@ class _Job:
             raise ParamsError(f"{roles[0]} applies to a table; a dataset is clustered as it is")
         if (self.roles.start_ids or communities) and not self.roles.id_column:
             raise ParamsError("start ids and communities need the column of ids: give --id-column")
+        if self.roles.start_ids and "init_rows" not in self.method.params.options():
+            raise ParamsError("this method cannot start from given rows, so it takes no start ids")
         if self.roles.start_ids and "init_rows" in self.given:
             raise ParamsError("give one start, not both start_ids and init_rows")
 

@@ -13,12 +13,12 @@ import pyarrow.compute as pc
 from clio_client.contract.blocks import Array
 from clio_client.errors import DataError
 
-MISSING = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "\\n", "-", "?", "."))
+MISSING = frozenset(("", "na", "n.a.", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "\\n", *"-?."))
 
 # A column's style is its decimal mark, and then the other mark may group thousands. Where nothing has shown
 # which is which, the style is PLAIN: a point is decimal, and a comma is refused.
 PLAIN = ""
-_SPACES = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
+_SPACES = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 _GROUPERS = {PLAIN: _SPACES, ".": "," + _SPACES, ",": "." + _SPACES}
 _MINUS = "\N{MINUS SIGN}"
 
@@ -51,8 +51,11 @@ def mostly_numeric(cells: Sequence[str]) -> bool:
     return bool(cells) and 2 * sum(map(looks_numeric, cells)) >= len(cells)
 
 
-def styles_of(samples: Mapping[str, Sequence[str]], usual: str, source: str) -> dict[str, str]:
-    """Each column's style, from its own cells or else from the others'. `usual` is the format's own mark."""
+def styles_of(samples: Mapping[str, Sequence[str]], usual: str, source: str, typed: bool) -> dict[str, str]:
+    """Each column's style, from its own cells or else from the others'. `usual` is the format's own mark.
+
+    With `typed`, a cell may have been a true number, whose point never groups thousands.
+    """
     styles, doubts = {}, {}
     for name, cells in samples.items():
         votes = 0
@@ -66,17 +69,14 @@ def styles_of(samples: Mapping[str, Sequence[str]], usual: str, source: str) -> 
             styles[name] = "." if votes > 0 else ","
     shown = set(styles.values())
     for name in samples:
-        if name in styles:
-            continue
-        if len(shown) == 1:
+        doubt = doubts.get(name, "")
+        if name not in styles and len(shown) == 1:
             styles[name] = min(shown)
-        elif name not in doubts:
-            styles[name] = PLAIN
-        elif usual in doubts[name]:
-            styles[name] = usual
-        else:
+        elif name not in styles and (not doubt or usual in doubt):
+            styles[name] = usual if doubt else PLAIN
+        if name not in styles or (typed and styles[name] == "," and "." in doubt):
             raise DataError(
-                f"{source}, column {name!r}: {doubts[name]!r} could have decimals or thousands; "
+                f"{source}, column {name!r}: {doubt!r} could have decimals or thousands; "
                 "give the decimal mark with --decimal , or --decimal ."
             )
     return styles

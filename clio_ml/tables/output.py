@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 
 from clio_client.errors import DataError, InputError, NameTakenError, ParamsError
 from clio_ml.tables.numbers import NUMBER, text_bytes
+from clio_ml.tables.readers.sources import table_stem
 from clio_ml.tables.streams import in_order
 
 _FORMULA = r"(?s)^(?:[\t\r]|\s*[-+=@].)"
@@ -32,12 +33,15 @@ class Outputs:
         self._force = force
         self._drafts: dict[Path, Path] = {}
         self._made: list[Path] = []
-        real = [os.path.realpath(path) for path in self.paths.values()]
+        read = Path(os.path.realpath(source)) if isinstance(source, str | os.PathLike) else None
+        real = [Path(os.path.realpath(path)) for path in self.paths.values()]
         for path, location in zip(self.paths.values(), real, strict=True):
             if real.count(location) > 1:
                 raise ParamsError(f"two outputs would both be written to {path}")
-            if isinstance(source, str | os.PathLike) and os.path.realpath(source) == location:
+            if read == location:
                 raise ParamsError(f"{path} is the input; write the result somewhere else")
+            if read in location.parents and table_stem(location):
+                raise ParamsError(f"{path} would be a table of the input's folder; write it somewhere else")
         self._check()
 
     def _check(self) -> None:
@@ -112,7 +116,6 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def _write_parquet(file: BinaryIO, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-
     import pyarrow.parquet as pq
 
     repeating = [name for name in schema.names if name != "distance"]

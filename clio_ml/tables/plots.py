@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from clio_client.contract.blocks import Array
-from clio_client.errors import ConfigError
+from clio_client.errors import ConfigError, ParamsError
 
 SAMPLE_ROWS = 5000
 MOST_NUMBERED = 30  # centres
@@ -35,7 +35,10 @@ class Curve:
     gain: float | None = None  # the share of the objective that refinement then took off
 
 
-def require_matplotlib() -> None:
+def check(path: Any) -> None:
+    """Refuse, before any work, a plot that could not be drawn."""
+    if Path(path).suffix.lower() not in (".png", ""):
+        raise ParamsError(f"a plot is a PNG file, so it cannot be called {path}")
     if importlib.util.find_spec("matplotlib") is None:
         raise ConfigError("plots need matplotlib: pip install matplotlib")
 

@@ -38,7 +38,7 @@ def predict_table(
     and `Place`, and those in `PREDICTION_ROLES`; `columns` says which stand for the model's, in its order.
     """
     reading, place = taken(Reading, options), taken(Place, options)
-    roles = Roles(**options)
+    roles = Roles(**{name: value for name, value in options.items() if value is not None})
     if extra := [name for name in roles.changed() if name not in PREDICTION_ROLES]:
         raise ParamsError(f"{extra[0]} is an option of a fit, not of a prediction")
     with (
@@ -72,7 +72,7 @@ def predict_table(
         )
     counts = {"rows": intake.rows, "k": len(model.centers), "counts": assigner.counts.tolist()}
     summary = intake.summary() | counts | {"files": outputs.names}
-    return TableResult(assignments, assigner.count_table(), None, model, summary).like(data)
+    return TableResult(assignments, assigner.count_table(), None, model, summary).framed(intake.kept_index())
 
 
 def _model(model: Any) -> Model:

@@ -37,13 +37,14 @@ class TableResult:
     summary: dict[str, Any]
     result: KMeansResult | None = None  # of the fit; its centres are standardized if the rows were
 
-    def like(self, data: Any) -> TableResult:
-        if not hasattr(data, "iloc"):
+    def framed(self, index: Any) -> TableResult:
+        """As data frames, if the rows have an index."""
+        if index is None:
             return self
         tables = self.assignments, self.counts, self.centers
         assignments, counts, centers = (None if table is None else table.to_pandas() for table in tables)
-        if assignments is not None and len(assignments) == len(data):
-            assignments.index = data.index
+        if assignments is not None:
+            assignments.index = index
         return TableResult(assignments, counts, centers, self.model, self.summary, self.result)
 
 

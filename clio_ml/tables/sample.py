@@ -8,7 +8,7 @@ import numpy as np
 
 from clio_client.contract.blocks import Array, Block, Csr
 from clio_client.contract.inputs import in_place
-from clio_ml.tables.intake import selected
+from clio_ml.tables.convert import selected
 
 MOST_VALUES = 4 << 20
 LEAST_ROWS = 100

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,17 +18,30 @@ from clio_ml.tables.intake import intake_of
 from clio_ml.tables.options import Reading, Roles
 from clio_ml.tables.output import as_text
 from clio_ml.tables.pairs import Pairs
+from clio_ml.tables.readers.sources import reading_errors
+from clio_ml.tables.results import INDEX
 
 
 def centers_in(source: Any, features: list[str] | None, pairs: Pairs | None, reading: Reading) -> Any:
     """Columns are matched by name if both sides have names, and otherwise by position."""
-    if not (isinstance(source, str | os.PathLike) or hasattr(source, "columns")):
+    if not (isinstance(source, str | os.PathLike | Mapping) or hasattr(source, "columns")):
         return source
-    style = Reading(encoding=reading.encoding)
+    if _is_ours(source):
+        style = Reading(header=True, skip_rows=0, decimal=".")
+    else:
+        style = Reading(encoding=reading.encoding, decimal=reading.decimal, header=reading.header or None)
     if pairs:
         style = replace(style, item_delimiter=pairs.between, kv_delimiter=pairs.within)
     with intake_of(source, style, Roles(sparse=bool(pairs)), features) as intake:
         return Block(in_place(intake.blocks())[0]).array
+
+
+def _is_ours(source: Any) -> bool:
+    """Whether this is an earlier centers.csv, which is written in one way whatever the input's was."""
+    if not (isinstance(source, str | os.PathLike) and os.path.isfile(source)):
+        return False
+    with reading_errors(str(source)), open(source, "rb") as file:
+        return file.peek().startswith(f"{INDEX},".encode())
 
 
 def rows_with(start_ids: Sequence[str], appended: Iterable[pa.RecordBatch]) -> Array:

@@ -47,7 +47,7 @@ def choose_k(
     if not trials:
         raise ParamsError("there is no k to try")
     if plot:
-        plots.require_matplotlib()
+        plots.check(plot)
     sample, scores = Sample(SAMPLE_ROWS), []
     with (
         Outputs({"plot": plot}, force, data) as outputs,

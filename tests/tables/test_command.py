@@ -139,7 +139,8 @@ def test_outputs_are_replaced_only_by_force_and_only_whole(clio, points, monkeyp
         ("--id-column remark --start-ids note", "ambiguous"),
         ("--id-column name --start-ids p1,p2 --k 3", "2 start ids, but k is 3"),
         ("--dataset events", "not both"),
-        ("--plot points.csv --force", "is the input"),
+        ("--save-model points.csv --force", "is the input"),
+        ("--plot p.pdf", "PNG"),
         ("--plot points.csv/p.png", "cannot write"),
         ("--memory lots", "not a size"),
         ("--encoding klingon", "no encoding"),
@@ -152,7 +153,7 @@ def test_a_mistake_is_one_line_and_leaves_nothing(clio, points, flags, message):
 
 
 def test_choose_k(clio, points):
-    found = json.loads(clio("choose-k points.csv --k 1-4,99 --standardize --seed 1 --json --plot k.png"))
+    found = json.loads(clio("choose-k points.csv --k 1-2,4-3,99 --standardize --seed 1 --json --plot k.png"))
     assert [score["k"] for score in found["scores"]] == [1, 2, 3, 4]
     assert found["best_k"] == 3
     assert found["scores"][0] == {"k": 1, "objective": pytest.approx(120), "silhouette": None}
@@ -188,3 +189,49 @@ def test_other_methods(clio, points, method):
     assert summary["counts"] == [20, 20, 20]
     if method == "kmedoids":
         assert (numbers_of("out/centers.csv", "x", "y") == points[summary["medoids"]]).all()
+
+
+def test_bisecting_takes_no_start_ids(clio, points):
+    assert "no start ids" in clio("bisecting points.csv --id-column name --start-ids p1,p2 --out out", 2)
+
+
+def test_a_frames_index_follows_its_rows_when_some_are_dropped():
+    column = pd.Series([1, None, 9, 10], name="x")
+    found = cm.fit_table(column.to_frame(), init_centroids={"x": [0, 9]}, missing="drop")
+    assert found.assignments["cluster_index"].to_dict() == {0: 0, 2: 1, 3: 1}
+    assert cm.predict_table(found, column, missing="drop", append=None).assignments.equals(found.assignments)
+
+
+def test_a_repeated_flag_adds_to_its_list(clio, points):
+    clio("kmeans points.csv --k 3 --append name --append remark --out out")
+    assert list(columns_of("out/assignments.csv"))[:2] == ["name", "remark"]
+
+
+def test_a_name_in_an_error_cannot_drive_the_terminal(clio):
+    Path("t.csv").write_text('"a\x1b[2J","b\nc"\nx,y\n')
+    assert r"a\x1b[2J, b\nc" in clio("kmeans t.csv --k 1 --out out", 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "flags"),
+    [
+        ("x;y\n1.234;2\n3;4\n", "utf-8", "--decimal ,"),
+        ("größe,y\n1.5,2\n3,4\n", "cp1252", "--encoding cp1252"),
+        ("0.5,1.5\n1,2\n3,4\n", "utf-8", "--header"),
+        ("+x,-y\n1,2\n3,4\n", "utf-8", ""),
+    ],
+)
+def test_centres_may_be_written_as_the_input_is_or_as_we_write_them(clio, text, encoding, flags):
+    Path("t.csv").write_text(text, encoding)
+    clio(f"kmeans t.csv {flags} --init-centers t.csv --out first")
+    clio(f"kmeans t.csv {flags} --init-centers first/centers.csv --out again")
+    assert columns_of("again/assignments.csv") == {"cluster_index": ["0", "1"], "distance": ["0", "0"]}
+
+
+def test_a_folder_is_reported_whole_and_never_written_in(clio):
+    Path("t").mkdir()
+    Path("t/a.csv").write_text("x,y\n1,2\n")
+    Path("t/counts.csv").write_text("Title\nx,y,z\n3,4,5\n")
+    assert "input's folder" in clio("kmeans t --k 1 --out t --force", 2)
+    printed = clio("kmeans t --k 1 --out out")
+    assert "t/counts.csv: the table starts at line 2\nColumns used: x, y\nColumns left out: z\n" in printed

@@ -3,8 +3,12 @@ import csv
 import gzip
 import io
 import lzma
+import os
 import random
+import zipfile
+from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 from clio_client.errors import InputError
@@ -30,6 +34,14 @@ def german(cell):
     return {"3000": "3.000", "1250000": "1.250.000"}.get(cell, cell.replace(".", ","))
 
 
+def zipped(*names):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name in names:
+            archive.writestr(zipfile.ZipInfo(name), CLEAN)
+    return file.getvalue()
+
+
 FORMS = {
     "clean": CLEAN,
     "bom": "\ufeff" + CLEAN,
@@ -42,6 +54,7 @@ FORMS = {
     "padded title": "Sales,,,\n,,,\n" + CLEAN,
     "group names": "Who,,Where,\n" + CLEAN,
     "units": CLEAN.replace("y\n", "y\n,,cm,(kg)\n"),
+    "no units": CLEAN.replace("y\n", "y\n,,-,-\n"),
     "code fence": f"```csv\n{CLEAN}```\n",
     "sep line": "sep=;\n" + rewritten(";"),
     "tabs": rewritten("\t"),
@@ -52,6 +65,9 @@ FORMS = {
     "thousands points": rewritten(";", german),
     "thousands commas": CLEAN.replace("3000", '"3,000"').replace("1250000", '"1,250,000"'),
     "thousands spaces": CLEAN.replace("3000", "3\xa0000"),
+    "thousands apostrophes": CLEAN.replace("3000", "3\N{RIGHT SINGLE QUOTATION MARK}000").replace(
+        "1250000", "1\N{RIGHT SINGLE QUOTATION MARK}250\N{RIGHT SINGLE QUOTATION MARK}000"
+    ),
     "minus sign": CLEAN.replace("-", "\N{MINUS SIGN}"),
     "exponent and plus": CLEAN.replace("3000", "+3e3"),
     "spaces": CLEAN.replace(",", " , ").replace("Bob ,  Jr", "Bob, Jr").replace("\n", " \n "),
@@ -61,6 +77,8 @@ FORMS = {
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
+    "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "zip": zipped("d/", "d/t.csv", "d/.DS_Store", "__MACOSX/d/._t.csv"),
 }
 
 
@@ -73,6 +91,7 @@ def test_a_saved_file_reads_as_the_clean_one(form):
     ("text", "message", "flags"),
     [
         (CLEAN + "Total,,-5.25,1252998\n", "--footer 1", {"footer": 1}),
+        (CLEAN + "Average,,-1.75,417666\n", "--footer 1", {"footer": 1}),
         (CLEAN.encode("cp1252"), "line 4, column 'name' .* --encoding", {"encoding": "cp1252"}),
         (CLEAN.encode("utf-16"), "--encoding", {"encoding": "utf-16"}),
         ("made,by,our,team\n1,,,\n" + CLEAN, "line 3", {"skip_rows": 2}),
@@ -90,6 +109,9 @@ def test_the_flag_that_a_message_names_settles_it(text, message, flags):
         ("x,y\n1,2\n\n3,oops\n5,6\n", "line 4, column 'y': 'oops' is not a number"),
         ("x,y\n1,2\n3,NA\n5,6\n", "line 3, column 'y': the value is missing; give --missing"),
         ('n,x\n"a\nb",2\nc\nd,6\n', "line 4, column 'x': the value is missing"),
+        ("n,x,y\na,-,-\nb,3,4\nc,5,6\n", "line 2, column 'x': the value is missing"),
+        ("n,x,y\na,n.a.,n.a.\nb,3,4\nc,5,6\n", "line 2, column 'x': the value is missing"),
+        ("n,x,y\na,<5,<5\nb,3,4\nc,5,6\n", "line 2, column 'x': '<5' is not a number"),
         ("x,y\n1,2\n3,inf\n", "line 3, column 'y': the value is infinite"),
         ("x,y\n1,$2\n3,$4\n", r"'\$2' is not a number"),
         ("x;y\n1.234;2\n3;4\n", "'1.234' could have decimals or thousands; .* --decimal"),
@@ -118,6 +140,9 @@ def test_what_cannot_be_read_is_named(text, message):
         ("1.0e+00  2.5\n3 4.5\n", ["f0", "f1"]),
         (",0,1\n0,1,2.5\n1,3,4.5\n", ["0", "1"]),
         ("ID,select,x,empty\n8,1,2.5,\n9,3,4.5,\n", ["select", "x"]),
+        ("# x y\n1 2.5\n3 4.5\n", ["x", "y"]),
+        ("PAR1,PAR2\n1,2.5\n3,4.5\n", ["PAR1", "PAR2"]),
+        ("x,y\n-,1/s\n1,2.5\n3,4.5\n", ["x", "y"]),
         ("a,a\n1,2.5\n3,4.5\n", ["a", "a.1"]),
     ],
 )
@@ -130,6 +155,24 @@ def test_names_match_in_another_case_unless_that_is_ambiguous():
     assert read("ab,AB\n1,2\n", columns="AB")[1] == [[2]]
     with pytest.raises(InputError, match="both 'ab' and 'AB'"):
         read("ab,AB\n1,2\n", columns="Ab")
+
+
+def test_a_first_row_with_gaps_is_no_title_without_a_header():
+    with pytest.raises(InputError, match="line 1, column 'f1': the value is missing"):
+        read("1,,\n2,3,4\n5,6,7\n", header=False)
+
+
+def test_a_zip_that_cannot_be_used_says_why():
+    locked = bytearray(zipped("t.csv"))
+    locked[locked.index(b"PK\1\2") + 8] |= 1
+    for data, message in [(bytes(locked), "password"), (zipped("a.csv", "b.csv"), "archive of 2 files")]:
+        with pytest.raises(InputError, match=message):
+            read(data)
+    out, into = os.pipe()
+    os.write(into, zipped("t.csv"))
+    os.close(into)
+    with open(out), pytest.raises(InputError, match="not a pipe"):
+        read(Path(f"/dev/fd/{out}"))
 
 
 def test_spaces_within_quotes_are_kept():

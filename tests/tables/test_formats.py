@@ -49,9 +49,30 @@ def test_a_json_number_is_appended_as_it_was_written():
     assert read('{"n": 1E5, "x": 1}\n{"x": 2, "n": 1.50}', "t.jsonl", append="n")[2] == {"n": ["1E5", "1.50"]}
 
 
+def test_a_nested_json_value_keeps_its_numbers():
+    assert read('{"n": [1, {"a": 2.5}], "x": 1}', "t.jsonl", append="n")[2] == {"n": ['[1, {"a": 2.5}]']}
+
+
+def test_a_true_number_is_never_read_as_thousands():
+    Path("t.jsonl").write_text('{"x": 1.234, "y": "1,5"}\n{"x": 2, "y": 2.125}\n')
+    for source in (Path("t.jsonl"), workbook([["x", "y"], [1.234, "1,5"], [2, 2.125]])):
+        with pytest.raises(InputError, match="--decimal"):
+            read(source)
+        assert read(source, decimal=",")[1] == [[1.234, 1.5], [2, 2.125]]
+
+
+def test_options_that_cannot_apply_are_refused():
+    with pytest.raises(InputError, match="not for jsonl"):
+        read('{"x": 1}\n{"x": 2}\n', "t.jsonl", footer=1)
+    with pytest.raises(InputError, match="column 'w' holds list"):
+        read({"x": [1], "w": [[1]]}, weight_column="w")
+
+
 def test_faults_name_their_place():
     pq.write_table(pa.table({"x": [1.0, None]}), "t.parquet")
     np.save("t.npy", np.array([{}], object))
+    np.savez("bad.npz", format="csr")
+    Path("zip.npy").write_bytes(Path("bad.npz").read_bytes())
     Path("bad.parquet").write_text("x,y\n1,2\n")
     Path("bad.xlsx").write_text("x,y\n1,2\n")
     Path("t.jsonl").write_text('{"x": 1}\n\n{"x": \n')
@@ -59,11 +80,19 @@ def test_faults_name_their_place():
         (Path("t.parquet"), "row 1, column 'x': the value is missing"),
         (pd.DataFrame({"x": [1, 2, "oops"]}), "row 2, column 'x': 'oops' is not a number"),
         (workbook([[], ["x", "y"], [1, 2], [3, None], [5, 6]]), "line 4, column 'y'"),
+        ({"x": 1}, "column 'x' is one value"),
+        (Path("bad.npz"), "not a CSR matrix"),
+        (Path("zip.npy"), "cannot read zip.npy"),
         (Path("t.jsonl"), "line 3 is not a JSON object"),
         *((Path(name), f"cannot read {name}") for name in ("t.npy", "bad.parquet", "bad.xlsx", "absent.csv")),
     ]:
         with pytest.raises(InputError, match=message):
             read(source)
+
+
+def test_a_wrapped_cell_does_not_shift_the_row_in_an_error():
+    with pytest.raises(InputError, match="line 3, column 'y'"):
+        read(workbook([["net\nsales", "y"], [1, 2], [3, None], [5, 6]]))
 
 
 def test_a_workbook_with_two_tables_needs_a_sheet():

@@ -42,6 +42,7 @@ def test_equal_starts_leave_an_empty_community():
         ({"start_ids": [0, 1]}, "start id 0 is unknown"),
         ({"start_ids": [2, 2]}, "twice"),
         ({"start_ids": [2, 4], "k": 3}, "2 start ids, but k is 3"),
+        ({"k": 2, "out": "tables"}, "call fit_table"),
         ({"k": 2, "distance_type": 3}, "distance_type"),
         ({"k": 2, "node_schema_property": ["a", "c"]}, "node 4 has no property 'c'"),
     ],

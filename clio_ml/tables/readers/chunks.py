@@ -29,11 +29,16 @@ class Chunk:
 
 
 def _only_member(file: BufferedReader) -> Any:
+    if not file.seekable():
+        raise zipfile.BadZipFile("a zip archive needs a file, not a pipe")
     archive = zipfile.ZipFile(file)
-    names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+    names = [name for name in archive.namelist() if name.rpartition("/")[2][:1] not in ("", ".")]
     if len(names) != 1:
         raise zipfile.BadZipFile(f"it is an archive of {len(names)} files, not of one table")
-    return archive.open(names[0])
+    try:
+        return archive.open(names[0])
+    except RuntimeError as error:  # a password, or a method such as Deflate64
+        raise zipfile.BadZipFile(f"{error}; unpack it first") from None
 
 
 _UNPACKERS: dict[bytes, Callable[[BufferedReader], Any]] = {

@@ -44,7 +44,10 @@ def read_delimited(file: BufferedReader, name: str, reading: Reading) -> Table:
     named = start > first
     if not (body := [row.cells for row in rows[start:]]):
         return Table(name=name, columns={}, parts=lambda *_: iter(()))
-    names = unique_names(rows[first].cells) if named else made_up_names(len(body[0]))
+    header = rows[first].cells
+    if header[0] == "#" and delimiter == " " and len(header) > len(body[0]):
+        header = header[1:]  # as numpy.savetxt writes it
+    names = unique_names(header) if named else made_up_names(len(body[0]))
     parser = _Parser(name, delimiter, {column: at for at, column in enumerate(names)}, len(body[0]))
     top = _after(top, rows[start].line - top.lines.start)
 

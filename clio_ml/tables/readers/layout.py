@@ -20,7 +20,8 @@ DELIMITERS = "\t;|,"  # a comma loses a tie, since it may be a decimal mark
 TOP_ROWS = 100  # that decide the delimiter and the header
 
 _PAIR = re.compile(r"\d+:[-+.\d]").match
-_TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum:?", re.IGNORECASE).fullmatch
+_NO_UNIT = re.compile(r"[#<>~≤≥]|[-+]?\d(?!/|0\^|000s)").match  # but 1/s, 10^3 and 1000s are units
+_TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|(sum|average):?", re.IGNORECASE).fullmatch
 
 csv.field_size_limit(2**31 - 1)  # one cell of key:value pairs can pass the default
 
@@ -77,6 +78,8 @@ def find_header(rows: list[Row], name: str, reading: Reading) -> tuple[int, int]
     def is_title(cells: list[str]) -> bool:
         """A header names every numeric column, except perhaps the first: a data frame's index."""
         filled = {at for at, cell in enumerate(cells) if cell.strip()}
+        if reading.header is False and any(_is_value(cells[at]) for at in filled.intersection(numeric)):
+            return False  # a row of data with gaps
         if cells[0] and len(filled) <= width / 2:
             return True
         return not filled.issuperset(at for at in numeric if at) and not any(map(_is_value, cells))
@@ -91,13 +94,16 @@ def find_header(rows: list[Row], name: str, reading: Reading) -> tuple[int, int]
             f"{rows[first].line}; give --skip-rows (the lines above the table), --no-header or --delimiter"
         )
     below = rows[first + 1].cells if named and len(rows) > first + 2 else []
-    below = [below[at] for at in numeric if at < len(below)]
-    units = sum(map(_is_unit, below)) > 1 and not any(map(_is_value, below))
-    return first, first + named + units
+    return first, first + named + _is_units(below, numeric)
 
 
-def _is_unit(cell: str) -> bool:
-    return cell == "-" or not (is_missing(cell) or cell.startswith("#"))
+def _is_units(row: list[str], numeric: list[int]) -> bool:
+    """A row with a label and only gaps, or with readings such as `<5`, is data."""
+    cells = [row[at] for at in numeric if at < len(row)]
+    units = [cell for cell in cells if not is_missing(cell)]
+    if any(_is_value(cell) or _NO_UNIT(cell) for cell in units):
+        return False
+    return (bool(units) or set(row) <= {"", "-"}) and len(units) + cells.count("-") > 1
 
 
 def _is_value(cell: str) -> bool:

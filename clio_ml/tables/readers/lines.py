@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from io import BufferedReader
 from itertools import chain
+from operator import methodcaller
 from typing import Any
 
 import pyarrow as pa
@@ -18,12 +20,12 @@ from clio_ml.tables.readers.table import NOT_UTF8, Batch, Column, Part, Table
 
 Record = dict[str, Any]
 
-# Numbers stay as they were written, so that an appended one passes through.
-_decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
-
 
 def read_jsonl(file: BufferedReader, name: str, reading: Reading) -> Table:
-    return _read(file, name, reading, _json_record)
+    # Numbers stay as they were written, so that an appended one passes through.
+    fraction = methodcaller("replace", ".", reading.decimal or ".")
+    decode = json.JSONDecoder(parse_float=fraction, parse_int=str, parse_constant=str).decode
+    return replace(_read(file, name, reading, partial(_json_record, decode)), typed=True)
 
 
 def read_libsvm(file: BufferedReader, name: str, reading: Reading) -> Table:
@@ -32,10 +34,12 @@ def read_libsvm(file: BufferedReader, name: str, reading: Reading) -> Table:
     return table
 
 
-def _json_record(line: str) -> Record:
-    record = _decode(line)
+def _json_record(decode: Callable[[str], Any], line: str) -> Record:
+    record = decode(line)
     if not isinstance(record, dict):
         raise ValueError(f"it is a {type(record).__name__}")
+    if "[" in line or line.count("{") > 1:  # numbers within a nested value must not become strings
+        record |= {key: value for key, value in json.loads(line).items() if isinstance(value, list | dict)}
     return record
 
 

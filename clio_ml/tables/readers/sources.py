@@ -36,8 +36,9 @@ _READERS = {
     "npz": (read_npz, ".npz"),
 }
 _STREAMED = ("csv", "jsonl", "libsvm")
+_LAID_OUT = ("csv", "xlsx")
 _FORMATS = {suffix: kind for kind, (_, suffixes) in _READERS.items() for suffix in suffixes.split()}
-_BEGINNINGS = {"parquet": rb"PAR1", "jsonl": rb'\{\s*"', "libsvm": rb"[-+.\d]+( +\d+:[-+.\deE]+){2}"}
+_BEGINNINGS = {"parquet": rb"PAR1\x15", "jsonl": rb'\{\s*"', "libsvm": rb"[-+.\d]+( +\d+:[-+.\deE]+){2}"}
 _DAMAGE = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 
 
@@ -109,6 +110,8 @@ def _read(file: BufferedReader, path: Path, reading: Reading) -> Table:
         kind = next((each for each, start in _BEGINNINGS.items() if re.match(start, file.peek(256))), kind)
     if kind not in _STREAMED and (str(path) == "-" or not file.seekable()):
         raise InputError(f"{kind} cannot be read from a pipe; save it as a file first")
+    if kind not in _LAID_OUT and (reading.skip_rows or reading.footer):
+        raise ParamsError(f"--skip-rows and --footer are for CSV and workbooks, not for {kind}")
     return _READERS[kind][0](file, _called(path), reading)
 
 

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
@@ -41,6 +41,10 @@ class Column:
         return bool(pa.types.is_string(self.type))
 
     @property
+    def is_empty(self) -> bool:
+        return self.is_text and not self.cells
+
+    @property
     def is_numeric(self) -> bool:
         kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
         return any(kind(self.type) for kind in kinds) or mostly_numeric(self.cells)
@@ -63,15 +67,18 @@ class Table:
     columns: dict[str, Column]  # none if the table has no rows
     parts: Callable[[list[str], list[str], dict[str, str]], Iterator[Part]]  # (features, others, styles)
     unit: str = "line"  # lines count from 1, and rows from 0
+    numbered: Callable[[int], int] = int  # from a place to the number by which the user knows it
     named: bool = True  # whether the input names its columns
     usual_mark: str = "."
+    typed: bool = False  # whether true numbers were made text, with the mark of --decimal or else a point
+    index: Any = None  # of a data frame
     item_delimiter: str | None = None  # if the format has its own, and is always sparse
     labels: tuple[str, ...] = ()  # columns that describe a row, and are no features unless asked for
     partition: dict[str, str] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
 
     def where(self, place: int, column: str) -> str:
-        return f"{self.name}, {self.unit} {place}, column {column!r}"
+        return f"{self.name}, {self.unit} {self.numbered(place)}, column {column!r}"
 
     def find(self, name: str) -> str:
         """The column of this name; failing that, the one that differs only in case or spacing."""
@@ -96,7 +103,8 @@ class Table:
 
 
 def folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    """Our own CSV has an apostrophe before a name that looks like a formula."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removeprefix("'")
 
 
 def unique_names(header: Iterable[object]) -> list[str]:

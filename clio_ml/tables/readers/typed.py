@@ -18,10 +18,10 @@ from clio_ml.tables.options import Reading
 from clio_ml.tables.readers.table import BATCH_BYTES, Batch, Column, Part, Table, made_up_names, unique_names
 
 HEAD_ROWS = 4096
+_CSR_PARTS = {"format", "data", "indices", "indptr", "shape"}
 
 
 def read_parquet(file: BufferedReader, name: str, reading: Reading) -> Table:
-
     import pyarrow.parquet as pq
 
     parquet = pq.ParquetFile(file, buffer_size=64 << 10, pre_buffer=False)
@@ -39,7 +39,7 @@ def read_parquet(file: BufferedReader, name: str, reading: Reading) -> Table:
 
 
 def read_npy(file: BufferedReader, name: str, reading: Reading) -> Table:
-    array = np.load(file.name, mmap_mode="r")
+    array = np.lib.format.open_memmap(file.name, "r")
     if array.dtype.names:
         return read_object({key: array[key] for key in array.dtype.names}, name)
     return _matrix(array[:, None] if array.ndim == 1 else array, name, array.base)
@@ -47,7 +47,7 @@ def read_npy(file: BufferedReader, name: str, reading: Reading) -> Table:
 
 def read_npz(file: BufferedReader, name: str, reading: Reading) -> Table:
     with np.lib.npyio.NpzFile(file) as archive:
-        if "format" not in archive or archive["format"].astype(str) != "csr":
+        if not archive.keys() >= _CSR_PARTS or archive["format"].astype(str) != "csr":
             raise DataError(f"{name} is not a CSR matrix saved by SciPy; save a dense array as .npy")
         return _matrix(Csr(archive["data"], archive["indices"], archive["indptr"], archive["shape"][1]), name)
 
@@ -55,7 +55,9 @@ def read_npz(file: BufferedReader, name: str, reading: Reading) -> Table:
 def read_object(data: Any, name: str = "the table") -> Table:
     """A data frame, a dict of columns, or an array."""
     index: list[str] = []
-    if hasattr(data, "iloc") and data.ndim == 2:
+    frame_index = None
+    if hasattr(data, "iloc"):
+        data, frame_index = data.to_frame() if data.ndim == 1 else data, data.index
         index = [each for each in data.index.names if each is not None and each not in data.columns]
         data = data.reset_index(index) if index else data
     elif hasattr(data, "__arrow_c_stream__"):
@@ -63,15 +65,17 @@ def read_object(data: Any, name: str = "the table") -> Table:
     elif not isinstance(data, Mapping):
         return _matrix(data, name)
     items = zip(data.column_names, data.columns, strict=True) if isinstance(data, pa.Table) else data.items()
-    columns = [(key, _column(values)) for key, values in items]
+    columns = [(key, _column(key, values)) for key, values in items]
     frame = pa.table([values for _, values in columns], unique_names(key for key, _ in columns))
     schema = frame.schema if len(frame) else pa.schema([])
     table = _arrow(name, schema, lambda columns, rows: frame.select(columns).to_batches(rows))
-    table.labels = tuple(map(str, index))
+    table.labels, table.index = tuple(map(str, index)), frame_index
     return table
 
 
-def _column(values: Any) -> Any:
+def _column(name: object, values: Any) -> Any:
+    if np.isscalar(values) or values is None:
+        raise DataError(f"column {name!r} is one value, not a list of them")
     if isinstance(values, pa.ChunkedArray):
         return values
     try:

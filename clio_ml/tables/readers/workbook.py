@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import csv
 import io
+from bisect import bisect_left
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 from clio_client.errors import DataError, ParamsError
@@ -35,18 +37,30 @@ def read_workbook(file: io.BufferedReader, name: str, reading: Reading) -> Table
         raise ParamsError(
             f"{name} has the sheets {listed([s.name for s in sheets])}; choose one with --sheet"
         )
-    text = io.StringIO()
+    lines: list[bytes] = []
     for sheet, cells in sheets.items():
-        text.write("\n" * (sheet.start or (0, 0))[0])  # so that a line's number is its row's
-        csv.writer(text).writerows(map(_cell, row) for row in cells)
-    lines: Any = io.BufferedReader(io.BytesIO(text.getvalue().encode()))
-    return read_delimited(lines, name, replace(reading, delimiter=",", encoding="utf-8"))
+        above: list[list[Any]] = [[]] * (sheet.start or (0, 0))[0]
+        lines += (_line(row, reading.decimal or ".") for row in above + cells)
+    text: Any = io.BufferedReader(io.BytesIO(b"".join(lines)))
+    table = read_delimited(text, name, replace(reading, delimiter=",", encoding="utf-8"))
+
+    def row_of(line: int) -> int:
+        """A row takes several lines if a cell has line breaks in it."""
+        return bisect_left(list(accumulate(len(each.splitlines()) for each in lines)), line) + 1
+
+    return replace(table, typed=True, numbered=row_of)
+
+
+def _line(row: list[Any], mark: str) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerow(_cell(value, mark) for value in row)
+    return text.getvalue().encode()
 
 
 def _has_numbers(cells: list[list[Any]]) -> bool:
     return any(looks_numeric(str(cell)) for row in cells for cell in row)
 
 
-def _cell(value: object) -> object:
+def _cell(value: object, mark: str) -> object:
     """A workbook has no whole numbers, but shows 7.0 as 7."""
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e16 else value
+    return repr(value).removesuffix(".0").replace(".", mark) if isinstance(value, float) else value
