@@ -6,21 +6,27 @@ Every time is a whole fit over its iterations, so ours includes the final pass f
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from importlib.util import find_spec
 
 import numpy as np
 
 import clio_ml as cm
 from benchmarks import gpu_peers
-from benchmarks.harness import Run, fastest, header, machine, race, row, seconds, target
+from benchmarks.harness import fastest, header, machine, race, row, seconds, target
 from benchmarks.workloads import blobs
 from clio_client.contract.blocks import Array
+from clio_client.contract.results import KMeansResult
 
 ROWS, DIMS, K, ITERS = 1 << 20, 128, 1024, 20
 STREAMED = 16  # times as many rows
 
 
-def fit(data: object, first: Array) -> Run:
+def bits(result: KMeansResult) -> tuple[bytes, float]:
+    return result.centers.tobytes(), result.objective
+
+
+def fit(data: object, first: Array) -> Callable[[], KMeansResult]:
     return lambda: cm.fit_kmeans(data, k=len(first), iters=ITERS, init_centroids=first)
 
 
@@ -28,12 +34,11 @@ def resident(name: str, rows: Array) -> tuple[float, float]:
     """Milliseconds an iteration with the rows on the card, and how many times faster than the best peer."""
     first = rows[:K]
     cm.init(device="cpu")
-    known = cm.fit_kmeans(rows, k=K, iters=ITERS, init_centroids=first)
+    known = bits(fit(rows, first)())
     cm.finalize()
     cm.init(device="cuda")
     dataset = cm.dataset(rows)
-    result = cm.fit_kmeans(dataset, k=K, iters=ITERS, init_centroids=first)
-    if (result.centers.tobytes(), result.objective) != (known.centers.tobytes(), known.objective):
+    if bits(fit(dataset, first)()) != known:
         sys.exit(f"{name}: the card and the CPU disagree")
     peers = gpu_peers.resident(rows, first, ITERS)
     times = race({"ours": fit(dataset, first), "from the host": fit(rows, first)}, peers)
@@ -46,15 +51,15 @@ def resident(name: str, rows: Array) -> tuple[float, float]:
     return ours, theirs / ours
 
 
-def streamed(rows: Array, device_memory: int) -> tuple[float, float]:
-    """Seconds an iteration under this limit, and the share of the rows that stay on the card."""
+def streamed(rows: Array, device_memory: int) -> tuple[float, float, KMeansResult]:
+    """Seconds an iteration under this limit, the share of the rows that stay on the card, and the answer."""
     cm.init(device="cuda", device_memory=device_memory, memory=2 * rows.nbytes)
     dataset = cm.dataset(rows)
-    fit(dataset, rows[:K])()
+    result = fit(dataset, rows[:K])()
     time = seconds(fit(dataset, rows[:K])) / ITERS
     cached = cm.client().status().memory["device_pages"] / rows.nbytes
     cm.finalize()
-    return time, cached
+    return time, cached, result
 
 
 def main() -> bool:
@@ -70,11 +75,14 @@ def main() -> bool:
     header(
         f"{len(rows):,} rows; link {link / 1e9:.1f} GB/s", "cached", "ms an iteration", "share of the link"
     )
-    runs = {}
+    runs, answers = {}, set()
     for name, share in (("half cached", 0.6), ("hardly cached", 0.125)):  # the fit's own arrays take some
-        time, cached = streamed(rows, int(share * rows.nbytes))
+        time, cached, result = streamed(rows, int(share * rows.nbytes))
+        answers.add(bits(result))
         runs[name] = time, (1 - cached) * rows.nbytes * (ITERS + 1) / ITERS / time / link
         row(name, cached, 1e3 * time, runs[name][1])
+    if len(answers) > 1:  # only copies of this size overlap kernels for long enough to show a race
+        sys.exit("the answer depends on how many rows are cached")
 
     print()
     met = [
