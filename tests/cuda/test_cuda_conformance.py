@@ -126,5 +126,7 @@ def test_one_measure_streams_and_keeps_nothing(open_gpu):
         closing(cuda_assigner(shard, rows[:9], False)) as assigner,
     ):
         measure = finish(assigner.measure(rows[:9], True))
+        with pytest.raises(AssertionError, match="last span"):
+            assigner.labels(0, len(rows))
     labels, squares = oracle.nearest(rows, rows[:9])
     assert (measure.labels.tolist(), measure.distances.tobytes()) == (labels.tolist(), squares.tobytes())

@@ -76,6 +76,7 @@ class Labels:
 
     def read(self, start: int, stop: int) -> Array:
         if self._host is None:
+            assert self._arrays.kept, "a single pass keeps only its last span's labels"
             return self._stream.download(self._arrays.of(slice(start, stop))["labels"])
         with self._host.window(start, stop, write=False) as labels:
             return labels.copy()
