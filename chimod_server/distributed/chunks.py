@@ -80,7 +80,7 @@ def chunks_of(link: Link, chunked: Chunked) -> Steps[Chunks]:
     """Compute the chunks if need be, and check them."""
     data, weights, widened = chunked
     lengths: Sequence[Any] = [math.nan]  # Dask's mark for what it does not know
-    if hasattr(data, "rechunk"):
+    if hasattr(type(data), "rechunk"):  # a Delayed pretends to have every attribute
         check_shape(data.shape)
         data, lengths = data.rechunk({1: -1}), data.chunks[0]
     parts = _futures(link, data)
@@ -110,8 +110,8 @@ def chunks_of(link: Link, chunked: Chunked) -> Steps[Chunks]:
 
 def _futures(link: Link, collection: Any) -> list[Any]:
     """One for each chunk, in order."""
-    if not hasattr(collection, "ndim"):
-        raise DataError(f"the data must be a Dask array or data frame, not a {type(collection).__name__}")
+    if not hasattr(type(collection), "ndim"):
+        raise DataError(f"expected a Dask array or data frame, not a {type(collection).__name__}")
     return sorted(futures_of(link.client.persist(collection)), key=lambda future: future.key[1:])
 
 

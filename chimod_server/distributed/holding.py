@@ -7,6 +7,7 @@ from bisect import bisect_right
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -106,9 +107,7 @@ class _Blocks:
 
     def __init__(self, blocks: list[Block], info: RowsInfo) -> None:
         self.info, self._blocks = info, blocks
-        self._starts = [0]
-        for block in blocks:
-            self._starts.append(self._starts[-1] + len(block))
+        self._starts = [0, *accumulate(map(len, blocks))]
 
     def cut(self, start: int, want: int, most: int) -> int:
         return min(start + want, self._starts[bisect_right(self._starts, start)])

@@ -100,9 +100,8 @@ class Link:
         self._rest()
         began = monotonic()
         done = bool(wait([future or Future()], POLL_SECONDS).done)
-        waited = min(
-            monotonic() - began, POLL_SECONDS
-        )  # time for which this process was stopped is not silence
+        # Time for which this process was stopped is not silence.
+        waited = min(monotonic() - began, POLL_SECONDS)
         self._unheard += waited
         self._unmanned = self._unmanned + waited if self._workers == [] else 0.0
         yield None

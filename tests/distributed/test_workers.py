@@ -189,6 +189,11 @@ def test_bad_data_gives_the_same_error(cluster, rows, options):
     assert str(found.value) == str(expected.value)
 
 
+def test_other_dask_collections_are_refused(cluster):
+    with pytest.raises(DataError, match="Dask array or data frame, not a Delayed"):
+        cm.fit_kmeans(dask.delayed(ROWS), cluster=cluster)
+
+
 def test_a_chunk_that_cannot_be_computed(cluster):
     data = da.from_array(ROWS, 500).map_blocks(lambda _: 1 / 0, meta=ROWS[:0])
     with pytest.raises(DataError, match=r"could not compute a chunk.*division by zero"):
