@@ -143,9 +143,8 @@ def _rows(data: Any, first_row: int = 0) -> Block:
     if hasattr(data, "tocsr"):
         check_shape(data.shape)
         return Block(_sparse(data.tocsr(), data.shape[1], first_row))
-    array = _array(
-        _from_frame(data, first_row) if hasattr(data, "iloc") and data.ndim == 2 else data, first_row
-    )
+    is_frame = hasattr(data, "iloc") and hasattr(data, "to_numpy") and data.ndim == 2  # and not a lazy one
+    array = _array(_from_frame(data, first_row) if is_frame else data, first_row)
     if not array.ndim:
         raise DataError(f"the data must be rows of numbers, not {type(data).__name__} {data!r:.60}")
     if array.shape == (0,):

@@ -70,9 +70,7 @@ class Moments:
 
     def __init__(self, columns: list[str]) -> None:
         self._columns, self._rows = columns, 0
-        self._origin = np.full(
-            len(columns), np.nan
-        )  # a value of each column, so that a constant one is exact
+        self._origin = np.full(len(columns), np.nan)  # a value of each, so that a constant column is exact
         self._counts, self._means, self._squares = np.zeros((3, len(columns)))
 
     def watch(self, blocks: Iterable[Block]) -> Iterator[Block]:

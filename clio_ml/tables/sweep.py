@@ -42,6 +42,8 @@ def choose_k(
     way, reading, roles, place, given = sorted_out(method, options)
     if roles.start_ids or given.keys() & {"init_centroids", "init_rows"}:
         raise ParamsError("a given start fixes k, so it cannot be used to choose k")
+    if not isinstance(k, Iterable):
+        raise ParamsError(f"k must list the values to try, such as range(2, 11), not {k!r:.80}")
     seed = given.setdefault("seed", secrets.randbits(31))
     trials: list[Any] = [way.params(**way.settings(given | {"k": each})) for each in sorted(set(k))]
     if not trials:

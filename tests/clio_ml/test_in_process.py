@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 
+import dask.dataframe
 import numpy as np
 import pytest
 import scipy.sparse
@@ -69,6 +70,11 @@ def test_a_plain_fit_leaves_the_array_alone_and_reports_progress():
     oracle.assert_same(cm.fit_kmeans(rows, k=4, iters=5, progress=events.append), EXPECTED)
     assert [event.moved for event in events] == EXPECTED.moved
     assert 0 < events[0].elapsed < events[-1].elapsed
+
+
+def test_a_lazy_frame_is_computed():
+    lazy = dask.dataframe.from_dict({"a": [1.0, 2, 9, 10], "b": [1, 2, 3, 4]}, npartitions=2)
+    assert cm.fit_kmeans(lazy, k=2).centers.tolist() == [[1.5, 1.5], [9.5, 3.5]]
 
 
 def test_a_pickled_result_and_a_model_file_predict_the_same(tmp_path):

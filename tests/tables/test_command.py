@@ -9,6 +9,7 @@ import pytest
 from sklearn.metrics import silhouette_score
 
 import clio_ml as cm
+from clio_client.errors import ParamsError
 from clio_ml.tables import output
 from clio_ml.tables.readers import chunks
 from tests import oracle
@@ -150,6 +151,11 @@ def test_outputs_are_replaced_only_by_force_and_only_whole(clio, points, monkeyp
 def test_a_mistake_is_one_line_and_leaves_nothing(clio, points, flags, message):
     assert message in clio(f"kmeans points.csv --out out {flags}", 2)
     assert os.listdir() == ["points.csv"]
+
+
+def test_choose_k_needs_several(points):
+    with pytest.raises(ParamsError, match="k must list"):
+        cm.choose_k("points.csv", 3)
 
 
 def test_choose_k(clio, points):

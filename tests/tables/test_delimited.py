@@ -91,6 +91,7 @@ def test_a_saved_file_reads_as_the_clean_one(form):
     ("text", "message", "flags"),
     [
         (CLEAN + "Total,,-5.25,1252998\n", "--footer 1", {"footer": 1}),
+        (CLEAN + "Total,,-5.25,1252998\n\nSource: our shops,,,\n", "--footer 2", {"footer": 2}),
         (CLEAN + "Average,,-1.75,417666\n", "--footer 1", {"footer": 1}),
         (CLEAN.encode("cp1252"), "line 4, column 'name' .* --encoding", {"encoding": "cp1252"}),
         (CLEAN.encode("utf-16"), "--encoding", {"encoding": "utf-16"}),

@@ -98,7 +98,7 @@ class Metric:
         return Prepared(rows, given, columns, dims)
 
     def assigner(self, shard: Shard, first: Array, repeated: bool) -> Assigner:
-        """Unless `repeated`, it will only be asked to measure, and only once."""
+        """Unless `repeated`, it makes one pass, and keeps no sums."""
         norm, summing = self.dense_norm(shard.info), repeated and self.center == "mean"
         if norm is None:
             return TableAssigner(shard, first, self.divergence, summing)

@@ -18,6 +18,7 @@ from clio_ml.tables.readers.chunks import line_start
 
 DELIMITERS = "\t;|,"  # a comma loses a tie, since it may be a decimal mark
 TOP_ROWS = 100  # that decide the delimiter and the header
+MOST_NOTES = 5  # rows below the totals
 
 _PAIR = re.compile(r"\d+:[-+.\d]").match
 _NO_UNIT = re.compile(r"[#<>~≤≥]|[-+]?\d(?!/|0\^|000s)").match  # but 1/s, 10^3 and 1000s are units
@@ -130,17 +131,30 @@ def _names_columns(row: Row, body: list[list[str]], numeric: list[int], name: st
 
 def without_footer(data: bytes, delimiter: str, name: str, footer: int | None) -> bytes:
     """The last chunk, less its blank rows at the end and `footer` other rows."""
-    stop, left = len(data), footer or 0
+    if footer is None:
+        _refuse_totals(data, delimiter, name)
+    return data[: next((stop for stop, _ in islice(_backwards(data, delimiter), footer, None)), 0)]
+
+
+def _refuse_totals(data: bytes, delimiter: str, name: str) -> None:
+    """In the last row that has numbers. Those below it may be notes."""
+    for count, (_, cells) in enumerate(islice(_backwards(data, delimiter), MOST_NOTES + 1), 1):
+        if _TOTAL(label := next(filter(None, cells), "")):
+            raise DataError(
+                f"{name}: the row {label!r} at the end looks like totals; "
+                f"give --footer {count} to leave it out, or --footer 0 to cluster it"
+            )
+        if any(map(_is_value, cells)):
+            return
+
+
+def _backwards(data: bytes, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The end and the cells of each line that is not blank, from the last."""
+    stop = len(data)
     while stop:
         start = line_start(data, stop - 1)
         text = data[start:stop].decode(errors="replace").removeprefix("```")  # a pasted code fence
         row = next(rows_of(text, delimiter), None)
-        if row and not left and footer is None and _TOTAL(label := next(filter(None, row.cells))):
-            raise DataError(
-                f"{name}: the last row, {label!r}, looks like totals; "
-                "give --footer 1 to leave it out, or --footer 0 to cluster it"
-            )
-        if (row or text.count('"') % 2) and not left:
-            break
-        stop, left = start, left - bool(row)
-    return data[:stop]
+        if row or text.count('"') % 2:
+            yield stop, row.cells if row else []
+        stop = start
