@@ -83,5 +83,6 @@ def went_on(
         for column in range(exact.shape[1] if len(onward.previous) else 0):
             onward.previous[cluster, column] = exact[cluster, column]
     move_to(onward.crew, norm, onward.means, centroids)
-    write_panels(onward.crew, coding, centroids, False, coded)
+    every = done < 0  # never; but a literal False would compile the kernel a second time
+    write_panels(onward.crew, coding, centroids, every, coded)
     return True
