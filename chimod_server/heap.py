@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import ctypes
 
-TRIM_SECONDS = 2.0
+from chimod_server.devices.cpu.memory import KEPT_SECONDS
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # from malloc.h
 
@@ -25,6 +25,6 @@ def recycle_memory(loop: asyncio.AbstractEventLoop) -> None:
 
     def trim() -> None:
         libc.malloc_trim(0)
-        loop.call_later(TRIM_SECONDS, trim)
+        loop.call_later(KEPT_SECONDS, trim)
 
-    loop.call_later(TRIM_SECONDS, trim)
+    loop.call_later(KEPT_SECONDS, trim)

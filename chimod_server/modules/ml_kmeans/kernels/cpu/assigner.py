@@ -105,12 +105,9 @@ class CpuAssigner:
     ) -> Steps[int]:
         """Returns the objective if there is a `readout`, which has room for all the rows if `kept`."""
         shares, costs = self._shares, []
-        move_to(
-            self._between,
-            self._norm,
-            onward.means if onward.means.size else centroids.copy(),
-            self._centroids,
-        )
+        new = onward.means if onward.means.size else centroids
+        # A read-only array would have the kernel compiled a second time.
+        move_to(self._between, self._norm, new if new.flags.carray else new.copy(), self._centroids)
         self._filters.begin_pass(self._between)
         self._totals[3].fill(self._fresh)
         self._work.fill(0)

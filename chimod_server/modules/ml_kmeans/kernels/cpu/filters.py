@@ -84,7 +84,7 @@ class Filters:
         self._terms = centroids, rows * plan.keep_codes, scratch_rows, budget
         self._codings = iter(plan.codings)
         # The scores whose saving one step of settling eats.
-        self._int8_step = 40 + 6000 // centroids.exact.shape[1]
+        self._int8_step = 22 + 3000 // centroids.exact.shape[1]
         self._lock = threading.Lock()
         self._current: Filter | None = None
         self._before = 0, 0  # the work that the pass had done when the current filter began

@@ -65,14 +65,15 @@ def plan_for(info: RowsInfo, k: int, euclidean: bool, spare: int, repeated: bool
 
 def _best_width(k: int, row_bytes: int, coded: bool) -> int:
     """Narrow groups skip more scores, but each costs every row some bookkeeping."""
-    least = 32 if row_bytes < (1024 if coded else 400) else PANEL if coded else 8
-    width = max(least, min(int(16 * math.sqrt(k / (row_bytes + 50))), 128))
+    least = 32 if row_bytes < 400 else PANEL if coded else 8
+    width = max(least, min(int(10 * math.sqrt(k / (row_bytes + 50))), 128))
     return width if k > 1.75 * width else max(k, PANEL * coded)
 
 
 def _worth_trying(info: RowsInfo, k: int, keep_codes: bool) -> int:
     """How many filters, counting back from Direct. A code pays only when enough centroids share its cost."""
-    spared = max(0, info.dims * info.dtype.itemsize - 28)  # a score of codes has a fixed cost, too
-    if spared * (k - (8 if keep_codes else 40)) < (750 if keep_codes else 12000):
+    row_bytes = info.dims * info.dtype.itemsize
+    gain = max(0, row_bytes - 28) * (k - (8 if keep_codes else 40))
+    if gain < (750 if keep_codes else 12000) and not (keep_codes and row_bytes >= 24 and k >= 400):
         return 1
     return 3 if info.dims >= 32 and k >= 128 and k * info.dims >= 90_000 else 2
