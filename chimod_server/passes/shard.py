@@ -44,12 +44,17 @@ class Shard:
         self.resources = resources
         self.info = source.info
         self.first_row = first_row  # the position of this shard among all the job's rows
-        self.whole, self.alone = whole or source.info, whole is None  # alone: the job has no other shard
+        self.whole = whole or source.info
         self.workers = max(1, min(resources.threads, CORES))
         self._kept: dict[Hashable, Any] = {}
 
     def run(self, task: Task[R]) -> Steps[R]:
         return task.run(self)
+
+    @property
+    def alone(self) -> bool:
+        """Whether the job has no other shard."""
+        return self.whole is self.info
 
     @property
     def at_hand(self) -> bool:

@@ -44,9 +44,8 @@ class KernelFiles(IndexDataCacheFile):  # type: ignore[misc]
         return data if held_key == key else None
 
     def _path(self, key: Any) -> Path:
-        return Path(
-            self._cache_path, f"{self._base}.{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.nbc"
-        )
+        digest = hashlib.sha256(repr(key).encode()).hexdigest()
+        return Path(self._cache_path, f"{self._base}.{digest[:16]}.nbc")
 
 
 @cache

@@ -45,10 +45,10 @@ class Nearest:
             if not self.measured:
                 yield from assigner.assign(self.centroids)
                 return Prediction(assigner.labels(0, rows), np.empty(0))
-            _, _, labels, distances, _ = yield from assigner.measure(self.centroids, labels=True)
-        assert labels is not None
-        assert distances is not None
-        return Prediction(labels, distances)
+            measure = yield from assigner.measure(self.centroids, labels=True)
+        assert measure.labels is not None
+        assert measure.distances is not None
+        return Prediction(measure.labels, measure.distances)
 
     def merge(self, first: Prediction, second: Prediction) -> Prediction:
         return Prediction.joined([first, second])

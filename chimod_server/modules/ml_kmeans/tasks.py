@@ -109,9 +109,8 @@ class Evaluate:
 
     def run(self, shard: Shard) -> Steps[Measure]:
         kept = shard.keep(ASSIGNER, _Kept)
-        measure = yield from kept.take(shard, self.metric, self.centroids).measure(
-            self.centroids, self.labels
-        )
+        assigner = kept.take(shard, self.metric, self.centroids)
+        measure = yield from assigner.measure(self.centroids, self.labels)
         kept.centroids = self.centroids
         return measure
 

@@ -40,10 +40,8 @@ class Onward(NamedTuple):
 
 def new_onward(crew: Crew, centroids: Array, leeway: Leeway) -> Onward:
     means = centroids[: len(centroids) * bool(leeway.iterations)].copy()
-    moves, previous = (
-        np.zeros(leeway.iterations, np.int64),
-        np.empty_like(means[: len(means) * leeway.filled]),
-    )
+    moves = np.zeros(leeway.iterations, np.int64)
+    previous = np.empty_like(means[: len(means) * leeway.filled])
     return Onward(crew, leeway.shift, leeway.unit, moves, np.empty(len(means)), means, previous)
 
 

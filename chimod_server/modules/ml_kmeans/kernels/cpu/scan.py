@@ -147,14 +147,12 @@ class _Scan:
         """Rows and centroids as they lie, which suits a few centroids of any width."""
         code, centroids, height = self._code, self._centroids, REGISTERS // 2 // SIDE
         lanes = VECTOR_BYTES // scores.rows.item_bytes
+        # Columns to fetch at each step, so that the coming rows last through all the centroids.
         pace = code.index(lanes - 1) / ((self.live + SIDE - 1) / SIDE) + 1
         ahead = (code.index(AHEAD) / scores.rows.strides[0]).max(2 * height).min(BATCH - height)
         with code.loop(0, self.picked, height) as at:
-            rows, coming, fetched = (
-                self._rows(at, height),
-                self._rows(at + ahead, height),
-                Variable(code.index(0)),
-            )
+            rows, coming = self._rows(at, height), self._rows(at + ahead, height)
+            fetched = Variable(code.index(0))
             least = self._no_scores(height)
             with code.loop(0, self.live, SIDE) as place:
                 slots = [self._first + place + i for i in range(SIDE)]
