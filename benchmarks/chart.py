@@ -1,7 +1,5 @@
 """Draw docs/speed.png from the table of the nine workloads in docs/benchmarks.md."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from matplotlib.figure import Figure

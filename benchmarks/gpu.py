@@ -3,8 +3,6 @@
 Every time is a whole fit over its iterations, so ours includes the final pass for the objective.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from importlib.util import find_spec

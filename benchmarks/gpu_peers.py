@@ -1,7 +1,5 @@
 """Other k-means on the card. Each starts with its rows where it likes them, and leaves the card idle."""
 
-from __future__ import annotations
-
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any

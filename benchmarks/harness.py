@@ -1,7 +1,5 @@
 """Timing contenders side by side, and reporting figures against their targets."""
 
-from __future__ import annotations
-
 import platform
 import re
 import statistics
@@ -9,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from chimod_server.devices.cpu.workers import CORES
+from chimod_server.devices.cpu.thread_pool import CORES
 
 Run = Callable[[], object]
 

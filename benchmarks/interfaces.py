@@ -4,8 +4,6 @@ The clients fit a registered dataset, but send the rows that they predict. The c
 from a .npy file to tables, and its peer is a Python process that does the same with scikit-learn.
 """
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import subprocess

@@ -1,14 +1,12 @@
 """What this machine can do at best, to set a fit's time against."""
 
-from __future__ import annotations
-
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from benchmarks.harness import seconds
-from chimod_server.devices.cpu.workers import CORES
+from chimod_server.devices.cpu.thread_pool import CORES
 from clio_client.contract.blocks import Array
 
 

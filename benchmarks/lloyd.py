@@ -1,7 +1,5 @@
 """Dense Lloyd beside the fastest peer: in process, over gRPC, and with a tenth of the pages cached."""
 
-from __future__ import annotations
-
 import argparse
 import statistics
 import warnings

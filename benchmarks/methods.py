@@ -3,8 +3,6 @@
 scripts/bench methods [seeding] [estimator] [fitted] [refine] [--sipu FOLDER]
 """
 
-from __future__ import annotations
-
 import argparse
 import statistics
 import sys

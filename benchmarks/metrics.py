@@ -4,8 +4,6 @@ Arguments: any of `cosine`, `sparse` and `cityblock`; `--seed N` for drawn workl
 ones; `--only TEXT` for those whose name has it; `--matrix FILE` to add one that SciPy's `save_npz` wrote.
 """
 
-from __future__ import annotations
-
 import argparse
 import statistics
 import warnings

@@ -1,7 +1,5 @@
 """What paging costs. Arguments: any of `tenth` (or `tenth:0,3` for some workloads), `wide` and `narrow`."""
 
-from __future__ import annotations
-
 import re
 import statistics
 import sys

@@ -1,7 +1,5 @@
 """The other libraries' Lloyd: all rows, the same start and iterations, every core."""
 
-from __future__ import annotations
-
 import importlib.util
 import warnings
 

@@ -3,8 +3,6 @@
 scripts/bench service [fits] [upload] [start]
 """
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import subprocess

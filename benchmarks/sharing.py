@@ -1,7 +1,5 @@
 """Two tenants on one server: latency beside long fits, equal shares, throughput and cancelling."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor

@@ -5,8 +5,6 @@
 DIR holds OR-Library p-median problems as .npz files of `D`, `k` and `optimum`.
 """
 
-from __future__ import annotations
-
 import argparse
 import multiprocessing
 import resource

@@ -1,7 +1,5 @@
 """Sets with known clusters: the SIPU benchmark's own, from a folder, and others drawn in their image."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple

@@ -3,8 +3,6 @@
 scripts/bench soak [crowd] [kills]
 """
 
-from __future__ import annotations
-
 import itertools
 import random
 import signal

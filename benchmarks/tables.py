@@ -3,8 +3,6 @@
 A folder given as the argument keeps the generated files for later runs.
 """
 
-from __future__ import annotations
-
 import os
 import statistics
 import subprocess

@@ -1,7 +1,5 @@
 """Fits on Dask workers: speed-up, the overhead of an iteration, dask-ml, and the cost model."""
 
-from __future__ import annotations
-
 import statistics
 import sys
 from functools import partial
@@ -17,7 +15,7 @@ from benchmarks.harness import header, machine, race, row, target
 from benchmarks.workloads import generated
 from chimod_server.distributed.tree import Contact
 from clio_client.contract.blocks import Array
-from tests.distributed.local import local_cluster
+from tests.chimod_server.distributed.local import local_cluster
 
 K, DIMS, ITERS = 256, 128, 40
 

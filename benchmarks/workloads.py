@@ -1,7 +1,5 @@
 """What the benchmarks cluster: nine fixed workloads, and any number drawn from a seed."""
 
-from __future__ import annotations
-
 import gzip
 import math
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """A server put together: the runtime, its modules, gRPC and monitoring."""
 
-from __future__ import annotations
-
 import asyncio
 import gc
 import logging

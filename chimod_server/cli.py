@@ -1,7 +1,5 @@
 """The `chimod-server` command."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Callable, Sequence
@@ -78,7 +76,7 @@ def _list(tenants: Tenants, _: argparse.Namespace) -> None:
         table.append([tenant.name, "revoked" if tenant.revoked else "active", *quota])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        print("  ".join(map(str.ljust, row, widths, strict=True)).rstrip())
 
 
 def _revoke(tenants: Tenants, arguments: argparse.Namespace) -> None:

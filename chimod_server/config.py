@@ -1,7 +1,5 @@
 """The operator's settings. One table gives both the command-line flags and the keys of the config file."""
 
-from __future__ import annotations
-
 import argparse
 import difflib
 import os
@@ -9,12 +7,10 @@ import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from chimod_server.runtime.settings import DEVICES, parse_size
 from clio_client.errors import ConfigError
-
-T = TypeVar("T")
 
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
@@ -119,7 +115,7 @@ def read_file(path: Path) -> dict[str, Any]:
     return {key: SERVE[key].value(f"{key} in {path}", value, folder) for key, value in table.items()}
 
 
-def part(kind: type[T], values: Mapping[str, Any]) -> T:
+def part[T](kind: type[T], values: Mapping[str, Any]) -> T:
     """The dataclass made from those values that are its fields."""
     record: Any = kind
     return kind(**{each.name: values[each.name] for each in fields(record) if each.name in values})

@@ -1,7 +1,5 @@
 """How a server's process treats freed memory. These are glibc's controls; elsewhere nothing is done."""
 
-from __future__ import annotations
-
 import asyncio
 import ctypes
 

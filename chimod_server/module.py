@@ -1,20 +1,16 @@
 """What a module provides, and what it is handed."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
 from chimod_server.devices.cuda import GpuShare
-from chimod_server.passes.rows import Rows, RowsInfo
+from chimod_server.passes.rows import Rows
+from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 from clio_client.contract.options import Params
 from clio_client.contract.results import KMeansResult, Model, Prediction
-
-P = TypeVar("P", bound=Params)
 
 
 @dataclass(frozen=True)
@@ -24,7 +20,7 @@ class FitContext:
     resume: Mapping[str, Array] = field(default_factory=dict)  # the last checkpoint, after a restart
 
 
-class Module(ABC, Generic[P]):
+class Module[P: Params](ABC):
     """One instance serves every job, so it keeps nothing about any of them."""
 
     params: type[P]

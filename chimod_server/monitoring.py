@@ -1,7 +1,5 @@
 """What an operator watches: logs as lines of JSON, and Prometheus metrics."""
 
-from __future__ import annotations
-
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator

@@ -4,14 +4,12 @@ Each method runs the blocking one on a thread, so no logic is written twice, and
 checksumming rows never holds up the event loop. Cancelling a task cancels its calls.
 """
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Concatenate, Self, Unpack
 
 from clio_client.client import Job, KMeansClient
 from clio_client.contract.backend import Backend
@@ -20,11 +18,7 @@ from clio_client.scope import Scope, entered
 if TYPE_CHECKING:
     from clio_client.transport.settings import ConnectionOptions
 
-B = TypeVar("B")
-P = ParamSpec("P")
-T = TypeVar("T")
-
-_END: Any = object()
+_END: Any = sentinel("_END")
 _MOST_THREADS = 4096  # they start on demand; with few, calls that wait would hold up the one that cancels
 
 
@@ -34,7 +28,7 @@ class _Threads:
     def __init__(self) -> None:
         self._pools: dict[int, ThreadPoolExecutor] = {}  # by process id: a child of `fork` has no threads
 
-    async def run(self, scope: Scope, function: Callable[[], T]) -> T:
+    async def run[T](self, scope: Scope, function: Callable[[], T]) -> T:
         def within_scope() -> T:
             with entered(scope):
                 return function()
@@ -52,11 +46,11 @@ class _Threads:
             pool.shutdown(wait=False)
 
 
-class _Front(Generic[B]):
+class _Front[B]:
     def __init__(self, blocking: B, threads: _Threads) -> None:
         self._blocking, self._threads = blocking, threads
 
-    async def _call(self, scope: Scope, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    async def _call[T](self, scope: Scope, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         def bridged(value: Any) -> Any:
             return _pulled(value, loop, scope) if isinstance(value, AsyncIterable) else value
 
@@ -65,7 +59,7 @@ class _Front(Generic[B]):
         return await self._threads.run(scope, lambda: method(self._blocking, *map(bridged, args), **given))
 
 
-def _pulled(source: AsyncIterable[T], loop: asyncio.AbstractEventLoop, scope: Scope) -> Iterator[T]:
+def _pulled[T](source: AsyncIterable[T], loop: asyncio.AbstractEventLoop, scope: Scope) -> Iterator[T]:
     """An asynchronous iterator of the caller's, for a thread to read."""
     items = aiter(source)
 
@@ -81,7 +75,7 @@ def _pulled(source: AsyncIterable[T], loop: asyncio.AbstractEventLoop, scope: Sc
         yield item
 
 
-def _awaited(
+def _awaited[B, **P, T](
     method: Callable[Concatenate[B, P], T],
 ) -> Callable[Concatenate[_Front[B], P], Coroutine[Any, Any, T]]:
     @functools.wraps(method)
@@ -91,7 +85,7 @@ def _awaited(
     return call
 
 
-def _as_job(
+def _as_job[B, **P](
     method: Callable[Concatenate[B, P], Job],
 ) -> Callable[Concatenate[_Front[B], P], Coroutine[Any, Any, AsyncJob]]:
     @functools.wraps(method)
@@ -101,11 +95,11 @@ def _as_job(
     return call
 
 
-def _streamed(
+def _streamed[B, **P, T](
     method: Callable[Concatenate[B, P], Iterator[T]],
-) -> Callable[Concatenate[_Front[B], P], AsyncGenerator[T, None]]:
+) -> Callable[Concatenate[_Front[B], P], AsyncGenerator[T]]:
     @functools.wraps(method)
-    async def call(self: _Front[B], /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[T, None]:
+    async def call(self: _Front[B], /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[T]:
         scope = Scope()
         items = await self._call(scope, method, *args, **kwargs)
         try:

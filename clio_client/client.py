@@ -1,12 +1,10 @@
 """The client that people use. It speaks to any Backend: a server, or a runtime in this process."""
 
-from __future__ import annotations
-
 import dataclasses
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from clio_client import scope
 from clio_client.contract.address import Address
@@ -32,7 +30,7 @@ from clio_client.progress import Listener, listener
 if TYPE_CHECKING:
     from clio_client.transport.settings import ConnectionOptions
 
-ModelLike: TypeAlias = KMeansResult | Model | ModelInfo | str
+type ModelLike = KMeansResult | Model | ModelInfo | str
 
 _CLEAN_UP_SECONDS = 2.0
 

@@ -1,17 +1,14 @@
 """A progress bar on standard error."""
 
-from __future__ import annotations
-
 import math
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
 
 from clio_client.contract.results import MAIN_STAGE, Event
 
-Listener: TypeAlias = Callable[[Event], None]
+type Listener = Callable[[Event], None]
 
 _WIDTH = 24
 

@@ -1,7 +1,5 @@
 """A deadline and a way to cancel, for all the calls that one method of a client makes."""
 
-from __future__ import annotations
-
 import math
 import threading
 import time

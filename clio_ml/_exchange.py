@@ -1,7 +1,5 @@
 """The workers that `cluster=` names."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any, Self
 
 from clio_client import Dataset, KMeansResult, Model, ModelInfo, Prediction
@@ -13,8 +11,8 @@ from clio_client.scope import SECONDS
 from clio_ml._runtime import client, current
 
 if TYPE_CHECKING:
+    from chimod_server.engine.workers import Spread
     from chimod_server.runtime.runtime import Runtime
-    from chimod_server.runtime.spread import Spread
 
 
 class ClusterExchange:
@@ -35,7 +33,7 @@ class ClusterExchange:
         security: Any = None,
         timeout: float | None = None,
     ) -> None:
-        from chimod_server.runtime.placement import spread_over
+        from chimod_server.engine.placement import spread_over
         from chimod_server.runtime.settings import Settings, parse_sizes
 
         sizes = parse_sizes(memory=memory, device_memory=device_memory)

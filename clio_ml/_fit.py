@@ -1,7 +1,5 @@
 """Fitting and predicting, on an array where it lies or through the runtime."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from clio_client import Dataset, KMeansParams, KMeansResult, Model, ModelInfo, Prediction
@@ -31,7 +29,7 @@ def fit(
         return fit_on(cluster, data, params, weights, bool(labels), progress)
     if not _is_plain(data, now := current()):
         return client().fit(data, params, weights=weights, labels=labels, progress=progress)
-    from chimod_server.runtime import plain
+    from chimod_server.engine import plain
 
     with listener(progress) as on_event:
         result = plain.fit(
@@ -75,7 +73,7 @@ def predict(
     now = current()
     if not (isinstance(model, KMeansResult | Model) and _is_plain(X, now)):
         return client().predict(model, X)
-    from chimod_server.runtime import plain
+    from chimod_server.engine import plain
 
     return plain.predict(
         model if isinstance(model, Model) else model.model, in_place(X)[0], now.runtime if now else None

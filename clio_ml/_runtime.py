@@ -1,7 +1,5 @@
 """The runtime that `init` starts, or the server that it names."""
 
-from __future__ import annotations
-
 import atexit
 import os
 from collections.abc import Iterator

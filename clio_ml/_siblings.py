@@ -1,7 +1,5 @@
 """Bisecting k-means and k-medoids, with their options as keywords."""
 
-from __future__ import annotations
-
 from typing import Any, cast
 
 from clio_client import BisectingParams, BisectingResult, KMedoidsParams, KMedoidsResult

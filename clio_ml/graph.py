@@ -1,7 +1,5 @@
 """Communities of graph nodes, by k-means on their properties. Edges play no part."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, TypedDict

@@ -1,7 +1,5 @@
 """A job on one worker: it holds the job's shards there, and runs passes on them."""
 
-from __future__ import annotations
-
 import asyncio
 import pickle
 import weakref
@@ -10,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from copy import deepcopy
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 from distributed import get_worker
 
@@ -18,12 +16,10 @@ from chimod_server.distributed.holding import Holding
 from chimod_server.distributed.host import Lease, host_of
 from chimod_server.distributed.terms import Terms
 from chimod_server.distributed.tree import Branch, Part, ask, merged, merged_replies, packed
-from chimod_server.passes.rows import RowsInfo
+from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Block
 from clio_client.errors import JobCancelledError
-
-T = TypeVar("T")
 
 TURN_SECONDS = 0.05
 
@@ -72,7 +68,7 @@ class Agent:
             self._turns.submit(self._shards.advance, self._shards.steps(task, shards), reply)
             return await asyncio.wrap_future(reply)
 
-    def _in_turn(self, work: Callable[[], T]) -> asyncio.Future[T]:
+    def _in_turn[T](self, work: Callable[[], T]) -> asyncio.Future[T]:
         return asyncio.wrap_future(self._turns.submit(work))
 
 

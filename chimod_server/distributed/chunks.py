@@ -1,7 +1,5 @@
 """The chunks of a Dask array or data frame as a `Supply`. Their rows never come to this process."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -16,9 +14,9 @@ from distributed import futures_of, get_worker
 from chimod_server.distributed.link import Link
 from chimod_server.distributed.terms import Terms
 from chimod_server.distributed.tree import Contact, split
-from chimod_server.passes.rows import RowsInfo
+from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
-from chimod_server.passes.survey import joined, survey
+from chimod_server.passes.validation import joined, validate
 from clio_client.contract.checks import NO_ROWS
 from clio_client.contract.inputs import as_block, check_shape, check_weights
 from clio_client.errors import DataError, InputError
@@ -90,10 +88,10 @@ def chunks_of(link: Link, chunked: Chunked) -> Steps[Chunks]:
     if not ends[-1]:
         raise DataError(NO_ROWS)
     weighed = [None] * len(parts) if weights is None else (yield from _weights(link, weights, lengths))
-    spans = map(range, [0, *ends], ends)
-    chunks = [chunk for chunk in map(_Chunk, spans, parts, weighed) if chunk.rows]
+    spans = map(range, [0, *ends], ends, strict=False)
+    chunks = [chunk for chunk in map(_Chunk, spans, parts, weighed, strict=True) if chunk.rows]
     parts, starts = [chunk.values for chunk in chunks], [chunk.rows.start for chunk in chunks]
-    found = yield from _each(link, _surveyed, parts, [chunk.weights for chunk in chunks], starts)
+    found = yield from _each(link, _validated, parts, [chunk.weights for chunk in chunks], starts)
     for chunk, each in zip(chunks, found, strict=True):
         if isinstance(each, InputError):
             raise each
@@ -125,7 +123,9 @@ def _weights(link: Link, weights: Any, lengths: Sequence[int]) -> Steps[list[Any
     shapes = yield from _each(link, np.shape, parts)
     check_weights(np.broadcast_to(0.0, (sum(shape[0] for shape in shapes), *shapes[0][1:])), sum(lengths))
     as_arrays = map(dask.delayed(np.asarray), parts)
-    joined_up = array.concatenate([*map(partial(array.from_delayed, dtype=float), as_arrays, shapes)])
+    joined_up = array.concatenate(
+        [*map(partial(array.from_delayed, dtype=float), as_arrays, shapes, strict=True)]
+    )
     return _futures(link, joined_up.rechunk((tuple(lengths),)))
 
 
@@ -167,10 +167,10 @@ def _length(values: Any) -> int:
     return int(values.shape[0])
 
 
-def _surveyed(values: Any, weights: Any, first_row: int) -> RowsInfo | InputError:
+def _validated(values: Any, weights: Any, first_row: int) -> RowsInfo | InputError:
     """An error is returned, so that the first bad row is the one reported, whichever worker met it."""
     try:
-        return survey(as_block(values, weights, first_row), first_row)
+        return validate(as_block(values, weights, first_row), first_row)
     except InputError as error:
         return error
 

@@ -1,7 +1,5 @@
 """The connection to a Dask scheduler, which any number of jobs share."""
 
-from __future__ import annotations
-
 import os
 import threading
 import weakref
@@ -16,8 +14,9 @@ from chimod_server.distributed.link import Link
 from chimod_server.distributed.rows import WorkerRows
 from chimod_server.distributed.supply import Sent
 from chimod_server.distributed.terms import Terms
-from chimod_server.passes.rows import Rows, RowsInfo, Source
-from chimod_server.passes.steps import Steps, T
+from chimod_server.passes.rows import Rows
+from chimod_server.passes.source import RowsInfo, Source
+from chimod_server.passes.steps import Steps
 from clio_client.errors import ConfigError, UnavailableError
 
 TIMEOUT_SECONDS = 15.0
@@ -40,7 +39,7 @@ class Exchange:
         self._pid = 0  # of the process that made the client
         self._disconnect: Callable[[], object] = lambda: None
 
-    def run(
+    def run[T](
         self,
         rows: Source | Chunked,
         admit: Callable[[RowsInfo], Terms],

@@ -1,7 +1,5 @@
 """A shard's rows on a worker: the blocks as they came or, if those do not fit, pages behind a cache."""
 
-from __future__ import annotations
-
 import sys
 from bisect import bisect_right
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
@@ -13,8 +11,8 @@ from tempfile import TemporaryDirectory
 
 from chimod_server.distributed.host import Lease
 from chimod_server.passes.paged_source import PagedSource
-from chimod_server.passes.rows import RowsInfo, Source
 from chimod_server.passes.shard import Shard
+from chimod_server.passes.source import RowsInfo, Source
 from chimod_server.storage.faults import storing
 from chimod_server.storage.layout import Form
 from chimod_server.storage.page_cache import TABLE_BYTES, Counts, PageCache

@@ -1,7 +1,5 @@
 """What all the jobs on one worker share: its memory, its disk, its cores and its GPU."""
 
-from __future__ import annotations
-
 import tempfile
 import threading
 from collections import defaultdict

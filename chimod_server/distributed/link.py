@@ -1,13 +1,11 @@
 """A job's waits for Dask. Each can be cancelled, and ends if the scheduler or a needed worker is lost."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 from distributed import Client
 from distributed.comm import CommClosedError
@@ -16,7 +14,6 @@ from chimod_server.distributed.tree import WorkerLostError
 from chimod_server.passes.steps import Steps
 from clio_client.errors import ClioError, UnavailableError
 
-T = TypeVar("T")
 Failure = Callable[[Exception], ClioError]
 
 POLL_SECONDS = 0.02  # between yields
@@ -34,7 +31,7 @@ class Link:
         self._unmanned = 0.0  # and since it last had a worker
         self._watcher = self.start(self._watch)
 
-    def start(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
+    def start[T](self, work: Callable[[], Awaitable[T]]) -> Future[T]:
         """Run on the client's event loop, where the client's methods return awaitables."""
 
         async def run() -> T:
@@ -46,7 +43,7 @@ class Link:
         self._check_scheduler()
         return asyncio.run_coroutine_threadsafe(run(), self.client.loop.asyncio_loop)
 
-    def wait(self, future: Future[T], needs: Collection[str] = ()) -> Steps[T]:
+    def wait[T](self, future: Future[T], needs: Collection[str] = ()) -> Steps[T]:
         """`needs` are the workers without which it may never end."""
         try:
             while not (yield from self.pause(future)):
@@ -79,7 +76,7 @@ class Link:
             yield from self.pause()
         return workers
 
-    def retried(self, attempt: Callable[[], Steps[T]], forget: Callable[[str], None]) -> Steps[T]:
+    def retried[T](self, attempt: Callable[[], Steps[T]], forget: Callable[[str], None]) -> Steps[T]:
         """Attempt again whenever a worker is lost, after telling `forget` which."""
         for _ in range(MOST_LOSSES):
             try:
@@ -95,7 +92,7 @@ class Link:
     def close(self) -> None:
         self._watcher.cancel()
 
-    def pause(self, future: Future[T] | None = None) -> Steps[bool]:
+    def pause[T](self, future: Future[T] | None = None) -> Steps[bool]:
         """Wait a moment, or until the future is done. Returns whether it is."""
         self._rest()
         began = monotonic()

@@ -1,7 +1,5 @@
 """The `Rows` of a job whose shards are on workers."""
 
-from __future__ import annotations
-
 from collections import Counter
 from concurrent.futures import wait
 from contextlib import suppress
@@ -15,7 +13,7 @@ from chimod_server.distributed.supply import Supply
 from chimod_server.distributed.terms import Terms
 from chimod_server.distributed.tree import Branch, Contact, ask, grown, merged_replies, packed
 from chimod_server.passes.fetch import fetched
-from chimod_server.passes.rows import R, Task
+from chimod_server.passes.shard import Task
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 from clio_client.errors import UnavailableError
@@ -36,7 +34,7 @@ class WorkerRows:
         self._actors: dict[str, Any] = {}  # the Dask futures that keep the agents alive
         self._serial = 0
 
-    def run(self, task: Task[R]) -> Steps[R]:
+    def run[R](self, task: Task[R]) -> Steps[R]:
         replies = yield from self._link.retried(partial(self._pass, packed(task)), self._forget)
         (whole,) = merged_replies(task, replies)
         return whole.result

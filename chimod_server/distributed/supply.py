@@ -1,7 +1,5 @@
 """Where a job's shards come from, at first and again after a worker is lost."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
@@ -12,7 +10,7 @@ from typing import Protocol
 from chimod_server.distributed.link import Link
 from chimod_server.distributed.terms import Terms
 from chimod_server.distributed.tree import Contact, split
-from chimod_server.passes.rows import RowsInfo, Source
+from chimod_server.passes.source import RowsInfo, Source
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Block
 

@@ -1,7 +1,5 @@
 """What a job may use of each worker."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,20 +1,18 @@
 """A pass goes down a tree of workers as a task, and comes back up as merged results."""
 
-from __future__ import annotations
-
 import asyncio
 import pickle
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeAlias
+from typing import Any
 
 from distributed.protocol import to_serialize
 
-from chimod_server.passes.rows import R, Task
+from chimod_server.passes.shard import Task
 
 FAN_OUT = 4
 
-Rpc: TypeAlias = Any  # the pool of connections of Dask's client or worker
+type Rpc = Any  # the pool of connections of Dask's client or worker
 
 
 class WorkerLostError(Exception):
@@ -72,12 +70,12 @@ def packed(value: object) -> bytes:
 
 
 @dataclass(frozen=True)
-class Part(Generic[R]):
+class Part[R]:
     rows: range
     result: R
 
 
-def merged(task: Task[R], parts: Iterable[Part[R]]) -> list[Part[R]]:
+def merged[R](task: Task[R], parts: Iterable[Part[R]]) -> list[Part[R]]:
     """As few parts as can be: neighbours merge, and so do all others if the task commutes."""
     runs: list[list[Part[R]]] = []
     for part in sorted(parts, key=lambda part: part.rows.start):
@@ -88,11 +86,11 @@ def merged(task: Task[R], parts: Iterable[Part[R]]) -> list[Part[R]]:
     return [Part(range(run[0].rows.start, run[-1].rows.stop), _by_halves(task, run)) for run in runs]
 
 
-def merged_replies(task: Task[R], replies: Iterable[bytes]) -> list[Part[R]]:
+def merged_replies[R](task: Task[R], replies: Iterable[bytes]) -> list[Part[R]]:
     return merged(task, (part for reply in replies for part in pickle.loads(reply)))
 
 
-def _by_halves(task: Task[R], run: list[Part[R]]) -> R:
+def _by_halves[R](task: Task[R], run: list[Part[R]]) -> R:
     """A result that grows as it merges, such as labels, is then copied only a few times."""
     half = len(run) // 2
     return task.merge(_by_halves(task, run[:half]), _by_halves(task, run[half:])) if half else run[0].result

@@ -1,7 +1,5 @@
 """Rows in the caller's own memory, read in place."""
 
-from __future__ import annotations
-
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
@@ -9,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from chimod_server.devices.cpu.crew import Crew
+from chimod_server.devices.cpu.team import Team
 from chimod_server.passes.resources import Resources
-from chimod_server.passes.rows import Extent, RowsInfo
 from chimod_server.passes.shard import Shard
+from chimod_server.passes.source import Magnitudes, RowsInfo
 from chimod_server.passes.steps import finish
-from chimod_server.passes.survey import joined, survey
+from chimod_server.passes.validation import joined, validate
 from clio_client.contract.blocks import Array, Block, Csr, compute_dtype
 from clio_client.errors import DataError
 
@@ -22,7 +20,7 @@ CONVERTED_BYTES = 4 << 20  # the most that one block holds when rows are convert
 
 
 class ArraySource:
-    """A two-dimensional array of any numeric type and layout, or CSR rows. Surveyed on creation."""
+    """A two-dimensional array of any numeric type and layout, or CSR rows. Validated on creation."""
 
     max_pins = sys.maxsize
 
@@ -44,8 +42,8 @@ class ArraySource:
                 self._values = np.require(values, self._dtype, ("C", "A"))
             else:
                 self._most = max(1, CONVERTED_BYTES // (dims * self._dtype.itemsize))
-        self.info = RowsInfo(rows, dims, self._dtype, Extent())
-        self.info = self._survey(resources, first_row)
+        self.info = RowsInfo(rows, dims, self._dtype, Magnitudes())
+        self.info = self._validate(resources, first_row)
 
     def cut(self, start: int, want: int, most: int) -> int:
         return start + min(want, self._most)
@@ -60,21 +58,21 @@ class ArraySource:
             values = np.require(values, self._dtype, ("C", "A"))
         return nullcontext(Block(values, None if self._weights is None else self._weights[start:stop]))
 
-    def _survey(self, resources: Resources, first_row: int) -> RowsInfo:
+    def _validate(self, resources: Resources, first_row: int) -> RowsInfo:
         parts: list[RowsInfo] = []
         faults: dict[int, DataError] = {}
 
-        def look(block: Block, start: int, crew: Crew) -> None:
+        def look(block: Block, start: int, team: Team) -> None:
             try:
-                parts.append(survey(block, first_row + start, crew))
+                parts.append(validate(block, first_row + start, team))
             except DataError as error:
                 faults[start] = error  # the first bad row is the one reported, whichever thread met it
 
         if not self.info.rows:
             with self.pin(0, 0) as nothing:
-                return survey(nothing)
+                return validate(nothing)
         row_bytes = self._values.nbytes / self.info.rows
-        finish(Shard(self, resources).share(look, row_bytes * 3e-11))
+        finish(Shard(self, resources).scan_in_team(look, row_bytes * 3e-11))
         if faults:
             raise faults[min(faults)]
         return reduce(joined, parts)

@@ -1,13 +1,11 @@
 """A shard's rows on the card: pages that stay in the device cache, and the rest streaming past them."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from time import monotonic
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,12 +15,10 @@ from chimod_server.devices.cuda.card import Card
 from chimod_server.devices.cuda.program import Program, Record
 from chimod_server.devices.cuda.transfers import BUFFERS
 from chimod_server.passes.resources import Resources
-from chimod_server.passes.rows import Source
 from chimod_server.passes.shard import Shard
+from chimod_server.passes.source import Source
 from chimod_server.passes.steps import Steps, finish
 from clio_client.contract.blocks import Block
-
-T = TypeVar("T")
 
 # A device page is many host pages: enough, if the limit allows, to hide the launches around its copy.
 GOOD_PAGE, LARGEST_PAGE = 128 << 20, 1 << 30
@@ -92,7 +88,7 @@ class DeviceRows:
             yield on_failure.enter_context(closing(Workspace(self.card.arena, self._share)))
             on_failure.pop_all()
 
-    def in_turns(self, steps: Steps[T]) -> Steps[T]:
+    def in_turns[T](self, steps: Steps[T]) -> Steps[T]:
         """Run work that uses the card, which other jobs may have whenever it yields."""
         with closing(steps):
             while True:

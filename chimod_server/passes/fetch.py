@@ -1,9 +1,6 @@
 """`Rows.fetch` for rows that can only be reached by a task."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 
@@ -12,7 +9,7 @@ from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 
-Found: TypeAlias = list[tuple[Array, Array]]  # from each shard: places among the positions, and their rows
+type Found = list[tuple[Array, Array]]  # from each shard: places among the positions, and their rows
 
 
 def fetched(rows: Rows, positions: Array) -> Steps[Array]:

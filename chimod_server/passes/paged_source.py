@@ -1,13 +1,11 @@
 """Rows of a stored dataset, read through its page cache."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
-from chimod_server.passes.rows import RowsInfo
+from chimod_server.passes.source import RowsInfo
 from chimod_server.storage.page_cache import Counts, PageCache
 from clio_client.contract.blocks import Block, Csr
 from clio_client.contract.results import Stats

@@ -1,14 +1,12 @@
 """What one job may use of this machine."""
 
-from __future__ import annotations
-
 import math
 import os
 import tempfile
 from dataclasses import dataclass, field
 from typing import IO, Protocol
 
-from chimod_server.devices.cpu.workers import CORES
+from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.devices.cuda import GpuShare
 
 

@@ -1,7 +1,5 @@
 """State for each row of a shard: in memory while the budget allows, otherwise in a nameless file."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

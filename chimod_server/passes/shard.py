@@ -1,18 +1,16 @@
 """The rows that one machine holds for one job, with that job's caches."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Hashable
 from time import monotonic
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 
-from chimod_server.devices.cpu.crew import Crew, crew_for
-from chimod_server.devices.cpu.workers import CORES, together
+from chimod_server.devices.cpu.team import Team, team_for
+from chimod_server.devices.cpu.thread_pool import CORES, together
 from chimod_server.passes.resources import Resources
-from chimod_server.passes.rows import R, RowsInfo, Source, Task
+from chimod_server.passes.source import RowsInfo, Source
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block, Csr
 
@@ -27,11 +25,9 @@ class Closeable(Protocol):
     def close(self) -> None: ...
 
 
-C = TypeVar("C", bound=Closeable)
-
-# Called with a block, the shard's row at which it starts, and the number of the worker.
+# Called with a block, the shard's row at which it starts, and the number of the thread.
 Visit = Callable[[Block, int, int], None]
-CrewVisit = Callable[[Block, int, Crew], None]
+TeamVisit = Callable[[Block, int, Team], None]
 
 
 class Shard:
@@ -48,7 +44,7 @@ class Shard:
         self.workers = max(1, min(resources.threads, CORES))
         self._kept: dict[Hashable, Any] = {}
 
-    def run(self, task: Task[R]) -> Steps[R]:
+    def run[R](self, task: Task[R]) -> Steps[R]:
         return task.run(self)
 
     @property
@@ -67,42 +63,42 @@ class Shard:
         """How long a kernel that starts now may run."""
         return min(max(self.resources.deadline - monotonic(), SHORTEST_BLOCK), LONGEST_BLOCK)
 
-    def share(
-        self, visit: CrewVisit, row_seconds: float, workers: int | None = None, spilled: bool = False
+    def scan_in_team(
+        self, visit: TeamVisit, row_seconds: float, threads: int | None = None, spilled: bool = False
     ) -> Steps[None]:
-        """A `scan` for a kernel that takes a crew. `spilled`: its visits read per-row state from a file."""
-        # Reading is Python's work, so each worker takes blocks of its own, if there is room for them.
+        """A `scan` for a kernel that takes a team. `spilled`: its visits read per-row state from a file."""
+        # Reading is Python's work, so each thread takes blocks of its own, if there is room for them.
         if spilled or not (self.at_hand or self.source.max_pins == 1):
             yield from self.scan(
-                lambda block, start, worker: visit(block, start, Crew(worker)), row_seconds, workers
+                lambda block, start, thread: visit(block, start, Team(thread)), row_seconds, threads
             )
             return
         rows, start = self.info.rows, 0
-        crew = crew_for(rows * row_seconds, workers or self.workers)
-        row_seconds /= crew.size
+        team = team_for(rows * row_seconds, threads or self.workers)
+        row_seconds /= team.size
         while start < rows:
             # A multiple of 64, so that per-row state stays on cache lines.
-            want = int(self.block_seconds / row_seconds) + 64 * crew.size & -64
+            want = int(self.block_seconds / row_seconds) + 64 * team.size & -64
             want = rows - start if rows - start < 1.25 * want else want
             stop = self.source.cut(start, want, want)
             with self.source.pin(start, stop) as block:
-                visit(block, start, crew)
+                visit(block, start, team)
             start = stop
             if monotonic() >= self.resources.deadline:
                 yield None
 
-    def scan(self, visit: Visit, row_seconds: float, workers: int | None = None) -> Steps[None]:
+    def scan(self, visit: Visit, row_seconds: float, threads: int | None = None) -> Steps[None]:
         """Visit every row once, in blocks of any size and in any order.
 
         `row_seconds` estimates the most that one row costs one core.
         """
-        cursor = _Cursor(self, row_seconds, min(workers or self.workers, self.source.max_pins))
+        cursor = _Cursor(self, row_seconds, min(threads or self.workers, self.source.max_pins))
 
-        def work(worker: int) -> None:
+        def work(thread: int) -> None:
             try:
                 while span := cursor.advance():
                     with self.source.pin(*span) as block:
-                        visit(block, span[0], worker)
+                        visit(block, span[0], thread)
                     if monotonic() >= self.resources.deadline:
                         break
             except BaseException:
@@ -110,7 +106,7 @@ class Shard:
                 raise
 
         while cursor.at < self.info.rows:
-            together(work, cursor.workers)
+            together(work, cursor.threads)
             yield None
 
     def fetch(self, positions: Array) -> Steps[Array]:
@@ -133,7 +129,7 @@ class Shard:
                 yield None
         return out
 
-    def keep(self, key: Hashable, make: Callable[[], C]) -> C:
+    def keep[C: Closeable](self, key: Hashable, make: Callable[[], C]) -> C:
         """State that lasts from pass to pass. It is only a cache: a task must be able to rebuild it."""
         if key not in self._kept:
             self._kept[key] = make()
@@ -150,13 +146,13 @@ class Shard:
 
 
 class _Cursor:
-    """Hands out blocks that shrink towards the end of the rows or of the turn, so workers finish together."""
+    """Hands out blocks that shrink towards the end of the rows or of the turn, so threads finish together."""
 
-    def __init__(self, shard: Shard, row_seconds: float, workers: int) -> None:
+    def __init__(self, shard: Shard, row_seconds: float, threads: int) -> None:
         self._shard, self._row_seconds = shard, row_seconds
         rows = shard.info.rows
-        self.workers = max(1, min(workers, int(rows * row_seconds / SHORTEST_SHARE)))
-        self._least = max(16, min(int(SHORTEST_BLOCK / row_seconds), -(-rows // self.workers)))
+        self.threads = max(1, min(threads, int(rows * row_seconds / SHORTEST_SHARE)))
+        self._least = max(16, min(int(SHORTEST_BLOCK / row_seconds), -(-rows // self.threads)))
         self._most = max(64, min(int(LONGEST_BLOCK / row_seconds), MOST_ROWS))
         self._lock = threading.Lock()
         self.at = 0
@@ -166,7 +162,7 @@ class _Cursor:
             start, left = self.at, self._shard.info.rows - self.at
             if not left:
                 return None
-            share = left if self.workers == 1 else left / (1.5 * self.workers)
+            share = left if self.threads == 1 else left / (1.5 * self.threads)
             in_turn = (self._shard.resources.deadline - monotonic()) / self._row_seconds
             want = int(max(self._least, min(share, in_turn, self._most)))
             if left < 1.25 * want:  # leave no scrap
@@ -177,3 +173,15 @@ class _Cursor:
     def abandon(self) -> None:
         with self._lock:
             self.at = self._shard.info.rows
+
+
+class Task[R](Protocol):
+    """One pass: a picklable, pure function of a shard's rows, whose partial results can be merged.
+
+    One whose results merge in any order may say so with `commutes = True`, and so send less between workers.
+    """
+
+    def run(self, shard: Shard) -> Steps[R]: ...
+
+    def merge(self, first: R, second: R) -> R:
+        """Join the results of two neighbouring runs of rows, without changing either."""

@@ -1,15 +1,11 @@
 """Long work is a generator. Progress, cancellation, fair turns and checkpoints all happen at its yields."""
 
-from __future__ import annotations
-
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
 
 from clio_client.contract.blocks import Array
 from clio_client.contract.results import Event
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,10 +16,10 @@ class Checkpoint:
 
 
 # No page is pinned and no kernel is running at a yield. Closing the generator cancels the work.
-Steps: TypeAlias = Generator[Event | Checkpoint | None, None, T]
+type Steps[T] = Generator[Event | Checkpoint | None, None, T]
 
 
-def finish(steps: Steps[T]) -> T:
+def finish[T](steps: Steps[T]) -> T:
     """Run to the end, ignoring what is yielded."""
     try:
         while True:
@@ -31,3 +27,28 @@ def finish(steps: Steps[T]) -> T:
     except StopIteration as stop:
         result: T = stop.value
         return result
+
+
+Step = Event | Checkpoint | None
+
+
+def silently[T](steps: Steps[T]) -> Steps[T]:
+    """Give up turns as `steps` does, but keep back its events and checkpoints."""
+    return _relayed(steps, lambda _: None)
+
+
+def also_saving[T](steps: Steps[T], arrays: Mapping[str, Array]) -> Steps[T]:
+    """Add `arrays` to each checkpoint."""
+    return _relayed(
+        steps, lambda step: Checkpoint({**step.arrays, **arrays}) if isinstance(step, Checkpoint) else step
+    )
+
+
+def _relayed[T](steps: Steps[T], change: Callable[[Step], Step]) -> Steps[T]:
+    with closing(steps):
+        try:
+            while True:
+                yield change(next(steps))
+        except StopIteration as stop:
+            result: T = stop.value
+            return result

@@ -1,7 +1,5 @@
 """One call, as its handler sees it."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 from collections import OrderedDict
@@ -9,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import grpc
 import numpy as np
@@ -25,8 +23,7 @@ from clio_client.wire.arrays import INLINE_BYTES
 from clio_client.wire.codec import Decoder, encode, parse
 from clio_client.wire.schema import CLIENT_KEY, TOKEN_KEY, Method
 
-T = TypeVar("T")
-Handler: TypeAlias = Callable[["Call"], Awaitable[None]]
+type Handler = Callable[["Call"], Awaitable[None]]
 
 THREADS, THREADS_PER_TENANT = 24, 8  # for disk work; fits run on the runtime's own
 
@@ -138,7 +135,7 @@ class Call:
         """Small messages are read at once; checking a large one would hold up the loop."""
         return await self.work(decode, message) if decode.chunks else decode(message)
 
-    async def work(self, function: Callable[..., T], *arguments: Any) -> T:
+    async def work[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """Run on a thread. Cancelling a call cannot stop that, so it waits for the thread to return."""
         async with self.usage.threads:
             running = asyncio.get_running_loop().run_in_executor(self._shared.pool, function, *arguments)
@@ -149,7 +146,7 @@ class Call:
                 raise
 
     @asynccontextmanager
-    async def holding(self, make: Callable[[], T], release: Callable[[T], object]) -> AsyncIterator[T]:
+    async def holding[T](self, make: Callable[[], T], release: Callable[[T], object]) -> AsyncIterator[T]:
         """Something made and released on a thread. It is released even if the call ends while it is made."""
         made: list[T] = []
         try:

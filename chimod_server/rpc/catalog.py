@@ -1,7 +1,5 @@
 """The calls that only list, look up or drop, which are the same for datasets, models and jobs."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Iterable
 from typing import Any

@@ -1,13 +1,11 @@
 """The Datasets service."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from chimod_server.rpc.call import Call, request_id
 from chimod_server.rpc.catalog import by_name, dropping, listing
 from chimod_server.runtime.backend import TenantBackend
-from chimod_server.runtime.upload import Upload
+from chimod_server.runtime.objects.upload import Upload
 from clio_client.contract.checks import BlockChecker
 from clio_client.errors import DataError, InputError
 from clio_client.wire.arrays import checksum

@@ -1,7 +1,5 @@
 """What every call passes through: its token, its tenant's limits, and the translation of its errors."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import time

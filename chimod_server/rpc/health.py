@@ -1,7 +1,5 @@
 """The standard health service: the only one that needs no token, so it keeps nothing that a caller sends."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterator, Collection
 from typing import Any

@@ -1,7 +1,5 @@
 """The Jobs service."""
 
-from __future__ import annotations
-
 import asyncio
 from typing import Any
 
@@ -9,7 +7,7 @@ from chimod_server.rpc.call import Call, request_id
 from chimod_server.rpc.catalog import by_name, listing
 from chimod_server.rpc.waiting import changes, released, until_ended
 from chimod_server.runtime.backend import TenantBackend
-from chimod_server.runtime.job import Job
+from chimod_server.runtime.scheduling.job import Job
 from clio_client.contract.backend import FitRequest, check_name
 from clio_client.contract.checks import sole_block
 from clio_client.contract.results import KMeansResult

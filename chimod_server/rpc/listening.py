@@ -1,7 +1,5 @@
 """Where the server may listen, and how."""
 
-from __future__ import annotations
-
 import logging
 import socket
 import ssl

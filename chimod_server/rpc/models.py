@@ -1,7 +1,5 @@
 """The Models service."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from functools import partial
@@ -10,8 +8,8 @@ from chimod_server.rpc.call import Call, request_id
 from chimod_server.rpc.catalog import dropping, listing
 from chimod_server.rpc.waiting import released, until_ended
 from chimod_server.runtime.backend import TenantBackend
-from chimod_server.runtime.job import Job
-from chimod_server.runtime.predictor import Predictor
+from chimod_server.runtime.jobs.predictor import Predictor
+from chimod_server.runtime.scheduling.job import Job
 from clio_client.contract.backend import check_name
 from clio_client.contract.checks import BlockChecker, sole_block
 from clio_client.contract.results import Prediction

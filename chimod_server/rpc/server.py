@@ -1,7 +1,5 @@
 """All the services on one event loop, from start to drain."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress

@@ -1,15 +1,11 @@
 """Waiting on the event loop for a job that runs on another thread."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
-from chimod_server.runtime.job import Job
-
-T = TypeVar("T")
+from chimod_server.runtime.scheduling.job import Job
 
 
 @contextmanager
@@ -34,7 +30,7 @@ async def until_ended(job: Job[Any]) -> None:
 
 
 @contextmanager
-def released(job: Job[T]) -> Iterator[Job[T]]:
+def released[T](job: Job[T]) -> Iterator[Job[T]]:
     """However the call ends, a job that it started is cancelled and its result's memory freed."""
     try:
         yield job

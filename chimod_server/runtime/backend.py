@@ -1,20 +1,18 @@
 """A runtime as one tenant sees it."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing
 from functools import cache
 from typing import TYPE_CHECKING
 
-from chimod_server.runtime import models
-from chimod_server.runtime.datasets import Stored
-from chimod_server.runtime.fit import Fit
-from chimod_server.runtime.predictor import Predictor
-from chimod_server.runtime.submitted import PastFit
+from chimod_server.runtime.jobs.fit import Fit
+from chimod_server.runtime.jobs.predictor import Predictor
+from chimod_server.runtime.jobs.submitted import PastFit
+from chimod_server.runtime.objects import models
+from chimod_server.runtime.objects.datasets import Stored
+from chimod_server.runtime.objects.upload import Upload
 from chimod_server.runtime.tenants import OWNER, Tenant
-from chimod_server.runtime.upload import Upload
 from clio_client.contract.backend import (
     Dataset,
     DatasetOptions,

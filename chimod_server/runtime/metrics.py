@@ -1,7 +1,5 @@
 """The figures that a runtime publishes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 

@@ -1,7 +1,5 @@
 """One process's share of a machine, and everything stored in its data directory."""
 
-from __future__ import annotations
-
 import logging
 import os
 import shutil
@@ -15,16 +13,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from chimod_server.devices.cuda import Gpu
+from chimod_server.engine.modules import Modules
+from chimod_server.engine.placement import spread_over
 from chimod_server.runtime.backend import TenantBackend
-from chimod_server.runtime.datasets import Datasets
-from chimod_server.runtime.fits import Fits
-from chimod_server.runtime.ledger import Ledger
+from chimod_server.runtime.jobs.fits import Fits
 from chimod_server.runtime.metrics import Metric, measure
-from chimod_server.runtime.modules import Modules
-from chimod_server.runtime.placement import spread_over
-from chimod_server.runtime.scheduler import Scheduler
+from chimod_server.runtime.objects.datasets import Datasets
+from chimod_server.runtime.objects.ledger import Ledger
+from chimod_server.runtime.objects.store import DAY, Store
+from chimod_server.runtime.scheduling.scheduler import Scheduler
 from chimod_server.runtime.settings import Settings
-from chimod_server.runtime.store import DAY, Store
 from chimod_server.runtime.tenants import OWNER, Tenant, Tenants
 from chimod_server.storage.catalog import Catalog
 from chimod_server.storage.database import Database
@@ -33,7 +31,7 @@ from chimod_server.storage.faults import storing
 from clio_client.errors import ClioError, DeviceError, ResourceError
 
 if TYPE_CHECKING:
-    from chimod_server.runtime.spread import Spread
+    from chimod_server.engine.workers import Spread
 
 EXPIRY_SECONDS = 1.0  # between looks for what has expired
 

@@ -1,7 +1,5 @@
 """What an operator decides about a runtime."""
 
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Who may use a runtime, and how much. Every call reads the table, so a change needs no restart."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import math

@@ -1,7 +1,5 @@
 """What is stored, and whose it is. An object exists from the moment that its entry is committed."""
 
-from __future__ import annotations
-
 import json
 from typing import Any, Literal, NamedTuple
 

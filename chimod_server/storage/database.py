@@ -1,7 +1,5 @@
 """The SQLite file that holds the catalog and the tenants."""
 
-from __future__ import annotations
-
 import os
 import sqlite3
 import threading

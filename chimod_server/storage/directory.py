@@ -1,7 +1,5 @@
 """The data directory: private, versioned, and served by one process at a time."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import re

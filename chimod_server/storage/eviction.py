@@ -5,8 +5,6 @@ nothing. So each dataset keeps a fixed prefix of its pages, and the rest stream 
 Between datasets, idle ones give way, oldest first. Between tenants, each is sure of its weighted share.
 """
 
-from __future__ import annotations
-
 import math
 import threading
 from bisect import bisect_right

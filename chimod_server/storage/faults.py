@@ -1,7 +1,5 @@
 """The one place where the errors of files and of SQLite become ours."""
 
-from __future__ import annotations
-
 import errno
 import sqlite3
 from collections.abc import Iterator

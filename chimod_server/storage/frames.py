@@ -1,7 +1,5 @@
 """Memory for consecutive pages, laid out so that any run of their rows is one block with no copy."""
 
-from __future__ import annotations
-
 import mmap
 from contextlib import suppress
 

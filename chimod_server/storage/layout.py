@@ -1,7 +1,5 @@
 """Where the bytes of each page lie. A dataset has one file a part, and a page is a run of rows in each."""
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """One dataset's pages in memory: which are where, and who has them pinned."""
 
-from __future__ import annotations
-
 import threading
 from bisect import bisect_right
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Writing pages once, and reading them back with their checksums verified."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Nested plain values and arrays in one checksummed file: NumPy's zip format, with no pickle inside."""
 
-from __future__ import annotations
-
 import json
 import zipfile
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Where a server listens, as both ends read it."""
 
-from __future__ import annotations
-
 import ipaddress
 import os
 import re

@@ -1,7 +1,5 @@
 """The one seam between a client and a runtime, whether that is in this process or behind gRPC."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol

@@ -1,7 +1,5 @@
 """The options and the result of `ml_bisecting_kmeans`."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import ClassVar
 

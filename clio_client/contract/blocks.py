@@ -1,15 +1,13 @@
 """Rows in the one form that the runtime reads."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
+type Array = NDArray[Any]
 
 MAX_DIMS = 2_000_000
 MAX_CENTROID_VALUES = 270_000_000

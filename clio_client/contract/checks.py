@@ -1,7 +1,5 @@
 """The structure of blocks. Kernels trust shapes and indices, and anyone can write a client."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 import numpy as np

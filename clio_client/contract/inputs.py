@@ -1,7 +1,5 @@
 """The one place where what a user passes becomes rows. Values are checked later, as they are read."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, replace

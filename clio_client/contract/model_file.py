@@ -1,7 +1,5 @@
 """A model as a file: a NumPy .npz archive of `centers` and a JSON `header`, with no pickle inside."""
 
-from __future__ import annotations
-
 import json
 import os
 import uuid

@@ -1,7 +1,5 @@
 """An option is one dataclass field: its default, range and help text live there and nowhere else."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import numbers

@@ -1,7 +1,5 @@
 """The options of `ml_kmeans`."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self

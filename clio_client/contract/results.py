@@ -1,7 +1,5 @@
 """What a fit or a prediction gives back."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Iterable

@@ -1,10 +1,8 @@
 """Each method of Backend as a call to a server."""
 
-from __future__ import annotations
-
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from clio_client import scope
 from clio_client.contract.backend import (
@@ -24,8 +22,6 @@ from clio_client.scope import Scope
 from clio_client.transport.connection import Connection, Reply
 from clio_client.transport.settings import ConnectionSettings
 from clio_client.transport.streams import predictions, upload
-
-T = TypeVar("T")
 
 _DELIVERY_SECONDS = 10.0  # for a result to arrive, beyond the time that its job was given to end
 
@@ -123,7 +119,7 @@ class RemoteBackend:
     def _records(self, name: str, request: Any) -> list[Any]:
         return [decode(reply) for reply, decode in self._all(name, request)]
 
-    def _one(self, _: type[T], name: str, request: Any) -> T:
+    def _one[T](self, _: type[T], name: str, request: Any) -> T:
         record: T = self._records(name, request)[0]
         return record
 
@@ -143,15 +139,15 @@ class RemoteBackend:
 
     def _attached(self, name: str, request: Callable[[], Any]) -> Iterator[Reply]:
         """Replies about a submitted job, over any number of brief outages."""
-        patience = self._connection.patience()
+        backoff = self._connection.backoff()
         while True:
             try:
-                for reply in self._connection.ask(name, request(), patience.limits):
-                    patience.renew()
+                for reply in self._connection.ask(name, request(), backoff.limits):
+                    backoff.renew()
                     yield reply
                 return
             except UnavailableError as error:
-                patience.pause(error)
+                backoff.pause(error)
 
 
 def _result(updates: Iterable[Reply], on_event: Callable[[Event], None] | None = None) -> KMeansResult:

@@ -1,7 +1,5 @@
 """Calls on one channel: their deadlines, their errors and their retries."""
 
-from __future__ import annotations
-
 import math
 import os
 import random
@@ -11,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 
@@ -24,7 +22,6 @@ from clio_client.wire.codec import Decoder, encode
 from clio_client.wire.errors import REASON_KEY, from_status
 from clio_client.wire.schema import CLIENT_KEY, TOKEN_KEY, method
 
-T = TypeVar("T")
 Reply = tuple[Any, Decoder]
 
 _FIRST_CONTACT_SECONDS = 1.0  # a server that has never answered is more likely a wrong address than a restart
@@ -64,17 +61,17 @@ class Connection:
         limits = scope.current() or Scope()
         return limits if limits.deadline < math.inf else scope.shortened(self._settings.timeout) or limits
 
-    def retried(self, attempt: Callable[[Scope], T]) -> T:
-        patience = self.patience()
+    def retried[T](self, attempt: Callable[[Scope], T]) -> T:
+        backoff = self.backoff()
         while True:
             try:
-                return attempt(patience.limits)
+                return attempt(backoff.limits)
             except UnavailableError as error:
-                patience.pause(error)
+                backoff.pause(error)
 
-    def patience(self) -> Patience:
+    def backoff(self) -> Backoff:
         most = self._settings.retry_seconds
-        return Patience(self.limits(), lambda: most if self._answered else min(most, _FIRST_CONTACT_SECONDS))
+        return Backoff(self.limits(), lambda: most if self._answered else min(most, _FIRST_CONTACT_SECONDS))
 
     def ask(self, name: str, request: Any, limits: Scope) -> Iterator[Reply]:
         """Send one request, and yield its replies."""
@@ -155,7 +152,7 @@ class Connection:
         return from_status(code, f"{self._settings.address} answered {code.name}: {text}", None)
 
 
-class Patience:
+class Backoff:
     """How long to keep trying a server that is away. The time counts from the first failure."""
 
     def __init__(self, limits: Scope, seconds: Callable[[], float]) -> None:

@@ -1,12 +1,10 @@
 """How to reach a server, and what may be sent to it."""
 
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeAlias, TypedDict
+from typing import TypedDict
 from urllib.parse import quote
 
 import grpc
@@ -15,7 +13,7 @@ from clio_client.contract.address import Address
 from clio_client.errors import ConfigError
 from clio_client.scope import SECONDS
 
-Pem: TypeAlias = str | os.PathLike[str] | bytes  # a file, or its content
+type Pem = str | os.PathLike[str] | bytes  # a file, or its content
 
 _CHANNEL_OPTIONS = {
     # All five are needed to notice a server that has frozen.

@@ -4,8 +4,6 @@ Rows are read on the caller's own thread, so that an error from its iterator rea
 the next block is made ready while gRPC's thread sends the last.
 """
 
-from __future__ import annotations
-
 import math
 import threading
 from collections import deque
@@ -107,10 +105,10 @@ def predictions(
     connection: Connection, start: dict[str, Any], blocks: Iterable[Block]
 ) -> Iterator[Prediction]:
     """Retried only until the server accepts `start`, since a named model may be replaced in between."""
-    patience, accepted = connection.patience(), False
+    backoff, accepted = connection.backoff(), False
     while True:
         try:
-            with _dialogue(connection, "Models.Predict", patience.limits, math.inf) as (outbox, replies):
+            with _dialogue(connection, "Models.Predict", backoff.limits, math.inf) as (outbox, replies):
                 outbox.send(start=start)
                 next(replies)
                 accepted = True
@@ -120,7 +118,7 @@ def predictions(
         except UnavailableError as error:
             if accepted:
                 raise
-            patience.pause(error)
+            backoff.pause(error)
 
 
 def _one_ahead(outbox: _Outbox, blocks: Iterable[Block], replies: Iterator[Reply]) -> Iterator[Reply]:

@@ -2,7 +2,8 @@ from clio_client.v1 import common_pb2 as _common_pb2
 from google.protobuf import empty_pb2 as _empty_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from collections.abc import Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -52,7 +53,7 @@ class DatasetOptions(_message.Message):
     page_rows: int
     replace: bool
     lifecycle_days: float
-    def __init__(self, name: _Optional[str] = ..., cache_pages: _Optional[int] = ..., page_rows: _Optional[int] = ..., replace: bool = ..., lifecycle_days: _Optional[float] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., cache_pages: _Optional[int] = ..., page_rows: _Optional[int] = ..., replace: _Optional[bool] = ..., lifecycle_days: _Optional[float] = ...) -> None: ...
 
 class Dataset(_message.Message):
     __slots__ = ("name", "rows", "dims", "pages", "page_rows", "cache_pages", "dtype", "sparse", "weighted", "nbytes", "id")
@@ -78,4 +79,4 @@ class Dataset(_message.Message):
     weighted: bool
     nbytes: int
     id: str
-    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., dims: _Optional[int] = ..., pages: _Optional[int] = ..., page_rows: _Optional[int] = ..., cache_pages: _Optional[int] = ..., dtype: _Optional[str] = ..., sparse: bool = ..., weighted: bool = ..., nbytes: _Optional[int] = ..., id: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., dims: _Optional[int] = ..., pages: _Optional[int] = ..., page_rows: _Optional[int] = ..., cache_pages: _Optional[int] = ..., dtype: _Optional[str] = ..., sparse: _Optional[bool] = ..., weighted: _Optional[bool] = ..., nbytes: _Optional[int] = ..., id: _Optional[str] = ...) -> None: ...

@@ -5,7 +5,8 @@ from google.protobuf import empty_pb2 as _empty_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -17,7 +18,7 @@ class FitCall(_message.Message):
     chunk: bytes
     request: FitRequest
     progress: bool
-    def __init__(self, chunk: _Optional[bytes] = ..., request: _Optional[_Union[FitRequest, _Mapping]] = ..., progress: bool = ...) -> None: ...
+    def __init__(self, chunk: _Optional[bytes] = ..., request: _Optional[_Union[FitRequest, _Mapping]] = ..., progress: _Optional[bool] = ...) -> None: ...
 
 class FitRequest(_message.Message):
     __slots__ = ("dataset", "params", "labels", "save_as", "request_id", "rows", "dataset_id")
@@ -35,7 +36,7 @@ class FitRequest(_message.Message):
     request_id: str
     rows: _common_pb2.Block
     dataset_id: str
-    def __init__(self, dataset: _Optional[str] = ..., params: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., labels: bool = ..., save_as: _Optional[_Union[_models_pb2.SaveAs, _Mapping]] = ..., request_id: _Optional[str] = ..., rows: _Optional[_Union[_common_pb2.Block, _Mapping]] = ..., dataset_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, dataset: _Optional[str] = ..., params: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., labels: _Optional[bool] = ..., save_as: _Optional[_Union[_models_pb2.SaveAs, _Mapping]] = ..., request_id: _Optional[str] = ..., rows: _Optional[_Union[_common_pb2.Block, _Mapping]] = ..., dataset_id: _Optional[str] = ...) -> None: ...
 
 class JobInfo(_message.Message):
     __slots__ = ("id", "module", "dataset", "state", "iteration", "labels", "keeps_labels")
@@ -53,7 +54,7 @@ class JobInfo(_message.Message):
     iteration: int
     labels: bool
     keeps_labels: bool
-    def __init__(self, id: _Optional[str] = ..., module: _Optional[str] = ..., dataset: _Optional[str] = ..., state: _Optional[str] = ..., iteration: _Optional[int] = ..., labels: bool = ..., keeps_labels: bool = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., module: _Optional[str] = ..., dataset: _Optional[str] = ..., state: _Optional[str] = ..., iteration: _Optional[int] = ..., labels: _Optional[bool] = ..., keeps_labels: _Optional[bool] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("id", "cursor")

@@ -1,7 +1,8 @@
 from clio_client.v1 import common_pb2 as _common_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from collections.abc import Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -35,4 +36,4 @@ class KMeansParams(_message.Message):
     accuracy: float
     on_empty: str
     refine: bool
-    def __init__(self, k: _Optional[int] = ..., iters: _Optional[int] = ..., threads: _Optional[int] = ..., init_centroids: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., metric: _Optional[str] = ..., center: _Optional[str] = ..., init: _Optional[str] = ..., init_rows: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., seed: _Optional[int] = ..., n_init: _Optional[int] = ..., tol: _Optional[float] = ..., accuracy: _Optional[float] = ..., on_empty: _Optional[str] = ..., refine: bool = ...) -> None: ...
+    def __init__(self, k: _Optional[int] = ..., iters: _Optional[int] = ..., threads: _Optional[int] = ..., init_centroids: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., metric: _Optional[str] = ..., center: _Optional[str] = ..., init: _Optional[str] = ..., init_rows: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., seed: _Optional[int] = ..., n_init: _Optional[int] = ..., tol: _Optional[float] = ..., accuracy: _Optional[float] = ..., on_empty: _Optional[str] = ..., refine: _Optional[bool] = ...) -> None: ...

@@ -3,7 +3,8 @@ from google.protobuf import empty_pb2 as _empty_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from collections.abc import Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -48,7 +49,7 @@ class SaveAs(_message.Message):
     name: str
     replace: bool
     lifecycle_days: float
-    def __init__(self, name: _Optional[str] = ..., replace: bool = ..., lifecycle_days: _Optional[float] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., replace: _Optional[bool] = ..., lifecycle_days: _Optional[float] = ...) -> None: ...
 
 class SaveRequest(_message.Message):
     __slots__ = ("chunk", "model", "save_as", "request_id")

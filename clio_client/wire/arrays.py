@@ -1,7 +1,5 @@
 """Arrays as raw little-endian bytes: inside their message or, if large, in chunks that go ahead of it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """One codec for every record: a dataclass and its message have the same name and the same field names."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from functools import cache

@@ -1,7 +1,5 @@
 """Errors as gRPC statuses, and back."""
 
-from __future__ import annotations
-
 from grpc import StatusCode
 
 from clio_client import errors

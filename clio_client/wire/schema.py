@@ -1,7 +1,5 @@
 """Which proto message goes with which params class or method."""
 
-from __future__ import annotations
-
 import importlib
 import pkgutil
 from dataclasses import dataclass

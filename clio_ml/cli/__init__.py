@@ -1,7 +1,5 @@
 """The `clio` command. Nothing slow is imported until a command needs it."""
 
-from __future__ import annotations
-
 import atexit
 import gc
 import os

@@ -1,7 +1,5 @@
 """The commands that read a table: one for each method, `predict` and `choose-k`."""
 
-from __future__ import annotations
-
 import re
 from argparse import ArgumentTypeError
 from functools import partial

@@ -1,7 +1,5 @@
 """Flags, made from the fields of params classes."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Callable, Collection, Mapping
 from functools import partial

@@ -1,7 +1,5 @@
 """The commands that look after a server."""
 
-from __future__ import annotations
-
 import json as json_text
 from collections.abc import Callable
 from dataclasses import asdict, dataclass

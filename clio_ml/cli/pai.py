@@ -1,7 +1,5 @@
 """`clio pai`: the k-means command of Alibaba's Platform for AI, with files in a folder for its tables."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What a command prints."""
 
-from __future__ import annotations
-
 import json as json_text
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,11 +1,9 @@
 """What every estimator shares: scikit-learn's conventions, and its wording of errors and warnings."""
 
-from __future__ import annotations
-
 import numbers
 import warnings
 from abc import ABC, abstractmethod
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
@@ -14,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, check_random_state, valida
 
 import clio_ml
 from chimod_server.modules.ml_kmeans import all_distances
-from chimod_server.passes.survey import survey
+from chimod_server.passes.validation import validate
 from clio_client import ClioWarning, KMeansClient, KMeansResult, Model, Prediction
 from clio_client.contract.blocks import Array, Block
 from clio_client.contract.inputs import in_place
@@ -22,8 +20,6 @@ from clio_client.contract.options import Params
 from clio_client.contract.params import MAX_SEED
 from clio_client.errors import ParamsError
 from clio_client.progress import Listener
-
-P = TypeVar("P", bound=Params)
 
 FLOATS: list[np.dtype[Any]] = [np.dtype(np.float64), np.dtype(np.float32)]  # anything else becomes the first
 THEIR_NAMES = {"k": "n_clusters", "iters": "max_iter", "seed": "random_state"}
@@ -81,7 +77,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         if sample_weight is not None:
             weights = in_place(costs, _weights(sample_weight, costs))[1]
             assert weights is not None
-            survey(Block(costs, weights))
+            validate(Block(costs, weights))
             costs *= weights[:, None]
         return -float(costs.sum())
 
@@ -106,7 +102,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             return X
         return validate_data(self, X, reset=reset, accept_sparse="csr", dtype=FLOATS, ensure_all_finite=False)
 
-    def _params(self, kind: type[P], X: Any, **options: Any) -> P:
+    def _params[P: Params](self, kind: type[P], X: Any, **options: Any) -> P:
         """`k` and `seed` are filled in. Errors give an option the estimator's name for it."""
         seed = self.random_state
         if not isinstance(seed, numbers.Integral):

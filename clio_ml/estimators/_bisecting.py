@@ -1,7 +1,5 @@
 """Bisecting k-means as a scikit-learn estimator."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from clio_client import BisectingParams, BisectingResult, KMeansResult

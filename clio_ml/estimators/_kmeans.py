@@ -1,7 +1,5 @@
 """K-means as a scikit-learn estimator."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace

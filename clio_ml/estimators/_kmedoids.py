@@ -1,7 +1,5 @@
 """K-medoids as a scikit-learn estimator."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from clio_client import KMeansResult, KMedoidsParams, KMedoidsResult, Model

@@ -1,7 +1,5 @@
 """From a batch of cells to a block of numbers, with the place of any cell that will not do."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from functools import partial

@@ -1,7 +1,5 @@
 """One call from a table to its clusters' tables."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """One reading of the input: which columns are features, and their values as blocks."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager

@@ -1,7 +1,5 @@
 """Numbers as people write them: with either decimal mark, with thousands grouped, or missing."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress

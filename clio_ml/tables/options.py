@@ -1,11 +1,9 @@
 """The options of a job on a table. Each is a keyword of `fit_table` and a flag of `clio`."""
 
-from __future__ import annotations
-
 import csv
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from clio_client.contract.bisecting import BisectingParams
 from clio_client.contract.kmedoids import KMedoidsParams
@@ -13,8 +11,6 @@ from clio_client.contract.options import Option, Params, option
 from clio_client.contract.params import KMeansParams
 from clio_client.errors import ParamsError
 from clio_ml.tables.wording import suggestion
-
-P = TypeVar("P", bound=Params)
 
 INPUT_FORMATS = ("csv", "parquet", "jsonl", "xlsx", "npy", "npz", "libsvm")
 EVERY_NUMBER = ("*",)  # as `columns`: the numeric ones, even if they are appended
@@ -128,7 +124,7 @@ class Place(Params):
     device: str = option("auto", str, "the device in this process", choices=("auto", "cpu", "cuda"))
 
 
-def taken(kind: type[P], options: dict[str, Any]) -> P:
+def taken[P: Params](kind: type[P], options: dict[str, Any]) -> P:
     """Remove this class's options from the dict, and return them as one of it."""
     values = {name: options.pop(name, None) for name in kind.options()}
     return kind(**{name: value for name, value in values.items() if value is not None})

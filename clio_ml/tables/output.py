@@ -1,7 +1,5 @@
 """Writing tables, so that a job's files appear whole or not at all."""
 
-from __future__ import annotations
-
 import json
 import os
 import uuid

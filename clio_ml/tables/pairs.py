@@ -1,7 +1,5 @@
 """Sparse rows as text, such as `0:1.5,7:2`, and back."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

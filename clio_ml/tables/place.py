@@ -1,7 +1,5 @@
 """The client that a job talks to: a server's, or that of a runtime in this process."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Pictures of a result, as PNG files."""
 
-from __future__ import annotations
-
 import importlib.util
 import warnings
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Applying a saved model to another table."""
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from contextlib import ExitStack

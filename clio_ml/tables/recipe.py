@@ -1,7 +1,5 @@
 """How a table's columns became the rows of a fit. A saved model carries this, to do the same again."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -11,7 +9,7 @@ import numpy as np
 from clio_client.contract.blocks import Array, Block
 from clio_client.contract.results import Model
 from clio_client.errors import DataError
-from clio_ml.tables.streams import Dispenser
+from clio_ml.tables.streams import Rebatcher
 
 NOTE, VERSION = "table", 1
 RUN_VALUES = 1 << 17
@@ -60,7 +58,7 @@ class Recipe:
                     for key in ("means", "scales")
                 )
                 return cls(list(map(str, note["columns"])), bool(note["sparse"]), means, scales)
-        except (ValueError, TypeError, KeyError):
+        except ValueError, TypeError, KeyError:
             raise DataError("the model's record of its columns is damaged") from None
         raise DataError(f"the model's columns are in version {note['version']}; this release reads {VERSION}")
 
@@ -74,8 +72,8 @@ class Moments:
         self._counts, self._means, self._squares = np.zeros((3, len(columns)))
 
     def watch(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        dispenser = Dispenser(blocks)
-        while run := dispenser.take(max(1, RUN_VALUES // len(self._columns))):
+        rebatcher = Rebatcher(blocks)
+        while run := rebatcher.take(max(1, RUN_VALUES // len(self._columns))):
             with np.errstate(over="ignore", invalid="ignore"):
                 self._add(np.concatenate([block.array for block in run], dtype=np.float64))
             yield from run

@@ -1,7 +1,5 @@
 """The tables that describe a clustering."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +16,7 @@ from clio_client.contract.results import KMeansResult, Model, Prediction
 from clio_client.errors import DataError, ParamsError
 from clio_ml.tables.output import Outputs, as_text, quoted
 from clio_ml.tables.pairs import Pairs
-from clio_ml.tables.streams import Dispenser
+from clio_ml.tables.streams import Rebatcher
 
 Out = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -65,7 +63,7 @@ class Assignments:
 
     def __init__(self, k: int, appended: Iterable[pa.RecordBatch] | None) -> None:
         self.counts = np.zeros(k, np.int64)
-        self._appended = None if appended is None else Dispenser(appended)
+        self._appended = None if appended is None else Rebatcher(appended)
         self._schema: pa.Schema | None = None
 
     def deliver(self, predictions: Iterable[Prediction], outputs: Outputs, hold: bool) -> pa.Table | None:

@@ -1,7 +1,5 @@
 """A uniform sample of the rows, kept as they go by, for plots and silhouettes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 import numpy as np

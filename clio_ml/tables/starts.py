@@ -1,7 +1,5 @@
 """Starts that are given in a table's terms: as a table of centres, or as the ids of rows."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace

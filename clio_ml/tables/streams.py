@@ -1,7 +1,5 @@
 """Moving rows along in bounded memory: on several threads, in other sizes, or by way of the disk."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import tempfile
@@ -9,17 +7,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import IO, Any, Generic, TypeVar
+from typing import IO, Any
 
 from clio_client.errors import ResourceError
-
-T = TypeVar("T")
 
 THREADS = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 SPOOL_BYTES = 16 << 20  # kept in memory; more goes to a temporary file with no name
 
 
-def in_order(tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
+def in_order[T](tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
     """The tasks' results, worked out a few ahead of the caller."""
     pending: deque[Future[T]] = deque()
     with ThreadPoolExecutor(THREADS, "clio-tables") as pool:
@@ -31,7 +27,7 @@ def in_order(tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
             yield pending.popleft().result()
 
 
-class Dispenser:
+class Rebatcher:
     """Hands out the rows of sliceable pieces in any other sizes."""
 
     def __init__(self, pieces: Iterable[Any]) -> None:
@@ -51,7 +47,7 @@ class Dispenser:
         return slices
 
 
-class Spool(Generic[T]):
+class Spool[T]:
     """Keeps items for a later pass, so that the input is read only once, and may be a pipe."""
 
     def __init__(self, file: IO[bytes]) -> None:

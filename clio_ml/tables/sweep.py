@@ -1,7 +1,5 @@
 """Choosing k: one upload, a fit for each k, and two scores for each fit."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Iterable
 from typing import Any

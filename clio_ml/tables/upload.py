@@ -1,7 +1,5 @@
 """From an intake to a dataset."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress

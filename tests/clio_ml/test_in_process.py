@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import clio_ml as cm
 from tests import oracle
-from tests.ml_kmeans.cases import KINDS, rows_of
+from tests.chimod_server.modules.ml_kmeans.cases import KINDS, rows_of
 
 X = np.random.default_rng(0).normal(size=(4096, 8)).astype(np.float32)
 EXPECTED = oracle.fit(X, X[:4], 5)

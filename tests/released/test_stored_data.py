@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored still opens, whole. That release wrote every file in `0.1.0/`: never rewrite one."""
+"""What release 0.1.0 stored still opens, whole. It wrote every file in `0.1.0/`: never rewrite one."""
 
 import json
 import shutil

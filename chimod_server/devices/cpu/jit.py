@@ -1,29 +1,25 @@
 """How CPU kernels are compiled: without the GIL, with IEEE arithmetic, and cached on disk."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 
 from chimod_server.devices.cpu.kernel_cache import KernelFiles
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # Without Numba's runtime a kernel cannot allocate, and pays for no reference counts. Its caller owns
 # every array, which is also how the memory budget comes to see them all.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
-def kernel(function: F) -> F:
+def kernel[F: Callable[..., Any]](function: F) -> F:
     """Compile a function that Python calls."""
     compiled = numba.njit(cache=True, **_OPTIONS)(function)
     compiled._cache._cache_file = KernelFiles(compiled)
     return cast(F, compiled)
 
 
-def typed_by(form: Callable[..., Any]) -> Callable[[F], F]:
+def typed_by[F: Callable[..., Any]](form: Callable[..., Any]) -> Callable[[F], F]:
     """For a `kernel` with so many arrays that finding their types takes longer than a small call does.
 
     The types are found once for each value of `form(*arguments)`, which must determine them all.
@@ -43,12 +39,12 @@ def typed_by(form: Callable[..., Any]) -> Callable[[F], F]:
     return wrap
 
 
-def part(function: F) -> F:
+def part[F: Callable[..., Any]](function: F) -> F:
     """Compile a function that only kernels call. It gets no Python wrapper, which saves compile time."""
     return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
-def inlined(function: F) -> F:
+def inlined[F: Callable[..., Any]](function: F) -> F:
     """Like `part`, for one that calls large ones, and so is better compiled only within its caller."""
     return cast(F, numba.njit(inline="always", **_OPTIONS)(function))
 

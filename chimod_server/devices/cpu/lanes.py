@@ -1,7 +1,5 @@
 """Vector code that moves values between lanes. With AVX-512 some of it is one instruction."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from itertools import repeat
 

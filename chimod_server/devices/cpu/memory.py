@@ -1,7 +1,5 @@
 """Arrays for kernels: aligned to cache lines and, if they are large, reused from one job to the next."""
 
-from __future__ import annotations
-
 import ctypes
 import math
 import os
@@ -21,7 +19,7 @@ KEPT_SECONDS = 10.0
 
 def address_of(array: Array) -> int:
     """Of a writable array that is not empty. NumPy's own ways take four times as long."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
@@ -39,9 +37,9 @@ def reused(shape: tuple[int, ...], dtype: Any, spare: int) -> Array:
     nbytes = count * np.dtype(dtype).itemsize
     if not SMALLEST_KEPT <= nbytes <= min(spare // 8, MOST_KEPT):
         return _within(np.empty(count, dtype), shape)
-    memory = _shelf.take(nbytes)
+    memory = _pool.take(nbytes)
     lease = np.frombuffer(memory.data, dtype, count)  # views refer to this one, and not to `memory`
-    weakref.finalize(lease, _shelf.put, memory).atexit = False
+    weakref.finalize(lease, _pool.put, memory).atexit = False
     return _within(lease, shape)
 
 
@@ -49,11 +47,11 @@ def _within(raw: Array, shape: tuple[int, ...]) -> Array:
     return np.ndarray(shape, raw.dtype, raw, -address_of(raw) % LINE)
 
 
-class _Shelf:
+class _BufferPool:
     def __init__(self) -> None:
         self._lock = threading.RLock()  # a garbage collection can call `put` from anywhere
         self._kept: list[Array] = []
-        self._until = 0.0  # 0 while no thread waits to clear the shelf
+        self._until = 0.0  # 0 while no thread waits to clear the pool
 
     def take(self, nbytes: int) -> Array:
         with self._lock:
@@ -62,7 +60,7 @@ class _Shelf:
                     return self._kept.pop(number)
             self._kept.clear()  # the work has changed, and what is kept must not add to its peak
             if not self._until:
-                threading.Thread(target=self._clear_later, name="chimod-shelf", daemon=True).start()
+                threading.Thread(target=self._clear_later, name="chimod-pool", daemon=True).start()
             self._until = monotonic() + KEPT_SECONDS
         return np.empty(nbytes, np.uint8)
 
@@ -81,5 +79,5 @@ class _Shelf:
             sleep(left)
 
 
-_shelf = _Shelf()
-os.register_at_fork(after_in_child=_shelf.__init__)  # type: ignore[misc]  # a child has none of our threads
+_pool = _BufferPool()
+os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]  # a child has none of our threads

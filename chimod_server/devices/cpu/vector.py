@@ -5,8 +5,6 @@ is how a tile comes to live in registers; `code.loop`, `code.strips` and `code.w
 Arithmetic is strict IEEE: nothing is fused or reordered unless it says so.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

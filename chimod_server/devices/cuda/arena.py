@@ -1,7 +1,5 @@
 """All the device memory that we hold, under one limit: what jobs work in, and cached pages of rows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable
 from itertools import accumulate

@@ -1,7 +1,5 @@
 """Arrays on the card, and page-locked ones on the host."""
 
-from __future__ import annotations
-
 import ctypes
 import math
 import weakref

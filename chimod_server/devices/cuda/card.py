@@ -1,7 +1,5 @@
 """An open card: its memory, its two streams and its compiled programs."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress

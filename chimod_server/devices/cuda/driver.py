@@ -4,8 +4,6 @@ Only CuPy's bindings of the CUDA libraries are used. Its arrays, pools and compi
 subnormals) never touch the data.
 """
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress

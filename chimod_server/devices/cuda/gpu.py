@@ -1,7 +1,5 @@
 """Whether there is a GPU to use. Nothing is imported, opened or compiled until that is worth its time."""
 
-from __future__ import annotations
-
 import ctypes
 import logging
 import math

@@ -1,7 +1,5 @@
 """Results that the host reads after every pass."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from itertools import accumulate

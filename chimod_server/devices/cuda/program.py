@@ -1,14 +1,12 @@
 """From a .cu file to launches. The records that its kernels take are read from its own text."""
 
-from __future__ import annotations
-
 import ctypes
 import hashlib
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +14,7 @@ from chimod_server.devices.cuda.arrays import DeviceArray
 from chimod_server.devices.cuda.driver import Driver
 from chimod_server.devices.cuda.transfers import Stream
 
-Record: TypeAlias = ctypes.Structure
+Record = ctypes.Structure
 
 SCALARS = {"i64": ctypes.c_int64, "double": ctypes.c_double}
 # Sums wrap round, so the card's u64 (the only kind that it adds atomically) is the host's int64.

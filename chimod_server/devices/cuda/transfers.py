@@ -1,7 +1,5 @@
 """Streams of work on the card, and the fixed ring of pinned buffers that all copies go through."""
 
-from __future__ import annotations
-
 from itertools import cycle
 from queue import SimpleQueue
 

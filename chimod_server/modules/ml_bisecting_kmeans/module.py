@@ -1,7 +1,5 @@
 """The `ml_bisecting_kmeans` module: from params to a result."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from chimod_server.module import FitContext, Module
@@ -12,19 +10,18 @@ from chimod_server.modules.ml_kmeans import (
     REASONS,
     Evaluate,
     KMeansModule,
-    Progress,
-    Rules,
+    LloydOptions,
+    LloydState,
     Variance,
-    also_saving,
-    as_arrays,
     both_devices,
     limits,
     lloyd,
     metric_for,
-    restored,
 )
-from chimod_server.passes.rows import Rows, RowsInfo
-from chimod_server.passes.steps import Steps
+from chimod_server.passes.checkpoints import as_arrays, restored
+from chimod_server.passes.rows import Rows
+from chimod_server.passes.source import RowsInfo
+from chimod_server.passes.steps import Steps, also_saving
 from clio_client.contract.bisecting import BisectingParams, BisectingResult
 from clio_client.contract.results import Model, Prediction
 from clio_client.errors import DataError
@@ -43,7 +40,7 @@ class BisectingModule(Module[BisectingParams]):
         k = params.k
         limits.check_size(info, k)
         limits.check_terms(info)
-        limits.check_tallied(info)
+        limits.check_accumulated(info)
         # Rounds split some leaves in vain, so there are about 4k nodes, and the tree is copied as it grows.
         tree = 8 * k * (2 * info.dims * info.dtype.itemsize + 64)
         growing = 2 * k * node_bytes(info) + splits.least_memory(info, k, params.trials)
@@ -54,9 +51,9 @@ class BisectingModule(Module[BisectingParams]):
         tree = yield from grown(rows, params, context.seed, context.resume)
         nodes, parents, leaves = tree.pruned(params.k)
         # Where the distinct rows run out, copies of the first centroid make up the number. They win no row.
-        start = Progress(tree.means[nodes[np.append(leaves, leaves[:1].repeat(params.k - len(leaves)))]])
+        start = LloydState(tree.means[nodes[np.append(leaves, leaves[:1].repeat(params.k - len(leaves)))]])
         if "iteration" in context.resume:
-            start = restored(Progress, context.resume)
+            start = restored(LloydState, context.resume)
         rules = _final_rules(params, tree, len(leaves))
         end = yield from also_saving(lloyd(rows, rules, start), as_arrays(tree, PREFIX))
         measure = yield from rows.run(Evaluate(rules.metric, end.centroids, context.labels))
@@ -85,11 +82,11 @@ class BisectingModule(Module[BisectingParams]):
         return KMeansModule().predict(rows, model)
 
 
-def _final_rules(params: BisectingParams, tree: Tree, leaves: int) -> Rules:
+def _final_rules(params: BisectingParams, tree: Tree, leaves: int) -> LloydOptions:
     iters, tol, dims = params.final_iters, 0.0, tree.means.shape[1]
     if iters is None:
         iters, tol = max(FINAL_ITERS, FINAL_ITERS_TIMES_K // params.k), FINAL_TOL
     variance = Variance(dims, known=float(tree.sse[0] / tree.masses[0]) / dims)
-    return Rules(
+    return LloydOptions(
         metric_for("euclidean"), iters, variance, tol, on_empty="farthest" if leaves == params.k else "keep"
     )

@@ -1,7 +1,5 @@
 """The two passes of a round. Each names the whole tree, so a shard that lost its state can route anew."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,16 +11,19 @@ import numpy as np
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.modules.ml_bisecting_kmeans.kernels.route import Sums, add_up, descend, draw
-from chimod_server.modules.ml_kmeans import TALLY_DIGITS, WorkerRoom, limbs_for, weights_of
+from chimod_server.numerics.csr_view import weights_of
+from chimod_server.numerics.limbs import limbs_for
+from chimod_server.numerics.superaccumulator import ACCUMULATOR_DIGITS
+from chimod_server.passes.parallel import ThreadMemory
 from chimod_server.passes.row_state import RowState
-from chimod_server.passes.rows import RowsInfo
 from chimod_server.passes.shard import Shard
+from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
 
 KEY = "places in the tree"
 
-# Called with a block, the shard's row at which it starts, the worker, and its rows' places and reaches.
+# Called with a block, the shard's row at which it starts, the thread, and its rows' places and reaches.
 Visit = Callable[[Block, int, int, Array, Array], None]
 
 
@@ -39,20 +40,20 @@ class _Places:
         self.nodes = 0  # of the tree down which every row has been routed
 
     def scan(
-        self, routes: Routes, visit: Visit, row_seconds: float, workers: int | None = None
+        self, routes: Routes, visit: Visit, row_seconds: float, threads: int | None = None
     ) -> Steps[None]:
         behind = self.nodes != len(routes.children)
         children, pivots = map(frozen, routes)
 
-        def route(block: Block, start: int, worker: int) -> None:
+        def route(block: Block, start: int, thread: int) -> None:
             span = start, start + len(block), behind
             with self._places.window(*span) as places, self._reaches.window(*span) as reaches:
                 if behind:
                     descend(frozen(block.array), children, pivots, places, reaches)
-                visit(block, start, worker, places, reaches)
+                visit(block, start, thread, places, reaches)
 
         levels = behind * (1 if self.nodes else len(children).bit_length())
-        yield from self._shard.scan(route, row_seconds + levels * (3e-9 + pivots[0].nbytes * 3e-11), workers)
+        yield from self._shard.scan(route, row_seconds + levels * (3e-9 + pivots[0].nbytes * 3e-11), threads)
         self.nodes = len(children)
 
     def close(self) -> None:
@@ -62,7 +63,7 @@ class _Places:
 
 def node_bytes(info: RowsInfo) -> int:
     """What one node takes in `Sums`."""
-    return 8 * (len(limbs_for(info)[0].magic) * (info.dims + 8) + 2 * TALLY_DIGITS + 1)
+    return 8 * (len(limbs_for(info)[0].magic) * (info.dims + 8) + 2 * ACCUMULATOR_DIGITS + 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,22 +79,22 @@ class AddUp:
         dims = shard.info.dims
         parts: dict[int, Sums] = {}
 
-        def visit(block: Block, _: int, worker: int, places: Array, reaches: Array) -> None:
-            if worker not in parts:
-                parts[worker] = Sums(
+        def visit(block: Block, _: int, thread: int, places: Array, reaches: Array) -> None:
+            if thread not in parts:
+                parts[thread] = Sums(
                     np.zeros(nodes + 8, np.int64)[:nodes],  # padded, to share no cache line
                     aligned((nodes, len(magic), dims + -dims % 8), np.int64),
-                    np.zeros((nodes, 2, TALLY_DIGITS), np.int64),
+                    np.zeros((nodes, 2, ACCUMULATOR_DIGITS), np.int64),
                 )
-            add_up(frozen(block.array), weights_of(block), places, reaches, self.first, magic, parts[worker])
+            add_up(frozen(block.array), weights_of(block), places, reaches, self.first, magic, parts[thread])
 
-        with closing(WorkerRoom(shard, nodes * node_bytes(shard.whole))) as room:
+        with closing(ThreadMemory(shard, nodes * node_bytes(shard.whole))) as room:
             places = shard.keep(KEY, lambda: _Places(shard))
-            yield from places.scan(self.routes, visit, 5e-9 + dims * len(magic) * 1e-10, room.workers)
+            yield from places.scan(self.routes, visit, 5e-9 + dims * len(magic) * 1e-10, room.threads)
             return reduce(self.merge, parts.values())
 
     def merge(self, first: Sums, second: Sums) -> Sums:
-        return Sums._make(map(np.add, first, second))
+        return Sums._make(map(np.add, first, second, strict=True))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,5 @@
 """Finding where to split some leaves: several trials on each one's rows, or on a sample of them."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +10,11 @@ from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.modules.ml_bisecting_kmeans.kernels.split import Room, Samples, run_trials
 from chimod_server.modules.ml_bisecting_kmeans.passes import Draw, Routes
-from chimod_server.modules.ml_kmeans import derived, spread
-from chimod_server.passes.rows import Rows, RowsInfo
+from chimod_server.numerics.random import derived
+from chimod_server.passes.parallel import parallel_ranges
+from chimod_server.passes.rows import Rows
 from chimod_server.passes.shard import Shard
+from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 
@@ -99,7 +99,7 @@ class _Trials:
             room = Room(sums, np.empty(2), np.empty(rows, np.int8), np.empty(rows))
             run_trials(self.samples, start, stop, room, costs, pivots)
 
-        yield from spread(
+        yield from parallel_ranges(
             shard, work, costs.size, (8 + rows / leaves) * (3e-8 + pivots[0, 0, 0].nbytes * 1e-10)
         )
         return pivots[np.arange(leaves), costs.argmin(axis=1)], costs.min(axis=1) < math.inf

@@ -3,8 +3,6 @@
 A child never ranks above its parent, so those are the splits that one at a time would have been made.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,26 +11,20 @@ import numpy as np
 
 from chimod_server.modules.ml_bisecting_kmeans.passes import KEY, AddUp, Routes
 from chimod_server.modules.ml_bisecting_kmeans.splits import best_splits
-from chimod_server.modules.ml_kmeans import (
-    LOWEST_BIT,
-    TALLY_BITS,
-    TALLY_DIGITS,
-    Forget,
-    as_arrays,
-    derived,
-    limbs_for,
-    measuring_type,
-    quotients,
-    restored,
-)
-from chimod_server.passes.rows import Rows
+from chimod_server.modules.ml_kmeans import measuring_type
+from chimod_server.numerics.limbs import LOWEST_BIT, limbs_for
+from chimod_server.numerics.quotients import quotients
+from chimod_server.numerics.random import derived
+from chimod_server.numerics.superaccumulator import ACCUMULATOR_BITS, ACCUMULATOR_DIGITS
+from chimod_server.passes.checkpoints import as_arrays, restored
+from chimod_server.passes.rows import Forget, Rows
 from chimod_server.passes.steps import Checkpoint, Steps
 from clio_client.contract.bisecting import BisectingParams
 from clio_client.contract.blocks import Array
 from clio_client.contract.results import Event
 
 UNSPLIT, INDIVISIBLE = 0, -1
-TALLY_PLACES = LOWEST_BIT + TALLY_BITS * np.arange(TALLY_DIGITS, dtype=np.int32)
+ACCUMULATOR_PLACES = LOWEST_BIT + ACCUMULATOR_BITS * np.arange(ACCUMULATOR_DIGITS, dtype=np.int32)
 PREFIX = "tree "  # of its arrays in a checkpoint
 
 
@@ -98,7 +90,7 @@ def _with_nodes(
     if tree:
         routes = Routes(np.append(tree.children, routes.children), np.concatenate([tree.pivots, pivots]))
     sums = yield from rows.run(AddUp(routes, len(routes.children) - len(parents)))
-    costs, masses = _sum_in_order(np.ldexp(sums.tallies, TALLY_PLACES)).T.copy()
+    costs, masses = _sum_in_order(np.ldexp(sums.accumulators, ACCUMULATOR_PLACES)).T.copy()
     if rows.info.weights is None:
         masses = sums.counts.astype(np.float64)
     means = quotients(sums.rows, limbs_for(rows.info)[0], masses, pivots.astype(rows.info.dtype))

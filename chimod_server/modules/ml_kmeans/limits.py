@@ -1,15 +1,14 @@
 """What `ml_kmeans` refuses before doing any work, and the memory that it cannot do without."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
 
-from chimod_server.modules.ml_kmeans.kernels.limbs import limbs_for
-from chimod_server.modules.ml_kmeans.metrics import Metric, Prepared
-from chimod_server.modules.ml_kmeans.ranges import Ranges
-from chimod_server.passes.rows import Rows, RowsInfo
+from chimod_server.modules.ml_kmeans.metrics.metric import Metric, Prepared
+from chimod_server.numerics.limbs import limbs_for
+from chimod_server.numerics.ranges import Ranges
+from chimod_server.passes.rows import Rows
+from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import MAX_CENTROID_VALUES, Array
 from clio_client.contract.checks import check_width
@@ -18,7 +17,7 @@ from clio_client.errors import DataError, LimitError, ParamsError
 LARGEST_TOTAL = 1.7e308
 LARGEST_TERM = 1e290  # of a sum: splitting it into limbs takes some room above it
 SMALLEST_TERM = 2.0**-1022  # below it, a value times a weight loses digits
-MOST_TALLIED = 2**31
+MOST_ACCUMULATED = 2**31
 SMALLEST_SPREAD = 1.5e-154  # whose square is the smallest normal float64
 
 
@@ -36,10 +35,12 @@ def check_positions(info: RowsInfo, init_rows: Array | None) -> None:
         raise ParamsError(f"init_rows has position {last}, but there are {info.rows} rows")
 
 
-def check_tallied(info: RowsInfo) -> None:
-    """For a method that adds all the rows to one tally, whose digits would overflow."""
-    if info.rows > MOST_TALLIED:
-        raise LimitError(f"there are {info.rows:,} rows; this method takes {MOST_TALLIED:,}, k-means more")
+def check_accumulated(info: RowsInfo) -> None:
+    """For a method that adds all the rows to one accumulator, whose digits would overflow."""
+    if info.rows > MOST_ACCUMULATED:
+        raise LimitError(
+            f"there are {info.rows:,} rows; this method takes {MOST_ACCUMULATED:,}, k-means more"
+        )
 
 
 def check_terms(info: RowsInfo) -> None:
@@ -116,7 +117,7 @@ def given_centroids(centroids: Array, info: RowsInfo, what: str) -> Array:
 
 
 def least_memory(info: RowsInfo, k: int) -> int:
-    """Centroids (old, new, best, and the filters' three forms), one worker's sums, and scratch space."""
+    """Centroids (old, new, best, and the filters' three forms), one thread's sums, and scratch space."""
     limbs = len(limbs_for(info)[0].magic)
     padding = 16 if info.nonzeros is None else 0
     return (k + padding) * (info.dims + 8) * (6 * info.dtype.itemsize + 8 * limbs) + (2 << 20)

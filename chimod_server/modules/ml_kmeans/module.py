@@ -1,24 +1,23 @@
 """The `ml_kmeans` module: from params to a result."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from chimod_server.devices.cuda import GpuShare
 from chimod_server.module import FitContext, Module
 from chimod_server.modules.ml_kmeans import limits
-from chimod_server.modules.ml_kmeans.columns import narrowed
-from chimod_server.modules.ml_kmeans.kernels.assigner import Measure
-from chimod_server.modules.ml_kmeans.lloyd import REASONS, Rules
-from chimod_server.modules.ml_kmeans.metrics import METRICS, metric_for
-from chimod_server.modules.ml_kmeans.nearest import Nearest
+from chimod_server.modules.ml_kmeans.kernels.assigner import Evaluation
+from chimod_server.modules.ml_kmeans.kernels.tasks import Evaluate, both_devices
+from chimod_server.modules.ml_kmeans.lloyd.loop import REASONS, LloydOptions
+from chimod_server.modules.ml_kmeans.lloyd.variance import Variance
+from chimod_server.modules.ml_kmeans.metrics.columns import narrowed
+from chimod_server.modules.ml_kmeans.metrics.metric import METRICS, metric_for
+from chimod_server.modules.ml_kmeans.predict import Nearest
 from chimod_server.modules.ml_kmeans.reference import reference
 from chimod_server.modules.ml_kmeans.refine import depth_for
-from chimod_server.modules.ml_kmeans.runs import best_run
+from chimod_server.modules.ml_kmeans.restarts import best_run
 from chimod_server.modules.ml_kmeans.seeding.starts import STARTS
-from chimod_server.modules.ml_kmeans.tasks import Evaluate, both_devices
-from chimod_server.modules.ml_kmeans.variance import Variance
-from chimod_server.passes.rows import Rows, RowsInfo
+from chimod_server.passes.rows import Rows
+from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.params import KMeansParams
 from clio_client.contract.results import KMeansResult, Model, Prediction
@@ -51,7 +50,7 @@ class KMeansModule(Module[KMeansParams]):
     def fit(self, rows: Rows, params: KMeansParams, context: FitContext) -> Steps[KMeansResult]:
         metric = metric_for(params.metric, params.center)
         ready = yield from limits.prepared(rows, metric, params.init_centroids)
-        rules = Rules(
+        rules = LloydOptions(
             metric, params.iters, Variance(ready.dims), params.tol, params.accuracy, params.on_empty
         )
         end = yield from best_run(ready.rows, rules, params, ready.centroids, context.seed, context.resume)
@@ -92,7 +91,7 @@ def _needs_cpu(params: KMeansParams) -> bool:
     return start or params.refine or params.center == "median" or bool(params.accuracy)
 
 
-def _warnings(measure: Measure) -> tuple[str, ...]:
+def _warnings(measure: Evaluation) -> tuple[str, ...]:
     found, k = np.count_nonzero(measure.counts), len(measure.counts)
     if found == k:
         return ()

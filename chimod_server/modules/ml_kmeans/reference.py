@@ -1,7 +1,5 @@
 """The numerical contract in plain NumPy: slow, and easy to check by eye."""
 
-from __future__ import annotations
-
 import math
 from fractions import Fraction
 from typing import Any

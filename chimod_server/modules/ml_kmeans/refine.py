@@ -3,20 +3,17 @@
 This is the cycle of Fritzke's breathing k-means, with Ward's cost in place of its utility.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np
 
-from chimod_server.modules.ml_kmeans.census import census, ranked
-from chimod_server.modules.ml_kmeans.kernels.limbs import rounded
-from chimod_server.modules.ml_kmeans.lloyd import Progress, Rules, lloyd
-from chimod_server.modules.ml_kmeans.relay import silently
-from chimod_server.modules.ml_kmeans.tasks import Evaluate
-from chimod_server.modules.ml_kmeans.ward import merged
+from chimod_server.modules.ml_kmeans.kernels.tasks import Evaluate
+from chimod_server.modules.ml_kmeans.lloyd.loop import LloydOptions, LloydState, lloyd
+from chimod_server.modules.ml_kmeans.lloyd.statistics import cluster_statistics, ranked
+from chimod_server.modules.ml_kmeans.seeding.ward import merged
+from chimod_server.numerics.superaccumulator import rounded
 from chimod_server.passes.rows import Rows
-from chimod_server.passes.steps import Checkpoint, Steps
+from chimod_server.passes.steps import Checkpoint, Steps, silently
 from clio_client.contract.blocks import Array
 from clio_client.contract.results import Event
 
@@ -31,17 +28,17 @@ def depth_for(k: int) -> int:
     return 0 if k == 1 else min(k, max(5, k // 10))
 
 
-def refined(rows: Rows, rules: Rules, start: Array | Mapping[str, Array]) -> Steps[Array]:
+def refined(rows: Rows, rules: LloydOptions, start: Array | Mapping[str, Array]) -> Steps[Array]:
     """Centroids no worse than Lloyd's from `start`, which may also be one of this function's checkpoints."""
     if isinstance(start, Mapping):
         best, now, (cycle, depth) = start["refined"], start["refining"], start["cycle"].tolist()
     else:
-        best = now = (yield from silently(lloyd(rows, rules, Progress(start)))).centroids
+        best = now = (yield from silently(lloyd(rows, rules, LloydState(start)))).centroids
         cycle, depth = 0, depth_for(len(best))
     least = objective = yield from _objective(rows, rules, best)
     if now is not best:
         objective = yield from _objective(rows, rules, now)
-    settling = Rules(rules.metric, SETTLING_ITERS, rules.variance, SETTLING_TOL)
+    settling = LloydOptions(rules.metric, SETTLING_ITERS, rules.variance, SETTLING_TOL)
     while depth and least and cycle < MOST_CYCLES:
         yield Event(cycle, 0, stage="refine")
         yield Checkpoint({"refined": best, "refining": now, "cycle": np.array([cycle, depth])})
@@ -54,23 +51,23 @@ def refined(rows: Rows, rules: Rules, start: Array | Mapping[str, Array]) -> Ste
     return best
 
 
-def _objective(rows: Rows, rules: Rules, centroids: Array) -> Steps[float]:
+def _objective(rows: Rows, rules: LloydOptions, centroids: Array) -> Steps[float]:
     return rounded((yield from rows.run(Evaluate(rules.metric, centroids))).objective)
 
 
-def _cycle(rows: Rows, rules: Rules, centroids: Array, objective: float, depth: int) -> Steps[Array]:
+def _cycle(rows: Rows, rules: LloydOptions, centroids: Array, objective: float, depth: int) -> Steps[Array]:
     metric = rules.metric
-    clusters = yield from census(rows, metric, centroids, objective)
+    clusters = yield from cluster_statistics(rows, metric, centroids, objective)
     split = ranked(clusters.costs)[:depth]
     # A twin a small step towards the farthest row cuts its cluster in two across that direction.
     gaps = np.subtract((yield from rows.fetch(clusters.farthest[split])), centroids[split], dtype=np.float64)
     twins = metric.valid(centroids[split] + gaps * NUDGE, centroids[split])
-    grown = yield from lloyd(rows, rules, Progress(np.concatenate([centroids, twins])))
+    grown = yield from lloyd(rows, rules, LloydState(np.concatenate([centroids, twins])))
     masses = (
         grown.counts
         if rows.info.weights is None
-        else (yield from census(rows, metric, grown.centroids)).masses
+        else (yield from cluster_statistics(rows, metric, grown.centroids)).masses
     )
     assert masses is not None
     shrunk = yield from merged(metric, rows.info, grown.centroids, masses, len(centroids))
-    return (yield from lloyd(rows, rules, Progress(shrunk))).centroids
+    return (yield from lloyd(rows, rules, LloydState(shrunk))).centroids

@@ -1,7 +1,5 @@
 """Rows that are distances already: item (i, j) is what row i costs with medoid j."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +10,9 @@ from chimod_server.modules.ml_kmeans import FirstFault, first_below, limits
 from chimod_server.modules.ml_kmedoids.kernels.swaps import Standing
 from chimod_server.modules.ml_kmedoids.kernels.tiles import LANES, gather
 from chimod_server.modules.ml_kmedoids.search import Run, Tiles, in_panels
-from chimod_server.passes.rows import Rows, RowsInfo
+from chimod_server.passes.rows import Rows
 from chimod_server.passes.shard import Shard
+from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Csr
 from clio_client.errors import DataError, LimitError

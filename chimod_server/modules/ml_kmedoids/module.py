@@ -1,24 +1,17 @@
 """The `ml_kmedoids` module: from params to a result."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from chimod_server.module import FitContext, Module
-from chimod_server.modules.ml_kmeans import (
-    TALLY_DIGITS,
-    KMeansModule,
-    Sample,
-    limits,
-    measuring_type,
-    metric_for,
-    narrowed,
-)
+from chimod_server.modules.ml_kmeans import KMeansModule, limits, measuring_type, metric_for, narrowed
 from chimod_server.modules.ml_kmedoids import matrix
 from chimod_server.modules.ml_kmedoids.points import FETCH_BYTES, Points
 from chimod_server.modules.ml_kmedoids.scoring import ByColumns, ByMetric, Labelling, Score, polished
 from chimod_server.modules.ml_kmedoids.search import Run, Space, best_run, least_memory
-from chimod_server.passes.rows import Rows, RowsInfo
+from chimod_server.numerics.sampling import Sample
+from chimod_server.numerics.superaccumulator import ACCUMULATOR_DIGITS
+from chimod_server.passes.rows import Rows
+from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 from clio_client.contract.kmedoids import METRICS, PRECOMPUTED, KMedoidsParams, KMedoidsResult
@@ -36,9 +29,9 @@ class KMedoidsModule(Module[KMedoidsParams]):
         k = params.k
         limits.check_size(info, k)
         limits.check_terms(info)
-        limits.check_tallied(info)
+        limits.check_accumulated(info)
         limits.check_positions(info, params.init_rows)
-        scoring = 4 * k * 8 * TALLY_DIGITS + (2 << 20)
+        scoring = 4 * k * 8 * ACCUMULATOR_DIGITS + (2 << 20)
         if params.metric == PRECOMPUTED:
             matrix.check_form(info, info.rows)
             return least_memory(info.rows, 3 * k, info.dtype.itemsize) + scoring
@@ -90,7 +83,7 @@ class KMedoidsModule(Module[KMedoidsParams]):
         if model.metric not in METRICS:
             raise ParamsError(f"the model's metric is {model.metric!r:.80}, not one of {', '.join(METRICS)}")
         if model.metric == PRECOMPUTED:
-            return model.centers.nbytes + len(model.centers) * 32 * TALLY_DIGITS + (8 << 20)
+            return model.centers.nbytes + len(model.centers) * 32 * ACCUMULATOR_DIGITS + (8 << 20)
         return KMeansModule().admit_model(model)
 
     def predict(self, rows: Rows, model: Model) -> Steps[Prediction]:

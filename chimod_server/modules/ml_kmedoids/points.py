@@ -1,18 +1,17 @@
 """Searching among rows that are held in memory: all of them, or a sample."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.memory import aligned
-from chimod_server.modules.ml_kmeans import Forget, measuring_type, spread
+from chimod_server.modules.ml_kmeans import measuring_type
 from chimod_server.modules.ml_kmedoids.kernels.swaps import Standing, best_swap
 from chimod_server.modules.ml_kmedoids.kernels.tiles import FORMULAS, LANES, measure, mirror
 from chimod_server.modules.ml_kmedoids.search import Run, Tiles, in_panels, new_prices
-from chimod_server.passes.rows import Rows
+from chimod_server.passes.parallel import parallel_ranges
+from chimod_server.passes.rows import Forget, Rows
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
@@ -91,13 +90,13 @@ class _Tiles(Tiles):
             mirror(self._room, start, stop)
 
         if not self._filled:
-            yield from spread(self._shard, measure_half, self.panels, self._seconds)
+            yield from parallel_ranges(self._shard, measure_half, self.panels, self._seconds)
             self._filled = True
 
     def columns(self, candidates: Array) -> Steps[Array]:
         if not self._keeps:
             picks, candidates = in_panels(candidates), np.arange(len(candidates))
-            yield from spread(
+            yield from parallel_ranges(
                 self._shard,
                 lambda a, b: self._measure(picks[a:b], self._room[a:b]),
                 len(picks),
@@ -121,7 +120,7 @@ class _Tiles(Tiles):
 
         if hopeful[0] or not self._keeps:
             seconds = len(self.weights) * 2e-9 + self._seconds * (not self._keeps)
-            yield from spread(self._shard, look, len(tile), seconds)
+            yield from parallel_ranges(self._shard, look, len(tile), seconds)
         return tile[min(hopeful) :]
 
     def close(self) -> None:

@@ -1,7 +1,5 @@
 """Passes over all the rows: what some medoids cost, and which rows would do better."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,17 +8,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from chimod_server.modules.ml_kmeans import (
-    TALLY_DIGITS,
-    Assign,
-    Metric,
-    assigned,
-    metric_for,
-    rounded,
-    tally_units,
-    weights_of,
-)
-from chimod_server.modules.ml_kmedoids.kernels.tally import add_rows
+from chimod_server.modules.ml_kmeans import Assign, Metric, assigned, metric_for
+from chimod_server.modules.ml_kmedoids.kernels.costs import add_rows
+from chimod_server.numerics.csr_view import weights_of
+from chimod_server.numerics.superaccumulator import ACCUMULATOR_DIGITS, accumulated_units, rounded
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
@@ -55,26 +46,26 @@ class ByColumns:
 
 @dataclass(frozen=True, slots=True)
 class ByMetric:
-    """Rows go with the nearest of `medoids`, and are measured with `gauge` to that cluster's target."""
+    """Rows go with the nearest of `medoids`, and are measured with `approximate` to that cluster's target."""
 
     metric: Metric
     medoids: Array
-    gauge: Metric
+    approximate: Metric
     targets: Array
 
     def labeller(self, shard: Shard) -> Steps[tuple[Labeller, float]]:
         assigner = yield from assigned(shard, self.metric, self.medoids)
-        ruler = self.gauge.ruler(self.targets, shard.whole)
+        exact = self.approximate.exact_distances(self.targets, shard.whole)
 
         def label(block: Block, start: int) -> tuple[Array, Array]:
             labels = assigner.labels(start, start + len(block))
-            return labels, self.gauge.reported(ruler.own(block, labels))
+            return labels, self.approximate.reported(exact.own(block, labels))
 
-        return label, 5e-9 + ruler.row_seconds
+        return label, 5e-9 + exact.row_seconds
 
 
 class Scores(NamedTuple):
-    tallies: Array  # (k, digits): each cluster's exact sum of distances times weights
+    accumulators: Array  # (k, digits): each cluster's exact sum of distances times weights
     counts: Array  # (k,) int64
     closest: Array  # (k, 2): the distance and position of each cluster's closest row; inf if it has none
     labels: Array  # these two are empty unless they were asked for
@@ -82,10 +73,10 @@ class Scores(NamedTuple):
 
     @property
     def objective(self) -> float:
-        return rounded(tally_units(self.tallies.sum(axis=0)))
+        return rounded(accumulated_units(self.accumulators.sum(axis=0)))
 
     def costs(self) -> Array:
-        return np.array([rounded(tally_units(tally)) for tally in self.tallies])
+        return np.array([rounded(accumulated_units(accumulator)) for accumulator in self.accumulators])
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,11 +91,11 @@ class Score:
         kept = shard.info.rows * self.labels
         all_labels, all_distances = np.empty(kept, np.int32), np.empty(kept)
 
-        def visit(block: Block, start: int, worker: int) -> None:
-            part = parts[worker] = parts.get(worker) or self._nothing()
+        def visit(block: Block, start: int, thread: int) -> None:
+            part = parts[thread] = parts.get(thread) or self._nothing()
             labels, distances = label(block, start)
             add_rows(
-                labels, distances, weights_of(block), shard.first_row + start, part.tallies, part.closest
+                labels, distances, weights_of(block), shard.first_row + start, part.accumulators, part.closest
             )
             part.counts[:] += np.bincount(labels, minlength=self.k)
             if self.labels:
@@ -119,7 +110,7 @@ class Score:
         (mine, my_row), (theirs, their_row) = first.closest.T, second.closest.T
         wins = np.where(mine == theirs, my_row < their_row, mine < theirs)
         return Scores(
-            first.tallies + second.tallies,
+            first.accumulators + second.accumulators,
             first.counts + second.counts,
             np.where(wins[:, None], first.closest, second.closest),
             np.concatenate([first.labels, second.labels]),
@@ -127,8 +118,10 @@ class Score:
         )
 
     def _nothing(self) -> Scores:
-        tallies, counts = np.zeros((self.k, TALLY_DIGITS), np.int64), np.zeros(self.k, np.int64)
-        return Scores(tallies, counts, np.full((self.k, 2), math.inf), np.empty(0, np.int32), np.empty(0))
+        accumulators, counts = np.zeros((self.k, ACCUMULATOR_DIGITS), np.int64), np.zeros(self.k, np.int64)
+        return Scores(
+            accumulators, counts, np.full((self.k, 2), math.inf), np.empty(0, np.int32), np.empty(0)
+        )
 
 
 def polished(rows: Rows, metric: Metric, positions: Array) -> Steps[Array]:

@@ -1,7 +1,5 @@
 """The search for medoids among some candidates: starts, sweeps and swaps, whatever gives the distances."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -11,9 +9,9 @@ import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.memory import aligned
-from chimod_server.modules.ml_kmeans import as_arrays, restored
 from chimod_server.modules.ml_kmedoids.kernels.swaps import Standing, loss, rank, swap_eagerly
 from chimod_server.modules.ml_kmedoids.kernels.tiles import LANES
+from chimod_server.passes.checkpoints import as_arrays, restored
 from chimod_server.passes.steps import Checkpoint, Steps
 from clio_client.contract.blocks import Array
 from clio_client.contract.results import Event

@@ -1,7 +1,5 @@
 """A text file, perhaps compressed, as runs of whole lines that can be parsed independently."""
 
-from __future__ import annotations
-
 import bz2
 import codecs
 import gzip

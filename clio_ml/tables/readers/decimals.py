@@ -5,8 +5,6 @@ row, faster than Arrow makes a column of it. Every other cell is left to Arrow, 
 has anything but one plain row on each line.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import pyarrow as pa
 

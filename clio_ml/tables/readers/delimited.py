@@ -1,7 +1,5 @@
 """CSV and its kin. Arrow parses a chunk with one whole row on each line; Python's `csv` parses any other."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from contextlib import suppress

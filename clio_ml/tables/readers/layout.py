@@ -1,7 +1,5 @@
 """Where the table lies in a delimited file: its delimiter, its header, and what is above and below it."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

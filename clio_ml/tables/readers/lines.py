@@ -1,7 +1,5 @@
 """Formats with one row on each line: JSON Lines and libsvm."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """From what the user names (a file, a folder, standard input, a data frame) to tables."""
 
-from __future__ import annotations
-
 import lzma
 import os
 import re
@@ -42,7 +40,7 @@ _BEGINNINGS = {"parquet": rb"PAR1\x15", "jsonl": rb'\{\s*"', "libsvm": rb"[-+.\d
 _DAMAGE = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 
 
-def tables_of(source: Any, reading: Reading) -> Generator[Table, None, None]:
+def tables_of(source: Any, reading: Reading) -> Generator[Table]:
     """One table for each file that has rows. A file stays open until the next table is asked for."""
     is_path = isinstance(source, str | os.PathLike)
     if reading.partitions and not (is_path and os.path.isdir(source)):

@@ -1,12 +1,10 @@
 """What every reader gives: named columns with a sample of their values, then the rows in batches."""
 
-from __future__ import annotations
-
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import pyarrow as pa
 
@@ -58,7 +56,7 @@ class Batch:
 
 
 # Reading a batch is put off, so that several threads can share the work.
-Part: TypeAlias = Callable[[], Batch]
+type Part = Callable[[], Batch]
 
 
 @dataclass(kw_only=True)

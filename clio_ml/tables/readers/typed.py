@@ -1,7 +1,5 @@
 """Inputs whose columns have types: Parquet, data frames and arrays."""
 
-from __future__ import annotations
-
 import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -80,7 +78,7 @@ def _column(name: object, values: Any) -> Any:
         return values
     try:
         return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # values of several types, such as a word among numbers
+    except pa.ArrowException, OverflowError:  # values of several types, such as a word among numbers
         return pa.array([None if each is None else str(each) for each in values], pa.string())
 
 

@@ -1,7 +1,5 @@
 """A sheet of a workbook. It is read as CSV is, since people lay both out in the same ways."""
 
-from __future__ import annotations
-
 import csv
 import io
 from bisect import bisect_left

@@ -13,8 +13,15 @@ from clio_ml.estimators import KMeans
 sklearn.cluster.KMeans = KMeans
 sys.exit(pytest.main(sys.argv[1:]))
 """
-# Another class's tests, and the two that call the private `_init_centroids`.
-OURS = "not minibatch and not test_sample_weight_init and not test_sample_weight_zero"
+# Another class's tests, and those that reach into scikit-learn's private attributes and loops.
+NOT_OURS = (
+    "minibatch",
+    "test_sample_weight_init",
+    "test_sample_weight_zero",
+    "test_kmeans_tol_scaled_by_mean_feature_variance",
+    "test_kmeans_blas_limited_in_openmp_loop",
+)
+OURS = " and ".join(f"not {name}" for name in NOT_OURS)
 
 
 def test_scikit_learns_own_tests_pass(tmp_path):

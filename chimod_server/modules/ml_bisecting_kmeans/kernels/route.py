@@ -1,12 +1,12 @@
 """A block's share of the passes. A row's *place* is its node plus one, and 0 before the first pass."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from chimod_server.devices.cpu.jit import kernel
 from chimod_server.modules.ml_bisecting_kmeans.kernels.sides import squares
-from chimod_server.modules.ml_kmeans import add_row, add_to_tally, uniform
+from chimod_server.numerics.random import uniform
+from chimod_server.numerics.row_sums import add_row
+from chimod_server.numerics.superaccumulator import accumulate
 from clio_client.contract.blocks import Array
 
 COST, MASS = range(2)
@@ -17,7 +17,7 @@ class Sums(NamedTuple):
 
     counts: Array  # int64
     rows: Array  # (nodes, limbs, dims padded to 8) int64
-    tallies: Array  # (nodes, 2, digits) int64: the squared distances to the pivot, and the weights
+    accumulators: Array  # (nodes, 2, digits) int64: the squared distances to the pivot, and the weights
 
 
 @kernel
@@ -43,8 +43,8 @@ def add_up(
             weight = weights[row : row + 1]
             sums.counts[node] += 1
             add_row(rows[row], weight[0] if len(weight) else 1.0, magic, sums.rows, node, rows[row + 4])
-            add_to_tally(reaches[row : row + 1], weight, sums.tallies[node, COST])
-            add_to_tally(weight, weights[:0], sums.tallies[node, MASS])
+            accumulate(reaches[row : row + 1], weight, sums.accumulators[node, COST])
+            accumulate(weight, weights[:0], sums.accumulators[node, MASS])
 
 
 @kernel

@@ -1,7 +1,5 @@
 """Which of two pivots a row is nearer to. Splitting and routing share this, so they always agree."""
 
-from __future__ import annotations
-
 from numba import types
 from numba.core import cgutils
 

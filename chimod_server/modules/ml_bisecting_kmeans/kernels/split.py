@@ -1,14 +1,12 @@
 """Two-means on a few rows. One thread takes them in the order of their positions, so no sum can vary."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 
 from chimod_server.devices.cpu.jit import kernel, part
 from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, vector_code
 from chimod_server.modules.ml_bisecting_kmeans.kernels.sides import squares
-from chimod_server.modules.ml_kmeans import derived, uniform
+from chimod_server.numerics.random import derived, uniform
 from clio_client.contract.blocks import Array
 
 MOST_ITERS = 16

@@ -1,14 +1,12 @@
 """What Lloyd's loop asks of a device."""
 
-from __future__ import annotations
-
 from typing import NamedTuple, Protocol
 
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 
 
-class Leeway(NamedTuple):
+class FusedLimits(NamedTuple):
     """Iterations that a device may finish by itself, moving each centroid to the unweighted mean of its rows.
 
     It must stop at one that moves no row, or that Lloyd's loop has to look at for the reasons below.
@@ -20,18 +18,18 @@ class Leeway(NamedTuple):
     unit: bool = False  # if set: each mean is scaled to unit length, and one that is zero is a reason too
 
 
-NO_LEEWAY = Leeway()
+NO_FUSION = FusedLimits()
 
 
-class Passed(NamedTuple):
-    """What a device did with its `Leeway`."""
+class FusedResult(NamedTuple):
+    """What a device did with its `FusedLimits`."""
 
     moves: list[int]  # the rows that moved in each iteration
     centroids: Array  # after those, which the totals are of
     previous: Array | None  # one iteration before, if clusters are to be `filled`
 
 
-class Totals(NamedTuple):
+class ClusterSums(NamedTuple):
     """The clusters of some rows. The arrays may be the assigner's own, valid until its next call."""
 
     counts: Array  # (k,) int64
@@ -44,13 +42,13 @@ class Totals(NamedTuple):
     rechecked: int = 0  # rows that the filter could not decide
     means: Array | None = None  # (k, dims): sums over mass, correctly rounded, if the device has divided them
     threads: int = 1  # of the host, that may divide them
-    passed: Passed | None = None
+    fused: FusedResult | None = None
 
 
-class Measure(NamedTuple):
+class Evaluation(NamedTuple):
     """How well some centroids fit some rows."""
 
-    objective: int  # in `tally_units`
+    objective: int  # in `accumulated_units`
     counts: Array  # (k,) int64
     labels: Array | None  # (rows,) int32
     distances: Array | None  # (rows,) float64, as the objective counts them, before weights
@@ -63,10 +61,10 @@ class Assigner(Protocol):
     Labels, bounds and sums last from call to call, so a call costs less the less the centroids have moved.
     """
 
-    def assign(self, centroids: Array, leeway: Leeway = NO_LEEWAY) -> Steps[Totals]:
+    def assign(self, centroids: Array, fusion: FusedLimits = NO_FUSION) -> Steps[ClusterSums]:
         """`moved` and `changed` compare with the call before; on the first, every row has moved."""
 
-    def measure(self, centroids: Array, labels: bool) -> Steps[Measure]:
+    def evaluate(self, centroids: Array, labels: bool) -> Steps[Evaluation]:
         """Assign, and add up the distances. `labels` asks for each row's label and distance too."""
 
     def labels(self, start: int, stop: int) -> Array:

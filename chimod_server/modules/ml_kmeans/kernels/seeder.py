@@ -5,13 +5,11 @@ column, in `measuring_type`. Every device can do that at full speed, and all get
 Sums are of whole *units*, `rint(float64(distance) * weight * scale)`, so they add in any order.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from chimod_server.passes.rows import RowsInfo
+from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 

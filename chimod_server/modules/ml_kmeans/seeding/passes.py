@@ -1,29 +1,25 @@
 """The passes of seeding. Each names the centres so far, from which a shard can rebuild what it has lost."""
 
-from __future__ import annotations
-
-import math
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_seeder
-from chimod_server.modules.ml_kmeans.kernels.runs import weights_of
 from chimod_server.modules.ml_kmeans.kernels.seeder import Outcome, Seeder
-from chimod_server.modules.ml_kmeans.kernels.seeding.chance import race
 from chimod_server.modules.ml_kmeans.kernels.seeding.seeder import CpuSeeder
-from chimod_server.modules.ml_kmeans.metrics import Metric
+from chimod_server.modules.ml_kmeans.metrics.metric import Metric
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
-from clio_client.contract.blocks import Array, Block
+from clio_client.contract.blocks import Array
 
-Outcomes: TypeAlias = dict[int, Outcome]  # by each shard's first row
+type Outcomes = dict[int, Outcome]  # by each shard's first row
 
 
 def _cpu_seeder(shard: Shard, metric: Metric) -> CpuSeeder:
-    return CpuSeeder(shard, None if metric.is_plain(shard.info) else partial(metric.ruler, info=shard.whole))
+    return CpuSeeder(
+        shard, None if metric.is_plain(shard.info) else partial(metric.exact_distances, info=shard.whole)
+    )
 
 
 def _new_seeder(shard: Shard, metric: Metric) -> Seeder:
@@ -103,26 +99,3 @@ class Farthest:
 
     def merge(self, first: tuple[float, int], second: tuple[float, int]) -> tuple[float, int]:
         return max(first, second)
-
-
-@dataclass(frozen=True, slots=True)
-class Sample:
-    """Draw rows by weight, without replacement: the earliest (time, position, weight) of `race`."""
-
-    seed: int
-    count: int
-
-    def run(self, shard: Shard) -> Steps[Array]:
-        heaps = np.full((shard.workers, self.count + 8, 3), math.inf)[:, : self.count]  # a cache line apart
-
-        def visit(block: Block, start: int, worker: int) -> None:
-            race(self.seed, shard.first_row + start, len(block), weights_of(block), heaps[worker])
-
-        yield from shard.scan(visit, 2e-9 + 2e-7 * self.count / shard.whole.rows)
-        return self._earliest(heaps.reshape(-1, 3))
-
-    def merge(self, first: Array, second: Array) -> Array:
-        return self._earliest(np.concatenate([first, second]))
-
-    def _earliest(self, runners: Array) -> Array:
-        return runners[np.lexsort((runners[:, 1], runners[:, 0]))[: self.count]]

@@ -1,25 +1,23 @@
 """Greedy k-means++: draw a few rows by their distance from the centres, and keep the one that helps most."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from chimod_server.devices.cpu.crew import crew_for
 from chimod_server.devices.cpu.jit import frozen
+from chimod_server.devices.cpu.team import team_for
 from chimod_server.modules.ml_kmeans.kernels.cuda import seeds_on_card
-from chimod_server.modules.ml_kmeans.kernels.runs import weights_of
 from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
-from chimod_server.modules.ml_kmeans.kernels.seeding.chance import derived, draw_targets, race
 from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import FINISHED, decide, scale_for
 from chimod_server.modules.ml_kmeans.kernels.seeding.growth import ROW_BYTES, grow, new_growth
 from chimod_server.modules.ml_kmeans.kernels.seeding.panels import panel_seconds
-from chimod_server.modules.ml_kmeans.metrics import Metric
-from chimod_server.modules.ml_kmeans.seeding.passes import Locate, Sample, Trial
-from chimod_server.modules.ml_kmeans.tasks import Forget
-from chimod_server.passes.rows import Rows
+from chimod_server.modules.ml_kmeans.metrics.metric import Metric
+from chimod_server.modules.ml_kmeans.seeding.passes import Locate, Trial
+from chimod_server.numerics.csr_view import weights_of
+from chimod_server.numerics.random import derived, draw_targets, reservoir_sample
+from chimod_server.numerics.sampling import Sample
+from chimod_server.passes.rows import Forget, Rows
 from chimod_server.passes.shard import LONGEST_BLOCK, Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
@@ -103,18 +101,18 @@ class _AllAtOnce:
         return second if first is None else first
 
     def _grown(self, shard: Shard, seconds: float) -> Steps[Array]:
-        n, crew = shard.info.rows, crew_for(seconds, shard.workers)
+        n, team = shard.info.rows, team_for(seconds, shard.workers)
         step, count, drawn, scale = 0, 0, 0, 0.0
         while count < self.k and drawn != FINISHED:
             with shard.source.pin(0, n) as block:
                 rows, weights = frozen(block.array), weights_of(block)
                 if not count:
-                    room = new_growth(rows, self.k, measuring_type(shard.whole), crew.size)
-                    race(derived(self.seed, 0), 0, n, weights, first := np.full((1, 3), math.inf))
+                    room = new_growth(rows, self.k, measuring_type(shard.whole), team.size)
+                    reservoir_sample(derived(self.seed, 0), 0, n, weights, first := np.full((1, 3), math.inf))
                     room.centres[0], count = rows[int(first[0, 1])], 1
-                goal = min(count + 1 + int(shard.block_seconds * crew.size / 2 / seconds), self.k)
+                goal = min(count + 1 + int(shard.block_seconds * team.size / 2 / seconds), self.k)
                 step, count, drawn, scale = grow(
-                    crew, rows, weights, self.seed, goal, (step, count, drawn, scale), room
+                    team, rows, weights, self.seed, goal, (step, count, drawn, scale), room
                 )
             yield Event(count, 0, stage=STAGE, total=self.k)
         return room.centres[:count]

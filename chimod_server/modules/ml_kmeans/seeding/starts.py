@@ -1,29 +1,27 @@
 """The starts, by name. docs/algorithms.md describes each."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
 
-from chimod_server.modules.ml_kmeans.census import census
 from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import FINISHED, MANY
-from chimod_server.modules.ml_kmeans.lloyd import Progress, Rules, lloyd
-from chimod_server.modules.ml_kmeans.metrics import Metric
-from chimod_server.modules.ml_kmeans.ranges import Ranges
-from chimod_server.modules.ml_kmeans.relay import silently
-from chimod_server.modules.ml_kmeans.seeding.passes import Farthest, Sample
+from chimod_server.modules.ml_kmeans.lloyd.loop import LloydOptions, LloydState, lloyd
+from chimod_server.modules.ml_kmeans.lloyd.statistics import cluster_statistics
+from chimod_server.modules.ml_kmeans.lloyd.variance import Variance
+from chimod_server.modules.ml_kmeans.metrics.metric import Metric
+from chimod_server.modules.ml_kmeans.seeding.passes import Farthest
 from chimod_server.modules.ml_kmeans.seeding.plus_plus import STAGE, Draws, first_centre, plus_plus
-from chimod_server.modules.ml_kmeans.tasks import Forget
-from chimod_server.modules.ml_kmeans.variance import Variance
-from chimod_server.modules.ml_kmeans.ward import merged
+from chimod_server.modules.ml_kmeans.seeding.ward import merged
+from chimod_server.numerics.ranges import Ranges
+from chimod_server.numerics.sampling import Sample
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.resources import FixedBudget, Resources
-from chimod_server.passes.rows import Rows, RowsInfo
+from chimod_server.passes.rows import Forget, Rows
 from chimod_server.passes.shard import Shard
-from chimod_server.passes.steps import Steps
+from chimod_server.passes.source import RowsInfo
+from chimod_server.passes.steps import Steps, silently
 from clio_client.contract.blocks import Array
 from clio_client.contract.results import Event
 
@@ -81,11 +79,13 @@ def _parallel(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
     yield from draws.end()
     if len(points) <= k:
         return points
-    masses = (yield from census(rows, metric, points)).masses
+    masses = (yield from cluster_statistics(rows, metric, points)).masses
     resources = Resources(FixedBudget(points.nbytes + 64 * len(points)), threads=1, deadline=0.0)
     with closing(Shard(ArraySource(points, masses / masses.max(), resources), resources)) as few:
-        start = Progress((yield from plus_plus(few, metric, k, seed)))
-        return (yield from silently(lloyd(few, Rules(metric, 10, Variance(1), tol=0), start))).centroids
+        start = LloydState((yield from plus_plus(few, metric, k, seed)))
+        return (
+            yield from silently(lloyd(few, LloydOptions(metric, 10, Variance(1), tol=0), start))
+        ).centroids
 
 
 def _sample_size(info: RowsInfo, k: int) -> int:

@@ -3,8 +3,6 @@
 A candidate has a lane to itself and adds the rows in order, so no sum depends on threads or vector width.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Filling tiles. Every machine gets the same bits: a distance adds its terms in column order."""
 
-from __future__ import annotations
-
 from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.lanes import transposed
 from chimod_server.devices.cpu.vector import (

@@ -3,8 +3,6 @@
 The rest of this package is imported only once there is a card to use.
 """
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 from chimod_server.modules.ml_kmeans.kernels.assigner import Assigner
@@ -17,7 +15,9 @@ if TYPE_CHECKING:
 
 CENTROID_BYTES = 48  # on the card for each value of a centroid, about: its forms and its cluster's sums
 ROW_OVERHEAD = 16  # what a score costs beyond its columns, in multiply-adds
-MOST_ROWS = 2**31  # of a shard: the card adds all its distances into one tally, which has room for no more
+MOST_ROWS = (
+    2**31
+)  # of a shard: the card adds all its distances into one accumulator, which has room for no more
 # What the card saves a prediction beside a fit, and a seeding beside a fit with one centroid.
 ONE_PASS, SEEDING = 0.1, 64
 

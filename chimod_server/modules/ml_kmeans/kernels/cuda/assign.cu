@@ -239,6 +239,6 @@ KERNEL(1) measure_rows(Rows rows, Centroids centroids, State state, Report repor
     const Real* centroid = centroids.values + state.labels[row] * rows.dims;
     double square = squared_distance(rows.values + row * rows.dims, centroid, rows.dims);
     if (live) distances.values[row] = square;
-    add_to_tally(report.tally, !live ? 0 : rows.weights ? rows.weights[row] * square : square);
+    accumulate(report.accumulator, !live ? 0 : rows.weights ? rows.weights[row] * square : square);
   });
 }

@@ -1,7 +1,5 @@
 """The `Assigner` for dense Euclidean rows on a card. A pass waits for the card once, at its end."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,10 +8,11 @@ import numpy as np
 from chimod_server.devices.cuda.arrays import DeviceArray
 from chimod_server.devices.cuda.mirror import Mirror
 from chimod_server.devices.cuda.program import Record
-from chimod_server.modules.ml_kmeans.kernels.assigner import NO_LEEWAY, Leeway, Measure, Totals
+from chimod_server.modules.ml_kmeans.kernels.assigner import NO_FUSION, ClusterSums, Evaluation, FusedLimits
 from chimod_server.modules.ml_kmeans.kernels.cuda import frame
 from chimod_server.modules.ml_kmeans.kernels.cuda.row_arrays import Labels, rounded_rows
-from chimod_server.modules.ml_kmeans.kernels.limbs import TALLY_DIGITS, limbs_for, tally_units
+from chimod_server.numerics.limbs import limbs_for
+from chimod_server.numerics.superaccumulator import ACCUMULATOR_DIGITS, accumulated_units
 from chimod_server.passes.device_rows import DeviceRows, Span
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
@@ -39,11 +38,11 @@ class CudaAssigner:
             self._space, self._program = space, self._card.program(SOURCE, self._shard.info.dtype)
             self._allocate(len(first), repeated)
 
-    def assign(self, centroids: Array, leeway: Leeway = NO_LEEWAY) -> Steps[Totals]:
+    def assign(self, centroids: Array, fusion: FusedLimits = NO_FUSION) -> Steps[ClusterSums]:
         yield from self._rows.in_turns(self._pass(centroids))
         host = self._mirror.host
         opened, unsure, crowded, moved = host["lengths"].tolist()
-        return Totals(
+        return ClusterSums(
             counts=host["counts"],
             sums=host["values"],
             mass=host["mass"] if host["mass"].size else None,
@@ -55,7 +54,7 @@ class CudaAssigner:
             means=host["means"] if host["means"].size and not host["doubts"] else None,
         )
 
-    def measure(self, centroids: Array, labels: bool) -> Steps[Measure]:
+    def evaluate(self, centroids: Array, labels: bool) -> Steps[Evaluation]:
         rows = self._shard.info.rows
         all_labels, all_distances = (np.empty(rows, np.int32), np.empty(rows)) if labels else (None, None)
 
@@ -68,7 +67,9 @@ class CudaAssigner:
 
         yield from self._rows.in_turns(self._pass(centroids, add_up))
         host = self._mirror.host
-        return Measure(tally_units(host["tally"]), host["counts"].copy(), all_labels, all_distances, "cuda")
+        return Evaluation(
+            accumulated_units(host["accumulator"]), host["counts"].copy(), all_labels, all_distances, "cuda"
+        )
 
     def labels(self, start: int, stop: int) -> Array:
         # No turn: the caller may hold a pinned page that the job whose turn it is waits for.
@@ -114,7 +115,7 @@ class CudaAssigner:
             "lengths": (LISTS,),
             "largest_shift": (),
             "changed": (k,),
-            "tally": (TALLY_DIGITS,),
+            "accumulator": (ACCUMULATOR_DIGITS,),
             "doubts": (),
         }
         sums = {"counts": (k,), "values": (k, limbs, info.dims), "mass": (k, mass_limbs, 1)}

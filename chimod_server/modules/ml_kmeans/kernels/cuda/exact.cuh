@@ -52,8 +52,8 @@ DEV T quotient(const u64* sum, const double* magic, int limbs, i64 stride, doubl
   return __double_as_longlong(least) == __double_as_longlong(most) ? most : (T)(INF - INF);
 }
 
-// Add each lane's value, which is not negative, to a tally. The whole warp must call it.
-DEV void add_to_tally(u64* tally, double value) {
+// Add each lane's value, which is not negative, to an accumulator. The whole warp must call it.
+DEV void accumulate(u64* accumulator, double value) {
   u64 bits = __double_as_longlong(value) & ~(1ull << 63);
   int exponent = bits >> 52, place = max(exponent - 1, 0), first = place / 32, shift = place % 32;
   u64 mantissa = bits % (1ull << 52) + (exponent ? 1ull << 52 : 0);
@@ -67,6 +67,6 @@ DEV void add_to_tally(u64* tally, double value) {
   for (int digit = from; digit <= to; digit++) {
     u64 part = digit == first ? low : digit == first + 1 ? (u32)high : digit == first + 2 ? high >> 32 : 0;
     part = group_sum(part, 32);
-    if (part && threadIdx.x % 32 == 0) atomicAdd(tally + digit, part);
+    if (part && threadIdx.x % 32 == 0) atomicAdd(accumulator + digit, part);
   }
 }

@@ -1,7 +1,5 @@
 """Where the fp16 filter stands, and whether it pays."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

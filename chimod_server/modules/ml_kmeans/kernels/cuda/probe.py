@@ -1,7 +1,5 @@
 """What a card must get right before it is trusted with a fit."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -14,7 +12,7 @@ from chimod_server.devices.cuda.card import Card
 from chimod_server.modules.ml_kmeans.kernels import error
 from chimod_server.modules.ml_kmeans.kernels.cuda.assigner import CudaAssigner
 from chimod_server.modules.ml_kmeans.kernels.cuda.seeder import CudaSeeder
-from chimod_server.modules.ml_kmeans.kernels.limbs import rounded
+from chimod_server.numerics.superaccumulator import rounded
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.device_rows import DeviceRows
 from chimod_server.passes.resources import Resources
@@ -69,7 +67,7 @@ def _reproduces(card: Card, resources: Resources, rows: Array, first: Array, kno
         return (
             np.array_equal(totals.counts, known.counts)
             and (totals.means is None or np.array_equal(totals.means[filled], known.centers[filled]))
-            and rounded((measure := finish(assigner.measure(known.centers, True))).objective)
+            and rounded((measure := finish(assigner.evaluate(known.centers, True))).objective)
             == known.objective
             and np.array_equal(np.asarray(measure.labels), np.asarray(known.labels))
             and np.array_equal(np.sqrt(np.asarray(measure.distances)), np.asarray(known.distances))

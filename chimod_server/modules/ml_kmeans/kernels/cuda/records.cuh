@@ -53,7 +53,7 @@ struct Report {
   u64* lengths;        // (LISTS,) over the whole pass
   u64* largest_shift;  // the bits of a double
   u64* changed;        // (k,)
-  u64* tally;          // the objective
+  u64* accumulator;          // the objective
   u64* doubts;         // not 0 if some mean is too near a tie for `divide_sums`
 };
 

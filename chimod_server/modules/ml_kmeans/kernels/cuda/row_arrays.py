@@ -1,7 +1,5 @@
 """What a pass holds for each row: kept on the card while there is room, and otherwise made span by span."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """The `Seeder` for dense rows on a card."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import numpy as np

@@ -4,14 +4,12 @@ Each pass sorts a cell's values within a range into bins, and the range shrinks 
 median. Bins note their least and greatest value, so it ends as soon as the two middle values are known.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from chimod_server.devices.cpu.jit import kernel, part
-from chimod_server.modules.ml_kmeans.kernels.runs import Runs
+from chimod_server.numerics.csr_view import CsrView
 from clio_client.contract.blocks import Array
 
 
@@ -37,22 +35,22 @@ def _rank(value: float) -> Any:
 
 @kernel
 def count(
-    runs: Runs, labels: Array, weights: Array, cells: Cells, outside: bool, by_bits: bool, out: Histograms
+    csr: CsrView, labels: Array, weights: Array, cells: Cells, outside: bool, by_bits: bool, out: Histograms
 ) -> None:
     """`weights` is (rows, limbs). Bins are even in value, or `by_bits`. `outside` fills the outer two."""
     inner = out.weights.shape[1] - 2
     for row in range(len(labels)):
-        at, stop, weighs = runs.starts[row], runs.starts[row + 1], False
+        at, stop, weighs = csr.starts[row], csr.starts[row + 1], False
         for limb in range(weights.shape[1]):
             weighs |= weights[row, limb] != 0
         for cell in range(cells.starts[labels[row]], cells.starts[labels[row] + 1] * weighs):
             column, low, high = cells.columns[cell], cells.ranges[cell, 0], cells.ranges[cell, 1]
-            if runs.sparse:
-                while at < stop and runs.columns[at] < column:
+            if csr.sparse:
+                while at < stop and csr.columns[at] < column:
                     at += 1
-                value = runs.data[at] if at < stop and runs.columns[at] == column else 0.0
+                value = csr.data[at] if at < stop and csr.columns[at] == column else 0.0
             else:
-                value = runs.data[at + column]
+                value = csr.data[at + column]
             if (low <= value) & (value <= high):
                 share = (value - low) / (high - low)
                 if by_bits:
@@ -99,11 +97,11 @@ def narrow(counted: Histograms, bits: int, balances: Array, ranges: Array, media
 
 
 @kernel
-def add_occupancy(runs: Runs, labels: Array, weights: Array, places: Array, out: Array) -> None:
+def add_occupancy(csr: CsrView, labels: Array, weights: Array, places: Array, out: Array) -> None:
     """Add each sparse row's weight to its columns and the last, in line `places[label]` unless it is -1."""
     for row in range(len(labels)):
         place, weight = places[labels[row]], weights[row] if len(weights) else 1.0
         if place >= 0:
             out[place, -1] += weight
-            for at in range(runs.starts[row], runs.starts[row + 1]):
-                out[place, np.uint32(runs.columns[at])] += weight
+            for at in range(csr.starts[row], csr.starts[row + 1]):
+                out[place, np.uint32(csr.columns[at])] += weight

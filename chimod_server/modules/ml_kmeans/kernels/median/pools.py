@@ -5,8 +5,6 @@ on either side. A row that leaves is entered again with its weight negated. Whil
 the bracket, only the moved rows are read. A small cluster is searched where its rows lie.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 

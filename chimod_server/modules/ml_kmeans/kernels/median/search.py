@@ -4,8 +4,6 @@ A pass adds up the weight at or below a pivot, and notes the pivot's two neighbo
 then closes on real values, so interpolation finds it in a handful of passes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """Medians by selection, for dense rows that one machine can hold. Only what has changed is read again."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
@@ -18,9 +16,9 @@ from chimod_server.modules.ml_kmeans.kernels.median.pools import (
     update_strips,
 )
 from chimod_server.modules.ml_kmeans.kernels.median.search import LANES
-from chimod_server.modules.ml_kmeans.kernels.spread import spread
-from chimod_server.passes.rows import Extent
+from chimod_server.passes.parallel import parallel_ranges
 from chimod_server.passes.shard import Shard
+from chimod_server.passes.source import Magnitudes
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
 
@@ -88,7 +86,7 @@ class Selector:
                 moves[start] = (moved + start).astype(np.int32), old[moved]
             old[:] = new
 
-        yield from spread(self._shard, compare, len(self._labels), 3e-9)
+        yield from parallel_ranges(self._shard, compare, len(self._labels), 3e-9)
         rows, old = zip(*(moves[start] for start in sorted(moves)), strict=True)
         return np.concatenate(rows), np.concatenate(old)
 
@@ -149,7 +147,7 @@ class Selector:
                 self._medians,
             )
 
-        return spread(
+        return parallel_ranges(
             self._shard, work, len(items), 3e-7 + 6e-9 * float(rows_read[items // self._strips].mean())
         )
 
@@ -166,12 +164,12 @@ def _grouped(labels: Array, rows: Array, sizes: Array, out: Array | None = None)
     return Members(out, starts)
 
 
-def _whole_weights(weights: Array | None, extent: Extent | None) -> tuple[Array, bool]:
+def _whole_weights(weights: Array | None, magnitudes: Magnitudes | None) -> tuple[Array, bool]:
     """Whole numbers in the weights' proportions, whose sum fits int64; and whether they had to be rounded."""
-    if weights is None or extent is None:
+    if weights is None or magnitudes is None:
         return np.empty(0, np.int8), False
-    if extent.smallest == extent.largest:
+    if magnitudes.smallest == magnitudes.largest:
         return (weights > 0).astype(np.int64), False
-    shift = 61 - len(weights).bit_length() - math.frexp(extent.largest)[1]
+    shift = 61 - len(weights).bit_length() - math.frexp(magnitudes.largest)[1]
     whole = np.rint(np.ldexp(weights, shift))
     return whole.astype(np.int64), not np.array_equal(np.ldexp(whole, -shift), weights)

@@ -1,7 +1,5 @@
 """The steps of greedy k-means++. docs/algorithms.md describes the method."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

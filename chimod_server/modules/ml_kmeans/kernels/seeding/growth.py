@@ -1,15 +1,12 @@
 """The loop of `seeding.plus_plus`, compiled, for rows that are one block."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from chimod_server.devices.cpu.crew import Crew, shared
 from chimod_server.devices.cpu.jit import kernel, part
-from chimod_server.modules.ml_kmeans.kernels.seeding.chance import derived, draw_targets
+from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import (
     FINISHED,
     GAINS,
@@ -23,6 +20,7 @@ from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import (
     try_rows,
     weigh,
 )
+from chimod_server.numerics.random import derived, draw_targets
 from clio_client.contract.blocks import Array
 
 ROW_BYTES = 20  # the most that a `Growth` holds for each row
@@ -39,15 +37,15 @@ class Growth(NamedTuple):
     totals: Array  # an item a tile
     peaks: Array
     targets: Array
-    gains: Array  # a row for each worker
+    gains: Array  # a row for each thread
     picks: Array
     tile: int
 
 
-def new_growth(rows: Array, k: int, dtype: np.dtype[Any], workers: int) -> Growth:
+def new_growth(rows: Array, k: int, dtype: np.dtype[Any], threads: int) -> Growth:
     """`dtype` is the measuring type."""
-    (n, dims), gap = rows.shape, GAP * (workers > 1)
-    tile = min(tile_rows(dims * rows.itemsize), n // (4 * workers) + 64)
+    (n, dims), gap = rows.shape, GAP * (threads > 1)
+    tile = min(tile_rows(dims * rows.itemsize), n // (4 * threads) + 64)
     return Growth(
         centres=np.empty((k, dims), rows.dtype),
         candidates=np.empty((MANY, dims), rows.dtype),
@@ -58,15 +56,15 @@ def new_growth(rows: Array, k: int, dtype: np.dtype[Any], workers: int) -> Growt
         totals=np.empty(-(-n // tile), np.int64),
         peaks=np.empty(-(-n // tile)),
         targets=np.empty(MANY, np.int64),
-        gains=np.zeros((workers, GAINS + gap), np.int64),
-        picks=np.empty((workers, tile + gap), np.int32),
+        gains=np.zeros((threads, GAINS + gap), np.int64),
+        picks=np.empty((threads, tile + gap), np.int32),
         tile=tile,
     )
 
 
 @kernel
 def grow(
-    crew: Crew,
+    team: Team,
     rows: Array,
     weights: Array,
     seed: int,
@@ -85,7 +83,7 @@ def grow(
             else 0
         )
         taken, total, peak = count, 0, 0.0
-        _trial(crew, rows, weights, panels, count, scale, room)
+        _trial(team, rows, weights, panels, count, scale, room)
         for tile in range(len(room.totals)):
             total, peak = total + room.totals[tile], max(peak, room.peaks[tile])
         next_scale = scale_for(peak, len(rows))
@@ -104,10 +102,10 @@ def grow(
 
 @part
 def _trial(
-    crew: Crew, rows: Array, weights: Array, panels: int, label: int, scale: float, room: Growth
+    team: Team, rows: Array, weights: Array, panels: int, label: int, scale: float, room: Growth
 ) -> None:
-    picks, gains = room.picks[crew.worker][: room.tile], room.gains[crew.worker]
-    for start in shared(crew, len(rows), room.tile):
+    picks, gains = room.picks[team.thread][: room.tile], room.gains[team.thread]
+    for start in parallel_for(team, len(rows), room.tile):
         some, tile = slice(start, start + room.tile), start // room.tile
         nearest, running = room.nearest[some], room.running[some]
         try_rows(
@@ -123,10 +121,10 @@ def _trial(
             gains,
         )
         room.peaks[tile], room.totals[tile] = weigh(nearest, weights[some], scale, running), running[-1]
-    for worker in range(1, 0 if crew.call else crew.size):
+    for thread in range(1, 0 if team.call else team.size):
         for item in range(GAINS):
-            gains[item] += room.gains[worker, item]
-            room.gains[worker, item] = 0
+            gains[item] += room.gains[thread, item]
+            room.gains[thread, item] = 0
 
 
 @part

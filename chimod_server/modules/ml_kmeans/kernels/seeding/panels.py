@@ -3,8 +3,6 @@
 Panels are (count, dims, lanes), in the measuring type.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,7 +30,7 @@ WHOLE = 2.0**52  # adding it leaves a smaller number, rounded to an integer, in 
 
 
 class Squares:
-    """The `Gauge` of dense rows. It would save nothing by stopping at the caps, and so does not."""
+    """The `ApproximateDistances` of dense rows. Stopping at the caps would save it nothing."""
 
     def __init__(self, points: Array, dtype: np.dtype[Any]) -> None:
         lanes, self._count = PANEL_BYTES // dtype.itemsize, len(points)

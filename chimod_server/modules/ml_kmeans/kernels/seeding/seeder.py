@@ -1,7 +1,5 @@
 """The `Seeder` on the CPU."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial
@@ -9,8 +7,7 @@ from functools import partial
 import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
-from chimod_server.modules.ml_kmeans.kernels.ruler import Gauge
-from chimod_server.modules.ml_kmeans.kernels.runs import weights_of
+from chimod_server.modules.ml_kmeans.kernels.distances import ApproximateDistances
 from chimod_server.modules.ml_kmeans.kernels.seeder import Outcome, measuring_type
 from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import (
     GAINS,
@@ -21,6 +18,7 @@ from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import (
     weigh,
 )
 from chimod_server.modules.ml_kmeans.kernels.seeding.panels import Squares, panel_seconds
+from chimod_server.numerics.csr_view import weights_of
 from chimod_server.passes.row_state import RowState
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
@@ -34,11 +32,11 @@ Measure = Callable[[Block, Array, Array, Array], None]
 
 
 class CpuSeeder:
-    def __init__(self, shard: Shard, ruler: Callable[[Array], Gauge] | None) -> None:
-        """Without a `ruler` for given centres, the rows are dense and the distance is squared Euclidean."""
-        self._shard, self._dense = shard, ruler is None
-        self._dtype = measuring_type(shard.whole) if ruler is None else np.dtype(np.float64)
-        self._gauge = ruler or partial(Squares, dtype=self._dtype)
+    def __init__(self, shard: Shard, exact: Callable[[Array], ApproximateDistances] | None) -> None:
+        """Without a `exact` for given centres, the rows are dense and the distance is squared Euclidean."""
+        self._shard, self._dense = shard, exact is None
+        self._dtype = measuring_type(shard.whole) if exact is None else np.dtype(np.float64)
+        self._approximate = exact or partial(Squares, dtype=self._dtype)
         self._states = self._nearest, self._owner, self._running = [
             RowState(shard.resources.budget, (shard.info.rows,), dtype)
             for dtype in (self._dtype, np.int32, np.int64)
@@ -91,18 +89,18 @@ class CpuSeeder:
         measure, row_seconds = prepare(centres, candidates, scale)
         gains = np.zeros((self._shard.workers, GAINS), np.int64)
 
-        def visit(block: Block, start: int, worker: int) -> None:
+        def visit(block: Block, start: int, thread: int) -> None:
             span = start, start + len(block)
             with self._nearest.window(*span) as nearest, self._owner.window(*span) as owner:
                 if not self._taken:
                     nearest.fill(math.inf)
                 if len(new) or len(candidates):
-                    measure(block, nearest, owner, gains[worker])
+                    measure(block, nearest, owner, gains[thread])
                 then(block, start, nearest)
 
         yield from self._shard.scan(visit, row_seconds)
         self._taken = len(centres)
-        return gains.sum(axis=0)[1 : len(candidates) + 1]  # type: ignore[no-any-return]
+        return gains.sum(axis=0)[1 : len(candidates) + 1]
 
     def _by_contest(self, centres: Array, candidates: Array, scale: float) -> tuple[Measure, float]:
         contest = new_contest(centres.shape[1], self._dtype, len(candidates), len(centres))
@@ -118,19 +116,19 @@ class CpuSeeder:
 
     def _by_tables(self, centres: Array, candidates: Array, scale: float) -> tuple[Measure, float]:
         new = centres[self._taken :]
-        gauges = [self._gauge(new[at : at + GROUP]) for at in range(0, len(new), GROUP)]
-        rivals = [self._gauge(candidates)] if len(candidates) else []
+        approximations = [self._approximate(new[at : at + GROUP]) for at in range(0, len(new), GROUP)]
+        rivals = [self._approximate(candidates)] if len(candidates) else []
 
         def measure(block: Block, nearest: Array, owner: Array, gains: Array) -> None:
             owner.fill(0)
             for at in range(0, len(block), TABLE_ROWS):
                 rows, near = block[at : at + TABLE_ROWS], nearest[at : at + TABLE_ROWS]
-                for gauge in gauges:
-                    np.minimum(near, gauge.capped(rows, near).min(axis=0), out=near)
-                for gauge in rivals:
-                    saved = np.maximum(near - gauge.capped(rows, near), 0, dtype=np.float64)
+                for approximate in approximations:
+                    np.minimum(near, approximate.capped(rows, near).min(axis=0), out=near)
+                for approximate in rivals:
+                    saved = np.maximum(near - approximate.capped(rows, near), 0, dtype=np.float64)
                     units = np.rint((saved if rows.weights is None else saved * rows.weights) * scale)
                     gains[1 : len(units) + 1] += units.sum(axis=1, dtype=np.int64)
 
-        each = max((gauge.row_seconds for gauge in gauges + rivals), default=0.0) + 2e-9
+        each = max((approximate.row_seconds for approximate in approximations + rivals), default=0.0) + 2e-9
         return measure, (len(new) + len(candidates) + 1) * each

@@ -1,0 +1,33 @@
+"""The host's cores, as one pool of threads for kernels that release the GIL."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max(CORES - 1, 1), thread_name_prefix="chimod-cpu")
+
+
+# A child has none of its parent's threads.
+os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def together(work: Callable[[int], None], threads: int) -> None:
+    """Call `work(0)` here and `work(1)`, `work(2)`, ... on the pool; return when none is running.
+
+    The calls must draw on one shared queue, for those that have not begun when `work(0)` ends never will.
+    """
+    if threads == 1:
+        return work(0)
+    helpers = [_pool().submit(work, thread) for thread in range(1, threads)]
+    try:
+        work(0)
+    finally:
+        errors = [helper.exception() for helper in helpers if not helper.cancel()]
+    for error in filter(None, errors):
+        raise error

@@ -1,1 +1,0 @@
-"""The CPU's kernels for describing clusters between passes."""

@@ -1,0 +1,161 @@
+"""The `Assigner` for dense rows on the CPU."""
+
+import numpy as np
+
+from chimod_server.devices.cpu.jit import frozen
+from chimod_server.devices.cpu.team import Team, team_for
+from chimod_server.modules.ml_kmeans.kernels.assigner import (
+    NO_FUSION,
+    ClusterSums,
+    Evaluation,
+    FusedLimits,
+    FusedResult,
+)
+from chimod_server.modules.ml_kmeans.kernels.dense.assign import assign_block
+from chimod_server.modules.ml_kmeans.kernels.dense.filters import Filters
+from chimod_server.modules.ml_kmeans.kernels.dense.fused import FusedState, new_fused_state
+from chimod_server.modules.ml_kmeans.kernels.dense.layout import move_to, new_centroids
+from chimod_server.modules.ml_kmeans.kernels.dense.plan import plan_for
+from chimod_server.modules.ml_kmeans.kernels.dense.records import (
+    MOVED,
+    RECHECKED,
+    SCORED,
+    SCRATCH,
+    WORK,
+    Magic,
+    Readout,
+    Starts,
+)
+from chimod_server.modules.ml_kmeans.kernels.dense.state import RowBounds, new_shares, new_tiles, scratch_rows
+from chimod_server.modules.ml_kmeans.kernels.dense.sums import drain
+from chimod_server.numerics.csr_view import weights_of
+from chimod_server.numerics.limbs import limbs_for
+from chimod_server.numerics.norms import Euclidean, Norm
+from chimod_server.numerics.superaccumulator import ACCUMULATOR_DIGITS, accumulated_units
+from chimod_server.passes.parallel import ThreadMemory
+from chimod_server.passes.shard import Shard
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Array, Block
+
+NO_LIMBS = np.empty(0)
+NO_READOUT = Readout(np.empty(0, np.int32), np.empty(0))
+CENTROID_SECONDS = 2e-10  # about what each step between two passes costs, for each value of a centroid
+
+
+class DenseAssigner:
+    def __init__(self, shard: Shard, first: Array, norm: Norm, summing: bool, repeated: bool) -> None:
+        """`first` are the first centroids. `summing` keeps sums; `repeated` prepares for many passes."""
+        self._shard, self._norm, self._fresh = shard, norm, True
+        info, budget, (k, dims) = shard.info, shard.resources.budget, first.shape
+        limbs, mass_limbs = limbs_for(shard.whole) if summing else (None, None)
+        self._magic = Magic(
+            limbs.magic if limbs else NO_LIMBS, mass_limbs.magic if mass_limbs and info.weights else NO_LIMBS
+        )
+        self._room = ThreadMemory(shard, k * dims * self._magic.sums.nbytes)
+        self._plan = plan = plan_for(
+            info, k, isinstance(norm, Euclidean), budget.spare, repeated, self._room.threads
+        )
+        self._team = team_for(info.rows * plan.row_seconds, self._room.threads)
+        self._threads = threads = self._team.size
+        self._between_seconds = k * (dims + 50) * CENTROID_SECONDS
+        self._between = team_for(self._between_seconds, threads)
+        self._unfused = new_fused_state(self._between, first, NO_FUSION)
+        self._scratch_rows = scratch_rows(threads, plan.tile_rows)
+        self._centroids = new_centroids(first, plan.width)
+        groups = len(self._centroids.group_drift)
+        self._bounds = RowBounds(budget, info.rows, groups, 0 if repeated else self._scratch_rows)
+        self._filters = Filters(plan, self._centroids, info.rows, self._scratch_rows, budget)
+        self._tiles = new_tiles(threads, groups, plan.tile_rows)
+        self._shares = shares = new_shares(threads, k, dims, self._magic)
+        self._work = shares.work[:, :WORK]
+        mass = shares.mass[0, :k] if shares.mass.size else None
+        self._totals = shares.counts[0, :k], shares.sums[0, :k], mass, shares.changed[0, :k]
+
+    def assign(self, centroids: Array, fusion: FusedLimits = NO_FUSION) -> Steps[ClusterSums]:
+        fused, passed = self._unfused, None
+        if fusion.iterations and (more := min(fusion.iterations, self._passes_in_a_block() - 1)) > 0:
+            fused = new_fused_state(self._between, centroids, fusion._replace(iterations=more))
+        yield from self._pass(centroids, fused)
+        if moves := [moved for moved in fused.moves.tolist() if moved]:
+            passed = FusedResult(
+                moves, self._centroids.exact.copy(), fused.previous if fusion.filled else None
+            )
+        work = self._work[0].tolist()
+        return ClusterSums(
+            *self._totals, work[MOVED], "cpu", work[SCORED], work[RECHECKED], None, self._threads, passed
+        )
+
+    def _passes_in_a_block(self) -> int:
+        if self._bounds.whole is None or not self._shard.at_hand:
+            return 0
+        seconds = self._shard.info.rows * self._plan.row_seconds + 4 * self._between_seconds
+        return int(self._shard.block_seconds * self._threads / (seconds + 1e-5))
+
+    def evaluate(self, centroids: Array, labels: bool) -> Steps[Evaluation]:
+        rows = self._shard.info.rows if labels else self._scratch_rows
+        readout = Readout(np.empty(rows, np.int32), np.empty(rows))
+        objective = yield from self._pass(centroids, self._unfused, readout, kept=labels)
+        found, distances = readout if labels else (None, None)
+        return Evaluation(objective, self._totals[0].copy(), found, distances, "cpu")
+
+    def labels(self, start: int, stop: int) -> Array:
+        with self._bounds.slots(start, stop) as slots:
+            return self._centroids.ids.take(slots)
+
+    def close(self) -> None:
+        self._bounds.close()
+        self._filters.close()
+        self._room.close()
+
+    def _pass(
+        self, centroids: Array, fused: FusedState, readout: Readout = NO_READOUT, kept: bool = False
+    ) -> Steps[int]:
+        """Returns the objective if there is a `readout`, which has room for all the rows if `kept`."""
+        shares, costs = self._shares, []
+        new = fused.means if fused.means.size else centroids
+        # A read-only array would have the kernel compiled a second time.
+        move_to(self._between, self._norm, new if new.flags.carray else new.copy(), self._centroids)
+        self._filters.begin_pass(self._between)
+        self._totals[3].fill(self._fresh)
+        self._work.fill(0)
+
+        def visit(block: Block, start: int, team: Team) -> None:
+            filter_, rows = self._filters.current, frozen(block.array)
+            codes, in_codes = filter_.codes_from(start)
+            with self._bounds.open(start, start + len(rows)) as (bounds, in_slots, in_bounds):
+                assign_block(
+                    team,
+                    self._norm,
+                    filter_.quantizer,
+                    rows,
+                    weights_of(block),
+                    self._centroids,
+                    filter_.centroids,
+                    bounds,
+                    codes,
+                    readout,
+                    Starts(in_slots, in_bounds, in_codes, start if kept else SCRATCH),
+                    self._fresh,
+                    self._plan.slack,
+                    self._magic,
+                    self._tiles,
+                    shares,
+                    fused,
+                )
+            self._filters.judge(filter_, self._work)
+            if readout is not NO_READOUT:
+                accumulators = shares.accumulator[team.thread : team.thread + team.size, :ACCUMULATOR_DIGITS]
+                costs.append(accumulated_units(accumulators.sum(axis=0)))
+                accumulators.fill(0)
+
+        if fused is self._unfused:
+            yield from self._shard.scan_in_team(
+                visit, self._plan.row_seconds, self._threads, self._bounds.whole is None
+            )
+        else:
+            with self._shard.source.pin(0, self._shard.info.rows) as block:
+                visit(block, 0, self._team)
+        self._fresh = False
+        if self._threads > 1:
+            drain(self._between, shares, len(centroids))
+        return sum(costs)

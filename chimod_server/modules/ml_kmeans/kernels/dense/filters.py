@@ -1,0 +1,136 @@
+"""The filter in use, and the step down to a finer one when the data proves too fine for it.
+
+The bounds are true distances whichever filter made them, so the filter may change between any two blocks.
+"""
+
+import threading
+
+import numpy as np
+
+from chimod_server.devices.cpu.memory import aligned
+from chimod_server.devices.cpu.team import ALONE, Team
+from chimod_server.modules.ml_kmeans.kernels.dense.encode import code_words, new_codes
+from chimod_server.modules.ml_kmeans.kernels.dense.panels import write_panels
+from chimod_server.modules.ml_kmeans.kernels.dense.plan import CODED_RANGE, Plan
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int8, Quantizer
+from chimod_server.modules.ml_kmeans.kernels.dense.records import (
+    FACTS,
+    PANEL,
+    REACH,
+    SCORED,
+    SCRATCH,
+    SETTLING,
+    Centroids,
+    CodedCentroids,
+    Codes,
+)
+from chimod_server.passes.resources import Budget
+from clio_client.contract.blocks import Array
+
+ORIGIN_SAMPLE = 256
+PATIENCE = 200_000  # scores' worth of time that a filter may lose before it is dropped
+NO_CODES = Codes(np.empty((0, 0), np.int32), np.empty((FACTS, 0), np.float32))
+NO_LIMITS = np.zeros(3, np.float32)
+
+
+class Filter:
+    """One quantizer of the centroids and of the rows."""
+
+    def __init__(
+        self, quantizer: Quantizer, centroids: Centroids, rows: int, scratch_rows: int, budget: Budget
+    ) -> None:
+        """`rows` are those whose codes are worth keeping: all, or none."""
+        self.quantizer, self._source, self._budget = quantizer, centroids, budget
+        exact, slots, dims = centroids.exact, len(centroids.ids), centroids.exact.shape[1]
+        self._kept: Codes | None = None
+        self._scratch, self._taken = NO_CODES, 0
+        if isinstance(quantizer, Direct):
+            panels = aligned((slots // PANEL, dims, PANEL), exact.dtype)
+            self.centroids = CodedCentroids(NO_CODES, panels, exact[0], NO_LIMITS)
+            return
+        self.centroids = CodedCentroids(
+            codes=new_codes(quantizer, slots, dims),
+            panels=aligned((slots // PANEL, -(-dims // quantizer.columns_a_word()), PANEL), np.int32),
+            origin=_origin(exact),
+            limits=np.zeros(3, np.float32),
+        )
+        self.centroids.codes.facts.fill(0)
+        nbytes = rows * 4 * (code_words(quantizer, dims) + FACTS)
+        if rows and budget.take(nbytes):
+            self._kept, self._taken = new_codes(quantizer, rows, dims, budget.spare), nbytes
+        self._scratch = new_codes(quantizer, scratch_rows, dims)
+
+    def codes_from(self, start: int) -> tuple[Codes, int]:
+        """The rows' codes, and where a block from this row starts in them."""
+        kept = self._kept  # another thread may be closing this filter
+        return (self._scratch, SCRATCH) if kept is None else (kept, start)
+
+    def follow(self, team: Team, every: bool) -> bool:
+        """Catch up with the centroids. Returns whether they are within the range that a code can hold."""
+        write_panels(team, self.quantizer, self._source, every, self.centroids)
+        return self._scratch is NO_CODES or bool(self.centroids.limits[REACH] < CODED_RANGE[1] * 2**11)
+
+    def close(self) -> None:
+        self._budget.give(self._taken)
+        self._kept, self._taken = None, 0
+
+
+class Filters:
+    def __init__(
+        self, plan: Plan, centroids: Centroids, rows: int, scratch_rows: int, budget: Budget
+    ) -> None:
+        self._terms = centroids, rows * plan.keep_codes, scratch_rows, budget
+        self._quantizers = iter(plan.quantizers)
+        # The scores whose saving one step of settling eats.
+        self._int8_step = 22 + 3000 // centroids.exact.shape[1]
+        self._lock = threading.Lock()
+        self._current: Filter | None = None
+        self._before = 0, 0  # the work that the pass had done when the current filter began
+
+    @property
+    def current(self) -> Filter:
+        assert self._current is not None
+        return self._current
+
+    def begin_pass(self, team: Team) -> None:
+        """Call once the centroids have moved."""
+        self._before = 0, 0
+        if self._current is None or not self._current.follow(team, every=False):
+            self._step_down(team)
+
+    def judge(self, used: Filter, work: Array) -> None:
+        """Weigh what the filter has saved, over the next finer one, against the doubts that it has left."""
+        if isinstance(used.quantizer, Direct):
+            return
+        with self._lock:
+            if used is self._current:
+                done = work.sum(axis=0).tolist()
+                scored, settling = done[SCORED] - self._before[0], done[SETTLING] - self._before[1]
+                if (
+                    scored - settling * (self._int8_step if isinstance(used.quantizer, Int8) else 16)
+                    < -PATIENCE
+                ):
+                    self._before = done[SCORED], done[SETTLING]
+                    self._step_down(ALONE)
+
+    def _step_down(self, team: Team) -> None:
+        self.close()
+        for quantizer in self._quantizers:
+            finer = Filter(quantizer, *self._terms)
+            if finer.follow(team, every=True):
+                self._current = finer
+                return
+            finer.close()
+
+    def close(self) -> None:
+        if self._current is not None:
+            self._current.close()
+
+
+def _origin(centroids: Array) -> Array:
+    """A point amid the data that a few far centroids do not drag away."""
+    sample = centroids[:: -(-len(centroids) // ORIGIN_SAMPLE)].clip(-CODED_RANGE[1], CODED_RANGE[1])
+    gaps = sample - sample.mean(axis=0)
+    lengths = np.einsum("ij,ij->i", gaps, gaps)
+    origin: Array = sample[lengths <= 4 * np.sort(lengths)[len(sample) // 2]].mean(axis=0)
+    return origin

@@ -1,0 +1,75 @@
+"""Writing the centroids in the form that a filter reads."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from chimod_server.devices.cpu.jit import kernel
+from chimod_server.devices.cpu.lanes import columns_of
+from chimod_server.devices.cpu.team import Team, parallel_for
+from chimod_server.devices.cpu.vector import Buffer, Code, Value, vector_code
+from chimod_server.modules.ml_kmeans.kernels.dense.encode import encode
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int8, Quantizer
+from chimod_server.modules.ml_kmeans.kernels.dense.records import (
+    HEADER,
+    NORM,
+    PANEL,
+    REACH,
+    RESIDUAL,
+    WORST_RESIDUAL,
+    WORST_SHARE,
+    Centroids,
+    CodedCentroids,
+)
+from chimod_server.modules.ml_kmeans.kernels.error import FLOOR
+
+
+@kernel
+def write_panels(team: Team, quantizer: Any, centroids: Centroids, every: bool, out: CodedCentroids) -> None:
+    """Those with a stale centroid, or `every` one."""
+    exact, ids = centroids.exact, centroids.ids
+    for first in parallel_for(team, len(ids), PANEL):
+        if not (every or _any_of_panel(centroids.stale, first)):
+            continue
+        for slot in range(first, first + PANEL if out.codes.words.size else 0):
+            if centroids.hidden[slot]:
+                out.codes.facts[NORM, slot] = np.inf
+            elif every or centroids.stale[slot]:
+                encode(
+                    quantizer,
+                    exact[ids[slot]],
+                    out.origin,
+                    out.codes,
+                    slot,
+                    exact[ids[min(slot + 2, len(ids) - 1)]],
+                )
+        _write_panel(quantizer, centroids, out, first)
+    if team.call or not out.codes.words.size:
+        return
+    reach = worst = share = 0.0
+    for slot in range(len(exact)):
+        if not centroids.hidden[slot]:
+            length, residual = np.sqrt(out.codes.facts[NORM, slot]), out.codes.facts[RESIDUAL, slot]
+            reach, worst = max(reach, length), max(worst, residual)
+            share = max(share, (residual - 3 * FLOOR) / max(length, FLOOR))
+    out.limits[REACH], out.limits[WORST_RESIDUAL], out.limits[WORST_SHARE] = reach, worst, share
+
+
+@vector_code(types.boolean)
+def _any_of_panel(code: Code, flags: Buffer, slot: Value) -> Value:
+    return ~flags.load(slot, PANEL).equals(0).mask_bits().equals(2**PANEL - 1)
+
+
+@vector_code()
+def _write_panel(code: Code, quantizer: Quantizer, centroids: Any, out: Any, first: Value) -> None:
+    panel, shown = out.panels[first >> 4], centroids.hidden.load(first, PANEL).equals(0)
+    if isinstance(quantizer, Direct):
+        vectors = [centroids.exact[centroids.ids.load(first + i).max(0)] for i in range(PANEL)]
+    else:
+        vectors = [out.codes.words[first + i].after(HEADER) for i in range(PANEL)]
+    for column, live in code.padded_strips(panel.shape[0], 4):
+        for i, lanes in enumerate(columns_of([vector.load(column, 4, live) for vector in vectors])):
+            lanes = lanes ^ -0x7F7F7F80 if isinstance(quantizer, Int8) else lanes
+            with code.when(column + i < panel.shape[0]):
+                panel[column + i].store(0, shown.where(lanes, np.inf if lanes.is_float else 0))

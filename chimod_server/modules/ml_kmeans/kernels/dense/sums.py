@@ -1,0 +1,76 @@
+"""Moving rows between exact sums. `limbs.py` defines the form."""
+
+from typing import Any
+
+from chimod_server.devices.cpu.jit import kernel
+from chimod_server.devices.cpu.team import Team, parallel_for, thread_part
+from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
+from chimod_server.modules.ml_kmeans.kernels.dense.records import WORK, Sums
+from chimod_server.numerics.row_sums import LANES, add_values, move_row
+
+DRAINED = 64  # clusters at a time: a cache line of `changed`
+
+
+@vector_code()
+def move_rows(
+    code: Code,
+    rows: Buffer,
+    weights: Buffer,
+    count: Value,
+    fresh: Value,
+    slots: Buffer,
+    ids: Buffer,
+    tile: Any,
+    magic: Any,
+    out: Any,
+) -> None:
+    """Take the chosen rows to their winners, from their slots or, if they are `fresh`, from nowhere."""
+    weight, (news, olds) = Variable(code.constant(F64, 1)), (tile.cutoff, tile.home)  # those are done with
+
+    def count_in(cluster: Value, change: int) -> None:
+        out.counts.store(cluster, out.counts.load(cluster) + change)
+        out.changed.store(cluster, code.constant(out.changed.kind, 1))
+
+    # Looked up first, since each load of the second loop waits until the stores before it have an address.
+    with code.loop(0, count) as i:
+        row = tile.chosen.load(i)
+        news.store(i, ids.load(tile.winner.load(row)))
+        olds.store(i, (~fresh).where(ids.load(slots.load(row)), -1))
+    for row, live in code.padded_strips(rows.shape[0], 16):
+        slots.store(row, tile.winner.load(row, 16), live)
+    with code.loop(0, count) as i:
+        row, new, old = tile.chosen.load(i), news.load(i), olds.load(i)
+        count_in(new, 1)
+        with code.when(~fresh):
+            count_in(old, -1)
+        with code.when(~out.mass.shape[1].equals(0)):
+            weight.value = weights.load(row)
+            add_values(weight.value, 0, magic.mass, out.mass, new, old)
+        with code.when(~out.sums.shape[1].equals(0)):
+            ahead = rows[fresh.where(row.to(I64) + count, tile.chosen.load(i + 3).to(I64))]
+            move_row(rows[row], weight.value, magic.sums, out.sums, new, old, ahead)
+
+
+@vector_code()
+def _drain(code: Code, total: Buffer, part: Buffer) -> None:
+    with code.loop(0, part.shape[0] * part.shape[1], LANES) as at:
+        total.store(at, total.load(at, LANES) + part.load(at, LANES))
+        part.store(at, code.constant(I64, 0, LANES))
+
+
+@kernel
+def drain(team: Team, shares: Sums, k: int) -> None:
+    """Add the other threads' shares to the first one's, and leave them empty."""
+    total, threads = thread_part(shares, 0), len(shares.sums)
+    for first in parallel_for(team, k, DRAINED):
+        for thread in range(1, threads):
+            part = thread_part(shares, thread)
+            for cluster in range(first, min(first + DRAINED, k)):
+                if part.changed[cluster]:
+                    _drain(total.sums[cluster], part.sums[cluster])
+                    _drain(total.mass[cluster], part.mass[cluster])
+                    total.counts[cluster] += part.counts[cluster]
+                    total.changed[cluster], part.changed[cluster], part.counts[cluster] = True, False, 0
+            for item in range(0 if first else WORK):
+                total.work[item] += part.work[item]
+                part.work[item] = 0

@@ -1,1 +1,0 @@
-"""Scaling rows to unit length, for the cosine metric."""

@@ -1,0 +1,1 @@
+"""Lloyd's loop, empty clusters, stopping, and statistics of clusters."""

@@ -1,0 +1,130 @@
+"""Passes over the clusters that the last assignment made. They leave its totals as they are."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import scale_for
+from chimod_server.modules.ml_kmeans.kernels.statistics import COST, MASS, RADIUS, ROW, count_in
+from chimod_server.modules.ml_kmeans.kernels.tasks import assigned
+from chimod_server.modules.ml_kmeans.metrics.metric import Metric
+from chimod_server.numerics.csr_view import weights_of
+from chimod_server.numerics.superaccumulator import cost_of
+from chimod_server.passes.rows import Rows
+from chimod_server.passes.shard import Shard
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Array, Block
+
+# Called with a block, the position of its first row, the thread, and its rows' labels and distances.
+Visit = Callable[[Block, int, int, Array, Array], None]
+
+
+class ClusterStatistics(NamedTuple):
+    """Each array has an item a cluster. Costs and masses are whole numbers, in units of their own."""
+
+    costs: Array  # the cluster's share of the objective
+    masses: Array
+    farthest: Array  # the position of its farthest row that has weight
+
+
+def cluster_statistics(
+    rows: Rows, metric: Metric, centroids: Array, peak: float = 0.0
+) -> Steps[ClusterStatistics]:
+    """`peak` is at least any row's distance times its weight; without it, the costs are zero."""
+    info = rows.info
+    scales = scale_for(peak, info.rows), scale_for(info.weights.largest if info.weights else 1.0, info.rows)
+    found = yield from rows.run(_Statistics(metric, centroids, scales))
+    return ClusterStatistics(found[:, COST], found[:, MASS], found[:, ROW])
+
+
+def ranked(values: Array) -> Array:
+    """The clusters whose value is not zero, the greatest first."""
+    return np.argsort(-values, kind="stable")[: np.count_nonzero(values)]
+
+
+@dataclass(frozen=True, slots=True)
+class _Statistics:
+    metric: Metric
+    centroids: Array
+    scales: tuple[float, float]
+    commutes: ClassVar[bool] = True
+
+    def run(self, shard: Shard) -> Steps[Array]:
+        found = np.zeros((shard.workers, len(self.centroids), 4), np.int64)
+
+        def visit(block: Block, first: int, thread: int, labels: Array, distances: Array) -> None:
+            count_in(labels, distances, weights_of(block), first, self.scales, found[thread])
+
+        yield from _scan(shard, self.metric, self.centroids, visit)
+        return reduce(self.merge, found)
+
+    def merge(self, first: Array, second: Array) -> Array:
+        tied = first[:, RADIUS] == second[:, RADIUS]
+        wins = np.where(tied, first[:, ROW] < second[:, ROW], first[:, RADIUS] > second[:, RADIUS])
+        both = np.where(wins[:, None], first, second)
+        both[:, :RADIUS] = first[:, :RADIUS] + second[:, :RADIUS]
+        return both
+
+
+@dataclass(frozen=True, slots=True)
+class Outliers:
+    """The distances and positions of the rows farthest from their centroids, the farthest first.
+
+    Rows without weight or distance are left out. Of equally far ones, which may be copies, the first counts.
+    """
+
+    metric: Metric
+    centroids: Array
+    count: int
+
+    def run(self, shard: Shard) -> Steps[tuple[Array, Array]]:
+        found = [(np.empty(0), np.empty(0, np.int64))] * shard.workers
+
+        def visit(block: Block, first: int, thread: int, labels: Array, distances: Array) -> None:
+            if block.weights is not None:
+                distances *= block.weights > 0
+            rows = np.flatnonzero((distances >= np.unique(distances)[-self.count :][0]) & (distances > 0))
+            found[thread] = self.merge(found[thread], (distances[rows], first + rows))
+
+        yield from _scan(shard, self.metric, self.centroids, visit)
+        return reduce(self.merge, found)
+
+    def merge(self, first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
+        distances, positions = (np.concatenate(both) for both in zip(first, second, strict=True))
+        order = np.lexsort((positions, -distances))
+        order = order[np.diff(distances[order], prepend=-1) != 0][: self.count]
+        return distances[order], positions[order]
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """The objective, in the units of a `Evaluation`."""
+
+    metric: Metric
+    centroids: Array
+
+    def run(self, shard: Shard) -> Steps[int]:
+        units: list[int] = []
+
+        def visit(block: Block, first: int, thread: int, labels: Array, distances: Array) -> None:
+            units.append(cost_of(block, distances))
+
+        yield from _scan(shard, self.metric, self.centroids, visit)
+        return sum(units)
+
+    def merge(self, first: int, second: int) -> int:
+        return first + second
+
+
+def _scan(shard: Shard, metric: Metric, centroids: Array, visit: Visit) -> Steps[None]:
+    assigner = (yield from assigned(shard, metric, centroids)) if len(centroids) > 1 else None
+    exact = metric.exact_distances(centroids, shard.whole)
+
+    def measure(block: Block, start: int, thread: int) -> None:
+        labels = assigner.labels(start, start + len(block)) if assigner else np.zeros(len(block), np.int32)
+        visit(block, shard.first_row + start, thread, labels, exact.own(block, labels))
+
+    yield from shard.scan(measure, 3e-9 + exact.row_seconds)

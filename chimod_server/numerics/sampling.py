@@ -1,0 +1,35 @@
+"""Drawing rows at random, whatever order they are read in."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from chimod_server.numerics.csr_view import weights_of
+from chimod_server.numerics.random import reservoir_sample
+from chimod_server.passes.shard import Shard
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Array, Block
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """Draw rows by weight, without replacement: the earliest entries of `reservoir_sample`."""
+
+    seed: int
+    count: int
+
+    def run(self, shard: Shard) -> Steps[Array]:
+        heaps = np.full((shard.workers, self.count + 8, 3), math.inf)[:, : self.count]  # a cache line apart
+
+        def visit(block: Block, start: int, thread: int) -> None:
+            reservoir_sample(self.seed, shard.first_row + start, len(block), weights_of(block), heaps[thread])
+
+        yield from shard.scan(visit, 2e-9 + 2e-7 * self.count / shard.whole.rows)
+        return self._earliest(heaps.reshape(-1, 3))
+
+    def merge(self, first: Array, second: Array) -> Array:
+        return self._earliest(np.concatenate([first, second]))
+
+    def _earliest(self, runners: Array) -> Array:
+        return runners[np.lexsort((runners[:, 1], runners[:, 0]))[: self.count]]

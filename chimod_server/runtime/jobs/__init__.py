@@ -1,0 +1,1 @@
+"""The kinds of job: fits, submitted fits with their journal, and predictions."""

@@ -1,0 +1,103 @@
+"""A fit in a runtime, for a caller who waits for it."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from chimod_server.engine.placement import fit_steps, seed_of, threads_of, with_stats
+from chimod_server.module import FitContext
+from chimod_server.passes.array_source import ArraySource
+from chimod_server.passes.paged_source import PagedSource
+from chimod_server.passes.resources import Resources
+from chimod_server.passes.steps import Steps
+from chimod_server.runtime.objects import models
+from chimod_server.runtime.objects.datasets import Stored
+from chimod_server.runtime.scheduling.job import ANSWER_BYTES, Job
+from chimod_server.runtime.tenants import Tenant
+from clio_client.contract.backend import FitRequest, JobInfo
+from clio_client.contract.blocks import Array, Block
+from clio_client.contract.results import KMeansResult
+from clio_client.errors import NameTakenError, ResourceError
+
+if TYPE_CHECKING:
+    from chimod_server.engine.workers import Spread
+    from chimod_server.runtime.runtime import Runtime
+
+
+class Fit(Job[KMeansResult]):
+    counted = True
+
+    def __init__(
+        self, runtime: Runtime, tenant: Tenant, request: FitRequest, rows: Stored | Block, job_id: str = ""
+    ) -> None:
+        """Refuses a fit that cannot work. A stored dataset must be held; the job releases it at its end."""
+        self._runtime, self.request = runtime, request
+        self._module = runtime.modules.get(request.params.module)
+        self._rows: Stored | ArraySource
+        if isinstance(rows, Block):
+            self._rows, need = ArraySource(rows.values, rows.weights, Resources(threads=1)), rows.nbytes
+        else:
+            self._rows, need = rows, runtime.datasets.need(tenant, rows)
+        least = self._module.admit(self._rows.info, request.params)
+        need += least
+        self._spread: Spread | None = None
+        if (
+            runtime.spread
+            and isinstance(rows, Stored)
+            and rows.describe().nbytes >= runtime.settings.spread_from
+        ):
+            with_workers = need + runtime.spread.overhead(least)
+            if with_workers <= runtime.ledger.limit(tenant):
+                self._spread, need = runtime.spread.for_tenant(tenant), with_workers
+        labels = ANSWER_BYTES * self._rows.info.rows * request.labels
+        if need + labels > runtime.ledger.limit(tenant) // 2:
+            labels = 0  # the caller streams them from `predict` instead
+        super().__init__(runtime.scheduler, tenant, need + labels, job_id)
+        self.keeps, self._labels = labels, bool(labels)
+        self.seed = seed_of(request.params, request.request_id)
+        self._resume: Mapping[str, Array] = {}
+
+    def info(self) -> JobInfo:
+        request, module = self.request, self.request.params.module
+        return JobInfo(
+            self.id, module, request.dataset, self.state, self.iteration, request.labels, self._labels
+        )
+
+    def steps(self, resources: Resources) -> Steps[KMeansResult]:
+        params, context = self.request.params, FitContext(self.seed, self._labels, self._resume)
+        resources.threads = threads_of(params)
+        with self._source() as source:
+            if self._spread:
+                rest = partial(self._scheduler.turns.leave, self.seat)
+                steps = self._spread.fit_steps(self._module, source, params, context, rest)
+            else:
+                steps = fit_steps(self._module, source, params, context, resources)
+            result = with_stats((yield from steps), source)
+        if self.request.labels and result.labels is None and isinstance(self._rows, Stored):
+            return replace(result, dataset_id=self._rows.entry.id)
+        return result
+
+    def _source(self) -> AbstractContextManager[ArraySource | PagedSource]:
+        if isinstance(self._rows, Stored):
+            return self._runtime.datasets.open(self.tenant, self._rows)
+        return nullcontext(self._rows)
+
+    def conclude(self, value: KMeansResult | None, error: BaseException | None) -> KMeansResult | None:
+        try:
+            return self._settled(value, error)
+        finally:
+            if isinstance(self._rows, Stored) and not self.parked:
+                self._runtime.datasets.release(self._rows)
+
+    def _settled(self, value: KMeansResult | None, error: BaseException | None) -> KMeansResult | None:
+        save_as = self.request.save_as
+        if value is None or save_as is None:
+            return value
+        try:
+            once = self.request.request_id or self.id
+            models.save(self._runtime.store, self.tenant, value.model, save_as, once)
+        except (NameTakenError, ResourceError) as refusal:  # it was checked at the start: keep the work
+            return replace(value, warnings=(*value.warnings, f"the model was not saved: {refusal}"))
+        return value

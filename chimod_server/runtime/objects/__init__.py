@@ -1,0 +1,1 @@
+"""What tenants store: datasets and models, their uploads, and the account of memory."""

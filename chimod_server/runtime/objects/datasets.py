@@ -1,0 +1,152 @@
+"""Stored datasets: their descriptions, and their page caches."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from chimod_server.devices.cpu.thread_pool import CORES
+from chimod_server.passes.paged_source import PagedSource
+from chimod_server.passes.source import Magnitudes, RowsInfo
+from chimod_server.runtime.objects.ledger import Ledger
+from chimod_server.runtime.objects.store import Store
+from chimod_server.runtime.tenants import Tenant
+from chimod_server.storage.catalog import Entry
+from chimod_server.storage.layout import Form
+from chimod_server.storage.page_cache import TABLE_BYTES, Counts, PageCache
+from chimod_server.storage.page_files import Written, read_layout
+from clio_client.contract.backend import Dataset
+from clio_client.errors import StorageError
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A dataset's entry in the catalog, decoded."""
+
+    entry: Entry
+    info: RowsInfo
+    written: Written
+    cache_pages: int | None
+
+    @classmethod
+    def of(cls, entry: Entry) -> Stored:
+        kept = entry.details
+        weights = kept["weights"] and Magnitudes(*kept["weights"])
+        values, dtype = Magnitudes(*kept["values"]), np.dtype(kept["dtype"])
+        info = RowsInfo(kept["rows"], kept["dims"], dtype, values, weights, kept["nonzeros"])
+        return cls(entry, info, Written(**kept["written"]), kept["cache_pages"])
+
+    @property
+    def form(self) -> Form:
+        info = self.info
+        return Form(info.dims, info.dtype, info.nonzeros is not None, info.weights is not None)
+
+    def describe(self) -> Dataset:
+        form, written = self.form, self.written
+        return Dataset(
+            name=self.entry.name or "",
+            rows=self.info.rows,
+            dims=form.dims,
+            pages=written.pages,
+            page_rows=written.page_rows,
+            cache_pages=self.cache_pages,
+            dtype=form.dtype.name,
+            sparse=form.sparse,
+            weighted=form.weighted,
+            nbytes=sum(form.offsets(self.info.rows, self.info.nonzeros)),
+            id=self.entry.id,
+        )
+
+
+def details_of(info: RowsInfo, written: Written, cache_pages: int | None) -> dict[str, Any]:
+    return {
+        "rows": info.rows,
+        "dims": info.dims,
+        "dtype": info.dtype.str,
+        "values": (info.values.largest, info.values.smallest),
+        "weights": info.weights and (info.weights.largest, info.weights.smallest),
+        "nonzeros": info.nonzeros,
+        "cache_pages": cache_pages,
+        "written": written._asdict(),
+    }
+
+
+class Datasets:
+    def __init__(self, store: Store, ledger: Ledger) -> None:
+        self.store, self.ledger = store, ledger
+        self.used_at: dict[str, float] = {}  # by id; a temporary dataset expires only when unused
+        self.page_counts: Counter[str] = Counter()
+        self._lock = threading.Lock()
+        self._caches: dict[tuple[str, str], PageCache] = {}  # by id and tenant, who can change
+        store.on_delete.append(self._forget)
+
+    def hold(self, tenant: Tenant, name: str, dataset_id: str) -> Stored:
+        return Stored.of(self.store.hold(partial(self.store.find, tenant, "dataset", name, dataset_id)))
+
+    def hold_by_id(self, dataset_id: str) -> Stored:
+        """For a job that resumes: its dataset may have lost its name."""
+        if not (found := self.store.catalog.find(id=dataset_id)):
+            raise StorageError("the job's dataset is no longer stored")
+        return Stored.of(self.store.hold(found.pop))
+
+    def release(self, stored: Stored) -> None:
+        self.used_at[stored.entry.id] = time.time()
+        self.store.release(stored.entry)
+
+    def need(self, tenant: Tenant, stored: Stored) -> int:
+        """The memory that a job must have in order to read the dataset with none of it cached."""
+        written = stored.written
+        frames = min(self._spare_frames(tenant, stored), written.pages)
+        return frames * written.frame_bytes + written.pages * TABLE_BYTES
+
+    def _spare_frames(self, tenant: Tenant, stored: Stored) -> int:
+        affordable = self.ledger.limit(tenant) // (4 * stored.written.frame_bytes)
+        return max(1, min(CORES, stored.cache_pages or CORES, affordable))
+
+    @contextmanager
+    def open(
+        self, tenant: Tenant, stored: Stored, rows: range | None = None, dtype: Any = None
+    ) -> Iterator[PagedSource]:
+        """A held dataset as a job's source: all of it as stored, or some rows in a wider type."""
+        key, counts = (stored.entry.id, tenant.name), Counts()
+        with self._lock:
+            if key not in self._caches:
+                self._caches = {other: cache for other, cache in self._caches.items() if not cache.empty}
+                self._caches[key] = self._new_cache(tenant, stored)
+            cache = self._caches[key]
+            cache.open()
+        try:
+            if rows is None:
+                yield PagedSource(cache, stored.info, counts, cache_key=(stored.entry.id,))
+            else:
+                nonzeros = stored.info.nonzeros and cache.layout.nonzeros_near(rows)
+                info = replace(stored.info, rows=len(rows), dtype=dtype, weights=None, nonzeros=nonzeros)
+                yield PagedSource(cache, info, counts, rows.start)
+        finally:
+            cache.close()
+            with self._lock:
+                self.page_counts.update(vars(counts))
+
+    def _new_cache(self, tenant: Tenant, stored: Stored) -> PageCache:
+        paths = partial(self.store.directory.path, stored.entry.id)
+        what = f"dataset {stored.entry.name!r}" if stored.entry.name else "a dropped dataset"
+        layout = read_layout(paths, stored.form, stored.written.checksum, what)
+        most, spare = stored.cache_pages or layout.pages, self._spare_frames(tenant, stored)
+        return PageCache(paths, layout, what, self.ledger.pool, self.ledger.share(tenant), most, spare)
+
+    def close(self) -> None:
+        for dataset_id, _ in list(self._caches):
+            self._forget(dataset_id)
+
+    def _forget(self, dataset_id: str) -> None:
+        self.used_at.pop(dataset_id, None)
+        with self._lock:
+            caches = [self._caches.pop(key) for key in list(self._caches) if key[0] == dataset_id]
+        for cache in caches:
+            cache.clear()

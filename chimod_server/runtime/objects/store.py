@@ -1,0 +1,194 @@
+"""Tenants' objects on disk: each is published whole, counted against a quota, and kept while in use."""
+
+import io
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+from chimod_server.runtime.settings import format_size
+from chimod_server.runtime.tenants import UNLIMITED, Tenant
+from chimod_server.storage.catalog import Catalog, Entry, Kind, name_taken
+from chimod_server.storage.directory import Directory, new_id, sync
+from chimod_server.storage.faults import storing
+from chimod_server.storage.records import Record
+from clio_client.errors import ClioError, NotFoundError, ResourceError
+
+DAY = 86400.0
+PARTS: dict[Kind, tuple[str, ...]] = {
+    "dataset": ("values", "indices", "ends", "weights", "pages"),
+    "model": ("model",),
+    "job": ("request", "checkpoint", "outcome"),
+}
+
+log = logging.getLogger(__name__)
+
+
+def after(days: float | None) -> float | None:
+    return None if days is None else time.time() + days * DAY
+
+
+class Store:
+    def __init__(self, directory: Directory, catalog: Catalog, durable: bool) -> None:
+        self.directory, self.catalog = directory, catalog
+        self.durable = durable  # otherwise nothing is worth a sync
+        self.on_delete: list[Callable[[str], None]] = []
+        self.borrowed: set[str] = set()  # objects whose files belong to the process that forked this one
+        self._lock = threading.Lock()
+        self._holds: Counter[str] = Counter()
+        self._dropped: set[str] = set()  # those that are still held
+        self._drafted: Counter[str] = Counter()  # bytes by tenant that the catalog does not know of
+
+    def find(self, tenant: Tenant, kind: Kind, name: str, object_id: str = "") -> Entry:
+        """Another tenant's object looks the same as none. With an id, only that object will do."""
+        found = name.isprintable() and self.catalog.find(tenant=tenant.name, kind=kind, name=name)
+        if not found:
+            raise NotFoundError(f"there is no {kind} named {name!r:.200}")
+        if object_id and found[0].id != object_id:
+            raise NotFoundError(f"that {kind} has been replaced; give the name {name!r} to use the new one")
+        return found[0]
+
+    def entries(self, tenant: Tenant, kind: Kind) -> list[Entry]:
+        return [entry for entry in self.catalog.find(tenant=tenant.name, kind=kind) if entry.name]
+
+    def check_name(self, tenant: Tenant, kind: Kind, name: str, request_id: str) -> None:
+        """Refuse early what `publish` would refuse after all the work."""
+        found = self.catalog.find(tenant=tenant.name, kind=kind, name=name)
+        if found and found[0].request_id != request_id:
+            raise name_taken(kind, name)
+
+    def hold(self, look_up: Callable[[], Entry]) -> Entry:
+        """Keep an object's files until `release`, even if it is dropped, and keep it from expiring."""
+        with self._lock:
+            entry = look_up()
+            self._holds[entry.id] += 1
+            return entry
+
+    def release(self, entry: Entry) -> None:
+        with self._lock:
+            self._holds[entry.id] -= 1
+            if self._holds[entry.id]:
+                return
+            del self._holds[entry.id]
+            if entry.id not in self._dropped:
+                return
+        self._delete_when_free(entry.id, entry.kind)
+
+    def in_use(self, entry: Entry) -> bool:
+        return entry.id in self._holds
+
+    def check_disk(self, tenant: Tenant, nbytes: int) -> None:
+        if tenant.quota.disk != UNLIMITED:
+            used = self.catalog.disk_used(tenant.name) + self._drafted[tenant.name]
+            if used + nbytes > tenant.quota.disk:
+                raise ResourceError(
+                    f"this needs {format_size(nbytes)} more of disk, and {format_size(used)} of the "
+                    f"disk quota of {format_size(tenant.quota.disk)} is in use"
+                )
+
+    def charge(self, tenant: Tenant, nbytes: int) -> None:
+        """Count bytes that are about to be written. Negative ones were deleted, or are in the catalog now."""
+        with self._lock:
+            if nbytes > 0:
+                self.check_disk(tenant, nbytes)
+            self._drafted[tenant.name] += nbytes
+
+    def publish(self, entry: Entry, replace: bool = False, synced: bool = True) -> None:
+        if old := self.catalog.add(entry, replace, synced and self.durable):
+            self._delete_when_free(old, entry.kind)
+
+    def add(self, tenant: Tenant, entry: Entry, part: str, record: Record, replace: bool = False) -> None:
+        """Write and publish an object that is a single record."""
+        draft = Draft(self, tenant, entry.id)
+        draft.charge(record.nbytes)
+        try:
+            record.write(draft.path(part), f"{entry.kind} {entry.name!r}", self.durable)
+            self.publish(entry._replace(nbytes=record.nbytes), replace)
+        except ClioError:
+            self.delete_files(entry.id, entry.kind)
+            raise
+        finally:
+            draft.settle()
+
+    def sync(self, object_id: str, kind: Kind) -> None:
+        if self.durable:
+            with storing(f"write a {kind}"):
+                sync([*filter(Path.exists, self._paths(object_id, kind)), self.directory.objects])
+
+    def drop(self, entry: Entry) -> None:
+        """The name is free at once; the files go when no job holds them."""
+        self.catalog.update(entry.id, self.durable and entry.client is None, name=None)
+        self._delete_when_free(entry.id, entry.kind)
+
+    def _delete_when_free(self, object_id: str, kind: Kind) -> None:
+        with self._lock:
+            if object_id in self._holds:
+                self._dropped.add(object_id)
+                return
+            self._dropped.discard(object_id)
+        for forget in self.on_delete:
+            forget(object_id)
+        try:
+            self.delete_files(object_id, kind)
+            self.catalog.delete(object_id)
+        except ClioError:
+            log.exception("a dropped object is left for the next start to sweep")
+
+    def delete_files(self, object_id: str, kind: Kind) -> None:
+        if object_id not in self.borrowed:
+            with storing(f"delete a {kind}"):
+                for path in self._paths(object_id, kind):
+                    path.unlink(missing_ok=True)
+
+    def _paths(self, object_id: str, kind: Kind) -> list[Path]:
+        return [self.directory.path(object_id, part) for part in PARTS[kind]]
+
+    def delete_dropped(self) -> None:
+        """Finish the drops that a restart cut short. Jobs that resume must hold their datasets first."""
+        for entry in self.catalog.find(name=None):
+            self._delete_when_free(entry.id, entry.kind)
+
+    def spill_file(self, tenant: Tenant, nbytes: int) -> IO[bytes]:
+        draft = Draft(self, tenant)
+        draft.charge(nbytes)
+        try:
+            with storing("make a file for per-row state"):
+                return _Spill(draft)
+        except BaseException:
+            draft.settle()
+            raise
+
+
+class Draft:
+    """Files that count against a tenant's disk quota before the catalog knows of them."""
+
+    def __init__(self, store: Store, tenant: Tenant, object_id: str | None = None) -> None:
+        self.id = object_id or new_id()
+        self.nbytes = 0
+        self._store, self._tenant = store, tenant
+
+    def path(self, part: str) -> Path:
+        return self._store.directory.path(self.id, part)
+
+    def charge(self, nbytes: int) -> None:
+        self._store.charge(self._tenant, nbytes)
+        self.nbytes += nbytes
+
+    def settle(self) -> None:
+        """The files are gone, or the catalog counts them now."""
+        self.charge(-self.nbytes)
+
+
+class _Spill(io.FileIO):
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        super().__init__(draft.path("spill"), "x+")
+        draft.path("spill").unlink()
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            self._draft.settle()

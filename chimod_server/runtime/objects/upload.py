@@ -1,0 +1,125 @@
+"""A dataset on its way in. Until `finish` returns, it does not exist."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from chimod_server.devices.cpu.thread_pool import CORES
+from chimod_server.passes.source import RowsInfo
+from chimod_server.passes.validation import joined, validate
+from chimod_server.runtime.objects.datasets import Stored, details_of
+from chimod_server.runtime.objects.store import Draft, after
+from chimod_server.runtime.settings import format_size
+from chimod_server.runtime.tenants import Tenant
+from chimod_server.storage.catalog import Entry
+from chimod_server.storage.faults import storing
+from chimod_server.storage.layout import Form
+from chimod_server.storage.page_files import PageWriter
+from clio_client.contract.backend import Dataset, DatasetOptions
+from clio_client.contract.blocks import Block
+from clio_client.errors import DataError, InputError, NameTakenError, ResourceError
+
+if TYPE_CHECKING:
+    from chimod_server.runtime.runtime import Runtime
+
+PAGE_BYTES = (1 << 20, 4 << 20)
+ENOUGH_PAGES = 16 * CORES  # to choose the larger size
+
+
+class Upload:
+    def __init__(
+        self, runtime: Runtime, tenant: Tenant, options: DatasetOptions, client: str, request_id: str
+    ) -> None:
+        runtime.scheduler.check_open()
+        self._store, self._tenant, self._options = runtime.store, tenant, options
+        self._request_id = request_id
+        self._memory = runtime.ledger.limit(tenant)
+        self._client = None if options.name else client
+        self._days = options.lifecycle_days or (None if options.name else runtime.settings.temporary_days)
+        if options.name and not options.replace:
+            self._store.check_name(tenant, "dataset", options.name, request_id)
+        self._draft = Draft(self._store, tenant)
+        self._info: RowsInfo | None = None
+        self._writer: PageWriter | None = None
+        self._lock = threading.RLock()
+        self._open: ExitStack | None = ExitStack()
+        self._open.enter_context(runtime.place(tenant, "uploads"))
+        self._open.callback(self._draft.settle)
+
+    @property
+    def rows(self) -> int:
+        return self._info.rows if self._info else 0
+
+    def append(self, block: Block) -> None:
+        with self._step():
+            info = validate(block, self.rows)
+            form = Form.of(block)
+            if self._writer is None:
+                sizes = (min(nbytes, self._memory // 32) for nbytes in PAGE_BYTES)
+                self._writer = PageWriter(self._draft.path, form, self._options.page_rows, *sizes)
+            first = self._writer.form
+            if (replace(form, dims=first.dims) if form.sparse else form) != first:
+                raise DataError(f"the rows from {self.rows} are {form}, but those before are {first}")
+            self._draft.charge(block.nbytes + self._writer.table_bytes(len(block)))
+            self._writer.append(block)
+            self._info = joined(self._info, info) if self._info else info
+            if self._writer.frame_bytes > self._memory:
+                raise ResourceError(
+                    f"a page of {format_size(self._writer.frame_bytes)} does not fit in the "
+                    f"{format_size(self._memory)} of memory; choose a smaller page_rows"
+                )
+
+    def finish(self) -> Dataset:
+        with self._step():
+            if self._writer is None or self._info is None or not self._info.rows:
+                raise DataError("the data has no rows")
+            options, draft = self._options, self._draft
+            details = details_of(self._info, self._writer.finish(ENOUGH_PAGES), options.cache_pages)
+            name = options.name or f"tmp-{draft.id}"
+            entry = Entry(
+                draft.id, "dataset", self._tenant.name, name, details | {"days": self._days}, draft.nbytes
+            )._replace(expires=after(self._days), client=self._client, request_id=self._request_id or None)
+            if options.name:
+                self._store.sync(draft.id, "dataset")
+            published = self._publish(entry)
+            self._close(keep=published is entry)
+            return Stored.of(published).describe()
+
+    def _publish(self, entry: Entry) -> Entry:
+        try:
+            if not self._earlier():
+                self._store.publish(entry, self._options.replace, synced=entry.client is None)
+                return entry
+        except NameTakenError:
+            if not self._earlier():  # unless two tries of one request met
+                raise
+        return self._earlier() or entry
+
+    def _earlier(self) -> Entry | None:
+        return self._store.catalog.requested(self._tenant.name, "dataset", self._request_id)
+
+    def abort(self) -> None:
+        with self._lock:
+            self._close(keep=False)
+
+    @contextmanager
+    def _step(self) -> Iterator[None]:
+        with self._lock:
+            if self._open is None:
+                raise InputError("the upload has ended")
+            try:
+                with storing("write the dataset"):
+                    yield
+            except BaseException:
+                self.abort()
+                raise
+
+    def _close(self, keep: bool) -> None:
+        if self._open is not None:
+            with self._open:
+                self._open = None
+                if self._writer and not keep:
+                    self._writer.abandon()
+                    self._store.delete_files(self._draft.id, "dataset")

@@ -1,0 +1,1 @@
+"""Jobs waiting for memory, and taking turns on the cores."""

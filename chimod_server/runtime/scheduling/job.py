@@ -1,0 +1,143 @@
+"""A piece of work in a runtime, and what its watchers see. Watching holds no thread."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from chimod_server.passes.resources import Resources
+from chimod_server.passes.steps import Checkpoint, Steps
+from chimod_server.runtime.objects.ledger import Account
+from chimod_server.runtime.scheduling.turns import Seat
+from chimod_server.runtime.tenants import Tenant
+from chimod_server.storage.directory import new_id
+from clio_client.contract.results import MAIN_STAGE, Event
+from clio_client.errors import JobCancelledError
+
+if TYPE_CHECKING:
+    from chimod_server.runtime.scheduling.scheduler import Scheduler
+
+
+LOG_LENGTH = 10_000
+ANSWER_BYTES = 12  # a row's label and distance
+
+
+class Job[T](ABC):
+    counted = False  # against the tenant's quotas of running and queued jobs
+    durable = False
+
+    def __init__(self, scheduler: Scheduler, tenant: Tenant, need: int, job_id: str = "") -> None:
+        self.id = job_id or new_id()
+        self.tenant, self.need = tenant, need
+        self.keeps = 0  # the part of `need` that its result holds until `release`
+        self.state = "queued"
+        self.ended = False
+        self.progress: Event | None = None  # the latest event of a stage that is not logged
+        self.stopping: BaseException | None = None  # what it has been told to end with
+        self.error: BaseException | None = None
+        self.seat = Seat(tenant, Resources())
+        self.account: Account | None = None
+        self.parked = False  # stopped by a shutdown, to resume after it
+        self.logged = 0  # events, counting those that the log has let go
+        self._started = 0.0
+        self._scheduler = scheduler
+        self._value: T | None = None
+        self._log: deque[Event] = deque(maxlen=LOG_LENGTH)
+        self._lock = threading.Lock()
+        self._watchers: dict[Callable[[], None], bool] = {}
+
+    @abstractmethod
+    def steps(self, resources: Resources) -> Steps[T]: ...
+
+    def note(self, checkpoint: Checkpoint) -> bool:
+        """Returns whether `save` should be called now, outside the job's turn."""
+        return False
+
+    def save(self) -> None:
+        """Store the last checkpoint."""
+
+    def conclude(self, value: T | None, error: BaseException | None) -> T | None:
+        """The last work before watchers hear of the end, outside the job's turn. Returns the result."""
+        return value
+
+    @property
+    def iteration(self) -> int:
+        return self._log[-1].iteration if self._log else 0
+
+    def restore_log(self, events: list[Event], logged: int) -> None:
+        self._log.extend(events)
+        self.logged = logged
+
+    def begin(self) -> None:
+        self._started = monotonic() - (self._log[-1].elapsed if self._log else 0)
+
+    def record(self, event: Event) -> Event:
+        event = replace(event, elapsed=monotonic() - self._started)
+        with self._lock:
+            if event.stage == MAIN_STAGE:
+                self._log.append(event)
+                self.logged += 1
+            else:
+                self.progress = event
+            watchers = [watcher for watcher, wants_events in self._watchers.items() if wants_events]
+        for watcher in watchers:
+            watcher()
+        return event
+
+    def end(self, value: T | None, error: BaseException | None) -> None:
+        with self._lock:
+            self._value, self.error = value, error
+            self.state, self.ended = final_state(error), True
+            watchers = list(self._watchers)
+        for watcher in watchers:
+            watcher()
+
+    def subscribe(self, callback: Callable[[], None], events: bool = True) -> Callable[[], object]:
+        """Call back, from any thread, at the end and on each event. Returns the way to stop."""
+        with self._lock:
+            self._watchers[callback] = events
+
+        def unsubscribe() -> None:
+            with self._lock:
+                self._watchers.pop(callback, None)
+
+        return unsubscribe
+
+    def events_after(self, cursor: int) -> tuple[list[Event], int]:
+        """Those after the first `cursor`, as far as the log still has them, and the next cursor."""
+        with self._lock:
+            newest_first = list(islice(reversed(self._log), max(0, self.logged - cursor)))
+            return newest_first[::-1], max(cursor, self.logged)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Returns whether the job has ended."""
+        done = threading.Event()
+        unsubscribe = self.subscribe(done.set, events=False)
+        try:
+            return self.ended or done.wait(timeout and min(timeout, threading.TIMEOUT_MAX))
+        finally:
+            unsubscribe()
+
+    def result(self) -> T:
+        """Once the job has ended."""
+        if self.error is not None:
+            raise self.error
+        assert self._value is not None
+        return self._value
+
+    def cancel(self) -> None:
+        self._scheduler.stop(self, JobCancelledError(f"job {self.id} was cancelled"))
+
+    def release(self) -> None:
+        """The caller has its result, or has gone."""
+        self._scheduler.release(self)
+
+
+def final_state(error: BaseException | None) -> str:
+    if error is None:
+        return "done"
+    return "cancelled" if isinstance(error, JobCancelledError | KeyboardInterrupt) else "failed"

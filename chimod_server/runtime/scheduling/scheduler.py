@@ -1,0 +1,227 @@
+"""From queue to end: a job waits for memory and a place, then runs a step at a time in its turns."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
+from time import monotonic
+from typing import Any
+
+from chimod_server.devices.cuda import Gpu
+from chimod_server.passes.steps import Checkpoint, Steps
+from chimod_server.runtime.objects.ledger import Ledger
+from chimod_server.runtime.scheduling.job import Job, final_state
+from chimod_server.runtime.scheduling.turns import Turns
+from chimod_server.runtime.tenants import Tenant
+from clio_client.contract.results import Event
+from clio_client.errors import ClioError, ResourceError, UnavailableError
+
+OnEvent = Callable[[Event], None] | None
+
+SMALL = 16  # a job that needs no more than one part in so many may pass one that waits for memory
+STOP_SECONDS = 10.0  # how long a drain waits for a job that it has told to stop
+
+log = logging.getLogger(__name__)
+
+
+class Scheduler:
+    def __init__(self, ledger: Ledger, gpu: Gpu) -> None:
+        self.ledger, self._gpu = ledger, gpu
+        self.turns = Turns()
+        self.outcomes: Counter[tuple[str, str]] = Counter()  # of fits, by tenant and final state
+        self._lock = threading.RLock()
+        self._queue: dict[Job[Any], Callable[[], None]] = {}  # each with what sets it going
+        self._running: set[Job[Any]] = set()
+        self._draining = False
+
+    def check_open(self) -> None:
+        if self._draining:
+            raise UnavailableError("the runtime is shutting down")
+
+    def check(self, job: Job[Any]) -> None:
+        """Refuse a job that can never run, or that the tenant's queue has no room for."""
+        self.check_open()
+        self.ledger.check(job.tenant, job.need)
+        quota = job.tenant.quota
+        if not job.counted or quota.queued > len(self._queue) + len(self._running):
+            return
+        counts = self.counts(job.tenant)
+        if sum(counts.values()) >= quota.jobs + quota.queued:
+            raise ResourceError(
+                f"{counts['running']} jobs are running and {counts['queued']} are queued, and the quota is "
+                f"{quota.jobs} running and {quota.queued} queued; try again when one ends"
+            )
+
+    def counts(self, tenant: Tenant | None = None) -> dict[str, int]:
+        with self._lock:
+            return {
+                state: sum(job.counted and (not tenant or job.tenant.name == tenant.name) for job in jobs)
+                for state, jobs in (("running", self._running), ("queued", self._queue))
+            }
+
+    def start[J: Job[Any]](self, job: J) -> J:
+        """Run a job that passed `check` on a thread of its own, once it is admitted."""
+        thread = threading.Thread(target=self._run, args=(job, None), name="chimod-job", daemon=True)
+        self._enqueue(job, thread.start)
+        return job
+
+    def run[T](self, job: Job[T], on_event: OnEvent = None) -> T:
+        """Run it on the caller's thread, which spares a small job two hand-offs."""
+        admitted = threading.Event()
+        job.subscribe(admitted.set, events=False)
+        try:
+            try:
+                self._enqueue(job, admitted.set)
+                admitted.wait()
+            except BaseException as interrupt:
+                self.stop(job, interrupt)
+            if job in self._running:
+                self._run(job, on_event)
+            job.wait()
+            return job.result()
+        finally:
+            job.release()
+
+    def _enqueue(self, job: Job[Any], go: Callable[[], None]) -> None:
+        with self._lock:
+            self._queue[job] = go
+            self._admit()
+        if self._draining:
+            self._shut_down(job)
+
+    def _admit(self) -> None:
+        """First come, first served, except that nobody waits behind another tenant's quota."""
+        if not self._queue or self._draining:
+            return
+        running = Counter(job.tenant.name for job in self._running if job.counted)
+        short: set[str | None] = set()  # tenants with a job that waits for memory; None for all
+        for job in list(self._queue):
+            tenant = job.tenant
+            if job.counted and running[tenant.name] >= tenant.quota.jobs:
+                continue
+            if short & {tenant.name, None} and job.need * SMALL > self.ledger.limit(tenant):
+                continue
+            job.account = self.ledger.open(tenant, job.need)
+            if job.account is None:
+                short.add(None if self.ledger.within_quota(tenant, job.need) else tenant.name)
+                continue
+            running[tenant.name] += job.counted
+            job.seat.resources.budget, job.state = job.account, "running"
+            self._running.add(job)
+            self._queue.pop(job)()
+
+    def _run[T](self, job: Job[T], on_event: OnEvent) -> None:
+        value, error = None, None
+        try:
+            value = self._drive(job, on_event)
+        except BaseException as raised:
+            error = raised
+        finally:
+            self.turns.leave(job.seat)
+        self._end(job, value, error)
+
+    def _drive[T](self, job: Job[T], on_event: OnEvent) -> T:
+        job.begin()
+        quota = job.tenant.quota
+        job.seat.resources.device = self._gpu.share(job.tenant.name, quota.device_memory, quota.weight)
+        with closing(_explained(job, job.steps(job.seat.resources))) as steps:
+            while True:
+                self.turns.take(job.seat)
+                if job.stopping is not None:
+                    raise job.stopping
+                try:
+                    step = next(steps)
+                except StopIteration as stop:
+                    value: T = stop.value
+                    return value
+                if isinstance(step, Event):
+                    event = job.record(step)
+                    if on_event:
+                        on_event(event)
+                elif isinstance(step, Checkpoint) and job.note(step):
+                    self.turns.leave(job.seat)
+                    job.save()
+
+    def _end[T](self, job: Job[T], value: T | None, error: BaseException | None) -> None:
+        try:
+            value = job.conclude(value, error)
+        except BaseException as raised:
+            value, error = None, _public(job, raised) if isinstance(raised, Exception) else raised
+        with self._lock:
+            if job.account:
+                job.account.close(0 if error or job.durable else job.keeps)
+            self._running.discard(job)
+            if job.counted and not job.parked:
+                self.outcomes[job.tenant.name, final_state(error)] += 1
+            self._admit()
+        job.end(value, error)
+
+    def stop(self, job: Job[Any], error: BaseException, park: bool = False) -> None:
+        """End a job with this error: now if it is queued, otherwise at its next step."""
+        with self._lock:
+            if job.stopping is not None or not (job in self._queue or job in self._running):
+                return
+            job.parked, job.stopping, job.seat.urgent = park, error, True
+            job.seat.resources.deadline = monotonic()
+            if self._queue.pop(job, None) is None:
+                return
+        self._end(job, None, error)
+
+    def release(self, job: Job[Any]) -> None:
+        with self._lock:
+            keeps, job.keeps = job.keeps, 0
+            if keeps and job.account and job not in self._running:
+                job.account.close()
+                self._admit()
+        if not job.ended:
+            job.cancel()
+
+    def park(self) -> list[Job[Any]]:
+        """Admit no more, and stop the submitted jobs that are not in mid-turn. Returns every job."""
+        with self._lock:
+            self._draining = True
+            jobs = [*self._queue, *self._running]
+        for job in jobs:
+            if job.durable and job.seat.since is None:
+                self._shut_down(job)
+        return jobs
+
+    def drain(self, grace: float) -> None:
+        """Park the jobs that will resume after a restart, and give the others time to end."""
+        jobs = self.park()
+        for job in jobs:
+            if job.durable or job.state == "queued":
+                self._shut_down(job)
+        _wait_for(jobs, grace)
+        for job in jobs:
+            self._shut_down(job)
+        _wait_for(jobs, STOP_SECONDS)
+
+    def _shut_down(self, job: Job[Any]) -> None:
+        later = "it resumes when the server starts again" if job.durable else "run it again"
+        error = UnavailableError(f"the runtime shut down before job {job.id} ended; {later}")
+        self.stop(job, error, park=job.durable)
+
+
+def _wait_for(jobs: list[Job[Any]], seconds: float) -> None:
+    deadline = monotonic() + seconds
+    for job in jobs:
+        job.wait(max(0, deadline - monotonic()))
+
+
+def _explained[T](job: Job[T], steps: Steps[T]) -> Steps[T]:
+    try:
+        return (yield from steps)
+    except Exception as error:
+        raise _public(job, error) from (error.__cause__ if isinstance(error, ClioError) else error)
+
+
+def _public(job: Job[Any], error: Exception) -> ClioError:
+    """The text of an error that is not ours goes to the log alone: it may hold anything."""
+    if isinstance(error, ClioError):
+        return error
+    if isinstance(error, MemoryError):
+        return ResourceError(f"the machine ran out of memory in job {job.id}")
+    log.error("job failed", exc_info=error, extra={"fields": {"job": job.id, "tenant": job.tenant.name}})
+    return ClioError(f"job {job.id} failed with an internal error; the log has the details under that id")

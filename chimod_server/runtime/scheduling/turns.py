@@ -1,0 +1,105 @@
+"""Who has the cores now. Jobs take turns of a few milliseconds, each using every core while it lasts."""
+
+import math
+import threading
+from collections import defaultdict
+from time import monotonic
+
+from chimod_server.passes.resources import Resources
+from chimod_server.runtime.tenants import Tenant
+
+SLICE = 0.005  # seconds in a turn while a job that may be short waits
+LONG_SLICE = 0.015  # while only long ones wait: every switch empties the processor's caches
+SHORTEST = 0.001  # a turn is not cut shorter than this for a newcomer
+OVERRUN = 0.025  # after this long past its end (say, in the compiler) a turn no longer holds others up
+CREDIT = 0.012  # how far behind the others a tenant that was idle may start
+LONGEST_CHARGE = 0.2  # one overrun must not cost a tenant its turns for seconds
+
+
+class Seat:
+    """One job's place in the rota."""
+
+    def __init__(self, tenant: Tenant, resources: Resources) -> None:
+        self.tenant, self.resources = tenant, resources
+        self.urgent = False  # it has been told to stop, and needs a turn only to clean up
+        self.since: float | None = None  # when its time was last charged; None outside its turn
+        self.granted = 0.0
+        self.used = 0.0  # seconds
+        self.call = threading.Lock()
+        self.call.acquire()
+
+
+class Turns:
+    """The tenant with the least time used, for its weight, goes next. Its own jobs go round in order."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)  # by tenant
+        self._lock = threading.Lock()
+        self._holder: Seat | None = None
+        self._waiting: list[Seat] = []
+        self._clocks: dict[str, float] = {}
+        self._now = 0.0  # the clock of the tenant that is furthest behind, among those with work
+
+    def take(self, seat: Seat) -> None:
+        """Return when it is this job's turn: at once, if its turn has time left."""
+        if seat is self._holder and monotonic() < seat.resources.deadline:
+            return
+        with self._lock:
+            self._end_turn(seat)
+            if self._holder:
+                self._charge(self._holder)
+            self._join(seat)
+            if self._holder:
+                self._hurry(self._holder, seat)
+            else:
+                self._pass_on()
+        while not seat.call.acquire(timeout=OVERRUN * (1 + len(self._waiting) // 8)):
+            with self._lock:
+                if self._holder and self._waiting and monotonic() > self._holder.resources.deadline + OVERRUN:
+                    self._pass_on()
+
+    def leave(self, seat: Seat) -> None:
+        with self._lock:
+            self._end_turn(seat)
+            if seat in self._waiting:  # its wait was interrupted
+                self._waiting.remove(seat)
+            if not self._holder:
+                self._pass_on()
+
+    def _join(self, seat: Seat) -> None:
+        active = [*self._waiting, *filter(None, [self._holder])]
+        self._now = max(self._now, min((self._clock(other) for other in active), default=0))
+        self._clocks[seat.tenant.name] = max(self._clock(seat), self._now - CREDIT)
+        self._waiting.append(seat)
+
+    def _hurry(self, holder: Seat, newcomer: Seat) -> None:
+        length = SHORTEST if self._clock(newcomer) < self._clock(holder) else SLICE
+        end = max(holder.granted + length, monotonic())
+        holder.resources.deadline = min(holder.resources.deadline, end)
+
+    def _pass_on(self) -> None:
+        if not self._waiting:
+            return
+        seat = self._holder = min(self._waiting, key=lambda each: (not each.urgent, self._clock(each)))
+        self._waiting.remove(seat)
+        seat.since = seat.granted = monotonic()
+        lengths = (SLICE if other.used < LONG_SLICE else LONG_SLICE for other in self._waiting)
+        seat.resources.deadline = seat.granted + min(lengths, default=math.inf)
+        seat.call.release()
+
+    def _end_turn(self, seat: Seat) -> None:
+        self._charge(seat)
+        seat.since = None
+        if seat is self._holder:
+            self._holder = None
+
+    def _charge(self, seat: Seat) -> None:
+        if seat.since is not None:
+            now = monotonic()
+            used, seat.since = now - seat.since, now
+            seat.used += used
+            self.seconds[seat.tenant.name] += used
+            self._clocks[seat.tenant.name] += min(used, LONGEST_CHARGE) / seat.tenant.quota.weight
+
+    def _clock(self, seat: Seat) -> float:
+        return self._clocks.get(seat.tenant.name, 0.0)

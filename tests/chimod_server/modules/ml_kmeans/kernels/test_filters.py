@@ -1,0 +1,124 @@
+"""The filters decide nearly every row, and the bounds skip most. A re-check would hide their faults."""
+
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from chimod_server.devices.cpu.vector import HAS_BYTE_PRODUCTS
+from chimod_server.modules.ml_kmeans.kernels.dense import assigner
+from chimod_server.modules.ml_kmeans.kernels.dense.plan import plan_for
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int8, Int16
+from chimod_server.modules.ml_kmeans.kernels.means import means
+from chimod_server.numerics.norms import Euclidean
+from chimod_server.passes.steps import finish
+from tests import oracle
+from tests.chimod_server.modules.ml_kmeans.cases import rows_of, shard_of
+
+QUANTIZERS = [
+    pytest.param(Direct(), id="direct"),
+    pytest.param(Int16(), id="int16"),
+    pytest.param(Int8(), id="int8", marks=pytest.mark.skipif(not HAS_BYTE_PRODUCTS, reason="needs VNNI")),
+]
+
+
+def passes(rows, centroids, count=1):
+    """Yields the assigner, the totals and the centroids of each pass."""
+    shard = shard_of(rows)
+    cpu = assigner.DenseAssigner(shard, centroids, Euclidean(), summing=True, repeated=True)
+    for _ in range(count):
+        totals = finish(cpu.assign(centroids))
+        yield cpu, totals, centroids
+        centroids = means(totals, centroids, shard.info)
+
+
+@pytest.fixture(params=QUANTIZERS)
+def quantizer(request, monkeypatch):
+    monkeypatch.setattr(
+        assigner, "plan_for", lambda *a: replace(plan_for(*a), quantizers=(request.param, Direct()))
+    )
+    monkeypatch.setattr("chimod_server.modules.ml_kmeans.kernels.dense.filters.PATIENCE", np.inf)
+    return request.param
+
+
+@pytest.mark.parametrize("offset", [0, 1e4])
+@pytest.mark.parametrize("far_centroid", [False, True])
+def test_few_rows_are_rechecked(quantizer, offset, far_centroid):
+    rows = rows_of("noise", 4000, 64) + np.float32(offset)
+    rows[0] *= 1e6 if far_centroid else 1
+    most = {Direct: 0.005, Int16: 0.03, Int8: 0.9 if far_centroid else 0.7}[type(quantizer)]
+    for _, totals, _ in passes(rows, rows[:100], 3):
+        assert totals.rechecked <= most * len(rows)
+
+
+def test_rows_beside_a_bisector(quantizer):
+    """In a plane the bounds are nearly tight, so one that is too small mislabels rows here."""
+    rng = np.random.default_rng(0)
+    along, across = rng.normal(size=(2, 60_000, 1))
+    rows = (along * [5, -3] + across * [3, 5] * 10 ** rng.uniform(-8, -1, along.shape)).astype(np.float32)
+    ((cpu, totals, centroids),) = passes(rows, np.float32([[3, 5], [-3, -5]]))
+    assert cpu.labels(0, len(rows)).tolist() == oracle.nearest(rows, centroids)[0].tolist()
+    assert 0 < totals.rechecked < len(rows)
+
+
+@pytest.mark.parametrize("kind", ["noise", "blobs", "tight blobs", "bisectors", "outlier", "mixed scales"])
+@pytest.mark.parametrize("dims", [2, 70])
+def test_bounds_hold(quantizer, kind, dims):
+    rows = rows_of(kind, 600, dims)
+    for cpu, _, centroids in passes(rows, rows[:150], 4):
+        table = np.linalg.norm(rows[:, None].astype(float) - centroids.astype(float), axis=2)
+        own = np.arange(len(rows)), cpu.labels(0, len(rows))
+        assert (cpu._bounds.whole.upper[: len(rows)] >= table[own]).all()
+        table[own] = np.inf
+        layout = cpu._centroids
+        by_slot = np.where(layout.hidden, np.inf, table[:, layout.ids])
+        by_group = np.minimum.reduceat(by_slot, range(0, len(centroids), layout.width), axis=1)
+        assert (by_group >= cpu._bounds.whole.lower.T[: len(rows)]).all()
+
+
+def test_bounds_skip_most_scores_once_centroids_slow_down():
+    rng = np.random.default_rng(0)
+    rows = (
+        rng.normal(size=(20_000, 40)) + 3 * rng.normal(size=(200, 40))[rng.integers(200, size=20_000)]
+    ).astype("f4")
+    scored = [totals.scored for _, totals, _ in passes(rows, rows[:400], 10)]
+    assert scored[0] == len(rows) * 400
+    assert scored[-1] < 0.2 * scored[0]
+
+
+def test_copies_of_a_centroid_leave_no_row_in_doubt():
+    rows = rows_of("noise", 1000, 8)
+    ((_, totals, _),) = passes(rows, np.repeat(rows[:1], 50, axis=0))
+    assert (totals.rechecked, totals.counts[0]) == (0, 1000)
+
+
+def test_a_filter_too_coarse_for_the_data_is_dropped():
+    rows = rows_of("tight blobs", 20_000, 64)
+    *_, (_, totals, _) = passes(rows, rows[:100], 2)
+    assert totals.rechecked < 0.01 * len(rows)
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not HAS_BYTE_PRODUCTS, reason="this host is the narrow case"
+)
+def test_the_same_bits_on_a_narrower_cpu(tmp_path):
+    script = """
+from chimod_server.devices.cpu.vector import VECTOR_BYTES
+from tests import oracle
+from tests.chimod_server.modules.ml_kmeans.cases import Case, fit, rows_of
+assert VECTOR_BYTES == 32
+for dims, k in (3, 70), (100, 5), (100, 90), (20, 300):
+    rows = rows_of("blobs", 400, dims)
+    oracle.assert_same(fit(Case(rows, k)), oracle.fit(rows, rows[:k], 3))
+"""
+    narrow = {
+        "NUMBA_CPU_NAME": "haswell",
+        "NUMBA_CPU_FEATURES": "+avx2,+fma",
+        "NUMBA_CACHE_DIR": str(tmp_path),
+    }
+    root = os.path.dirname(os.path.dirname(oracle.__file__))
+    subprocess.run([sys.executable, "-c", script], env=os.environ | narrow, cwd=root, check=True)

@@ -1,0 +1,177 @@
+import resource
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from chimod_server.runtime.objects.store import DAY
+from clio_client import KMeansClient, KMeansParams
+from clio_client.contract.backend import DatasetOptions, SaveAs
+from clio_client.contract.blocks import Block
+from clio_client.errors import DataError, NameTakenError, NotFoundError, ResourceError, StorageError
+from tests import oracle
+from tests.chimod_server.runtime.toy import ToyParams
+
+X = np.random.default_rng(0).normal(size=(1000, 8)).astype(np.float32)
+PARAMS = KMeansParams(4, 5, init="first")
+EXPECTED = oracle.fit(X, X[:4], 5)
+
+
+def test_datasets_and_models_are_there_after_a_restart(start, runtime, owner):
+    name = "../../events; DROP TABLE entries"
+    dataset = owner.register(X, name, cache_pages=3, page_rows=64)
+    assert (dataset.rows, dataset.dims, dataset.pages, dataset.nbytes) == (1000, 8, 16, X.nbytes)
+    owner.fit(dataset, PARAMS, save_as=name)
+    runtime.close()
+    again = KMeansClient(backend=start().backend())
+    assert again.datasets() == [dataset]
+    assert [(model.name, model.k, model.dims) for model in again.models()] == [(name, 4, 8)]
+    oracle.assert_same(again.fit(name, PARAMS, labels=True), EXPECTED)
+    assert again.predict(name, name).labels.tolist() == EXPECTED.labels.tolist()
+
+
+def test_stats_are_those_of_one_fit(owner):
+    def stats(dataset):
+        found = owner.fit(dataset, KMeansParams(4, 5, threads=1, init_centroids=X[:4])).stats
+        return found.faults, found.evicts, found.puts
+
+    whole, single = owner.register(X, page_rows=100), owner.register(X, cache_pages=1, page_rows=100)
+    assert [stats(whole), stats(whole)] == [(10, 0, 0), (0, 0, 0)]
+    faults, evicts, _ = stats(single)
+    assert faults >= 60
+    assert evicts == faults - 1
+
+
+def test_a_name_is_taken_until_it_is_replaced_or_dropped(owner, files):
+    owner.register(X, "rows")
+    result = owner.fit("rows", PARAMS, save_as="rows")
+    for again in lambda: owner.register(X, "rows"), lambda: owner.fit("rows", PARAMS, save_as="rows"):
+        with pytest.raises(NameTakenError, match="replace=True"):
+            again()
+    assert owner.register(X[:10], "rows", replace=True).rows == 10
+    owner.save_model(result, "rows", replace=True)
+    owner.drop("rows")
+    owner.drop_model("rows")
+    assert not files()
+    with pytest.raises(NotFoundError, match="'rows'"):
+        owner.dataset("rows")
+
+
+def test_a_repeated_request_makes_one_object(runtime, owner, files):
+    backend, model = runtime.backend(), owner.fit(X, PARAMS).model
+    for name in "rows", None:
+        uploads = [backend.upload(DatasetOptions(name), f"request {name}") for _ in range(2)]
+        for upload in uploads:
+            upload.append(Block(X))
+        assert uploads[0].finish() == uploads[1].finish()
+    assert backend.save_model(model, SaveAs("m"), "once") == backend.save_model(model, SaveAs("m"), "once")
+    assert (len(files("*.values")), len(files("*.model"))) == (2, 1)
+
+
+def test_a_bad_or_abandoned_upload_leaves_nothing(runtime, owner, files):
+    bad = X.copy()
+    bad[7, 1] = np.inf
+    with pytest.raises(DataError, match="infinity at row 1007, column 1"):
+        owner.register(iter([X, bad]), "rows")
+    with pytest.raises(DataError, match="3 columns"):
+        runtime.backend().register([Block(X), Block(X[:, :3].copy())], DatasetOptions("rows"))
+    upload = runtime.backend().upload(DatasetOptions("rows"))
+    upload.append(Block(X))
+    assert owner.datasets() == []
+    upload.abort()
+    assert not files()
+
+
+def test_a_full_disk_fails_that_upload_alone(owner, files):
+    owner.register(X, "small")
+    before, limits = files(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8 << 20, limits[1]))
+    try:
+        with pytest.raises(ResourceError, match="no room on disk"):
+            owner.register(np.tile(X, (300, 1)), "large")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert files() == before
+    oracle.assert_same(owner.fit("small", PARAMS), EXPECTED)
+
+
+@pytest.mark.parametrize("part", ["values", "pages", "model"])
+@pytest.mark.parametrize("missing", [False, True])
+def test_damage_names_the_object_and_it_can_still_be_dropped(owner, files, part, missing):
+    owner.register(X, "events")
+    owner.fit(X, PARAMS, save_as="events")
+    [path] = files(f"*.{part}")
+    data = bytearray(path.read_bytes())
+    data[len(data) // 3] ^= 1
+    path.unlink() if missing else path.write_bytes(data)
+    with pytest.raises(StorageError, match=f"{'model' if part == 'model' else 'dataset'} 'events'"):
+        owner.predict("events", "events")
+    owner.drop("events")
+    owner.drop_model("events")
+    assert not files()
+
+
+def test_unnamed_datasets_go_with_their_own_client(runtime):
+    first, second = (KMeansClient(backend=runtime.backend(client=name)) for name in "ab")
+    first.register(X)
+    kept = [first.register(X, "named"), second.register(X)]
+    first.close()
+    assert second.datasets() == kept
+
+
+def test_a_job_keeps_a_dropped_dataset_to_its_end(owner, toy, files):
+    job = owner.submit(owner.register(X, "rows"), ToyParams(pause_at=1))
+    owner.drop("rows")
+    assert files("*.values")
+    toy.gate.set()
+    assert job.result().counts == [1000]
+    assert not files("*.values")
+
+
+def test_things_expire_but_not_while_in_use(runtime, owner, toy, files):
+    def left_after(days):
+        runtime.expire(time.time() + days * DAY)
+        return [each.name[:3] for each in owner.datasets() + owner.models()], len(owner.jobs())
+
+    owner.register(X, "for ever")
+    owner.register(X)
+    owner.fit(X, PARAMS, save_as="model", lifecycle_days=3)
+    job = owner.submit(owner.register(X, "busy", lifecycle_days=0.1), ToyParams(pause_at=1))
+    assert left_after(0.5) == (["for", "tmp", "bus", "mod"], 1)
+    assert left_after(2) == (["for", "bus", "mod"], 1)
+    assert left_after(100) == (["for", "bus"], 1)
+    toy.gate.set()
+    job.result()
+    assert left_after(6) == (["for"], 1)
+    assert left_after(8) == (["for"], 0)
+    assert len(files()) == 2
+
+
+def test_use_puts_off_the_expiry_of_an_unnamed_dataset(runtime, owner):
+    used, _ = owner.register(X), owner.register(X)
+    a_day_after_both = time.time() + DAY
+    owner.fit(used, PARAMS)
+    runtime.expire(a_day_after_both)
+    assert owner.datasets() == [used]
+
+
+def test_a_dataset_larger_than_memory_fits_and_predicts_within_it(start):
+    rows = np.tile(X, (600, 1))
+    client, used = KMeansClient(backend=start(memory=6 << 20).backend()), []
+    dataset = client.register(rows)
+    result = client.fit(dataset, PARAMS, labels=True, progress=lambda _: used.append(client.status().memory))
+    assert result.centers.tobytes() == EXPECTED.centers.tobytes()
+    assert np.array_equal(result.labels, np.tile(EXPECTED.labels, 600))
+    assert result.stats.evicts > dataset.pages
+    assert all(0 < memory["used"] <= 6 << 20 for memory in used)
+
+
+def test_dropping_returns_memory_to_the_system(owner):
+    dataset = owner.register(np.ones((1 << 20, 8), np.float32))
+    owner.fit(dataset, ToyParams())
+    held = psutil.Process().memory_info().rss
+    assert owner.status().memory["used"] >= 32 << 20
+    owner.drop(dataset)
+    assert owner.status().memory["used"] == 0
+    assert held - psutil.Process().memory_info().rss > 30 << 20

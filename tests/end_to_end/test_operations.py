@@ -1,0 +1,126 @@
+"""What an operator meets: flags, the config file, health, reflection, metrics and logs."""
+
+import subprocess
+import urllib.request
+from dataclasses import fields
+
+import grpc
+import numpy as np
+import pytest
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+from prometheus_client.parser import text_string_to_metric_families
+
+from chimod_server import config
+from chimod_server.app import Operation
+from chimod_server.cli import main
+from chimod_server.rpc.listening import Listening
+from chimod_server.runtime.settings import Settings
+from chimod_server.runtime.tenants import Quota
+from clio_client import ClioError
+from tests.chimod_server.runtime.toy import ToyParams
+from tests.serving import COMMAND, ROOT
+
+X = np.ones((3, 2), np.float32)
+
+
+def test_every_setting_is_a_flag_and_is_in_the_manual():
+    assert set(config.SERVE) == {
+        each.name for kind in (Settings, Listening, Operation) for each in fields(kind)
+    }
+    assert set(config.QUOTA) == {each.name for each in fields(Quota)}
+    manual = (ROOT / "docs/operating.md").read_text()
+    assert [name for name in config.SERVE | config.QUOTA if f"`{config.flag_name(name)}" not in manual] == []
+
+
+def test_flags_win_over_the_config_file(serve, tmp_path):
+    file = tmp_path / "server.toml"
+    file.write_bytes(b'\xef\xbb\xbfmemory = "64MiB"\r\ndata_dir = "here"\r\nlog_level = "debug"\r\n')
+    server = serve("--config", file, "--log-level", "error")
+    assert server.client().status().memory["limit"] == 64 << 20
+    assert {record["level"] for record in server.records()} == {"error"}
+    assert main(["tenant", "add", "ada", "--config", str(file)]) == 0
+    assert (tmp_path / "here").is_dir()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('memroy = "1GiB"', "unknown key 'memroy'; did you mean 'memory'"),
+        ('memory = "lots"', "takes a size"),
+        ('no_auth = "false"', "takes true or false"),
+        ("listen = true", "takes text"),
+        ('device = "tpu"', "auto, cpu, cuda"),
+        ("memory = ", "cannot read the config file"),
+    ],
+)
+def test_a_bad_config_file_is_refused(tmp_path, capsys, text, message):
+    (tmp_path / "server.toml").write_text(text)
+    assert main(["serve", "--config", str(tmp_path / "server.toml")]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_second_server_leaves_the_first_alone(server, shared, tmp_path):
+    for data_dir, flags, message in [
+        (server.data_dir, [], "in use by another server"),
+        (tmp_path, ["--listen", server.address], "in use by another server"),
+        (tmp_path, ["--listen", shared.address, "--no-auth"], "in use"),
+        (tmp_path, ["--listen", "127.0.0.1:0"], "needs tenants"),
+    ]:
+        command = [
+            *COMMAND,
+            "serve",
+            "--data-dir",
+            data_dir,
+            "--device",
+            "cpu",
+            "--listen",
+            server.address,
+            *flags,
+        ]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=60)
+        assert (done.returncode > 0, done.stdout) == (True, "")
+        assert message in done.stderr.splitlines()[-1]
+    assert server.client().status().devices == ("cpu",)
+
+
+def test_health_needs_no_token(shared):
+    with grpc.insecure_channel(shared.address) as channel:
+        check = HealthStub(channel).Check
+        for service in ("", "clio.v1.Jobs"):
+            assert check(HealthCheckRequest(service=service)).status == HealthCheckResponse.SERVING
+        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+            check(HealthCheckRequest(service="other"))
+
+
+def test_reflection_describes_the_api(server):
+    with grpc.insecure_channel(server.address) as channel:
+        database = ProtoReflectionDescriptorDatabase(channel)
+        assert {"clio.v1.Jobs", "grpc.health.v1.Health"} < set(database.get_services())
+        pool = DescriptorPool(database)
+        assert "Fit" in pool.FindServiceByName("clio.v1.Jobs").methods_by_name
+        assert "iters" in pool.FindMessageTypeByName("clio.v1.KMeansParams").fields_by_name
+
+
+def test_metrics_and_logs_account_for_a_fit(shared, tenant):
+    name = tenant()
+    assert shared.client(name).fit(X, ToyParams(steps=2)).centers.tolist() == [[3, 3]]
+    (address,) = (record["address"] for record in shared.records() if record["message"] == "serving metrics")
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+        f"http://{address}/metrics"
+    ) as page:
+        families = text_string_to_metric_families(page.read().decode())
+    found = {(each.name, *sorted(each.labels.values())): each.value for f in families for each in f.samples}
+    assert found["clio_jobs_ended_total", "done", name] == 1
+    assert found["clio_rpc_total", "/clio.v1.Jobs/Fit", "OK"] >= 1
+    assert found["clio_module_figure", "answer", "toy"] == 42
+    assert [record["code"] for record in shared.records() if record.get("tenant") == name] == ["OK"]
+
+
+def test_an_internal_error_is_logged_and_not_sent(shared, tenant):
+    with pytest.raises(ClioError) as caught:
+        shared.client(tenant()).fit(X, ToyParams(tag="crash"))
+    assert "secret" not in str(caught.value)
+    assert any("a secret" in record.get("traceback", "") for record in shared.records())
