@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import numba
 
-from chimod_server.devices.cpu.kernel_cache import KernelFiles
+from chimod_server.devices.cpu.kernel_cache import KernelCache
 
 # Without Numba's runtime a kernel cannot allocate, and pays for no reference counts. Its caller owns
 # every array, which is also how the memory budget comes to see them all.
@@ -14,8 +14,8 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrap
 
 def kernel[F: Callable[..., Any]](function: F) -> F:
     """Compile a function that Python calls."""
-    compiled = numba.njit(cache=True, **_OPTIONS)(function)
-    compiled._cache._cache_file = KernelFiles(compiled)
+    compiled = numba.njit(**_OPTIONS)(function)
+    compiled._cache = KernelCache(compiled)
     return cast(F, compiled)
 
 

@@ -1,61 +1,105 @@
-"""Where compiled kernels are kept between processes."""
+"""Compiled kernels on disk: one file for each, named by a digest of all that its machine code depends on.
+
+Numba's own cache looks only at the file that defines a kernel, trusts what it reads, and fails where it
+cannot write. With this one, a file that is missing, damaged or unwritable only costs a compilation.
+"""
 
 import hashlib
+import os
 import pickle
 import sys
-from functools import cache
+import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 import numba
-from numba.core.caching import IndexDataCacheFile
-from numba.core.dispatcher import Dispatcher
-from numba.core.extending import _Intrinsic
+import numpy as np
+from numba.core import serialize, sigutils
+from numba.core.caching import NullCache
+from numba.core.compiler import CompileResult
+
+from chimod_server.devices.cpu.fingerprint import fingerprint
+
+FORMAT = 1
+SUFFIX = ".kernel"
+MOST_BYTES = 256 << 20  # past this, the files that have gone unused for longest are deleted
+CHECKSUM_BYTES = hashlib.sha256().digest_size
+NUMBA_SETTINGS = "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK", "DEBUGINFO_DEFAULT"
 
 
-class KernelFiles(IndexDataCacheFile):  # type: ignore[misc]
-    """One file for each compiled form of a kernel, which says what it holds.
+def cache_folder() -> Path:
+    """Raises RuntimeError for a user who has no home."""
+    if numba.config.CACHE_DIR:
+        return Path(numba.config.CACHE_DIR)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "clio-ml", "kernels")
 
-    Numba's own store numbers its files and writes their index first. So after two processes have saved at
-    once, or one has died while saving, it can hand out the code for other argument types, or for old source.
-    """
 
-    def __init__(self, compiled: Any) -> None:
-        # Numba checks only the file that defines a kernel, and would miss a change in the code that it calls.
-        folders = sorted({Path(__file__).parent, *_folders_seen(compiled.py_func.__module__)})
-        self._stamp = b"".join(map(_folder_digest, folders)) + numba.__version__.encode() + b"\n"
-        self._base = compiled._cache._impl.filename_base
-        super().__init__(compiled._cache.cache_path, self._base, self._stamp)
+class KernelCache(NullCache):  # type: ignore[misc]
+    """What one kernel's dispatcher asks before it compiles, and tells afterwards."""
 
-    def save(self, key: Any, data: Any) -> None:
-        with self._open_for_write(self._path(key)) as file:
-            file.write(self._stamp + self._dump((key, data)))
+    def __init__(self, dispatcher: Any) -> None:
+        self._dispatcher = dispatcher
 
-    def load(self, key: Any) -> Any:
+    def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            held = self._path(key).read_bytes()
-        except OSError:
+            path = self._path(signature)
+            content = path.read_bytes()
+        except OSError, RuntimeError:
             return None
-        if not held.startswith(self._stamp):
+        checksum, payload = content[:CHECKSUM_BYTES], content[CHECKSUM_BYTES:]
+        if checksum != _checksum(path, payload):
             return None
-        held_key, data = pickle.loads(held[len(self._stamp) :])
-        return data if held_key == key else None
+        with suppress(OSError):
+            os.utime(path)  # marks it as used
+        return CompileResult._rebuild(context, *pickle.loads(payload))
 
-    def _path(self, key: Any) -> Path:
-        digest = hashlib.sha256(repr(key).encode()).hexdigest()
-        return Path(self._cache_path, f"{self._base}.{digest[:16]}.nbc")
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        if compiled.library.has_dynamic_globals:  # addresses that hold in this process alone
+            return
+        with suppress(OSError, RuntimeError):
+            path = self._path(signature)
+            _write(path, serialize.dumps(compiled._reduce()))
+            _trim(path.parent)
+
+    def _path(self, signature: Any) -> Path:
+        dispatcher = self._dispatcher
+        arguments, _ = sigutils.normalize_signature(signature)
+        versions = (
+            FORMAT,
+            sys.implementation.cache_tag,
+            numba.__version__,
+            llvmlite.__version__,
+            np.__version__,
+        )
+        settings = [repr(getattr(numba.config, name)) for name in NUMBA_SETTINGS]
+        cpu = dispatcher.targetctx.codegen().magic_tuple()
+        pipeline = dispatcher._compiler.pipeline_class
+        digest = fingerprint(versions, settings, cpu, pipeline, dispatcher, tuple(arguments))
+        return cache_folder() / f"{dispatcher.__name__}-{digest[:32]}{SUFFIX}"
 
 
-@cache
-def _folder_digest(folder: Path) -> bytes:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).digest()
+def _checksum(path: Path, payload: bytes) -> bytes:
+    """It covers the name too, so that one kernel's file cannot pass for another's."""
+    return hashlib.sha256(path.name.encode() + payload).digest()
 
 
-def _folders_seen(module: str) -> set[Path]:
-    """Those of all the compiled functions that this module can reach."""
-    names = vars(sys.modules[module])
-    homes = {value.__module__ for value in names.values() if isinstance(value, Dispatcher | _Intrinsic)}
-    return {Path(names["__file__"]).parent}.union(*map(_folders_of_imported, homes - {module}))
+def _write(path: Path, payload: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"draft-{uuid.uuid4().hex}{SUFFIX}")  # if a crash leaves it, `_trim` finds it
+    try:
+        draft.write_bytes(_checksum(path, payload) + payload)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
-_folders_of_imported = cache(_folders_seen)
+def _trim(folder: Path) -> None:
+    files = {path: path.stat() for path in folder.glob(f"*{SUFFIX}")}
+    excess = sum(status.st_size for status in files.values()) - MOST_BYTES
+    for path in sorted(files, key=lambda path: files[path].st_mtime):
+        if excess <= 0:
+            return
+        path.unlink()
+        excess -= files[path].st_size

@@ -117,6 +117,13 @@ class _ParallelFor(types.SimpleIteratorType):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__("parallel_for", types.int64)
 
+    @staticmethod
+    def emit_next(context: Any, b: Any, signature: Any, values: Any, result: Any) -> None:
+        claiming = types.int64(*_ParallelFor.parts)
+        at = context.compile_internal(b, _claim, claiming, cgutils.unpack_tuple(b, values[0]))
+        result.set_valid(b.icmp_signed(">=", at, I64(0)))
+        result.yield_(at)
+
 
 register_model(_ParallelFor)(lambda manager, _: manager.lookup(_ParallelFor.parts))
 
@@ -134,16 +141,8 @@ def _parallel_for(_: Any, team: Any, stop: Any, step: Any) -> Any:
     return _ParallelFor()(team, types.int64, types.int64), generate
 
 
-def _next(context: Any, b: Any, signature: Any, values: Any, result: Any) -> None:
-    at = context.compile_internal(
-        b, _claim, types.int64(*_ParallelFor.parts), cgutils.unpack_tuple(b, values[0])
-    )
-    result.set_valid(b.icmp_signed(">=", at, I64(0)))
-    result.yield_(at)
-
-
 parallel_for: Any = intrinsic(_parallel_for)
-lower_builtin("iternext", _ParallelFor)(iternext_impl(RefType.UNTRACKED)(_next))
+lower_builtin("iternext", _ParallelFor)(iternext_impl(RefType.UNTRACKED)(_ParallelFor.emit_next))
 
 
 @kernel
