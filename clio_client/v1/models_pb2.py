@@ -26,7 +26,7 @@ from clio_client.v1 import common_pb2 as clio__client_dot_v1_dot_common__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63lio_client/v1/models.proto\x12\x07\x63lio.v1\x1a\x1b\x63lio_client/v1/common.proto\x1a\x1bgoogle/protobuf/empty.proto\"\xa0\x01\n\x05Model\x12\x1f\n\x07\x63\x65nters\x18\x01 \x01(\x0b\x32\x0e.clio.v1.Array\x12\x0e\n\x06metric\x18\x02 \x01(\t\x12\x0e\n\x06module\x18\x03 \x01(\t\x12(\n\x05notes\x18\x04 \x03(\x0b\x32\x19.clio.v1.Model.NotesEntry\x1a,\n\nNotesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"R\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06module\x18\x02 \x01(\t\x12\x0e\n\x06metric\x18\x03 \x01(\t\x12\t\n\x01k\x18\x04 \x01(\x03\x12\x0c\n\x04\x64ims\x18\x05 \x01(\x03\"W\n\x06SaveAs\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07replace\x18\x02 \x01(\x08\x12\x1b\n\x0elifecycle_days\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x11\n\x0f_lifecycle_days\"q\n\x0bSaveRequest\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\x12\x1d\n\x05model\x18\x02 \x01(\x0b\x32\x0e.clio.v1.Model\x12 \n\x07save_as\x18\x03 \x01(\x0b\x32\x0f.clio.v1.SaveAs\x12\x12\n\nrequest_id\x18\x04 \x01(\t\":\n\nModelReply\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\x12\x1d\n\x05model\x18\x02 \x01(\x0b\x32\x0e.clio.v1.Model\"r\n\x0ePredictRequest\x12\x0f\n\x05\x63hunk\x18\x01 \x01(\x0cH\x00\x12&\n\x05start\x18\x02 \x01(\x0b\x32\x15.clio.v1.PredictStartH\x00\x12\x1f\n\x05\x62lock\x18\x03 \x01(\x0b\x32\x0e.clio.v1.BlockH\x00\x42\x06\n\x04part\"\xa3\x01\n\x0cPredictStart\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x0e.clio.v1.ModelH\x00\x12\x14\n\nmodel_name\x18\x02 \x01(\tH\x00\x12\x14\n\x07\x64\x61taset\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x12\n\ndataset_id\x18\x04 \x01(\t\x12\x1c\n\x04rows\x18\x05 \x01(\x0b\x32\x0e.clio.v1.BlockB\x08\n\x06sourceB\n\n\x08_dataset\"F\n\x0cPredictReply\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\x12\'\n\nprediction\x18\x02 \x01(\x0b\x32\x13.clio.v1.Prediction\"O\n\nPrediction\x12\x1e\n\x06labels\x18\x01 \x01(\x0b\x32\x0e.clio.v1.Array\x12!\n\tdistances\x18\x02 \x01(\x0b\x32\x0e.clio.v1.Array2\x94\x02\n\x06Models\x12\x32\n\x04Save\x12\x14.clio.v1.SaveRequest\x1a\x12.clio.v1.ModelInfo(\x01\x12\x34\n\x04List\x12\x16.google.protobuf.Empty\x1a\x12.clio.v1.ModelInfo0\x01\x12+\n\x03Get\x12\r.clio.v1.Name\x1a\x13.clio.v1.ModelReply0\x01\x12\x34\n\x04\x44rop\x12\x14.clio.v1.DropRequest\x1a\x16.google.protobuf.Empty\x12=\n\x07Predict\x12\x17.clio.v1.PredictRequest\x1a\x15.clio.v1.PredictReply(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63lio_client/v1/models.proto\x12\x07\x63lio.v1\x1a\x1b\x63lio_client/v1/common.proto\x1a\x1bgoogle/protobuf/empty.proto\"\xca\x04\n\x05Model\x12\x1f\n\x07\x63\x65nters\x18\x01 \x01(\x0b\x32\x0e.clio.v1.Array\x12\x0e\n\x06metric\x18\x02 \x01(\t\x12\x0e\n\x06module\x18\x03 \x01(\t\x12(\n\x05notes\x18\x04 \x03(\x0b\x32\x19.clio.v1.Model.NotesEntry\x12\x0f\n\x07\x63olumns\x18\x05 \x03(\t\x12$\n\x0c\x63olumn_means\x18\x06 \x01(\x0b\x32\x0e.clio.v1.Array\x12%\n\rcolumn_scales\x18\x07 \x01(\x0b\x32\x0e.clio.v1.Array\x12\x38\n\rpreprocessing\x18\x08 \x03(\x0b\x32!.clio.v1.Model.PreprocessingEntry\x12*\n\x06\x61rrays\x18\t \x03(\x0b\x32\x1a.clio.v1.Model.ArraysEntry\x12.\n\x08overflow\x18\n \x03(\x0b\x32\x1c.clio.v1.Model.OverflowEntry\x1a,\n\nNotesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x34\n\x12PreprocessingEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a=\n\x0b\x41rraysEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1d\n\x05value\x18\x02 \x01(\x0b\x32\x0e.clio.v1.Array:\x02\x38\x01\x1a?\n\rOverflowEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1d\n\x05value\x18\x02 \x01(\x0b\x32\x0e.clio.v1.Array:\x02\x38\x01\"R\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06module\x18\x02 \x01(\t\x12\x0e\n\x06metric\x18\x03 \x01(\t\x12\t\n\x01k\x18\x04 \x01(\x03\x12\x0c\n\x04\x64ims\x18\x05 \x01(\x03\"W\n\x06SaveAs\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07replace\x18\x02 \x01(\x08\x12\x1b\n\x0elifecycle_days\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x11\n\x0f_lifecycle_days\"q\n\x0bSaveRequest\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\x12\x1d\n\x05model\x18\x02 \x01(\x0b\x32\x0e.clio.v1.Model\x12 \n\x07save_as\x18\x03 \x01(\x0b\x32\x0f.clio.v1.SaveAs\x12\x12\n\nrequest_id\x18\x04 \x01(\t\":\n\nModelReply\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\x12\x1d\n\x05model\x18\x02 \x01(\x0b\x32\x0e.clio.v1.Model\"r\n\x0ePredictRequest\x12\x0f\n\x05\x63hunk\x18\x01 \x01(\x0cH\x00\x12&\n\x05start\x18\x02 \x01(\x0b\x32\x15.clio.v1.PredictStartH\x00\x12\x1f\n\x05\x62lock\x18\x03 \x01(\x0b\x32\x0e.clio.v1.BlockH\x00\x42\x06\n\x04part\"\xa3\x01\n\x0cPredictStart\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x0e.clio.v1.ModelH\x00\x12\x14\n\nmodel_name\x18\x02 \x01(\tH\x00\x12\x14\n\x07\x64\x61taset\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x12\n\ndataset_id\x18\x04 \x01(\t\x12\x1c\n\x04rows\x18\x05 \x01(\x0b\x32\x0e.clio.v1.BlockB\x08\n\x06sourceB\n\n\x08_dataset\"F\n\x0cPredictReply\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\x12\'\n\nprediction\x18\x02 \x01(\x0b\x32\x13.clio.v1.Prediction\"t\n\nPrediction\x12\x1e\n\x06labels\x18\x01 \x01(\x0b\x32\x0e.clio.v1.Array\x12!\n\tdistances\x18\x02 \x01(\x0b\x32\x0e.clio.v1.Array\x12#\n\x0bmemberships\x18\x03 \x01(\x0b\x32\x0e.clio.v1.Array2\x94\x02\n\x06Models\x12\x32\n\x04Save\x12\x14.clio.v1.SaveRequest\x1a\x12.clio.v1.ModelInfo(\x01\x12\x34\n\x04List\x12\x16.google.protobuf.Empty\x1a\x12.clio.v1.ModelInfo0\x01\x12+\n\x03Get\x12\r.clio.v1.Name\x1a\x13.clio.v1.ModelReply0\x01\x12\x34\n\x04\x44rop\x12\x14.clio.v1.DropRequest\x1a\x16.google.protobuf.Empty\x12=\n\x07Predict\x12\x17.clio.v1.PredictRequest\x1a\x15.clio.v1.PredictReply(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,26 +35,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MODEL_NOTESENTRY']._loaded_options = None
   _globals['_MODEL_NOTESENTRY']._serialized_options = b'8\001'
+  _globals['_MODEL_PREPROCESSINGENTRY']._loaded_options = None
+  _globals['_MODEL_PREPROCESSINGENTRY']._serialized_options = b'8\001'
+  _globals['_MODEL_ARRAYSENTRY']._loaded_options = None
+  _globals['_MODEL_ARRAYSENTRY']._serialized_options = b'8\001'
+  _globals['_MODEL_OVERFLOWENTRY']._loaded_options = None
+  _globals['_MODEL_OVERFLOWENTRY']._serialized_options = b'8\001'
   _globals['_MODEL']._serialized_start=99
-  _globals['_MODEL']._serialized_end=259
-  _globals['_MODEL_NOTESENTRY']._serialized_start=215
-  _globals['_MODEL_NOTESENTRY']._serialized_end=259
-  _globals['_MODELINFO']._serialized_start=261
-  _globals['_MODELINFO']._serialized_end=343
-  _globals['_SAVEAS']._serialized_start=345
-  _globals['_SAVEAS']._serialized_end=432
-  _globals['_SAVEREQUEST']._serialized_start=434
-  _globals['_SAVEREQUEST']._serialized_end=547
-  _globals['_MODELREPLY']._serialized_start=549
-  _globals['_MODELREPLY']._serialized_end=607
-  _globals['_PREDICTREQUEST']._serialized_start=609
-  _globals['_PREDICTREQUEST']._serialized_end=723
-  _globals['_PREDICTSTART']._serialized_start=726
-  _globals['_PREDICTSTART']._serialized_end=889
-  _globals['_PREDICTREPLY']._serialized_start=891
-  _globals['_PREDICTREPLY']._serialized_end=961
-  _globals['_PREDICTION']._serialized_start=963
-  _globals['_PREDICTION']._serialized_end=1042
-  _globals['_MODELS']._serialized_start=1045
-  _globals['_MODELS']._serialized_end=1321
+  _globals['_MODEL']._serialized_end=685
+  _globals['_MODEL_NOTESENTRY']._serialized_start=459
+  _globals['_MODEL_NOTESENTRY']._serialized_end=503
+  _globals['_MODEL_PREPROCESSINGENTRY']._serialized_start=505
+  _globals['_MODEL_PREPROCESSINGENTRY']._serialized_end=557
+  _globals['_MODEL_ARRAYSENTRY']._serialized_start=559
+  _globals['_MODEL_ARRAYSENTRY']._serialized_end=620
+  _globals['_MODEL_OVERFLOWENTRY']._serialized_start=622
+  _globals['_MODEL_OVERFLOWENTRY']._serialized_end=685
+  _globals['_MODELINFO']._serialized_start=687
+  _globals['_MODELINFO']._serialized_end=769
+  _globals['_SAVEAS']._serialized_start=771
+  _globals['_SAVEAS']._serialized_end=858
+  _globals['_SAVEREQUEST']._serialized_start=860
+  _globals['_SAVEREQUEST']._serialized_end=973
+  _globals['_MODELREPLY']._serialized_start=975
+  _globals['_MODELREPLY']._serialized_end=1033
+  _globals['_PREDICTREQUEST']._serialized_start=1035
+  _globals['_PREDICTREQUEST']._serialized_end=1149
+  _globals['_PREDICTSTART']._serialized_start=1152
+  _globals['_PREDICTSTART']._serialized_end=1315
+  _globals['_PREDICTREPLY']._serialized_start=1317
+  _globals['_PREDICTREPLY']._serialized_end=1387
+  _globals['_PREDICTION']._serialized_start=1389
+  _globals['_PREDICTION']._serialized_end=1505
+  _globals['_MODELS']._serialized_start=1508
+  _globals['_MODELS']._serialized_end=1784
 # @@protoc_insertion_point(module_scope)

@@ -3,13 +3,13 @@ from google.protobuf import empty_pb2 as _empty_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Mapping as _Mapping
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Model(_message.Message):
-    __slots__ = ("centers", "metric", "module", "notes")
+    __slots__ = ("centers", "metric", "module", "notes", "columns", "column_means", "column_scales", "preprocessing", "arrays", "overflow")
     class NotesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -17,15 +17,48 @@ class Model(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class PreprocessingEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class ArraysEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _common_pb2.Array
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_common_pb2.Array, _Mapping]] = ...) -> None: ...
+    class OverflowEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _common_pb2.Array
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_common_pb2.Array, _Mapping]] = ...) -> None: ...
     CENTERS_FIELD_NUMBER: _ClassVar[int]
     METRIC_FIELD_NUMBER: _ClassVar[int]
     MODULE_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    COLUMN_MEANS_FIELD_NUMBER: _ClassVar[int]
+    COLUMN_SCALES_FIELD_NUMBER: _ClassVar[int]
+    PREPROCESSING_FIELD_NUMBER: _ClassVar[int]
+    ARRAYS_FIELD_NUMBER: _ClassVar[int]
+    OVERFLOW_FIELD_NUMBER: _ClassVar[int]
     centers: _common_pb2.Array
     metric: str
     module: str
     notes: _containers.ScalarMap[str, str]
-    def __init__(self, centers: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., metric: _Optional[str] = ..., module: _Optional[str] = ..., notes: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    columns: _containers.RepeatedScalarFieldContainer[str]
+    column_means: _common_pb2.Array
+    column_scales: _common_pb2.Array
+    preprocessing: _containers.ScalarMap[str, str]
+    arrays: _containers.MessageMap[str, _common_pb2.Array]
+    overflow: _containers.MessageMap[str, _common_pb2.Array]
+    def __init__(self, centers: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., metric: _Optional[str] = ..., module: _Optional[str] = ..., notes: _Optional[_Mapping[str, str]] = ..., columns: _Optional[_Iterable[str]] = ..., column_means: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., column_scales: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., preprocessing: _Optional[_Mapping[str, str]] = ..., arrays: _Optional[_Mapping[str, _common_pb2.Array]] = ..., overflow: _Optional[_Mapping[str, _common_pb2.Array]] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
     __slots__ = ("name", "module", "metric", "k", "dims")
@@ -104,9 +137,11 @@ class PredictReply(_message.Message):
     def __init__(self, chunk: _Optional[bytes] = ..., prediction: _Optional[_Union[Prediction, _Mapping]] = ...) -> None: ...
 
 class Prediction(_message.Message):
-    __slots__ = ("labels", "distances")
+    __slots__ = ("labels", "distances", "memberships")
     LABELS_FIELD_NUMBER: _ClassVar[int]
     DISTANCES_FIELD_NUMBER: _ClassVar[int]
+    MEMBERSHIPS_FIELD_NUMBER: _ClassVar[int]
     labels: _common_pb2.Array
     distances: _common_pb2.Array
-    def __init__(self, labels: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., distances: _Optional[_Union[_common_pb2.Array, _Mapping]] = ...) -> None: ...
+    memberships: _common_pb2.Array
+    def __init__(self, labels: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., distances: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., memberships: _Optional[_Union[_common_pb2.Array, _Mapping]] = ...) -> None: ...
