@@ -1,13 +1,16 @@
-"""Timing contenders side by side, and reporting figures against their targets."""
+"""Timing contenders side by side, and reporting figures against their targets.
 
+The second interpreter imports this file too; see `second_python.py`.
+"""
+
+import os
 import platform
 import re
 import statistics
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-
-from chimod_server.devices.cpu.thread_pool import CORES
 
 Run = Callable[[], object]
 
@@ -15,8 +18,20 @@ SETTLE_SECONDS = 0.12  # OpenMP and BLAS threads spin this long after a call, on
 OUTCLASSED = 1.6  # a peer this much slower than another in the first round is not run again
 
 
+class SelfTimed(ABC):
+    """A `Run` that happens in another process, and knows its own time."""
+
+    @abstractmethod
+    def __call__(self) -> object: ...
+
+    @abstractmethod
+    def seconds(self) -> float: ...
+
+
 def seconds(run: Run) -> float:
     """One run or, if that is too short to time well, the median of those that fit in 50 ms."""
+    if isinstance(run, SelfTimed):
+        return run.seconds()
     time.sleep(SETTLE_SECONDS)
     times: list[float] = []
     while sum(times) < 0.05:
@@ -64,7 +79,12 @@ def target(
     return met
 
 
+def name_missing(*peers: str) -> None:
+    print(f"MISSING peers, left out of the table: {', '.join(peers)}", flush=True)
+
+
 def machine() -> str:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{named[1] if named else platform.machine()}, {CORES} cores, Python {platform.python_version()}"
+    cpu = named[1] if named else platform.machine()
+    return f"{cpu}, {os.process_cpu_count()} cores, Python {platform.python_version()}"

@@ -24,7 +24,7 @@ from sklearn.metrics import pairwise_distances
 import clio_ml as cm
 from benchmarks.harness import Run, fastest, header, machine, race, row
 from benchmarks.metrics import documents, spherical
-from benchmarks.peers import lloyd_peers
+from benchmarks.peers import lloyd_peers, print_peers
 from benchmarks.workloads import blobs
 from clio_client import AsyncKMeansClient, BisectingParams, KMeansClient, KMeansParams, KMedoidsParams
 from clio_client.contract.options import Params
@@ -161,6 +161,7 @@ def main() -> None:
     given = parser.parse_args()
     warnings.simplefilter("ignore")  # of clusters left empty
     print(machine())
+    print_peers()
     with ServerProcess() as server, asyncio.Runner() as runner:
         clients = server.client(), AsyncKMeansClient(server.address), runner
         for n, dims, k in map(SIZES.__getitem__, given.sizes):

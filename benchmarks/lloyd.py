@@ -12,7 +12,7 @@ import numpy as np
 import clio_ml as cm
 from benchmarks.harness import fastest, header, machine, race, row, target
 from benchmarks.limits import Limits
-from benchmarks.peers import lloyd_peers
+from benchmarks.peers import lloyd_peers, print_peers
 from benchmarks.workloads import Workload, drawn, fixed, tiny
 from clio_client import ClioWarning, KMeansClient, KMeansParams
 from tests.serving import ServerProcess
@@ -50,6 +50,7 @@ def measure(
 def report(workloads: Iterable[Workload], dtype: type, rounds: int) -> dict[str, tuple[float, ...]]:
     limits = Limits.measured()
     print(f"{machine()}; {limits.products / 1e9:.0f} G products/s, {limits.bandwidth / 1e9:.0f} GB/s")
+    print_peers()
     header(
         "workload",
         "rows x dims, k, iterations",

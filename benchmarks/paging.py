@@ -12,7 +12,7 @@ import numpy as np
 
 import clio_ml as cm
 from benchmarks.harness import fastest, header, machine, race, row, target
-from benchmarks.peers import lloyd_peers
+from benchmarks.peers import lloyd_peers, print_peers
 from benchmarks.workloads import blobs, fixed
 from clio_client import KMeansParams
 from clio_client.contract.blocks import Array
@@ -25,6 +25,7 @@ SHAPES = {"wide": (768, 16), "narrow": (4, 8)}  # dims and k
 
 def tenth(numbers: list[int]) -> None:
     cm.init(device="cpu")
+    print_peers()
     header("workload", "pages", "array, s", "all cached, s", "a tenth, s", "fastest peer in RAM, s", "ratio")
     ratios, overheads = [], []
     for number, workload in enumerate(fixed()):
