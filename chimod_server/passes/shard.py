@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from chimod_server.devices.cpu.team import Team, team_for
-from chimod_server.devices.cpu.thread_pool import CORES, together
+from chimod_server.devices.cpu.thread_pool import thread_limit, together
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.source import RowsInfo, Source
 from chimod_server.passes.steps import Steps
@@ -41,7 +41,7 @@ class Shard:
         self.info = source.info
         self.first_row = first_row  # the position of this shard among all the job's rows
         self.whole = whole or source.info
-        self.workers = max(1, min(resources.threads, CORES))
+        self.workers = max(1, min(resources.threads, thread_limit.get()))
         self._kept: dict[Hashable, Any] = {}
 
     def run[R](self, task: Task[R]) -> Steps[R]:

@@ -1,20 +1,30 @@
 """The host's cores, as one pool of threads for kernels that release the GIL."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = os.process_cpu_count() or 1
+thread_limit = ContextVar("thread_limit", default=CORES)
+
+
+@contextmanager
+def limited_to(threads: int) -> Iterator[None]:
+    """Passes that this thread starts meanwhile use at most this many threads."""
+    token = thread_limit.set(min(threads, thread_limit.get()))
+    try:
+        yield
+    finally:
+        thread_limit.reset(token)
 
 
 @cache
 def _pool() -> ThreadPoolExecutor:
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of its parent's threads
     return ThreadPoolExecutor(max(CORES - 1, 1), thread_name_prefix="chimod-cpu")
-
-
-# A child has none of its parent's threads.
-os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 def together(work: Callable[[int], None], threads: int) -> None:

@@ -1,0 +1,90 @@
+"""Compiling the kernels ahead of time, by running small jobs that need them."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from chimod_server.engine.modules import Modules
+from chimod_server.engine.placement import fit_steps, predict_steps
+from chimod_server.module import FitContext
+from chimod_server.passes.array_source import ArraySource
+from chimod_server.passes.resources import Resources
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Array, Csr
+from clio_client.contract.options import Params
+from clio_client.contract.params import METRICS, STARTS, KMeansParams
+
+ROWS = 2000
+NARROW, WIDE = 4, 384  # columns: rows that are read as they are, and rows that are worth quantizing
+FEW, SOME, MANY = 4, 64, 256  # centroids: on wide rows, each number gets another filter
+FEW_ROWS = 4  # a prediction of so few needs no filter
+SIBLINGS = "ml_bisecting_kmeans", "ml_kmedoids"
+
+type Job = Callable[[], Steps[None]]
+
+
+def warm(
+    everything: bool = False,
+    on_step: Callable[[str], None] | None = None,
+    stop: threading.Event | None = None,
+) -> None:
+    """Compile or load the CPU's kernels for dense Euclidean k-means, or for `everything`.
+
+    `on_step` is told what comes next. Once `stop` is set, this returns after the pass that is running.
+    """
+    with closing(Modules()) as modules:
+        for name, job in _jobs(modules, everything):
+            if on_step:
+                on_step(name)
+            with closing(job()) as steps:
+                for _ in steps:
+                    if stop and stop.is_set():
+                        return
+
+
+def _jobs(modules: Modules, everything: bool) -> Iterator[tuple[str, Job]]:
+    def job(rows: Array | Csr, *params: Params, weights: Array | None = None) -> Job:
+        return partial(_fit_and_predict, modules, rows, weights, params)
+
+    rng = np.random.default_rng(0)
+    tables = {name: rng.uniform(1, 2, (ROWS, WIDE)).astype(name) for name in ("float32", "float64")}
+    for name, wide in tables.items():
+        starts = _kmeans(init="kmeans++"), _kmeans(init="random", tol=1e-4), KMeansParams(FEW)
+        yield f"k-means on narrow {name} rows", job(wide[:, :NARROW].copy(), *starts)
+        yield f"k-means on wide {name} rows", job(wide, _kmeans(SOME), _kmeans(MANY))
+    for name, wide in tables.items() if everything else ():
+        narrow, weights = wide[:, :NARROW].copy(), np.ones(ROWS)
+        starts = *(_kmeans(init=start) for start in STARTS), _kmeans(refine=True, on_empty="largest_sse")
+        yield f"other starts on {name} rows", job(narrow, *starts, weights=weights)
+        metrics = [_kmeans(metric=metric, init="kmeans++") for metric in METRICS]
+        yield f"other metrics on {name} rows", job(narrow, *metrics)
+        yield f"sparse {name} rows", job(_as_sparse(narrow), *metrics)
+        for module in SIBLINGS:
+            yield f"{module} on {name} rows", job(narrow, modules.get(module).params(FEW))
+
+
+def _kmeans(k: int = FEW, init: Any = "first", **options: Any) -> KMeansParams:
+    return KMeansParams(k, iters=2, init=init, **options)
+
+
+def _as_sparse(rows: Array) -> Csr:
+    count, dims = rows.shape
+    columns = np.tile(np.arange(dims, dtype=np.int32), count)
+    return Csr(rows.reshape(-1), columns, np.arange(0, rows.size + 1, dims), dims)
+
+
+def _fit_and_predict(
+    modules: Modules, rows: Array | Csr, weights: Array | None, each: tuple[Params, ...]
+) -> Steps[None]:
+    resources = Resources(deadline=0.0)  # always past, so that every pass yields
+    for params in each:
+        module = modules.get(params.module)
+        source, params = ArraySource(rows, weights, resources), params.for_array()
+        module.admit(source.info, params)
+        result = yield from fit_steps(module, source, params, FitContext(seed=0, labels=True), resources)
+        for some in rows, rows[:FEW_ROWS]:
+            yield from predict_steps(module, ArraySource(some, None, resources), result.model, resources)
