@@ -39,8 +39,8 @@ def fit(rows, init_centroids, iters, weights=None):
         for cluster in np.unique(labels):
             if mass := Fraction(math.fsum(weights[labels == cluster])):
                 centers[cluster] = [float(exact_sum(column) / mass) for column in terms[labels == cluster].T]
-    counts = np.bincount(labels, minlength=len(centers))
-    labels, squares = nearest(rows, centers)
+    last, (labels, squares) = labels, nearest(rows, centers)
+    counts = np.bincount(last if iters else labels, minlength=len(centers))
     return Expected(centers, counts, math.fsum(squares * weights), labels, np.sqrt(squares), moved)
 
 

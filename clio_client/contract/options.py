@@ -3,7 +3,7 @@
 import difflib
 import math
 import numbers
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from functools import cache
 from typing import Any, ClassVar, Self
 
@@ -19,6 +19,10 @@ class Option:
     low: float = 0
     high: float = 2**31 - 1
     choices: tuple[str, ...] = ()
+
+    @property
+    def explained(self) -> str:
+        return f"{self.help} ({', '.join(self.choices)})" if self.choices else self.help
 
     def accept(self, name: str, value: Any) -> Any:
         """The value as a plain Python one, or an error that says what would do."""
@@ -47,8 +51,18 @@ def option(default: Any, kind: type, help: str, *, kw_only: bool = True, **limit
     return field(default=default, kw_only=kw_only, metadata={"option": Option(kind, help, **limits)})
 
 
+class _RunOptions:
+    """What the runtime reads of any params. A module that lets callers set one declares it as an option.
+
+    They are not fields of `Params`, since fields are inherited, in the parent's order.
+    """
+
+    seed: int | None = None  # None: the runtime draws one
+    threads: int = 256
+
+
 @dataclass(frozen=True, eq=False)
-class Params:
+class Params(_RunOptions):
     """The options of one module. An option whose default is None may be left unset."""
 
     module: ClassVar[str]
@@ -57,6 +71,15 @@ class Params:
     @cache
     def options(cls) -> dict[str, Option]:
         return {f.name: f.metadata["option"] for f in fields(cls)}
+
+    def __init_subclass__(cls) -> None:
+        """Explain each option in the class's `help`."""
+        declared = {name: each for name, each in vars(cls).items() if isinstance(each, Field)}
+        lines = [
+            f"{name}: {each.metadata['option'].explained}" for name, each in declared.items() if each.metadata
+        ]
+        if lines:
+            cls.__doc__ = "\n".join([cls.__doc__ or f"The options of {cls.__name__}.", "", *lines])
 
     def __new__(cls, *_: Any, **given: Any) -> Self:
         for name in given.keys() - cls.options().keys():

@@ -12,25 +12,32 @@ from clio_client.contract.options import Params, option
 from clio_client.errors import ParamsError
 
 METRICS = ("euclidean", "cosine", "cityblock", "kl", "itakura_saito")
-STARTS = ("first", "random", "uniform", "kmeans++", "kmeans||", "farthest", "hierarchical")
+STARTS = ("auto", "first", "random", "uniform", "kmeans++", "kmeans||", "farthest", "hierarchical")
+OTHER_SPELLINGS = {"k-means++": "kmeans++", "k-means||": "kmeans||"}  # scikit-learn's and Spark's
 MAX_SEED = 2**63 - 1
 
 
 @dataclass(frozen=True, eq=False)
 class KMeansParams(Params):
+    """The options of k-means. With only `k`, a fit takes the best start and runs until it converges."""
+
     module: ClassVar[str] = "ml_kmeans"
 
     k: int = option(8, int, "number of clusters", low=1, kw_only=False)
-    iters: int = option(10, int, "most iterations to run", low=1, kw_only=False)
+    iters: int | None = option(
+        None, int, "most iterations to run; by default, until converged", kw_only=False
+    )
     threads: int = option(256, int, "most threads to use; never changes a result", low=1, kw_only=False)
     init_centroids: Array | None = option(None, np.ndarray, "k x dims centroids to start from", kw_only=False)
     metric: str = option("euclidean", str, "how distance is measured", choices=METRICS)
     center: str | None = option(
         None, str, "what a centroid is; by default the metric's own", choices=("mean", "median")
     )
-    init: str | None = option(None, str, "how to choose the first centroids", choices=STARTS)
+    init: str | None = option(None, str, "how to choose the first centroids; by default auto", choices=STARTS)
     init_rows: Array | None = option(None, np.ndarray, "positions of the k rows to start from")
-    seed: int | None = option(None, int, "seed of all random choices; drawn if missing", high=MAX_SEED)
+    seed: int | None = option(
+        None, int, "seed of all random choices; by default 0 for auto and tree, else drawn", high=MAX_SEED
+    )
     n_init: int = option(1, int, "starts to try; the best objective is kept", low=1)
     tol: float | None = option(
         None,
@@ -41,15 +48,17 @@ class KMeansParams(Params):
     accuracy: float | None = option(
         None, float, "stop when the objective changes by less than this", high=math.inf
     )
-    on_empty: str = option(
-        "keep",
+    on_empty: str | None = option(
+        None,
         str,
-        "where the centroid of an empty cluster goes",
+        "where the centroid of an empty cluster goes; by default keep with iters, else farthest",
         choices=("keep", "farthest", "largest_sse"),
     )
     refine: bool = option(False, bool, "escape local minima by splitting and merging clusters")
 
     def __post_init__(self) -> None:
+        if isinstance(self.init, str) and self.init in OTHER_SPELLINGS:
+            object.__setattr__(self, "init", OTHER_SPELLINGS[self.init])
         super().__post_init__()
         starts = [name for name in ("init_centroids", "init_rows", "init") if getattr(self, name) is not None]
         if len(starts) > 1:
@@ -59,9 +68,23 @@ class KMeansParams(Params):
         if self.init_rows is not None:
             object.__setattr__(self, "init_rows", row_positions(self.init_rows, self.k))
 
+    @property
+    def is_fixed_run(self) -> bool:
+        """Whether `iters` is given with nothing but `k` and `threads`: plain Lloyd from the first k rows."""
+        if self.iters is None or self.init_centroids is not None or self.init_rows is not None:
+            return False
+        others = self.options().keys() - {"k", "iters", "threads"}
+        return all(getattr(self, name) == getattr(KMeansParams, name) for name in others)
+
+    @property
+    def start(self) -> str | None:
+        """The `init` in force; None if the start is given as centroids or rows."""
+        if self.init_centroids is not None or self.init_rows is not None:
+            return None
+        return self.init or "auto"
+
     def for_array(self) -> Self:
-        has_start = self.init or self.init_centroids is not None or self.init_rows is not None
-        return self if has_start else replace(self, init="first")
+        return replace(self, init="first") if self.is_fixed_run else self
 
 
 def _numbers(name: str, value: Any, kinds: str, wanted: str) -> Array:

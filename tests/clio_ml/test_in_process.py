@@ -74,7 +74,7 @@ def test_a_plain_fit_leaves_the_array_alone_and_reports_progress():
 
 def test_a_lazy_frame_is_computed():
     lazy = dask.dataframe.from_dict({"a": [1.0, 2, 9, 10], "b": [1, 2, 3, 4]}, npartitions=2)
-    assert cm.fit_kmeans(lazy, k=2).centers.tolist() == [[1.5, 1.5], [9.5, 3.5]]
+    assert cm.fit_kmeans(lazy, k=2, iters=10).centers.tolist() == [[1.5, 1.5], [9.5, 3.5]]
 
 
 def test_a_pickled_result_and_a_model_file_predict_the_same(tmp_path):
@@ -95,7 +95,7 @@ def test_a_float64_model_is_not_narrowed_for_float32_rows(runtime):
 def test_sparse_weighted_pages_give_what_the_array_gives(runtime):
     rows, weights = scipy.sparse.csr_array(X * (X > 0.5)), np.arange(len(X)) % 3
     dataset = cm.dataset(rows, cache_pages=3, page_rows=300, weights=weights)
-    plain = cm.fit_kmeans(rows, k=4, weights=weights, labels=True)
+    plain = cm.fit_kmeans(rows, k=4, init="first", weights=weights, labels=True)
     oracle.assert_same(cm.fit_kmeans(dataset, k=4, init="first", labels=True), plain)
     assert cm.predict(plain, dataset).distances.tobytes() == plain.distances.tobytes()
 
@@ -110,13 +110,13 @@ def test_errors_in_a_long_prediction_count_rows_from_its_start(runtime, value, m
 
 
 def test_a_missing_seed_is_drawn_and_returned():
-    assert len({cm.fit_kmeans(X[:9], k=2).seed for _ in range(3)}) > 1
+    assert len({cm.fit_kmeans(X[:9], k=2, init="random").seed for _ in range(3)}) > 1
     assert cm.fit_kmeans(X[:9], k=2, seed=7).seed == 7
 
 
 def test_a_dataset_needs_a_start(runtime):
     with pytest.raises(ValueError, match="init_centroids"):
-        cm.fit_kmeans(cm.dataset(X), k=4)
+        cm.fit_kmeans(cm.dataset(X), k=4, iters=5)
 
 
 @pytest.mark.parametrize(
@@ -159,11 +159,11 @@ import clio_ml as cm
 print("numpy" in sys.modules)
 import numpy as np
 X = np.random.default_rng(0).normal(size=(200_000, 8)).astype(np.float32)
-expected = cm.fit_kmeans(X, k=4).objective
+expected = cm.fit_kmeans(X, k=4, iters=10).objective
 print("grpc" in sys.modules, "sqlite3" in sys.modules)
 cm.init()
 ds = cm.dataset(X, cache_pages=3)
-fits = lambda *each: all(cm.fit_kmeans(rows, X[:4], k=4).objective == expected for rows in each)
+fits = lambda *each: all(cm.fit_kmeans(rows, X[:4], k=4, iters=10).objective == expected for rows in each)
 assert fits(ds)
 if not os.fork():
     good = fits(X, ds, cm.dataset(X))

@@ -276,7 +276,7 @@ def test_bad_input_gets_the_same_error_everywhere(client):
         (errors.InputError, "(?=.*5)(?=.*3)", lambda: client.fit(X[:3], KMeansParams(5))),
         (errors.InputError, "(?=.*6)(?=.*2)", lambda: client.fit(X, KMeansParams(4, 1, 1, X[:4, :2]))),
         (errors.InputError, "(?=.*6)(?=.*2)", lambda: client.predict(Model(X[:4, :2]), dataset)),
-        (errors.ParamsError, "init_centroids", lambda: client.fit(dataset, KMeansParams(4))),
+        (errors.ParamsError, "init_centroids", lambda: client.fit(dataset, KMeansParams(4, 5))),
         (errors.ParamsError, "params must be", lambda: client.fit(X, {"k": 4})),
         (errors.ParamsError, "own weights", lambda: client.fit(dataset, PARAMS, weights=X[:, 0])),
         (errors.ParamsError, "cache_pages", lambda: client.register(X, cache_pages=0)),

@@ -3,7 +3,8 @@
 from chimod_server.modules.ml_kmeans import limits
 from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
 from chimod_server.modules.ml_kmeans.kernels.tasks import Assign, Evaluate, assigned, both_devices
-from chimod_server.modules.ml_kmeans.lloyd.loop import REASONS, LloydOptions, LloydState, lloyd
+from chimod_server.modules.ml_kmeans.lloyd.loop import lloyd
+from chimod_server.modules.ml_kmeans.lloyd.state import REASONS, LloydOptions, LloydState
 from chimod_server.modules.ml_kmeans.lloyd.variance import Variance
 from chimod_server.modules.ml_kmeans.metrics.columns import narrowed
 from chimod_server.modules.ml_kmeans.metrics.domains import FirstFault, first_below

@@ -7,14 +7,14 @@ from chimod_server.module import FitContext, Module
 from chimod_server.modules.ml_kmeans import limits
 from chimod_server.modules.ml_kmeans.kernels.assigner import Evaluation
 from chimod_server.modules.ml_kmeans.kernels.tasks import Evaluate, both_devices
-from chimod_server.modules.ml_kmeans.lloyd.loop import REASONS, LloydOptions
+from chimod_server.modules.ml_kmeans.lloyd.state import REASONS, LloydOptions
 from chimod_server.modules.ml_kmeans.lloyd.variance import Variance
 from chimod_server.modules.ml_kmeans.metrics.columns import narrowed
 from chimod_server.modules.ml_kmeans.metrics.metric import METRICS, metric_for
 from chimod_server.modules.ml_kmeans.predict import Nearest
 from chimod_server.modules.ml_kmeans.reference import reference
-from chimod_server.modules.ml_kmeans.refine import depth_for
 from chimod_server.modules.ml_kmeans.restarts import best_run
+from chimod_server.modules.ml_kmeans.seeding.refine import depth_for
 from chimod_server.modules.ml_kmeans.seeding.starts import STARTS
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo
@@ -22,6 +22,8 @@ from chimod_server.passes.steps import Steps
 from clio_client.contract.params import KMeansParams
 from clio_client.contract.results import KMeansResult, Model, Prediction
 from clio_client.errors import DataError, ParamsError
+
+REPEATABLE_STARTS = ("auto", "tree")  # without a seed they take 0, so that the plain call has one answer
 
 
 class KMeansModule(Module[KMeansParams]):
@@ -38,11 +40,14 @@ class KMeansModule(Module[KMeansParams]):
             limits.given_centroids(params.init_centroids, info, "init_centroids")
         elif params.init_rows is not None:
             limits.check_positions(info, params.init_rows)
-        elif params.init is None:
-            raise ParamsError("a registered dataset needs a start: give init_centroids, init_rows or init")
+        elif params.is_fixed_run:
+            raise ParamsError(
+                "with only k and iters, a registered dataset needs a start: "
+                'give init="auto", another init, init_centroids or init_rows, or leave out iters'
+            )
         limits.check_terms(info)
         used = narrowed(info, params.init_centroids)
-        held = STARTS[params.init].holds(used, params.k) if params.init else params.k
+        held = STARTS[params.start].holds(used, params.k) if params.start else params.k
         most = max(held, params.k + depth_for(params.k) * params.refine)
         extra = metric_for(params.metric, params.center).admit(info, most, params.init_centroids)
         return limits.least_memory(used, most) + extra
@@ -50,19 +55,20 @@ class KMeansModule(Module[KMeansParams]):
     def fit(self, rows: Rows, params: KMeansParams, context: FitContext) -> Steps[KMeansResult]:
         metric = metric_for(params.metric, params.center)
         ready = yield from limits.prepared(rows, metric, params.init_centroids)
+        on_empty = params.on_empty or ("farthest" if params.iters is None else "keep")
         rules = LloydOptions(
-            metric, params.iters, Variance(ready.dims), params.tol, params.accuracy, params.on_empty
+            metric, params.iters, Variance(ready.dims), params.tol, params.accuracy, on_empty
         )
-        end = yield from best_run(ready.rows, rules, params, ready.centroids, context.seed, context.resume)
+        seed = 0 if params.seed is None and params.start in REPEATABLE_STARTS else context.seed
+        end = yield from best_run(ready.rows, rules, params, ready.centroids, seed, context.resume)
         measure = yield from ready.rows.run(Evaluate(metric, end.centroids, context.labels))
-        assert end.counts is not None
         return KMeansResult(
             centers=ready.restore(end.centroids),
-            counts=end.counts,
+            counts=measure.counts if end.stopped or end.counts is None else end.counts,
             objective=metric.objective(measure.objective),
             iterations=end.iteration,
             stop_reason=REASONS[end.stopped],
-            seed=context.seed,
+            seed=seed,
             device=both_devices(measure.device, "cpu") if _needs_cpu(params) else measure.device,
             metric=params.metric,
             labels=measure.labels,
@@ -87,8 +93,8 @@ class KMeansModule(Module[KMeansParams]):
 
 def _needs_cpu(params: KMeansParams) -> bool:
     """Whether a stage of the fit works on the CPU even beside a card."""
-    start = params.init is not None and STARTS[params.init].on_cpu
-    return start or params.refine or params.center == "median" or bool(params.accuracy)
+    start = params.start is not None and STARTS[params.start].on_cpu
+    return start or params.refine or params.center == "median"
 
 
 def _warnings(measure: Evaluation) -> tuple[str, ...]:

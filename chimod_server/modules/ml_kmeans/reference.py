@@ -41,7 +41,7 @@ def reference(rows: Array, init_centroids: Array, iters: int) -> KMeansResult:
     labels, squares = _nearest(rows, centroids)
     return KMeansResult(
         centers=centroids,
-        counts=counts,
+        counts=counts if iters else np.bincount(labels, minlength=len(centroids)),
         objective=math.fsum(squares),
         iterations=iters,
         stop_reason="iters",

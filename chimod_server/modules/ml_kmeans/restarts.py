@@ -6,8 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.tasks import ASSIGNER, Evaluate
-from chimod_server.modules.ml_kmeans.lloyd.loop import LloydOptions, LloydState, lloyd
-from chimod_server.modules.ml_kmeans.refine import refined
+from chimod_server.modules.ml_kmeans.lloyd.loop import lloyd
+from chimod_server.modules.ml_kmeans.lloyd.state import LloydOptions, LloydState
+from chimod_server.modules.ml_kmeans.seeding.refine import refined
 from chimod_server.modules.ml_kmeans.seeding.starts import STARTS, first_centroids
 from chimod_server.numerics.random import derived
 from chimod_server.numerics.superaccumulator import rounded
@@ -39,7 +40,7 @@ def best_run(
                 start = yield from refined(rows, rules, start)
         return (yield from lloyd(rows, rules, LloydState(start)))
 
-    if params.n_init == 1 or params.init is None or not STARTS[params.init].random:
+    if params.n_init == 1 or params.start is None or not STARTS[params.start].random:
         return (yield from run(0, saved))
     first = int(saved.get("run", 0))
     best, least = (restored(LloydState, saved, "best "), float(saved["least"])) if first else (None, math.inf)
@@ -66,4 +67,5 @@ def _start(
         return given
     if params.init_rows is not None:
         return (yield from rows.fetch(params.init_rows))
-    return (yield from first_centroids(rows, rules.metric, params.init or "first", params.k, seed))
+    assert params.start is not None
+    return (yield from first_centroids(rows, rules.metric, params.start, params.k, seed))

@@ -134,7 +134,7 @@ def test_datasets_and_predictions(cluster):
             assert found.labels.tobytes() == result.labels.tobytes()
             assert found.distances.tobytes() == result.distances.tobytes()
         with pytest.raises(ParamsError, match="needs a start"):
-            cm.fit_kmeans(dataset, cluster=cluster)
+            cm.fit_kmeans(dataset, iters=5, cluster=cluster)
     finally:
         cm.finalize()
 

@@ -15,6 +15,8 @@ def refilled(
     rows: Rows, metric: Metric, policy: str, centroids: Array, previous: Array | None, totals: ClusterSums
 ) -> Steps[tuple[Array, ClusterSums]]:
     """Move the centroids of empty clusters onto rows, and assign again, until none is empty."""
+    if policy == "keep":
+        return centroids, totals
     for _ in centroids:  # a centroid on a row keeps that row, so each round fills one for good
         weighed = totals.counts if totals.mass is None else totals.mass.any(axis=(1, 2))
         if np.count_nonzero(weighed) == len(centroids):

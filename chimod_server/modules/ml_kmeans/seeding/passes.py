@@ -1,7 +1,7 @@
 """The passes of seeding. Each names the centres so far, from which a shard can rebuild what it has lost."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -9,9 +9,10 @@ from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_seeder
 from chimod_server.modules.ml_kmeans.kernels.seeder import Outcome, Seeder
 from chimod_server.modules.ml_kmeans.kernels.seeding.seeder import CpuSeeder
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric
+from chimod_server.numerics.csr_view import weights_of
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
-from clio_client.contract.blocks import Array
+from clio_client.contract.blocks import Array, Block
 
 type Outcomes = dict[int, Outcome]  # by each shard's first row
 
@@ -99,3 +100,23 @@ class Farthest:
 
     def merge(self, first: tuple[float, int], second: tuple[float, int]) -> tuple[float, int]:
         return max(first, second)
+
+
+@dataclass(frozen=True, slots=True)
+class FirstWeighted:
+    """The positions of the first `count` rows that have weight."""
+
+    count: int
+
+    def run(self, shard: Shard) -> Steps[Array]:
+        found = [np.empty(0, np.int64)] * shard.workers
+
+        def visit(block: Block, start: int, thread: int) -> None:
+            positions = shard.first_row + start + np.flatnonzero(weights_of(block))[: self.count]
+            found[thread] = self.merge(found[thread], positions)
+
+        yield from shard.scan(visit, 2e-9)
+        return reduce(self.merge, found)
+
+    def merge(self, first: Array, second: Array) -> Array:
+        return np.union1d(first, second)[: self.count]

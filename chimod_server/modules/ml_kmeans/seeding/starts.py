@@ -7,12 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import FINISHED, MANY
-from chimod_server.modules.ml_kmeans.lloyd.loop import LloydOptions, LloydState, lloyd
+from chimod_server.modules.ml_kmeans.lloyd.loop import lloyd
+from chimod_server.modules.ml_kmeans.lloyd.state import LloydOptions, LloydState
 from chimod_server.modules.ml_kmeans.lloyd.statistics import cluster_statistics
 from chimod_server.modules.ml_kmeans.lloyd.variance import Variance
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric
-from chimod_server.modules.ml_kmeans.seeding.passes import Farthest
+from chimod_server.modules.ml_kmeans.seeding.auto import auto
+from chimod_server.modules.ml_kmeans.seeding.passes import Farthest, FirstWeighted
 from chimod_server.modules.ml_kmeans.seeding.plus_plus import STAGE, Draws, first_centre, plus_plus
+from chimod_server.modules.ml_kmeans.seeding.refine import depth_for
 from chimod_server.modules.ml_kmeans.seeding.ward import merged
 from chimod_server.numerics.ranges import Ranges
 from chimod_server.numerics.sampling import Sample
@@ -30,7 +33,8 @@ SAMPLE_ROWS, SAMPLE_VALUES = 1024, 1 << 20  # of a hierarchical start, where k l
 
 
 def _first(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
-    return rows.fetch(np.arange(k))
+    positions = np.arange(k) if rows.info.weights is None else (yield from rows.run(FirstWeighted(k)))
+    return (yield from rows.fetch(positions))
 
 
 def _random(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
@@ -105,6 +109,7 @@ class Start(NamedTuple):
 
 
 STARTS = {
+    "auto": Start(auto, True, lambda info, k: max(k + depth_for(k), MANY)),
     "first": Start(_first, False),
     "uniform": Start(_uniform, False),
     "random": Start(_random, True),

@@ -22,10 +22,12 @@ FAR = np.vstack([np.abs(ROWS[:5]), np.full((2, 6), 1e4)])
 OPTIONS = {
     **{init: {"init": init, "iters": 2} for init in STARTS},
     "n_init and tol": {"init": "random", "n_init": 3, "tol": 1e-3},
+    "until converged": {"init": "random"},
+    "no iterations": {"init": "random", "iters": 0},
     "accuracy": {"init": "random", "accuracy": 0.5},
     "on_empty farthest": {"init": "uniform", "on_empty": "farthest", "iters": 3},
     "on_empty largest_sse": {"init": "uniform", "on_empty": "largest_sse", "iters": 3},
-    "refine": {"k": 3, "refine": True, "iters": 3},
+    "refine": {"k": 3, "init": "first", "refine": True, "iters": 3},
 }
 
 
@@ -52,10 +54,11 @@ def test_the_compiled_seeding_loop_agrees_with_the_passes(kind, dtype, scale):
     [
         {"init": "random", "n_init": 3, "tol": 1e-2},
         {"init": "kmeans++", "n_init": 2, "refine": True, "iters": 2},
-        {"accuracy": 1.0, "iters": 50},
+        {"init": "first", "accuracy": 1.0, "iters": 50},
+        {"init": "first"},
         {"init_centroids": FAR, "on_empty": "farthest", "iters": 30},
-        {"metric": "cosine", "tol": 0, "iters": 50},
-        {"metric": "cityblock", "tol": 1e-3, "iters": 50},
+        {"init": "first", "metric": "cosine", "tol": 0, "iters": 50},
+        {"init": "first", "metric": "cityblock", "tol": 1e-3, "iters": 50},
     ],
 )
 def test_a_fit_resumes_from_each_checkpoint(options, monkeypatch):

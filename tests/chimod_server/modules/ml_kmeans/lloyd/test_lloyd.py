@@ -26,25 +26,26 @@ def test_tol_is_relative_to_the_mean_column_variance(form, weights):
     variance = np.cov(ROWS.T, aweights=weights, ddof=0).diagonal().mean()
     edge = np.square(after(3, weights).centers - after(2, weights).centers).sum() / variance
     just, short = (
-        run(together(form(ROWS), weights), k=5, iters=4, tol=edge * by)[0] for by in (1.000001, 0.999999)
+        run(together(form(ROWS), weights), k=5, iters=4, init="first", tol=edge * by)[0]
+        for by in (1.000001, 0.999999)
     )
     assert (just.iterations, just.stop_reason, short.iterations) == (3, "tol", 4)
     assert just.centers.tobytes() == after(3, weights).centers.tobytes()
 
 
 def test_tol_zero_runs_until_nothing_moves():
-    result, _ = run(together(ROWS), k=5, iters=99, tol=0)
+    result, _ = run(together(ROWS), k=5, iters=99, init="first", tol=0)
     assert (result.iterations, result.stop_reason) == (after(30).moved.index(0) + 1, "tol")
-    assert run(together(ROWS), k=5, iters=2, tol=0)[0].stop_reason == "iters"
+    assert run(together(ROWS), k=5, iters=2, init="first", tol=0)[0].stop_reason == "iters"
 
 
 @pytest.mark.parametrize("accuracy", [30, 3, 1e-9])
 def test_accuracy_compares_the_objectives_of_consecutive_iterations(accuracy):
     iters = next(i for i in count(2) if after(i - 1).objective - after(i).objective < accuracy)
-    result, steps = run(together(ROWS), k=5, iters=99, accuracy=accuracy)
+    result, steps = run(together(ROWS), k=5, iters=99, init="first", accuracy=accuracy)
     assert (result.iterations, result.stop_reason) == (iters, "accuracy")
     assert [step.moved for step in steps if isinstance(step, Event)] == after(iters).moved
-    oracle.assert_same(result, after(iters))
+    oracle.assert_same(result, after(iters)._replace(counts=after(iters + 1).counts))
 
 
 def test_iterations_after_convergence_have_events_but_no_passes(monkeypatch):

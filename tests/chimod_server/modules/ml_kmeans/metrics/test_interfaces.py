@@ -96,5 +96,5 @@ def test_padding_never_wins():
 def test_a_server_gives_the_same_bits(server, metric, form):
     rows = in_domain(metric, rows_of("blobs", 300, 6) * (rows_of("noise", 300, 6, seed=1) > -1))
     with server.client() as client:
-        result = client.fit(form(rows), cm.KMeansParams(4, 3, metric=metric), labels=True)
+        result = client.fit(form(rows), cm.KMeansParams(4, 3, init="first", metric=metric), labels=True)
     oracle.assert_same(result, formulas.fit(metric, rows, rows[:4], 3, sparse=form is not np.asarray))

@@ -56,7 +56,8 @@ def test_stored_zeros_change_nothing(metric):
     stored.data[::3] = 0
     clean = scipy.sparse.csr_array(stored.toarray())
     first, second = (
-        cm.fit_kmeans(rows, k=4, iters=3, metric=metric, labels=True) for rows in (stored, clean)
+        cm.fit_kmeans(rows, k=4, iters=3, init="first", metric=metric, labels=True)
+        for rows in (stored, clean)
     )
     assert (first.centers.tobytes(), first.distances.tobytes()) == (
         second.centers.tobytes(),
@@ -71,9 +72,9 @@ def test_two_million_columns(metric):
     wide = scipy.sparse.csr_array(
         (narrow.data, narrow.indices * 40_000 + 39_999, narrow.indptr), (500, 2_000_000)
     )
-    want = cm.fit_kmeans(narrow, k=3, iters=5, metric=metric, labels=True)
+    want = cm.fit_kmeans(narrow, k=3, iters=5, init="first", metric=metric, labels=True)
     tracemalloc.start()
-    result = cm.fit_kmeans(wide, k=3, iters=5, metric=metric, labels=True)
+    result = cm.fit_kmeans(wide, k=3, iters=5, init="first", metric=metric, labels=True)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2 * result.centers.nbytes

@@ -16,7 +16,8 @@ def fit(metric, rows, k, iters, weights=None, sparse=False, resources=None, scat
     """From the first k rows, unless `options` give centroids."""
     rows = scipy.sparse.csr_array(rows) if sparse else rows
     held = Scattered(rows, weights) if scattered else shard_of(*in_place(rows, weights), resources)
-    return run(held, k=k, iters=iters, metric=metric, **options)[0]
+    start = {} if "init_centroids" in options else {"init_rows": np.arange(k)}
+    return run(held, k=k, iters=iters, metric=metric, **start | options)[0]
 
 
 def check(metric, rows, k, iters, weights=None, sparse=False, center=None, **how):

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.tasks import Evaluate
-from chimod_server.modules.ml_kmeans.lloyd.loop import LloydOptions, LloydState, lloyd
+from chimod_server.modules.ml_kmeans.lloyd.loop import lloyd
+from chimod_server.modules.ml_kmeans.lloyd.state import LloydOptions, LloydState
 from chimod_server.modules.ml_kmeans.lloyd.statistics import cluster_statistics, ranked
 from chimod_server.modules.ml_kmeans.seeding.ward import merged
 from chimod_server.numerics.superaccumulator import rounded
