@@ -66,6 +66,8 @@ class Params(_RunOptions):
     """The options of one module. An option whose default is None may be left unset."""
 
     module: ClassVar[str]
+    # False if a fit's labels need not be the nearest centroid's, so that `predict` cannot stand in for them.
+    labels_by_predict: ClassVar[bool] = True
 
     @classmethod
     @cache

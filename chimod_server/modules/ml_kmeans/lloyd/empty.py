@@ -33,4 +33,7 @@ def refilled(
         centroids = centroids.copy()
         centroids[empty[: len(positions)]] = yield from rows.fetch(positions)
         totals = yield from rows.run(Assign(metric, centroids, previous))
+        totals = totals._replace(
+            changed=np.ones_like(totals.changed)
+        )  # a row is not yet its cluster's centre
     return centroids, totals

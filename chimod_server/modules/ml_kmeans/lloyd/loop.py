@@ -21,7 +21,7 @@ def lloyd(rows: Rows, rules: LloydOptions, at: LloydState) -> Steps[LloydState]:
     while at.iteration < rules.most_iters and not at.stopped:
         at, sums = yield from _assign(rows, rules, at)
         old, sums = yield from refilled(rows, metric, rules.on_empty, at.centroids, at.previous, sums)
-        new = (yield from metric.update(rows, sums, at.centroids)) if sums.moved else at.centroids
+        new = (yield from metric.update(rows, sums, old)) if sums.moved else at.centroids
         after = LloydState(new, old, sums.counts.copy(), at.iteration + 1, at.objective)
 
         if _measures_now(rows, rules, at):

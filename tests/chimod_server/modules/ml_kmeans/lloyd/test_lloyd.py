@@ -26,7 +26,7 @@ def test_tol_is_relative_to_the_mean_column_variance(form, weights):
     variance = np.cov(ROWS.T, aweights=weights, ddof=0).diagonal().mean()
     edge = np.square(after(3, weights).centers - after(2, weights).centers).sum() / variance
     just, short = (
-        run(together(form(ROWS), weights), k=5, iters=4, init="first", tol=edge * by)[0]
+        run(together(form(ROWS), weights), k=5, iters=4, init_rows=range(5), tol=edge * by)[0]
         for by in (1.000001, 0.999999)
     )
     assert (just.iterations, just.stop_reason, short.iterations) == (3, "tol", 4)
