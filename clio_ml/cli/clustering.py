@@ -8,7 +8,7 @@ from typing import Any
 import clio_ml
 from clio_ml.cli.flags import Parser, add_command, add_flags, add_report_flags
 from clio_ml.cli.report import reporting
-from clio_ml.tables.options import METHODS, PREDICTION_ROLES, Place, Reading, Roles
+from clio_ml.tables.options import METHODS, PREDICTION_ROLES, Execution, Reading, Roles
 
 MOST_TRIALS = 1000
 
@@ -67,7 +67,7 @@ def _add_output(parser: Parser, tables: str) -> Any:
 def _add_input(parser: Parser, roles: Any = None) -> None:
     add_flags(parser, Roles, "columns", only=roles)
     add_flags(parser, Reading, "reading the file")
-    add_flags(parser, Place, "where the work runs")
+    add_flags(parser, Execution, "where the work runs")
 
 
 def _ranges(text: str) -> list[int]:

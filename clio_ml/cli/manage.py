@@ -9,8 +9,8 @@ from typing import Any
 from clio_client import KMeansClient
 from clio_ml.cli.flags import add_command, add_flags
 from clio_ml.cli.report import aligned, printable
-from clio_ml.tables.options import Place
-from clio_ml.tables.place import connected
+from clio_ml.tables.execution import connected
+from clio_ml.tables.options import Execution
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,13 @@ def add_commands(commands: Any) -> None:
     parsers.append(add_command(commands, "status", "show a server's version, memory and queue", _status))
     for parser in parsers:
         parser.add_argument("--json", action="store_true", help="print JSON")
-        add_flags(parser, Place, "the server", {"server": "local"}, only=("server", "token", "tls_ca"))
+        add_flags(parser, Execution, "the server", {"server": "local"}, only=("server", "token", "tls_ca"))
         parser.set_defaults(server="local")
 
 
-def _list(name: str, ending: str | None = None, json: bool = False, **place: Any) -> None:
+def _list(name: str, ending: str | None = None, json: bool = False, **execution: Any) -> None:
     listing = _LISTINGS[name]
-    with connected(Place(**place)) as client:
+    with connected(Execution(**execution)) as client:
         if ending is not None:
             listing.end(client, ending)
         items = list(map(asdict, listing.items(client)))
@@ -74,8 +74,8 @@ def _list(name: str, ending: str | None = None, json: bool = False, **place: Any
         print(f"No {name}")
 
 
-def _status(json: bool = False, **place: Any) -> None:
-    with connected(Place(**place)) as client:
+def _status(json: bool = False, **execution: Any) -> None:
+    with connected(Execution(**execution)) as client:
         status = client.status()
     if json:
         print(json_text.dumps(asdict(status)))

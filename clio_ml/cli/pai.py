@@ -10,7 +10,7 @@ from clio_client.contract.options import Option
 from clio_client.errors import NotFoundError, ParamsError
 from clio_ml.cli.flags import add_command, add_flags, add_report_flags
 from clio_ml.cli.report import reporting
-from clio_ml.tables.options import EVERY_NUMBER, Place
+from clio_ml.tables.options import EVERY_NUMBER, Execution
 from clio_ml.tables.wording import suggestion
 
 _STARTS = {"random": "random", "topk": "first", "uniform": "uniform", "kmpp": "kmeans++", "external": None}
@@ -66,7 +66,7 @@ def add_commands(commands: Any) -> None:
     )
     parser.add_argument("--format", choices=("csv", "parquet"), help="of the output tables (default: csv)")
     add_report_flags(parser)
-    add_flags(parser, Place, "where the work runs")
+    add_flags(parser, Execution, "where the work runs")
 
 
 def _bare(value: str) -> str:

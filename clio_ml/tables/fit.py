@@ -16,13 +16,13 @@ from clio_client.contract.options import Params
 from clio_client.errors import NameTakenError, ParamsError
 from clio_client.progress import Listener, listener
 from clio_ml.tables import plots
-from clio_ml.tables.intake import Intake, intake_of
-from clio_ml.tables.options import Method, Place, Reading, Roles, sorted_out
+from clio_ml.tables.execution import connected, on_server
+from clio_ml.tables.input import Input, open_input
+from clio_ml.tables.options import Execution, Method, Reading, Roles, sorted_out
 from clio_ml.tables.output import Outputs
 from clio_ml.tables.pairs import Pairs
-from clio_ml.tables.place import connected, on_server
+from clio_ml.tables.preprocessing import Preprocessing
 from clio_ml.tables.readers.table import made_up_names
-from clio_ml.tables.recipe import Recipe
 from clio_ml.tables.results import (
     INDEX,
     Assignments,
@@ -58,48 +58,48 @@ def fit_table(
     """Cluster a file, a folder, a data frame or an array; or `dataset`, which is already registered.
 
     The tables are written in the folder `out`, if one is given. `options` are the fields of the method's
-    params and of `Reading`, `Roles` and `Place`; `init_centroids` may be a table too.
+    params and of `Reading`, `Roles` and `Execution`; `init_centroids` may be a table too.
     """
     job = _Job(*sorted_out(method, {"k": k, **options}))
     job.check(data, dataset, communities)
-    stored_as = str(save_model) if on_server(save_model, job.place) else None
+    stored_as = str(save_model) if on_server(save_model, job.execution) else None
     extras = {"model": None if stored_as else save_model, "plot": plot, "communities": communities}
     paths = table_paths(out, format, "assignments", "counts", "centers")
     sample = Sample(plots.SAMPLE_ROWS) if plot and dataset is None else None
     if plot:
         plots.check(plot)
     with Outputs(paths | extras, force, data) as outputs, ExitStack() as stack:
-        intake = None if data is None else stack.enter_context(intake_of(data, job.reading, job.roles))
-        pairs = intake.pairs if intake else None
-        params = job.params(intake)
-        client = stack.enter_context(connected(job.place, _centroid_values(params, intake)))
+        reader = None if data is None else stack.enter_context(open_input(data, job.reading, job.roles))
+        pairs = reader.pairs if reader else None
+        params = job.params(reader)
+        client = stack.enter_context(connected(job.execution, _centroid_values(params, reader)))
         if stored_as and not force and stored_as in (model.name for model in client.models()):
             raise NameTakenError(f"the server has a model called {stored_as!r}; give --force to replace it")
         appended = stack.enter_context(spool())
-        if intake:
-            upload = uploaded(client, intake, progress, sample, appended.append, means=bool(save_model))
-            rows, recipe = stack.enter_context(upload)
+        if reader:
+            upload = uploaded(client, reader, progress, sample, appended.append, means=bool(save_model))
+            rows, preprocessing = stack.enter_context(upload)
         else:
             rows = client.dataset(dataset or "")
             pairs = Pairs(job.reading.item_delimiter, job.reading.kv_delimiter) if rows.sparse else None
-            recipe = Recipe(["features"] if pairs else made_up_names(rows.dims), rows.sparse)
+            preprocessing = Preprocessing(["features"] if pairs else made_up_names(rows.dims), rows.sparse)
 
-        params = job.started(params, recipe, appended)
+        params = job.started(params, preprocessing, appended)
         result, curve = _fit(client, rows, params, progress)
         refined = getattr(params, "refine", False)
 
-        model = recipe.noted_in(result.model) if intake else result.model
-        assigner = Assignments(len(result.centers), appended if intake and intake.appended else None)
+        model = preprocessing.noted_in(result.model) if reader else result.model
+        assigner = Assignments(len(result.centers), appended if reader and reader.appended else None)
         hold = out is None or communities is not None
         assignments = assigner.deliver(client.predict_stream(result, rows), outputs, hold)
-        centers = center_table(recipe.unscaled(result.centers), recipe.columns, pairs)
+        centers = center_table(preprocessing.unscaled(result.centers), preprocessing.columns, pairs)
         if "centers" in outputs.paths:
             outputs.write("centers", [centers])
         if communities and assignments is not None:
             ids, labels = assignments.column(0).combine_chunks(), assignments[INDEX].to_numpy()
             write_communities(outputs, ids, labels, len(centers))
         if plot:
-            view = _view(client, sample, result, recipe) if sample else None
+            view = _view(client, sample, result, preprocessing) if sample else None
             curve = _unrefined(client, rows, params, result) if refined else curve
             with outputs.draft("plot") as draft:
                 plots.plot_fit(draft, view, assigner.counts, curve)
@@ -108,11 +108,11 @@ def fit_table(
         elif save_model:
             with outputs.draft("model") as draft:
                 model.save(draft)
-    summary = (intake.summary() if intake else {}) | _summary(result, recipe, assigner.counts)
+    summary = (reader.summary() if reader else {}) | _summary(result, preprocessing, assigner.counts)
     summary |= {"refined": refined, "files": outputs.names}
     kept = assignments if out is None else None
     found = TableResult(kept, assigner.count_table(), centers, model, summary, result)
-    return found.framed(intake.kept_index()) if intake else found
+    return found.framed(reader.kept_index()) if reader else found
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class _Job:
     method: Method
     reading: Reading
     roles: Roles
-    place: Place
+    execution: Execution
     given: dict[str, Any]  # the options of the method
 
     def check(self, data: Any, dataset: Any, communities: File) -> None:
@@ -135,7 +135,7 @@ class _Job:
         if self.roles.start_ids and "init_rows" in self.given:
             raise ParamsError("give one start, not both start_ids and init_rows")
 
-    def params(self, intake: Intake | None) -> Params:
+    def params(self, reader: Input | None) -> Params:
         """Checked before any row is read. A start of known length stands in for a missing k."""
         given = dict(self.given)
         if ids := self.roles.start_ids:
@@ -143,9 +143,9 @@ class _Job:
                 raise ParamsError(f"there are {len(ids)} start ids, but k is {given['k']}")
             given["init_rows"] = np.arange(len(ids))  # until the ids have been found
         if "init_centroids" in given:
-            features = intake.features if intake and intake.table.named else None
+            features = reader.features if reader and reader.table.named else None
             centers = centers_in(
-                given["init_centroids"], features, intake.pairs if intake else None, self.reading
+                given["init_centroids"], features, reader.pairs if reader else None, self.reading
             )
             given["init_centroids"] = centers
         for name, ndim in (("init_rows", 1), ("init_centroids", 2)):
@@ -153,19 +153,21 @@ class _Job:
                 given["k"] = len(given[name])
         return self.method.params(**self.method.settings(given))
 
-    def started(self, params: Any, recipe: Recipe, appended: Iterable[pa.RecordBatch]) -> Params:
+    def started(
+        self, params: Any, preprocessing: Preprocessing, appended: Iterable[pa.RecordBatch]
+    ) -> Params:
         """The params, with their start in the terms of the uploaded rows."""
         start = {}
         if self.roles.start_ids:
             start["init_rows"] = rows_with(self.roles.start_ids, appended)
-        elif "init_centroids" in self.given and params.init_centroids.shape[1] == len(recipe.columns):
-            start["init_centroids"] = recipe.scaled(params.init_centroids)
+        elif "init_centroids" in self.given and params.init_centroids.shape[1] == len(preprocessing.columns):
+            start["init_centroids"] = preprocessing.scaled(params.init_centroids)
         started: Params = replace(params, **start)
         return started
 
 
-def _centroid_values(params: Any, intake: Intake | None) -> int:
-    return int(params.k) * (len(intake.features) if intake and not intake.pairs else MAX_DIMS)
+def _centroid_values(params: Any, reader: Input | None) -> int:
+    return int(params.k) * (len(reader.features) if reader and not reader.pairs else MAX_DIMS)
 
 
 def _fit(
@@ -190,28 +192,34 @@ def _unrefined(client: KMeansClient, rows: Dataset, params: Any, result: KMeansR
     return replace(curve, gain=1 - result.objective / plain.objective if plain.objective else 0.0)
 
 
-def _view(client: KMeansClient, sample: Sample, result: KMeansResult, recipe: Recipe) -> plots.View:
+def _view(
+    client: KMeansClient, sample: Sample, result: KMeansResult, preprocessing: Preprocessing
+) -> plots.View:
     rows, columns, points = sample.finish()
     labels, centers = client.predict(result, rows).labels, result.centers[:, columns]
     if result.metric == "cosine":  # only directions count: each centre is drawn among its unit rows
         points = points / np.linalg.norm(points, axis=1, keepdims=True)
         lengths = np.bincount(labels, (points * centers[labels]).sum(axis=1), len(centers))
         centers = centers * (lengths / np.bincount(labels, minlength=len(centers)).clip(1))[:, None]
-    if recipe.sparse or len(columns) > 2 or result.metric == "cosine":
+    if preprocessing.sparse or len(columns) > 2 or result.metric == "cosine":
         return plots.projected(points, labels, centers)
-    points, centers, names = recipe.unscaled(points), recipe.unscaled(centers), recipe.columns
+    points, centers, names = (
+        preprocessing.unscaled(points),
+        preprocessing.unscaled(centers),
+        preprocessing.columns,
+    )
     if len(columns) == 1:
         points, centers = np.column_stack([points, labels]), np.column_stack([centers, range(len(centers))])
     return plots.View(points, labels, centers, [*names, "cluster"][:2])
 
 
-def _summary(result: KMeansResult, recipe: Recipe, counts: Array) -> dict[str, Any]:
+def _summary(result: KMeansResult, preprocessing: Preprocessing, counts: Array) -> dict[str, Any]:
     reported = "objective", "iterations", "stop_reason", "seed", "metric", "device", "medoids", "sample_rows"
     return {
         "rows": int(counts.sum()),
         "k": len(counts),
         "counts": counts.tolist(),
-        "standardized": recipe.scales is not None,
+        "standardized": preprocessing.scales is not None,
         **{name: np.asarray(getattr(result, name)).tolist() for name in reported if hasattr(result, name)},
         "warnings": list(result.warnings),
     }

@@ -114,7 +114,7 @@ class Roles(Params):
 
 
 @dataclass(frozen=True, eq=False)
-class Place(Params):
+class Execution(Params):
     """Where the work runs."""
 
     server: str | None = option(None, str, "HOST:PORT, unix:PATH, or 'local' for this user's own server")
@@ -130,11 +130,13 @@ def taken[P: Params](kind: type[P], options: dict[str, Any]) -> P:
     return kind(**{name: value for name, value in values.items() if value is not None})
 
 
-def sorted_out(method: str, options: dict[str, Any]) -> tuple[Method, Reading, Roles, Place, dict[str, Any]]:
+def sorted_out(
+    method: str, options: dict[str, Any]
+) -> tuple[Method, Reading, Roles, Execution, dict[str, Any]]:
     """A job's options by their kind. Those of the method come last, and None counts as not given."""
     way = METHODS[Option(str, "", choices=tuple(METHODS)).accept("method", method)]
     given = {name: value for name, value in options.items() if value is not None}
-    known = [name for kind in (way.params, Reading, Roles, Place) for name in kind.options()]
+    known = [name for kind in (way.params, Reading, Roles, Execution) for name in kind.options()]
     if unknown := given.keys() - set(known):
         raise ParamsError(f"unknown option {min(unknown)!r}; {suggestion(min(unknown), known)}")
-    return way, taken(Reading, given), taken(Roles, given), taken(Place, given), given
+    return way, taken(Reading, given), taken(Roles, given), taken(Execution, given), given

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from clio_client.contract.blocks import Array, Block
 from clio_client.contract.inputs import in_place
 from clio_client.errors import ParamsError
-from clio_ml.tables.intake import intake_of
+from clio_ml.tables.input import open_input
 from clio_ml.tables.options import Reading, Roles
 from clio_ml.tables.output import as_text
 from clio_ml.tables.pairs import Pairs
@@ -30,8 +30,8 @@ def centers_in(source: Any, features: list[str] | None, pairs: Pairs | None, rea
         style = Reading(encoding=reading.encoding, decimal=reading.decimal, header=reading.header or None)
     if pairs:
         style = replace(style, item_delimiter=pairs.between, kv_delimiter=pairs.within)
-    with intake_of(source, style, Roles(sparse=bool(pairs)), features) as intake:
-        return Block(in_place(intake.blocks())[0]).array
+    with open_input(source, style, Roles(sparse=bool(pairs)), features) as reader:
+        return Block(in_place(reader.blocks())[0]).array
 
 
 def _is_ours(source: Any) -> bool:

@@ -5,7 +5,7 @@ import numpy as np
 
 from clio_client.contract.blocks import Block
 from clio_client.contract.inputs import in_place
-from clio_ml.tables.intake import intake_of
+from clio_ml.tables.input import open_input
 from clio_ml.tables.options import Reading, Roles, taken
 
 
@@ -30,9 +30,9 @@ def read(source, name="t.csv", **options):
         Path(name).write_bytes(source.encode() if isinstance(source, str) else source)
         source = name
     batches = []
-    with intake_of(source, taken(Reading, options), Roles(**options)) as intake:
-        values = Block(in_place(intake.blocks(batches.append))[0]).array
+    with open_input(source, taken(Reading, options), Roles(**options)) as reader:
+        values = Block(in_place(reader.blocks(batches.append))[0]).array
     appended = {
-        key: [cell for batch in batches for cell in batch[key].to_pylist()] for key in intake.appended
+        key: [cell for batch in batches for cell in batch[key].to_pylist()] for key in reader.appended
     }
-    return intake.features, values.tolist(), appended
+    return reader.features, values.tolist(), appended

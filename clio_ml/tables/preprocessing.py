@@ -16,7 +16,7 @@ RUN_VALUES = 1 << 17
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class Preprocessing:
     columns: list[str]
     sparse: bool = False
     means: Array | None = None  # of the values that are present
@@ -45,7 +45,7 @@ class Recipe:
         )
 
     @classmethod
-    def of(cls, model: Model) -> Recipe | None:
+    def of(cls, model: Model) -> Preprocessing | None:
         """None for a model that was not fitted to a table."""
         if NOTE not in model.notes:
             return None
@@ -94,7 +94,7 @@ class Moments:
         self._counts += counts
         self._rows += len(values)
 
-    def recipe(self, standardize: bool) -> Recipe:
+    def preprocessing(self, standardize: bool) -> Preprocessing:
         """A missing value counts as the mean, and a constant column is not scaled."""
         for column, count, squares in zip(self._columns, self._counts, self._squares, strict=True):
             if not count or not np.isfinite(squares):
@@ -102,4 +102,4 @@ class Moments:
                 raise DataError(f"column {column!r} has no mean and spread: {why}")
         spreads = np.sqrt(self._squares / self._rows)
         scales = np.where(spreads > 0, spreads, 1.0) if standardize else None
-        return Recipe(self._columns, False, self._origin + self._means, scales)
+        return Preprocessing(self._columns, False, self._origin + self._means, scales)
