@@ -64,7 +64,7 @@ class KMeansParams(Params):
         if len(starts) > 1:
             raise ParamsError(f"give one start, not both {starts[0]} and {starts[1]}")
         if self.init_centroids is not None:
-            object.__setattr__(self, "init_centroids", _centroids(self.init_centroids, self.k))
+            object.__setattr__(self, "init_centroids", checked_centroids(self.init_centroids, self.k))
         if self.init_rows is not None:
             object.__setattr__(self, "init_rows", row_positions(self.init_rows, self.k))
 
@@ -87,7 +87,7 @@ class KMeansParams(Params):
         return replace(self, init="first") if self.is_fixed_run else self
 
 
-def _numbers(name: str, value: Any, kinds: str, wanted: str) -> Array:
+def numeric_array(name: str, value: Any, kinds: str, wanted: str) -> Array:
     try:
         array = np.array(on_host(value), order="C")  # a copy, since a job outlives the call that made it
     except ValueError:
@@ -98,9 +98,9 @@ def _numbers(name: str, value: Any, kinds: str, wanted: str) -> Array:
     return array
 
 
-def _centroids(value: Any, k: int) -> Array:
+def checked_centroids(value: Any, k: int) -> Array:
     """k x dims, from that shape or from the flat form that a result's `centroids` has."""
-    array = _numbers("init_centroids", value, "fiub", "numbers")
+    array = numeric_array("init_centroids", value, "fiub", "numbers")
     if array.ndim == 1 and array.size % k == 0:
         array = array.reshape(k, -1)
     if array.ndim != 2 or len(array) != k or not array.size:
@@ -110,7 +110,7 @@ def _centroids(value: Any, k: int) -> Array:
 
 
 def row_positions(value: Any, k: int) -> Array:
-    array = _numbers("init_rows", value, "iu", "whole numbers").astype(np.int64)
+    array = numeric_array("init_rows", value, "iu", "whole numbers").astype(np.int64)
     if array.shape != (k,):
         raise ParamsError(f"init_rows has shape {array.shape}, but k={k} needs {k} positions")
     if array.min() < 0:

@@ -1,8 +1,9 @@
 """Exact k-means. Sibling modules use only what is exported here."""
 
 from chimod_server.modules.ml_kmeans import limits
+from chimod_server.modules.ml_kmeans.kernels.choice import assigner_for
 from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
-from chimod_server.modules.ml_kmeans.kernels.tasks import Assign, Evaluate, assigned, both_devices
+from chimod_server.modules.ml_kmeans.kernels.tasks import ASSIGNER, Assign, Evaluate, assigned, both_devices
 from chimod_server.modules.ml_kmeans.lloyd.loop import lloyd
 from chimod_server.modules.ml_kmeans.lloyd.state import REASONS, LloydOptions, LloydState
 from chimod_server.modules.ml_kmeans.lloyd.variance import Variance
@@ -17,6 +18,7 @@ from chimod_server.modules.ml_kmeans.seeding.starts import first_centroids
 MODULE = KMeansModule
 
 __all__ = [
+    "ASSIGNER",
     "MODULE",
     "REASONS",
     "Assign",
@@ -29,6 +31,7 @@ __all__ = [
     "Variance",
     "all_distances",
     "assigned",
+    "assigner_for",
     "both_devices",
     "checked_reference",
     "first_below",

@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 
-from chimod_server.modules.ml_kmeans.metrics.metric import Metric, Prepared
+from chimod_server.modules.ml_kmeans.kernels.sparse.assigner import table_bytes
+from chimod_server.modules.ml_kmeans.metrics.metric import Metric
+from chimod_server.modules.ml_kmeans.metrics.prepare import Prepared, prepare
 from chimod_server.numerics.limbs import limbs_for
 from chimod_server.numerics.ranges import Ranges
 from chimod_server.passes.rows import Rows
@@ -58,7 +60,7 @@ def prepared(rows: Rows, metric: Metric, centroids: Array | None, fitting: bool 
     if centroids is not None:
         centroids = given_centroids(centroids, rows.info, what)
     check_terms(rows.info)
-    ready = yield from metric.prepare(rows, centroids, what, repeated=fitting)
+    ready = yield from prepare(rows, metric, centroids, what, fitting)
     yield from check_range(ready.rows, ready.centroids, summed=fitting)
     return ready
 
@@ -121,3 +123,8 @@ def least_memory(info: RowsInfo, k: int) -> int:
     limbs = len(limbs_for(info)[0].magic)
     padding = 16 if info.nonzeros is None else 0
     return (k + padding) * (info.dims + 8) * (6 * info.dtype.itemsize + 8 * limbs) + (2 << 20)
+
+
+def model_memory(centroids: Array) -> int:
+    """The least that predicting needs, which may meet sparse rows."""
+    return 4 * centroids.nbytes + table_bytes(*centroids.shape) + (2 << 20)

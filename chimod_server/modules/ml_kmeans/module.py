@@ -81,7 +81,7 @@ class KMeansModule(Module[KMeansParams]):
             raise ParamsError(f"the model's metric is {model.metric!r:.80}, not one of {', '.join(METRICS)}")
         if model.centers.ndim != 2 or not model.centers.size or not np.isfinite(model.centers).all():
             raise DataError("the model's centres must be a k x dims array of finite numbers")
-        return 4 * model.centers.nbytes + (2 << 20) + metric_for(model.metric).model_memory(model.centers)
+        return limits.model_memory(model.centers)
 
     def predict(self, rows: Rows, model: Model) -> Steps[Prediction]:
         metric = metric_for(model.metric)

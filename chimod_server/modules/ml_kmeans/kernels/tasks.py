@@ -1,7 +1,7 @@
 """The passes of Lloyd's loop. Each is a pure function of a shard and some centroids."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from chimod_server.modules.ml_kmeans.kernels.assigner import (
     Evaluation,
     FusedLimits,
 )
+from chimod_server.modules.ml_kmeans.kernels.choice import Distance, assigner_for
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
@@ -19,29 +20,23 @@ from clio_client.contract.blocks import Array
 ASSIGNER = "assigner"  # the key that a shard keeps it under
 
 
-class Assigns(Protocol):
-    """What these passes need of a metric."""
-
-    def assigner(self, shard: Shard, first: Array, repeated: bool) -> Assigner: ...
-
-
 class _Kept:
     """A shard's assigner, and the centroids that its labels belong to."""
 
     def __init__(self) -> None:
         self.assigner: Assigner | None = None
-        self.form: tuple[Assigns, int] | None = None
+        self.form: tuple[Distance, int] | None = None
         self.centroids: Array | None = None
 
-    def take(self, shard: Shard, metric: Assigns, first: Array) -> Assigner:
+    def take(self, shard: Shard, metric: Distance, first: Array) -> Assigner:
         """Until the caller sets `centroids` again, the assigner counts as spoilt by a pass cut short."""
         if self.assigner is None or self.centroids is None or self.form != (metric, len(first)):
             self.close()
-            self.assigner, self.form = metric.assigner(shard, first, repeated=True), (metric, len(first))
+            self.assigner, self.form = assigner_for(metric, shard, first, repeated=True), (metric, len(first))
         self.centroids = None
         return self.assigner
 
-    def holds(self, metric: Assigns, centroids: Array) -> bool:
+    def holds(self, metric: Distance, centroids: Array) -> bool:
         if self.centroids is None or self.form != (metric, len(centroids)):
             return False
         return self.centroids is centroids or np.array_equal(self.centroids, centroids)
@@ -52,7 +47,7 @@ class _Kept:
         self.assigner = self.centroids = None
 
 
-def assigned(shard: Shard, metric: Assigns, centroids: Array) -> Steps[Assigner]:
+def assigned(shard: Shard, metric: Distance, centroids: Array) -> Steps[Assigner]:
     """The shard's assigner, with the labels of these centroids. Free if the last pass was for them."""
     kept = shard.keep(ASSIGNER, _Kept)
     if not kept.holds(metric, centroids):
@@ -66,7 +61,7 @@ def assigned(shard: Shard, metric: Assigns, centroids: Array) -> Steps[Assigner]
 class Assign:
     """Sum the clusters of `centroids`. Moves count from the labels of `previous`, or from no labels."""
 
-    metric: Assigns
+    metric: Distance
     centroids: Array
     previous: Array | None
     fusion: FusedLimits = NO_FUSION  # for a shard that is alone
@@ -106,7 +101,7 @@ class Assign:
 class Evaluate:
     """Measure `centroids`."""
 
-    metric: Assigns
+    metric: Distance
     centroids: Array
     labels: bool = False
 

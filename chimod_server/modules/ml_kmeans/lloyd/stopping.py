@@ -12,6 +12,7 @@ from chimod_server.devices.cpu.jit import frozen
 from chimod_server.modules.ml_kmeans.kernels.assigner import NO_FUSION, ClusterSums, FusedLimits
 from chimod_server.modules.ml_kmeans.kernels.statistics import squared_shift
 from chimod_server.modules.ml_kmeans.lloyd.state import LloydOptions, LloydState
+from chimod_server.modules.ml_kmeans.metrics.metric import Metric
 from chimod_server.numerics.csr_view import row_size
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo
@@ -74,10 +75,15 @@ def fusion_limits(info: RowsInfo, rules: LloydOptions, at: LloydState) -> FusedL
     iterations = rules.most_iters - at.iteration - 1
     if interval := measuring_interval(info, rules, len(at.centroids)):
         iterations = min(iterations, -at.iteration % interval)
-    if not iterations or not rules.metric.takes_plain_means(info):
+    if not iterations or not _takes_plain_means(info, rules.metric):
         return NO_FUSION
     shift = NO_FUSION.shift if rules.tol is None else _largest_shift(info, rules)
     return FusedLimits(iterations, shift, filled=rules.on_empty != "keep", unit=rules.metric.unit)
+
+
+def _takes_plain_means(info: RowsInfo, metric: Metric) -> bool:
+    """Whether updating the centroids is no more than a `FusedLimits` lets a device do."""
+    return metric.center == "mean" and metric.norm is not None and info.weights is None
 
 
 def _largest_shift(info: RowsInfo, rules: LloydOptions) -> float:

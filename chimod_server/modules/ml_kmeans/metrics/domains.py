@@ -8,11 +8,18 @@ import numpy as np
 from chimod_server.numerics.csr_view import csr_view, row_size
 from chimod_server.numerics.normalize import first_zero_row
 from chimod_server.passes.shard import Shard
+from chimod_server.passes.source import Magnitudes, RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block, Csr
+from clio_client.errors import LimitError
 
 # Given some rows and the number of the first, says what is wrong with the first bad one.
-Domain = Callable[[Array | Csr, int], str | None]
+type Domain = Callable[[Array | Csr, int], str | None]
+# Given the rows, and the magnitudes of rows and centroids together, refuses what float64 cannot measure.
+type MagnitudeCheck = Callable[[RowsInfo, Magnitudes], None]
+
+SMALLEST_VALUE = 1e-140  # for the divergences: well clear of their floor
+LARGEST_RATIO_SUM = 1e300
 
 
 def not_zero(values: Array | Csr, first_row: int) -> str | None:
@@ -43,10 +50,35 @@ def first_below(least: float, values: Array | Csr, first_row: int, need: str) ->
     return f"{csr.data[at]:g} at row {first_row + row}, column {column}; {need}"
 
 
+def check_for_kl(info: RowsInfo, magnitudes: Magnitudes) -> None:
+    if 0 < info.values.largest < SMALLEST_VALUE:
+        raise LimitError(
+            f"values of at most {info.values.largest:.3g} are too small for kl; scale the data up"
+        )
+
+
+def check_for_itakura_saito(info: RowsInfo, magnitudes: Magnitudes) -> None:
+    weight = 1.0 if info.weights is None else max(info.weights.largest, 1.0)
+    total = magnitudes.largest / magnitudes.smallest * info.dims * info.rows * weight
+    if magnitudes.smallest < SMALLEST_VALUE or total > LARGEST_RATIO_SUM:
+        raise LimitError(
+            f"values from {magnitudes.smallest:.3g} to {magnitudes.largest:.3g} "
+            "take itakura_saito beyond float64"
+        )
+
+
+def _runs_with_weight(weights: Array) -> list[list[int]]:
+    """The start and stop of each run of rows that have weight."""
+    edges = np.flatnonzero(np.diff(weights > 0, prepend=False, append=False))
+    runs: list[list[int]] = edges.reshape(-1, 2).tolist()
+    return runs
+
+
 @dataclass(frozen=True)
 class FirstFault:
     domain: Domain
     dims: int
+    weighted_only: bool = False  # a row without weight may lie outside the domain
 
     def run(self, shard: Shard) -> Steps[str | None]:
         faults: dict[int, str] = {}
@@ -55,7 +87,12 @@ class FirstFault:
             values = block.values
             if isinstance(values, Csr):  # a sparse block may be narrower than the whole
                 values = Csr(values.data, values.indices, values.indptr, self.dims)
-            if fault := self.domain(values, shard.first_row + start):
+            first = shard.first_row + start
+            fault = self.domain(values, first)
+            if fault and self.weighted_only and block.weights is not None:
+                found = (self.domain(values[a:b], first + a) for a, b in _runs_with_weight(block.weights))
+                fault = next(filter(None, found), None)
+            if fault:
                 faults[start] = fault
 
         yield from shard.scan(look, 2e-9 + row_size(shard.info) * 2e-10)

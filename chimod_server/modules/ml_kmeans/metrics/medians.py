@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.assigner import ClusterSums
+from chimod_server.modules.ml_kmeans.kernels.choice import Distance
 from chimod_server.modules.ml_kmeans.kernels.median.histograms import (
     Cells,
     Histograms,
@@ -15,7 +16,7 @@ from chimod_server.modules.ml_kmeans.kernels.median.histograms import (
     narrow,
 )
 from chimod_server.modules.ml_kmeans.kernels.median.selector import Selector, selector_bytes
-from chimod_server.modules.ml_kmeans.kernels.tasks import Assigns, assigned
+from chimod_server.modules.ml_kmeans.kernels.tasks import assigned
 from chimod_server.modules.ml_kmeans.metrics.views import Change, ChangedRows
 from chimod_server.numerics.csr_view import csr_view, row_size, weights_of
 from chimod_server.numerics.limbs import Limbs, limbs_for
@@ -37,7 +38,7 @@ def median_bytes(info: RowsInfo, k: int) -> int:
     return _histogram_bytes(cells) + cells * (96 + 16 * limbs)
 
 
-def medians(rows: Rows, metric: Assigns, totals: ClusterSums, old: Array) -> Steps[Array]:
+def medians(rows: Rows, metric: Distance, totals: ClusterSums, old: Array) -> Steps[Array]:
     """New centroids. A cluster that has not changed, or that weighs nothing, keeps its old one."""
     clusters = np.flatnonzero(totals.changed & (totals.counts > 0))
     new, dims = old.copy(), old.shape[1]
@@ -61,7 +62,7 @@ def medians(rows: Rows, metric: Assigns, totals: ClusterSums, old: Array) -> Ste
 
 
 def _count_out(
-    rows: Rows, metric: Assigns, old: Array, clusters: Array, columns: Array, new: Array
+    rows: Rows, metric: Distance, old: Array, clusters: Array, columns: Array, new: Array
 ) -> Steps[None]:
     """Write the medians of these cells to `new`."""
     limbs, room = _weight_limbs(rows.info), _histogram_bytes(_most_cells(rows.info, len(old)))
@@ -121,7 +122,7 @@ def _split(block: Block, limbs: Limbs) -> Array:
 
 @dataclass(frozen=True)
 class _Count:
-    metric: Assigns
+    metric: Distance
     centroids: Array
     cells: Cells
     bins: int
@@ -160,7 +161,7 @@ class _Count:
 class _Occupancy:
     """(clusters, dims + 1): about how much weight has a value in each column, and how much in all."""
 
-    metric: Assigns
+    metric: Distance
     centroids: Array
     clusters: Array
 
@@ -215,7 +216,7 @@ class _Kept:
 class _Select:
     """The medians of these clusters, if one shard has all the rows and the memory to select from them."""
 
-    metric: Assigns
+    metric: Distance
     centroids: Array
     clusters: Array
 
