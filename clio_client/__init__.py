@@ -1,7 +1,5 @@
 """The thin client of clio-ml. Importing it does not import grpc; connecting does."""
 
-from typing import TYPE_CHECKING, Any
-
 from clio_client.client import Job, KMeansClient
 from clio_client.contract.backend import Dataset, JobInfo, ModelInfo, Status
 from clio_client.contract.bisecting import BisectingParams, BisectingResult
@@ -9,9 +7,7 @@ from clio_client.contract.kmedoids import KMedoidsParams, KMedoidsResult
 from clio_client.contract.params import KMeansParams
 from clio_client.contract.results import MAIN_STAGE, Event, KMeansResult, Model, Prediction
 from clio_client.errors import ClioError, ClioWarning
-
-if TYPE_CHECKING:
-    from clio_client.aio import AsyncKMeansClient
+lazy from clio_client.aio import AsyncKMeansClient  # asyncio is slow to import
 
 __all__ = [
     "MAIN_STAGE",
@@ -34,11 +30,3 @@ __all__ = [
     "Prediction",
     "Status",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name != "AsyncKMeansClient":
-        raise AttributeError(f"module 'clio_client' has no attribute {name!r}")
-    from clio_client.aio import AsyncKMeansClient  # asyncio is slow to import
-
-    return AsyncKMeansClient

@@ -1,14 +1,17 @@
 """Fitting and predicting, on an array where it lies or through the runtime."""
 
+from dataclasses import replace
 from typing import Any
 
 from clio_client import Dataset, KMeansParams, KMeansResult, Model, ModelInfo, Prediction
-from clio_client.contract.inputs import in_place
+from clio_client.contract.inputs import in_place, whole_block
 from clio_client.contract.options import Params
 from clio_client.contract.results import issue_warnings
 from clio_client.progress import Listener, listener
 from clio_ml._exchange import ClusterExchange, fit_on, predict_on
 from clio_ml._runtime import Current, client, current
+
+FIT_KEYWORDS = ("weights", "labels", "progress", "cluster")
 
 
 def _is_plain(data: Any, now: Current | None) -> bool:
@@ -31,12 +34,19 @@ def fit(
         return client().fit(data, params, weights=weights, labels=labels, progress=progress)
     from chimod_server.engine import plain
 
+    rows, runtime = whole_block(data, weights), now.runtime if now else None
     with listener(progress) as on_event:
-        result = plain.fit(
-            *in_place(data, weights), params.for_array(), bool(labels), on_event, now.runtime if now else None
-        )
+        result = plain.fit(rows.values, rows.weights, params.for_array(), bool(labels), on_event, runtime)
+    if rows.columns:
+        result = replace(result, columns=rows.columns)
     issue_warnings(result)
     return result
+
+
+def fit_with(X: Any, kind: type[Params], k: int, options: dict[str, Any]) -> KMeansResult:
+    """For a module's `fit_` function, whose keywords are the fields of its params and those of `fit`."""
+    how = {name: options.pop(name) for name in FIT_KEYWORDS if name in options}
+    return fit(X, kind(**options, **{"k": k}), **how)
 
 
 def fit_kmeans(
@@ -75,6 +85,5 @@ def predict(
         return client().predict(model, X)
     from chimod_server.engine import plain
 
-    return plain.predict(
-        model if isinstance(model, Model) else model.model, in_place(X)[0], now.runtime if now else None
-    )
+    model = model if isinstance(model, Model) else model.model
+    return plain.predict(model, whole_block(X, columns=model.columns).values, now.runtime if now else None)

@@ -10,6 +10,7 @@ import numpy as np
 
 from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.module import FitContext, Module
+from chimod_server.passes.feature_source import feature_source
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.shard import Shard
@@ -53,12 +54,19 @@ def fit_steps(
 
 
 def fit_rows(module: Module[Any], rows: Rows, params: Params, context: FitContext) -> Steps[KMeansResult]:
+    """The module's result, with what it need not know to fill in: its own name, the seed and the columns."""
     result = yield from module.fit(rows, params, context)
-    return replace(result, seed=context.seed) if result.seed is None else result
+    if result.module != params.module:
+        result = replace(result, module=params.module)
+    if result.seed is None:
+        result = replace(result, seed=context.seed)
+    if result.columns is None and rows.info.columns and rows.info.dims == result.centers.shape[1]:
+        result = replace(result, columns=rows.info.columns)
+    return result
 
 
 def with_stats(result: KMeansResult, source: object) -> KMeansResult:
-    """With what the fit did to the page cache, if its rows came through one."""
+    """With what the fit did to the page cache."""
     return replace(result, stats=source.stats) if hasattr(source, "stats") else result
 
 
@@ -71,5 +79,6 @@ def predict_steps(
     module: Module[Any], source: Source, model: Model, resources: Resources, first_row: int = 0
 ) -> Steps[Prediction]:
     """`first_row` is where rows count from in errors."""
+    source = yield from feature_source(source, model, resources, first_row)
     with closing(Shard(source, resources, first_row)) as rows:
         return (yield from module.predict(rows, model))

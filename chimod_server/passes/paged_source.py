@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
-from chimod_server.passes.source import RowsInfo
+from chimod_server.passes.source import RowsInfo, Source
 from chimod_server.storage.page_cache import Counts, PageCache
 from clio_client.contract.blocks import Block, Csr
 from clio_client.contract.results import Stats
@@ -13,7 +13,7 @@ from clio_client.contract.results import Stats
 WIDENED_BYTES = 1 << 20  # the most that one block holds when rows are widened as they are read
 
 
-class PagedSource:
+class PagedSource(Source):
     """One job's view of an open cache."""
 
     def __init__(
@@ -26,7 +26,7 @@ class PagedSource:
     ) -> None:
         """`info` describes the rows from `first_row` on. It may widen their type, and leave out weights."""
         self.info = info
-        self.cache_key = cache_key  # under which a device may keep these rows for later jobs
+        self.cache_key = cache_key
         self.max_pins = sys.maxsize if cache.layout.pages <= cache.spare else cache.spare
         self._cache, self._first_row = cache, first_row
         self._counts = counts

@@ -1,13 +1,16 @@
 """Rows in the one form that the runtime reads."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+lazy import ml_dtypes
 
 type Array = NDArray[Any]
+type Names = tuple[str, ...]
 
 MAX_DIMS = 2_000_000
 MAX_CENTROID_VALUES = 270_000_000
@@ -21,6 +24,7 @@ class Csr:
     indices: Array  # (non-zeros,) int32
     indptr: Array  # (rows + 1,) int64, from 0
     dims: int
+    fixed_width: bool = False  # `dims` is the width of a matrix, not just the largest key so far plus one
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -41,7 +45,7 @@ class Csr:
         start, stop, _ = rows.indices(len(self))
         first, last = self.indptr[start], self.indptr[stop]
         indptr = self.indptr[start : stop + 1] - first
-        return Csr(self.data[first:last], self.indices[first:last], indptr, self.dims)
+        return Csr(self.data[first:last], self.indices[first:last], indptr, self.dims, self.fixed_width)
 
     def dense(self) -> Array:
         out = np.zeros(self.shape, self.dtype)
@@ -55,6 +59,7 @@ class Block:
 
     values: Array | Csr  # (rows, dims)
     weights: Array | None = None  # (rows,) float64
+    columns: Names | None = None  # of dense values, if they have names
 
     @property
     def nbytes(self) -> int:
@@ -69,7 +74,7 @@ class Block:
         return len(self.values)
 
     def __getitem__(self, rows: slice) -> Block:
-        return Block(self.values[rows], None if self.weights is None else self.weights[rows])
+        return Block(self.values[rows], None if self.weights is None else self.weights[rows], self.columns)
 
     def pieces(self, nbytes: int) -> Iterator[Block]:
         """Views of consecutive rows, each with about this many bytes of values, and at least one row."""
@@ -85,6 +90,15 @@ class Block:
             start = stop
 
 
+def is_real(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "fiub" or dtype.name == "bfloat16"
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    """NumPy itself does not know bfloat16."""
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
 def compute_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The float type in which numbers of this type are clustered."""
     narrow = dtype.itemsize <= (4 if dtype.kind == "f" else 2)
@@ -92,7 +106,11 @@ def compute_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def on_host(value: Any) -> Any:
-    """An array that is on a GPU, copied to the host. Anything else is returned as it is."""
+    """A tensor, or an array on a GPU, in a form that NumPy can read. Anything else is returned as it is."""
+    if hasattr(type(value), "detach"):  # PyTorch hands over neither bfloat16 nor what needs gradients
+        value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":
+            return value.view(sys.modules["torch"].int16).numpy().view(ml_dtypes.bfloat16)
     if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
         in_host_memory = value.__dlpack_device__()[0] == 1
         return value if in_host_memory else np.from_dlpack(value, device="cpu")

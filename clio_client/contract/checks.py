@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from clio_client.contract.blocks import MAX_DIMS, Array, Block, Csr
+from clio_client.contract.blocks import MAX_DIMS, Array, Block, Csr, compute_dtype
 from clio_client.errors import DataError, LimitError
 
 NO_ROWS = "the data is empty: it has no rows"
 
 
 class BlockChecker:
-    """For the blocks of one call: each is sound, and all have one form. Sparse ones may differ in width."""
+    """Each block of a call is sound, and all have one form. Only key:value rows may differ in width."""
 
     def __init__(self) -> None:
         self.rows, self._form = 0, ""
@@ -45,8 +45,13 @@ def sole_block(block: Block) -> Block:
 
 
 def _form(block: Block) -> str:
-    width = "sparse" if isinstance(block.values, Csr) else block.values.shape[1]
-    return f"{width} columns of {block.values.dtype}{'' if block.weights is None else ' with weights'}"
+    values = block.values
+    width = str(values.shape[1])
+    if isinstance(values, Csr):
+        width = f"{width} sparse" if values.fixed_width else "sparse"
+    return (
+        f"{width} columns of {compute_dtype(values.dtype)}{'' if block.weights is None else ' with weights'}"
+    )
 
 
 def check_block(block: Block, first_row: int = 0) -> None:
@@ -62,10 +67,20 @@ def check_block(block: Block, first_row: int = 0) -> None:
     else:
         _check_array("rows", values, 2, "float32", "float64")
         check_width(values.shape[1])
+    check_names(block)
     if block.weights is not None:
         _check_array("weights", block.weights, 1, "float64")
         if len(block.weights) != len(block):
             raise DataError(f"there are {len(block.weights)} weights for {len(block)} rows")
+
+
+def check_names(block: Block) -> None:
+    if block.columns is None:
+        return
+    if isinstance(block.values, Csr):
+        raise DataError("sparse rows cannot have column names")
+    if len(block.columns) != block.values.shape[1]:
+        raise DataError(f"there are {len(block.columns)} names for {block.values.shape[1]} columns")
 
 
 def _check_array(name: str, array: Array, ndim: int, *dtypes: str) -> None:

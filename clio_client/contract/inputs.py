@@ -1,50 +1,62 @@
 """The one place where what a user passes becomes rows. Values are checked later, as they are read."""
 
-import numbers
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, replace
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
-from clio_client.contract.blocks import Array, Block, Csr, compute_dtype, on_host
+from clio_client.contract.blocks import Array, Block, Csr, Names, compute_dtype
 from clio_client.contract.checks import (
     NO_ROWS,
     check_block,
     check_bounds,
+    check_names,
     check_width,
     checked,
     first_disorder,
 )
+from clio_client.contract.columnar import column_values, is_table, table_rows
+from clio_client.contract.columns import in_order
+from clio_client.contract.numeric import as_array, real_numbers
 from clio_client.errors import DataError
 
 BLOCK_BYTES = 4 << 20  # the most that is converted at once, unless one row is larger
 
 
-def in_place(data: Any, weights: Any = None) -> tuple[Array | Csr, Array | None]:
-    """All the rows, and their float64 weights. An array of numbers comes back uncopied, in its own type."""
+def whole_block(data: Any, weights: Any = None, columns: Names | None = None) -> Block:
+    """All the rows, with float64 weights. An array of numbers comes back uncopied, in its own type and order.
+
+    Of data whose columns have names, only `columns` are taken, in that order.
+    """
     if _is_stream(data):
-        block = _joined(list(to_blocks(data, weights)))
-    else:
-        block = _rows(data)
-        if not len(block):
-            raise DataError(NO_ROWS)
-        if weights is not None:
-            block = _weighted(block, check_weights(weights, len(block)))
-    return block.values, None if block.weights is None else _contiguous(block.weights, np.float64)
+        return _joined(list(to_blocks(data, weights, columns)))
+    block = _rows(data, 0, columns)
+    if not len(block):
+        raise DataError(NO_ROWS)
+    if weights is not None:
+        block = _weighted(block, check_weights(weights, len(block)))
+    return block if block.weights is None else replace(block, weights=_contiguous(block.weights, np.float64))
 
 
-def to_blocks(data: Any, weights: Any = None) -> Iterable[Block]:
+def in_place(data: Any, weights: Any = None) -> tuple[Array | Csr, Array | None]:
+    """The values and weights of `whole_block`."""
+    block = whole_block(data, weights)
+    return block.values, block.weights
+
+
+def to_blocks(data: Any, weights: Any = None, columns: Names | None = None) -> Iterable[Block]:
     """Checked blocks, converted a few megabytes at a time. They can be read again unless `data` cannot."""
     if _is_stream(data):
-        return checked(_streamed(data, None if weights is None else check_weights(weights)))
-    return _Whole(Block(*in_place(data, weights)))
+        return checked(_streamed(data, None if weights is None else check_weights(weights), columns))
+    return _Whole(whole_block(data, weights, columns))
 
 
-def as_block(data: Any, weights: Any, first_row: int, dtype: np.dtype[Any] | None = None) -> Block:
+def as_block(
+    data: Any, weights: Any, first_row: int, dtype: np.dtype[Any] | None = None, columns: Names | None = None
+) -> Block:
     """One chunk of some larger data, whose rows count from `first_row` in errors."""
-    block = _rows(data, first_row)
+    block = _rows(data, first_row, columns)
     if weights is not None:
         block = _weighted(block, check_weights(weights, len(block)))
     return _in_type(block, dtype or compute_dtype(block.values.dtype))
@@ -67,12 +79,15 @@ class _Whole:
         return _converted(self.rows, compute_dtype(self.rows.values.dtype))
 
 
-def _streamed(parts: Iterable[Any], weights: Array | None) -> Iterator[Block]:
-    dtype, start = np.dtype(np.float32), 0
+def _streamed(parts: Iterable[Any], weights: Array | None, columns: Names | None) -> Iterator[Block]:
+    dtype, start, names = np.dtype(np.float32), 0, None
     for part in parts:
-        block = _rows(part, start)
+        block = _rows(part, start, columns)
         if not len(block):
             continue
+        names = names or block.columns
+        if names and len(names) == block.values.shape[1]:  # `checked` refuses any other width
+            block = in_order(block, names)
         stop = start + len(block)
         if weights is not None:
             if stop > len(weights):
@@ -97,7 +112,7 @@ def _in_type(block: Block, dtype: np.dtype[Any]) -> Block:
         values = replace(values, data=_contiguous(values.data, dtype))
     else:
         values = _contiguous(values, dtype)
-    return Block(values, None if weights is None else _contiguous(weights, np.float64))
+    return Block(values, None if weights is None else _contiguous(weights, np.float64), block.columns)
 
 
 def _contiguous(array: Array, dtype: Any) -> Array:
@@ -112,43 +127,53 @@ def _joined(blocks: list[Block]) -> Block:
     if isinstance(parts[0], Csr):
         lengths = np.concatenate([[0], *(np.diff(part.indptr) for part in parts)])
         data, indices = (np.concatenate([getattr(p, name) for p in parts]) for name in ("data", "indices"))
-        values = Csr(data, indices, lengths.cumsum(), max(part.dims for part in parts))
+        values = Csr(data, indices, lengths.cumsum(), max(part.dims for part in parts), parts[0].fixed_width)
     else:
         values = np.concatenate(parts)
-    return Block(values, np.concatenate(weights) if weights else None)
+    return Block(values, np.concatenate(weights) if weights else None, blocks[0].columns)
 
 
-def _is_table(data: Any) -> bool:
+def _has_rows(data: Any) -> bool:
     return isinstance(data, Block | Csr) or len(getattr(data, "shape", ())) == 2
 
 
 def _is_stream(data: Any) -> bool:
+    if isinstance(data, np.ndarray):
+        return False
     if isinstance(data, list | tuple):
-        return bool(data) and _is_table(data[0])
-    whole = _is_table(data) or hasattr(data, "__array__") or hasattr(data, "tocsr")
+        return bool(data) and _has_rows(data[0])
+    whole = _has_rows(data) or hasattr(data, "__array__") or hasattr(data, "tocsr")
     return (
         isinstance(data, Iterable) and not whole and not isinstance(data, str | bytes | range | Mapping | Set)
     )
 
 
-def _rows(data: Any, first_row: int = 0) -> Block:
+def _rows(data: Any, first_row: int, columns: Names | None) -> Block:
     """Two-dimensional numbers, still in the caller's type and layout."""
     if isinstance(data, Block):
-        block = _rows(data.values, first_row)
-        return block if data.weights is None else _weighted(block, check_weights(data.weights, len(block)))
+        block = _rows(data.values, first_row, None)
+        if data.columns is not None:
+            block = replace(block, columns=tuple(data.columns))
+            check_names(block)
+        if data.weights is not None:
+            block = _weighted(block, check_weights(data.weights, len(block)))
+        return in_order(block, columns)
     if isinstance(data, Csr):
         return Block(_sparse(data, data.dims, first_row))
     if hasattr(data, "tocsr"):
         check_shape(data.shape)
         return Block(_sparse(data.tocsr(), data.shape[1], first_row))
-    is_frame = hasattr(data, "iloc") and hasattr(data, "to_numpy") and data.ndim == 2  # and not a lazy one
-    array = _array(_from_frame(data, first_row) if is_frame else data, first_row)
+    if is_table(data):
+        block = table_rows(data, columns, first_row)
+        check_shape(block.values.shape)
+        return block
+    array = data if type(data) is np.ndarray and data.ndim == 2 else column_values(data, first_row)
     if not array.ndim:
         raise DataError(f"the data must be rows of numbers, not {type(data).__name__} {data!r:.60}")
     if array.shape == (0,):
         return Block(np.empty((0, 1)))
     check_shape(array.shape)
-    return Block(_numbers(array, "the data", first_row))
+    return Block(real_numbers(array, "the data", first_row))
 
 
 def check_shape(shape: tuple[int, ...]) -> None:
@@ -158,60 +183,9 @@ def check_shape(shape: tuple[int, ...]) -> None:
     check_width(shape[1])
 
 
-def _from_frame(frame: Any, first_row: int) -> Any:
-    """Left to itself, pandas makes objects of nullable columns, and of booleans beside numbers."""
-    for name, column in frame.select_dtypes(exclude=["number", "bool"]).items():
-        _numbers(np.asarray(column, object), f"column {name!r}", first_row)
-    dtypes = set(frame.dtypes)
-    if len(dtypes) > 1 or not all(isinstance(dtype, np.dtype) for dtype in dtypes):
-        kinds = {np.dtype(getattr(dtype, "numpy_dtype", dtype.type)) for dtype in dtypes}
-        if all(kind.kind in "fiub" for kind in kinds):
-            return frame.to_numpy(compute_dtype(np.result_type(*kinds)), na_value=np.nan)
-    return frame.to_numpy()
-
-
-def _array(data: Any, first_row: int = 0, what: str = "the data") -> Array:
-    if hasattr(data, "filled") and np.ma.is_masked(data):
-        where = _place(np.argwhere(np.ma.getmaskarray(data))[0], first_row)
-        raise DataError(f"{what} has a masked value at {where}; fill or drop masked values first")
-    try:
-        array = np.asarray(on_host(data))
-    except ValueError:
-        lengths = [len(row) if hasattr(row, "__len__") else 1 for row in data]
-        row = next((row for row, length in enumerate(lengths) if length != lengths[0]), None)
-        if row is None:
-            raise DataError(f"{what} is ragged: it has sequences where numbers belong") from None
-        found = f"row {first_row + row} has {lengths[row]} values, but row {first_row} has {lengths[0]}"
-        raise DataError(f"{what} is ragged: {found}") from None
-    # NumPy turns a whole list into text for the sake of one string, which would hide where that is.
-    return np.asarray(data, object) if array.dtype.kind == "U" and isinstance(data, list | tuple) else array
-
-
-def _numbers(array: Array, what: str, first_row: int = 0) -> Array:
-    kind = array.dtype.kind
-    if kind in "fiub":
-        return array
-    if kind != "O":
-        found = "text" if kind in "SUT" else f"values of type {array.dtype}"
-        raise DataError(f"{what} must hold real numbers, not {found}")
-    real = (numbers.Real, Decimal, np.bool_)
-    if not all(issubclass(found, real) for found in set(map(type, array.flat))):
-        at, value = next(item for item in np.ndenumerate(array) if not isinstance(item[1], real))
-        found = f"the text {value!r:.60}" if isinstance(value, str | bytes) else f"{value!r:.60}"
-        raise DataError(f"{what} must hold real numbers, but has {found} at {_place(at, first_row)}")
-    try:
-        return array.astype(np.float64)
-    except OverflowError:
-        raise DataError(f"{what} has a number too large for float64") from None
-
-
-def _place(at: Any, first_row: int) -> str:
-    return f"row {first_row + at[0]}" + (f", column {at[1]}" if len(at) > 1 else "")
-
-
 def _sparse(matrix: Any, dims: int, first_row: int) -> Csr:
     """Sound sparse rows, from ours or SciPy's. The caller's arrays are never changed."""
-    data = _numbers(np.asarray(matrix.data), "the data", first_row)
+    data = real_numbers(np.asarray(matrix.data), "the data", first_row)
     rows = Csr(data, np.asarray(matrix.indices), np.asarray(matrix.indptr), int(dims))
     check_bounds(rows, first_row)  # before indices are narrowed, or anything is done with them
     rows = Csr(
@@ -219,6 +193,7 @@ def _sparse(matrix: Any, dims: int, first_row: int) -> Csr:
         _contiguous(rows.indices, np.int32),
         _contiguous(rows.indptr, np.int64),
         rows.dims,
+        fixed_width=not isinstance(matrix, Csr) or matrix.fixed_width,
     )
     if first_disorder(rows) is None:
         return rows
@@ -234,15 +209,15 @@ def _sparse(matrix: Any, dims: int, first_row: int) -> Csr:
 
 
 def check_weights(weights: Any, rows: int | None = None) -> Array:
-    array = _array(weights, what="weights")
+    array = as_array(weights, what="weights")
     if array.ndim != 1:
         raise DataError(f"weights must be one number a row, not of shape {array.shape}")
     if rows is not None and len(array) != rows:
         raise DataError(f"there are {len(array)} weights for {rows} rows")
-    return _numbers(array, "weights")
+    return real_numbers(array, "weights")
 
 
 def _weighted(block: Block, weights: Array) -> Block:
     if block.weights is not None:
         raise DataError("weights are given twice: in the blocks, and as `weights`")
-    return Block(block.values, weights)
+    return replace(block, weights=weights)

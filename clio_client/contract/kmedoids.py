@@ -8,7 +8,7 @@ import numpy as np
 from clio_client.contract.blocks import Array
 from clio_client.contract.options import Params, option
 from clio_client.contract.params import MAX_SEED, row_positions
-from clio_client.contract.results import KMeansResult, Model
+from clio_client.contract.results import KMeansResult
 from clio_client.errors import ParamsError
 
 PRECOMPUTED = "precomputed"
@@ -59,11 +59,10 @@ class KMedoidsResult(KMeansResult):
     medoids: Array  # (k,) int64: their positions
     sample_rows: int | None = None  # the rows that were searched, if not all
 
-    @property
-    def model(self) -> Model:
-        if self.metric != PRECOMPUTED:
-            return super().model
-        return Model(column_marks(self.medoids, self.centers.shape[1]), self.metric, self.module)
+    def _model_centers(self) -> Array:
+        return (
+            column_marks(self.medoids, self.centers.shape[1]) if self.metric == PRECOMPUTED else self.centers
+        )
 
 
 def column_marks(medoids: Array, dims: int) -> Array:

@@ -3,13 +3,14 @@
 import os
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 import numpy as np
 
-from clio_client.contract.blocks import Array, compute_dtype
+from clio_client.contract.blocks import Array, Names, compute_dtype, is_real, on_host
 from clio_client.contract.checks import check_finite
-from clio_client.contract.model_file import read_model, write_model
+from clio_client.contract.model_file import TABLE_NOTE, fields_in_table_note, read_model, write_model
 from clio_client.errors import ClioWarning, DataError
 
 MAIN_STAGE = "iteration"  # the stage of every module's main loop
@@ -37,49 +38,146 @@ class Event:
     total: int = 0  # the most steps that this stage can take; 0 if unknown
 
 
-@dataclass(frozen=True, eq=False)
-class Model:
-    """All that `predict` needs."""
+class _Deriving:
+    """Keeps a model made from this record in a slot, out of `vars`, which is what gets stored and pickled."""
+
+    __slots__ = ("_derived",)
+    _derived: Model
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Fitted(_Deriving):
+    """What a result hands on to its model, beside the centres."""
+
+    columns: Names | None = None  # the names of the centres' columns
+    column_means: Array | None = None  # (dims,) float64; without scales they change nothing
+    column_scales: Array | None = None  # (dims,) float64; the centres are among (rows - means) / scales
+    preprocessing: dict[str, str] = field(default_factory=dict)  # steps that only a table reader can apply
+    arrays: dict[str, Array] = field(default_factory=dict)  # the module's own, such as covariances
+
+    def input_fields(self) -> dict[str, Any]:
+        """How the caller's rows become those of the centres, as keywords for `replace`."""
+        names = ("columns", "column_means", "column_scales", "preprocessing")
+        return {name: getattr(self, name) for name in names}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model(_Fitted):
+    """All that `predict` needs. Its arrays are read-only copies; change one with `dataclasses.replace`."""
 
     centers: Array  # (k, dims)
     metric: str = "euclidean"
     module: str = "ml_kmeans"
-    notes: dict[str, str] = field(default_factory=dict)  # the caller's own, such as column names
+    notes: dict[str, str] = field(default_factory=dict)  # the caller's own
 
     def __post_init__(self) -> None:
-        centers = np.asarray(self.centers)
-        if centers.ndim != 2 or not centers.size or centers.dtype.kind not in "fiub":
+        centers = _real_array("centers", self.centers)
+        if centers.ndim != 2 or not centers.size:
             raise DataError(f"a model needs k x dims numbers, not {centers.dtype} of shape {centers.shape}")
-        check_finite("the model", centers)
-        object.__setattr__(self, "centers", np.require(centers, compute_dtype(centers.dtype), ("C", "A")))
-        if not isinstance(self.notes, dict) or not all(
-            isinstance(text, str) for text in (self.metric, self.module, *self.notes, *self.notes.values())
+        texts = (self.notes, self.preprocessing, {self.metric: self.module})
+        if not all(isinstance(each, dict) and _is_text([*each, *each.values()]) for each in texts):
+            raise DataError(
+                "a model's metric and module must be text, its notes and preprocessing dicts of text"
+            )
+        if not isinstance(self.arrays, dict) or not _is_text(self.arrays):
+            raise DataError("a model's arrays must be a dict of arrays by name")
+        vars(self).update(
+            centers=_snapshot(centers, compute_dtype(centers.dtype)),
+            arrays={name: _snapshot(_real_array(name, array)) for name, array in self.arrays.items()},
+            **self._checked_columns(centers.shape[1]),
+        )
+        check_finite("the model", self.centers)
+
+    def _checked_columns(self, dims: int) -> dict[str, Any]:
+        checked: dict[str, Any] = {}
+        if self.columns is not None:
+            checked["columns"] = names = tuple(self.columns) if isinstance(self.columns, Iterable) else ()
+            if isinstance(self.columns, str) or len(names) != dims or not _is_text(names):
+                raise DataError(f"a model's columns must be {dims} names, not {self.columns!r:.80}")
+        for name in ("column_means", "column_scales"):
+            if (given := getattr(self, name)) is not None:
+                checked[name] = array = _snapshot(_real_array(name, given), np.float64)
+                if array.shape != (dims,) or not np.isfinite(array).all():
+                    raise DataError(f"a model's {name} must be {dims} finite numbers")
+        if self.column_scales is not None and (
+            self.column_means is None or checked["column_scales"].min() <= 0
         ):
-            raise DataError("a model's metric and module must be text, and its notes a dict of text")
+            raise DataError("a model's column_scales must be positive, and need column_means")
+        return checked
+
+    def __repr__(self) -> str:
+        k, dims = self.centers.shape
+        more = [name for name, value in self.input_fields().items() if value is not None and len(value)]
+        return f"<Model of {', '.join([self.module, f'{k} x {dims}', self.metric, *more, *self.arrays])}>"
+
+    def bare(self) -> Model:
+        """The model for rows that have its columns, preprocessing and scaling already."""
+        if self.columns is None and self.column_means is None and not self.preprocessing:
+            return self
+        if not hasattr(self, "_derived"):
+            notes = {name: note for name, note in self.notes.items() if name != TABLE_NOTE}
+            object.__setattr__(self, "_derived", replace(self, notes=notes, **_Fitted().input_fields()))
+        return self._derived
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_model(path, self.centers, metric=self.metric, module=self.module, notes=self.notes)
+        write_model(path, vars(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Model:
-        return cls(*read_model(path, "metric", "module", "notes"))
+        return cls.stored(**read_model(path))
+
+    @classmethod
+    def stored(cls, **record: Any) -> Model:
+        """From the fields that any release has stored."""
+        if record.get("columns") is None:
+            record |= fields_in_table_note(record["notes"])
+        return cls(**record)
+
+
+def _is_text(values: Iterable[Any]) -> bool:
+    return all(isinstance(value, str) for value in values)
+
+
+def _real_array(name: str, value: Any) -> Array:
+    try:
+        array = np.asarray(on_host(value))
+    except ValueError:
+        raise DataError(f"a model's {name} has rows of different lengths") from None
+    if not is_real(array.dtype):
+        raise DataError(f"a model's {name} must hold numbers, not {array.dtype}")
+    return array
+
+
+def _snapshot(array: Array, dtype: Any = None) -> Array:
+    """An array that nobody can change, so that whatever is prepared from it stays valid."""
+    is_snapshot = array.flags.owndata and not array.flags.writeable
+    array = np.array(array, dtype, order="C", copy=None if is_snapshot else True)
+    array.flags.writeable = False
+    return array
 
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    labels: Array  # (rows,) int32
-    distances: Array  # (rows,) float64; a Euclidean one is not squared
+    labels: Array  # (rows,) int32; with `top`, (rows, top) and the nearest first
+    distances: Array  # float64, in the same shape; a Euclidean one is not squared
+    memberships: Array | None = None  # (rows, k), from a model whose clusters are soft
 
     @classmethod
     def joined(cls, parts: Iterable[Prediction]) -> Prediction:
-        labels, distances = zip(*((part.labels, part.distances) for part in parts), strict=True)
-        return cls(np.concatenate(labels), np.concatenate(distances))
+        parts = list(parts)
+        if len(parts) == 1:
+            return parts[0]
+        pieces = ([getattr(part, each.name) for part in parts] for each in fields(cls))
+        return cls(*(np.concatenate(arrays) for arrays in pieces if arrays[0] is not None))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class KMeansResult:
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class KMeansResult(_Fitted):
     centers: Array  # (k, dims), in the type that the rows were computed in
-    counts: Array  # (k,) int64: rows in each cluster in the last iteration
+    counts: Array  # (k,) int64: rows in each cluster; of the last iteration if `iters` ran out
     objective: float  # of the returned centroids
     iterations: int
     stop_reason: str  # "iters", "tol" or "accuracy"
@@ -93,6 +191,17 @@ class KMeansResult:
     warnings: tuple[str, ...] = ()
     dataset_id: str = ""  # of the rows that were fitted, if their labels were asked for and left out
 
+    def __init_subclass__(cls) -> None:
+        if "__repr__" not in vars(cls):  # or `dataclass` would write one that prints every array
+            cls.__repr__ = KMeansResult.__repr__  # type: ignore[method-assign]
+
+    def __repr__(self) -> str:
+        k, dims = self.centers.shape
+        return (
+            f"<{type(self).__name__}: {k} x {dims}, {self.metric}, objective={self.objective:.6g}, "
+            f"iterations={self.iterations}, stop_reason={self.stop_reason!r}>"
+        )
+
     @property
     def centroids(self) -> Array:
         """The centres as k * dims values, row after row."""
@@ -100,7 +209,21 @@ class KMeansResult:
 
     @property
     def model(self) -> Model:
-        return Model(self.centers, self.metric, self.module)
+        """The same object each time, so that it is prepared once, unless the arrays here have changed."""
+        centers, arrays = self._model_centers(), {"counts": self.counts} | self.arrays
+        kept = getattr(self, "_derived", None)
+        if kept is None or not _has(kept, centers, arrays):
+            kept = Model(centers, self.metric, self.module, arrays=arrays, **self.input_fields())
+            object.__setattr__(self, "_derived", kept)
+        return kept
+
+    def _model_centers(self) -> Array:
+        return self.centers
+
+
+def _has(model: Model, centers: Array, arrays: dict[str, Array]) -> bool:
+    pairs = zip([model.centers, *model.arrays.values()], [centers, *arrays.values()], strict=True)
+    return list(model.arrays) == list(arrays) and all(np.array_equal(*pair) for pair in pairs)
 
 
 def issue_warnings(result: KMeansResult) -> None:

@@ -24,21 +24,25 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63lio_client/v1/common.proto\x12\x07\x63lio.v1\"Q\n\x05\x41rray\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\x0e\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x12\x10\n\x06offset\x18\x04 \x01(\x04H\x00\x42\x08\n\x06source\"r\n\x03\x43sr\x12\x1c\n\x04\x64\x61ta\x18\x01 \x01(\x0b\x32\x0e.clio.v1.Array\x12\x1f\n\x07indices\x18\x02 \x01(\x0b\x32\x0e.clio.v1.Array\x12\x1e\n\x06indptr\x18\x03 \x01(\x0b\x32\x0e.clio.v1.Array\x12\x0c\n\x04\x64ims\x18\x04 \x01(\x03\"s\n\x05\x42lock\x12\x1f\n\x05\x64\x65nse\x18\x01 \x01(\x0b\x32\x0e.clio.v1.ArrayH\x00\x12\x1e\n\x06sparse\x18\x02 \x01(\x0b\x32\x0c.clio.v1.CsrH\x00\x12\x1f\n\x07weights\x18\x03 \x01(\x0b\x32\x0e.clio.v1.ArrayB\x08\n\x06values\"\x14\n\x04Name\x12\x0c\n\x04name\x18\x01 \x01(\t\"C\n\x0b\x44ropRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x12\n\ndataset_id\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63lio_client/v1/common.proto\x12\x07\x63lio.v1\"Q\n\x05\x41rray\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\x0e\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x12\x10\n\x06offset\x18\x04 \x01(\x04H\x00\x42\x08\n\x06source\"\x87\x01\n\x03\x43sr\x12\x1c\n\x04\x64\x61ta\x18\x01 \x01(\x0b\x32\x0e.clio.v1.Array\x12\x1f\n\x07indices\x18\x02 \x01(\x0b\x32\x0e.clio.v1.Array\x12\x1e\n\x06indptr\x18\x03 \x01(\x0b\x32\x0e.clio.v1.Array\x12\x0c\n\x04\x64ims\x18\x04 \x01(\x03\x12\x13\n\x0b\x66ixed_width\x18\x05 \x01(\x08\"\xf5\x01\n\x05\x42lock\x12\x1f\n\x05\x64\x65nse\x18\x01 \x01(\x0b\x32\x0e.clio.v1.ArrayH\x00\x12\x1e\n\x06sparse\x18\x02 \x01(\x0b\x32\x0c.clio.v1.CsrH\x00\x12\x1f\n\x07weights\x18\x03 \x01(\x0b\x32\x0e.clio.v1.Array\x12\x0f\n\x07\x63olumns\x18\x04 \x03(\t\x12.\n\x08overflow\x18\x05 \x03(\x0b\x32\x1c.clio.v1.Block.OverflowEntry\x1a?\n\rOverflowEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1d\n\x05value\x18\x02 \x01(\x0b\x32\x0e.clio.v1.Array:\x02\x38\x01\x42\x08\n\x06values\"\x14\n\x04Name\x12\x0c\n\x04name\x18\x01 \x01(\t\"C\n\x0b\x44ropRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x12\n\ndataset_id\x18\x03 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'clio_client.v1.common_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_BLOCK_OVERFLOWENTRY']._loaded_options = None
+  _globals['_BLOCK_OVERFLOWENTRY']._serialized_options = b'8\001'
   _globals['_ARRAY']._serialized_start=40
   _globals['_ARRAY']._serialized_end=121
-  _globals['_CSR']._serialized_start=123
-  _globals['_CSR']._serialized_end=237
-  _globals['_BLOCK']._serialized_start=239
-  _globals['_BLOCK']._serialized_end=354
-  _globals['_NAME']._serialized_start=356
-  _globals['_NAME']._serialized_end=376
-  _globals['_DROPREQUEST']._serialized_start=378
-  _globals['_DROPREQUEST']._serialized_end=445
+  _globals['_CSR']._serialized_start=124
+  _globals['_CSR']._serialized_end=259
+  _globals['_BLOCK']._serialized_start=262
+  _globals['_BLOCK']._serialized_end=507
+  _globals['_BLOCK_OVERFLOWENTRY']._serialized_start=434
+  _globals['_BLOCK_OVERFLOWENTRY']._serialized_end=497
+  _globals['_NAME']._serialized_start=509
+  _globals['_NAME']._serialized_end=529
+  _globals['_DROPREQUEST']._serialized_start=531
+  _globals['_DROPREQUEST']._serialized_end=598
 # @@protoc_insertion_point(module_scope)

@@ -113,7 +113,7 @@ class Stats(_message.Message):
     def __init__(self, faults: _Optional[int] = ..., puts: _Optional[int] = ..., evicts: _Optional[int] = ..., get_errors: _Optional[int] = ..., put_errors: _Optional[int] = ...) -> None: ...
 
 class KMeansResult(_message.Message):
-    __slots__ = ("centers", "counts", "objective", "iterations", "stop_reason", "seed", "device", "metric", "module", "stats", "labels", "distances", "warnings", "kind", "extras", "texts", "dataset_id")
+    __slots__ = ("centers", "counts", "objective", "iterations", "stop_reason", "seed", "device", "metric", "module", "stats", "labels", "distances", "warnings", "kind", "extras", "texts", "dataset_id", "columns", "column_means", "column_scales", "preprocessing", "arrays", "overflow")
     class ExtrasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -128,6 +128,27 @@ class KMeansResult(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class PreprocessingEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class ArraysEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _common_pb2.Array
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_common_pb2.Array, _Mapping]] = ...) -> None: ...
+    class OverflowEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _common_pb2.Array
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_common_pb2.Array, _Mapping]] = ...) -> None: ...
     CENTERS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     OBJECTIVE_FIELD_NUMBER: _ClassVar[int]
@@ -145,6 +166,12 @@ class KMeansResult(_message.Message):
     EXTRAS_FIELD_NUMBER: _ClassVar[int]
     TEXTS_FIELD_NUMBER: _ClassVar[int]
     DATASET_ID_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    COLUMN_MEANS_FIELD_NUMBER: _ClassVar[int]
+    COLUMN_SCALES_FIELD_NUMBER: _ClassVar[int]
+    PREPROCESSING_FIELD_NUMBER: _ClassVar[int]
+    ARRAYS_FIELD_NUMBER: _ClassVar[int]
+    OVERFLOW_FIELD_NUMBER: _ClassVar[int]
     centers: _common_pb2.Array
     counts: _common_pb2.Array
     objective: float
@@ -162,4 +189,10 @@ class KMeansResult(_message.Message):
     extras: _containers.MessageMap[str, _common_pb2.Array]
     texts: _containers.ScalarMap[str, str]
     dataset_id: str
-    def __init__(self, centers: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., counts: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., objective: _Optional[float] = ..., iterations: _Optional[int] = ..., stop_reason: _Optional[str] = ..., seed: _Optional[int] = ..., device: _Optional[str] = ..., metric: _Optional[str] = ..., module: _Optional[str] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., labels: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., distances: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., kind: _Optional[str] = ..., extras: _Optional[_Mapping[str, _common_pb2.Array]] = ..., texts: _Optional[_Mapping[str, str]] = ..., dataset_id: _Optional[str] = ...) -> None: ...
+    columns: _containers.RepeatedScalarFieldContainer[str]
+    column_means: _common_pb2.Array
+    column_scales: _common_pb2.Array
+    preprocessing: _containers.ScalarMap[str, str]
+    arrays: _containers.MessageMap[str, _common_pb2.Array]
+    overflow: _containers.MessageMap[str, _common_pb2.Array]
+    def __init__(self, centers: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., counts: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., objective: _Optional[float] = ..., iterations: _Optional[int] = ..., stop_reason: _Optional[str] = ..., seed: _Optional[int] = ..., device: _Optional[str] = ..., metric: _Optional[str] = ..., module: _Optional[str] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., labels: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., distances: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., kind: _Optional[str] = ..., extras: _Optional[_Mapping[str, _common_pb2.Array]] = ..., texts: _Optional[_Mapping[str, str]] = ..., dataset_id: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., column_means: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., column_scales: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., preprocessing: _Optional[_Mapping[str, str]] = ..., arrays: _Optional[_Mapping[str, _common_pb2.Array]] = ..., overflow: _Optional[_Mapping[str, _common_pb2.Array]] = ...) -> None: ...

@@ -12,6 +12,7 @@ from clio_client.v1 import common_pb2
 _CHUNK_BYTES = 1 << 20
 INLINE_BYTES = 3 << 20  # of the 4 MiB that a message may have
 REQUEST_INLINE_BYTES = 1 << 18  # beyond this, chunks are quicker to send
+INLINE_TEXT_BYTES = 900 << 10  # what a message has room for beside its arrays
 
 _DTYPES = {np.dtype(code).name: np.dtype(code).newbyteorder("<") for code in "?bBhHiIqQefd"}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -23,7 +24,15 @@ class ArrayWriter:
     def __init__(self, room: int) -> None:
         """`room` is how many bytes may go inside it."""
         self._room = room
+        self._text_room = INLINE_TEXT_BYTES
         self._ahead: list[Array] = []
+
+    def take_text_room(self, nbytes: int) -> bool:
+        """Whether so much more text fits inside the message."""
+        fits = nbytes <= self._text_room
+        if fits:
+            self._text_room -= nbytes
+        return fits
 
     def write(self, array: Array, message: common_pb2.Array) -> None:
         message.dtype = _NAMES.get(array.dtype.newbyteorder("<"), "float64")

@@ -1,5 +1,6 @@
 """One codec for every record: a dataclass and its message have the same name and the same field names."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from functools import cache
@@ -19,7 +20,7 @@ from clio_client.contract.backend import (
     SaveAs,
     Status,
 )
-from clio_client.contract.blocks import Block, Csr
+from clio_client.contract.blocks import Array, Block, Csr
 from clio_client.contract.options import Params
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction, Stats
 from clio_client.errors import DataError, InputError, NotFoundError, ParamsError
@@ -35,6 +36,7 @@ RECORDS: dict[str, type] = {
     for record in group
 }
 _CHUNK_TAG = b"\x0a"  # field 1, of bytes, in every message that has chunks
+_LONG_TEXTS = ("columns", "notes", "preprocessing")  # may go into their message's `overflow`
 _RESULT_FIELDS = {each.name for each in fields(KMeansResult)}
 
 
@@ -68,6 +70,10 @@ def _write(value: Any, message: Any, arrays: ArrayWriter) -> None:
 
 def _write_field(message: Any, name: str, value: Any, arrays: ArrayWriter) -> None:
     target = getattr(message, name)
+    if name in _LONG_TEXTS and value and hasattr(message, "overflow"):
+        text = json.dumps(value, indent=4).encode()  # with the indent, never shorter than protobuf's form
+        if not arrays.take_text_room(len(text)):
+            return arrays.write(np.frombuffer(text, np.uint8), message.overflow[name])
     if isinstance(target, Message):
         _write(value, target, arrays)
     elif isinstance(value, dict):
@@ -93,6 +99,7 @@ def _fields(value: Any) -> dict[str, Any]:
         return {
             "sparse" if isinstance(value.values, Csr) else "dense": value.values,
             "weights": value.weights,
+            "columns": value.columns,
         }
     parts = {each.name: getattr(value, each.name) for each in fields(value)}
     if isinstance(value, KMeansResult) and type(value) is not KMeansResult:
@@ -145,7 +152,7 @@ class Decoder:
         if kind == "Block":
             if not message.HasField("values"):
                 raise DataError("a block has neither dense nor sparse values")
-            return Block(parts[message.WhichOneof("values")], parts.get("weights"))
+            return Block(parts[message.WhichOneof("values")], parts.get("weights"), parts.get("columns"))
         record = _result_class(parts) if kind == "KMeansResult" else RECORDS[kind]
         for name in _required(record) - parts.keys():
             described = message.DESCRIPTOR.fields_by_name[name]
@@ -155,7 +162,12 @@ class Decoder:
         return record(**parts)
 
     def _parts(self, message: Message) -> dict[str, Any]:
-        return {described.name: self(value) for described, value in message.ListFields()}
+        parts = {described.name: self(value) for described, value in message.ListFields()}
+        for name, text in parts.pop("overflow", {}).items():
+            if name not in _LONG_TEXTS or not hasattr(message, name):
+                raise InputError(f"the overflow of a {message.DESCRIPTOR.name} cannot hold {name!r:.40}")
+            parts[name] = _long_text(name, text)
+        return parts
 
     def _params(self, packed: Any) -> Params:
         if (params := self.params.get(packed.TypeName())) is None:
@@ -165,6 +177,19 @@ class Decoder:
         if unknown := UnknownFieldSet(message):
             raise ParamsError(f"this server's {params.module} has no option number {unknown[0].field_number}")
         return params(**self._parts(message))
+
+
+def _long_text(name: str, text: Array) -> Any:
+    try:
+        value = json.loads(text.tobytes())
+    except ValueError, RecursionError:
+        value = None
+    items = value.values() if isinstance(value, dict) else value
+    if not (
+        isinstance(value, list if name == "columns" else dict) and all(type(item) is str for item in items)
+    ):
+        raise InputError(f"the overflow's {name} must be its strings as JSON")
+    return tuple(value) if isinstance(value, list) else value
 
 
 @cache

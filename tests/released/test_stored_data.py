@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import clio_ml as cm
@@ -85,3 +86,12 @@ def test_a_table_model_keeps_its_columns_and_scaling(client):
     for model in Model.load(STORED / "table.model"), client.model("table"):
         found = cm.predict_table(model, {"c": c, "a": a, "b": b})
         assert np.array_equal(found.assignments["cluster_index"], EXPECTED["table labels"])
+
+
+def test_predict_applies_a_table_models_columns_and_scaling(client):
+    frame = pd.DataFrame(EXPECTED["table"], columns=["a", "b", "c"])[["c", "a", "b"]]
+    assert np.array_equal(
+        cm.predict(Model.load(STORED / "table.model"), frame).labels, EXPECTED["table labels"]
+    )
+    for rows in frame, client.register(frame), EXPECTED["table"]:
+        assert np.array_equal(client.predict("table", rows).labels, EXPECTED["table labels"])

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from chimod_server.devices.cpu.thread_pool import CORES
+from chimod_server.passes.description import describe
 from chimod_server.passes.source import RowsInfo
-from chimod_server.passes.validation import joined, validate
 from chimod_server.runtime.objects.datasets import Stored, details_of
 from chimod_server.runtime.objects.store import Draft, after
 from chimod_server.runtime.settings import format_size
@@ -19,6 +19,7 @@ from chimod_server.storage.layout import Form
 from chimod_server.storage.page_files import PageWriter
 from clio_client.contract.backend import Dataset, DatasetOptions
 from clio_client.contract.blocks import Block
+from clio_client.contract.columns import in_order
 from clio_client.errors import DataError, InputError, NameTakenError, ResourceError
 
 if TYPE_CHECKING:
@@ -54,7 +55,8 @@ class Upload:
 
     def append(self, block: Block) -> None:
         with self._step():
-            info = validate(block, self.rows)
+            block = in_order(block, self._info.columns if self._info else None)
+            info = describe(block, self.rows)
             form = Form.of(block)
             if self._writer is None:
                 sizes = (min(nbytes, self._memory // 32) for nbytes in PAGE_BYTES)
@@ -64,7 +66,7 @@ class Upload:
                 raise DataError(f"the rows from {self.rows} are {form}, but those before are {first}")
             self._draft.charge(block.nbytes + self._writer.table_bytes(len(block)))
             self._writer.append(block)
-            self._info = joined(self._info, info) if self._info else info
+            self._info = self._info.followed_by(info) if self._info else info
             if self._writer.frame_bytes > self._memory:
                 raise ResourceError(
                     f"a page of {format_size(self._writer.frame_bytes)} does not fit in the "
@@ -77,6 +79,7 @@ class Upload:
                 raise DataError("the data has no rows")
             options, draft = self._options, self._draft
             details = details_of(self._info, self._writer.finish(ENOUGH_PAGES), options.cache_pages)
+            draft.charge(sum(map(len, self._info.columns or ())))
             name = options.name or f"tmp-{draft.id}"
             entry = Entry(
                 draft.id, "dataset", self._tenant.name, name, details | {"days": self._days}, draft.nbytes

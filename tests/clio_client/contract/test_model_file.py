@@ -34,7 +34,7 @@ def test_the_first_format_opens(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "format version 2"),
+        ({"version": 3}, "format version 3"),
         ({"format": "other"}, "not a clio-ml model"),
         ({"centers": np.array([[print]], object)}, "not a clio-ml model"),
         ({"centers": np.array([[np.nan]])}, "NaN at row 0"),

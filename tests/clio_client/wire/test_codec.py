@@ -48,9 +48,9 @@ def richer(rows):
 @pytest.mark.parametrize("kind", [*OUR_PARAMS, *RECORDS.values()])
 def test_a_record_and_its_message_have_the_same_fields(kind):
     described = FitCall.DESCRIPTOR.file.pool.FindMessageTypeByName(f"clio.v1.{kind.__name__}")
-    assert set(described.fields_by_name) == {each.name for each in fields(kind)}
+    assert set(described.fields_by_name) - {"overflow"} == {each.name for each in fields(kind)}
     for each in fields(kind):
-        if issubclass(kind, Params) or each.default is None:
+        if issubclass(kind, Params) or (each.default is None and each.name != "columns"):
             assert described.fields_by_name[each.name].has_presence
 
 
