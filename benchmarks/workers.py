@@ -13,7 +13,7 @@ from distributed import Client, wait
 import clio_ml as cm
 from benchmarks.harness import header, machine, race, row, target
 from benchmarks.workloads import generated
-from chimod_server.distributed.tree import Contact
+from chimod_server.distributed.tree import AgentAddress
 from clio_client.contract.blocks import Array
 from tests.chimod_server.distributed.local import local_cluster
 
@@ -48,15 +48,15 @@ def iteration_ms(rows: Array, k: int, **options: Any) -> float:
 
 def exchanged(rows: Array, k: int, cluster: cm.ClusterExchange) -> tuple[int, int]:
     """The bytes to one worker and back, in the second iteration: the first pass fetches the start."""
-    sizes, real = [], Contact.call
+    sizes, real = [], AgentAddress.call
 
-    async def counted(self: Contact, rpc: Any, method: str, *arguments: Any) -> Any:
+    async def counted(self: AgentAddress, rpc: Any, method: str, *arguments: Any) -> Any:
         reply = await real(self, rpc, method, *arguments)
         if method == "run" and arguments[0] == 3:
             sizes.append((len(arguments[1]), len(reply)))
         return reply
 
-    with mock.patch.object(Contact, "call", counted):
+    with mock.patch.object(AgentAddress, "call", counted):
         cm.fit_kmeans(rows, k=k, iters=2, cluster=cluster)
     return sizes[0]
 

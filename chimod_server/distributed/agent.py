@@ -12,9 +12,9 @@ from typing import Any
 
 from distributed import get_worker
 
-from chimod_server.distributed.holding import Holding
-from chimod_server.distributed.host import Lease, host_of
-from chimod_server.distributed.terms import Terms
+from chimod_server.distributed.host import HostBudget, host_of
+from chimod_server.distributed.limits import WorkerLimits
+from chimod_server.distributed.stored_shard import StoredShard
 from chimod_server.distributed.tree import Branch, Part, ask, merged, merged_replies, packed
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
@@ -27,11 +27,11 @@ TURN_SECONDS = 0.05
 class Agent:
     """A Dask actor, which Dask drops if the job's process goes away. Its coroutines are called remotely."""
 
-    def __init__(self, terms: Terms, whole: RowsInfo) -> None:
+    def __init__(self, limits: WorkerLimits, whole: RowsInfo) -> None:
         worker = get_worker()
         host = host_of(worker)
         self._rpc, self._turns = worker.rpc, host.turns
-        self._shards = _Shards(Lease(host, terms), whole)
+        self._shards = _Shards(HostBudget(host, limits), whole)
         self._passing = asyncio.Lock()
         self._serial = 0
         ending = weakref.finalize(self, worker.loop.add_callback, host.turns.submit, self._shards.close)
@@ -75,26 +75,26 @@ class Agent:
 class _Shards:
     """The part of an agent that runs in the host's turns."""
 
-    def __init__(self, lease: Lease, whole: RowsInfo) -> None:
-        self._lease, self._whole = lease, whole
-        self._holdings: dict[range, Holding] = {}
+    def __init__(self, budget: HostBudget, whole: RowsInfo) -> None:
+        self._budget, self._whole = budget, whole
+        self._stored: dict[range, StoredShard] = {}
         self._pass: Steps[bytes] | None = None
         self._closed = False
 
     def append(self, rows: range, first_row: int, block: Block) -> None:
         self._check_open()
-        if rows not in self._holdings:
-            self._holdings[rows] = Holding(rows, self._whole, self._lease)
-        self._holdings[rows].append(first_row, block)
+        if rows not in self._stored:
+            self._stored[rows] = StoredShard(rows, self._whole, self._budget)
+        self._stored[rows].append(first_row, block)
 
     def drop(self, rows: range) -> None:
-        if holding := self._holdings.pop(rows, None):
-            holding.close()
+        if stored := self._stored.pop(rows, None):
+            stored.close()
 
     def advance(self, steps: Steps[bytes], reply: Future[bytes]) -> None:
         """One turn of a pass. It queues the next itself, so the thread does not sleep between them."""
         self._pass = steps
-        self._lease.resources.deadline = deadline = monotonic() + TURN_SECONDS
+        self._budget.resources.deadline = deadline = monotonic() + TURN_SECONDS
         try:
             self._check_open()
             while monotonic() < deadline:
@@ -104,12 +104,12 @@ class _Shards:
         except Exception as error:
             reply.set_exception(error)
         else:
-            self._lease.host.turns.submit(self.advance, steps, reply)
+            self._budget.host.turns.submit(self.advance, steps, reply)
 
     def close(self) -> None:
         self._closed = True
-        with closing(self._lease), ExitStack() as drops:
-            for rows in self._holdings:
+        with closing(self._budget), ExitStack() as drops:
+            for rows in self._stored:
                 drops.callback(self.drop, rows)
             if self._pass:
                 self._pass.close()
@@ -118,7 +118,7 @@ class _Shards:
         task = pickle.loads(packed_task)
         parts: list[Part[Any]] = []
         for rows in shards:
-            parts.append(Part(rows, (yield from task.run(self._holdings[rows].shard))))
+            parts.append(Part(rows, (yield from task.run(self._stored[rows].shard))))
         return packed(merged(task, parts))
 
     def _check_open(self) -> None:

@@ -1,4 +1,4 @@
-"""The chunks of a Dask array or data frame as a `Supply`. Their rows never come to this process."""
+"""The chunks of a Dask array or data frame as a `ShardSource`. Their rows never come to this process."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,9 +11,9 @@ import dask
 import numpy as np
 from distributed import futures_of, get_worker
 
-from chimod_server.distributed.link import Link
-from chimod_server.distributed.terms import Terms
-from chimod_server.distributed.tree import Contact, split
+from chimod_server.distributed.connection import Connection
+from chimod_server.distributed.limits import WorkerLimits
+from chimod_server.distributed.tree import AgentAddress, split
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from chimod_server.passes.validation import joined, validate
@@ -44,7 +44,7 @@ class Chunks:
     def __init__(self, chunks: list[_Chunk], workers: list[str], info: RowsInfo) -> None:
         self._chunks, self._workers, self.info = chunks, workers, info
 
-    def plan(self, workers: list[str], terms: Terms) -> dict[range, str]:
+    def plan(self, workers: list[str], limits: WorkerLimits) -> dict[range, str]:
         """Each run of chunks on one worker is a shard there.
 
         Every shard has centroids and sums of its own. If those would outweigh the rows, neighbouring chunks
@@ -54,13 +54,13 @@ class Chunks:
         runs = [[*run] for _, run in groupby(range(len(chunks)), self._workers.__getitem__)]
         homes = [self._workers[run[0]] for run in runs]
         nbytes = (info.nonzeros or info.rows * info.dims) * info.dtype.itemsize
-        allowed = min(max(STATE_BYTES, nbytes // (2 * len(workers))), terms.memory // 4)
-        if len(runs) > len(workers) * max(1, allowed // max(terms.need, 1)):
+        allowed = min(max(STATE_BYTES, nbytes // (2 * len(workers))), limits.memory // 4)
+        if len(runs) > len(workers) * max(1, allowed // max(limits.need, 1)):
             runs, homes = [[*run] for run in split(len(chunks), len(workers))], workers
         shards = (range(chunks[run[0]].rows.start, chunks[run[-1]].rows.stop) for run in runs)
         return dict(zip(shards, homes, strict=False))
 
-    def deliver(self, link: Link, agents: Mapping[range, Contact]) -> Steps[None]:
+    def deliver(self, connection: Connection, agents: Mapping[range, AgentAddress]) -> Steps[None]:
         last: dict[range, Any] = {}  # a shard's chunks wait for each other, to keep them in order
         shards = iter(sorted(agents, key=lambda rows: rows.start))
         shard = range(0)
@@ -70,28 +70,30 @@ class Chunks:
             if rows.start in shard:
                 agent, before = agents[shard], last.get(shard)
                 hand = partial(_hand_over, agent.key, shard, rows.start, self.info.dtype)
-                last[shard] = link.client.submit(hand, *parts, before, workers=[agent.worker], pure=False)
-        yield from link.gather(last.values(), {agent.worker for agent in agents.values()}, _failure)
+                last[shard] = connection.client.submit(
+                    hand, *parts, before, workers=[agent.worker], pure=False
+                )
+        yield from connection.gather(last.values(), {agent.worker for agent in agents.values()}, _failure)
 
 
-def chunks_of(link: Link, chunked: Chunked) -> Steps[Chunks]:
+def chunks_of(connection: Connection, chunked: Chunked) -> Steps[Chunks]:
     """Compute the chunks if need be, and check them."""
     data, weights, widened = chunked
     lengths: Sequence[Any] = [math.nan]  # Dask's mark for what it does not know
     if hasattr(type(data), "rechunk"):  # a Delayed pretends to have every attribute
         check_shape(data.shape)
         data, lengths = data.rechunk({1: -1}), data.chunks[0]
-    parts = _futures(link, data)
+    parts = _futures(connection, data)
     if math.isnan(sum(lengths)):
-        lengths = yield from _each(link, _length, parts)
+        lengths = yield from _each(connection, _length, parts)
     ends = [*accumulate(lengths)]
     if not ends[-1]:
         raise DataError(NO_ROWS)
-    weighed = [None] * len(parts) if weights is None else (yield from _weights(link, weights, lengths))
+    weighed = [None] * len(parts) if weights is None else (yield from _weights(connection, weights, lengths))
     spans = map(range, [0, *ends], ends, strict=False)
     chunks = [chunk for chunk in map(_Chunk, spans, parts, weighed, strict=True) if chunk.rows]
     parts, starts = [chunk.values for chunk in chunks], [chunk.rows.start for chunk in chunks]
-    found = yield from _each(link, _validated, parts, [chunk.weights for chunk in chunks], starts)
+    found = yield from _each(connection, _validated, parts, [chunk.weights for chunk in chunks], starts)
     for chunk, each in zip(chunks, found, strict=True):
         if isinstance(each, InputError):
             raise each
@@ -102,61 +104,61 @@ def chunks_of(link: Link, chunked: Chunked) -> Steps[Chunks]:
         if each.dims != found[0].dims or (each.nonzeros is None) != (found[0].nonzeros is None):
             raise DataError("the chunks must all have the same columns, and be all dense or all sparse")
     dtype = np.result_type(*{each.dtype for each in found})
-    workers = yield from _holders(link, parts)
+    workers = yield from _holders(connection, parts)
     return Chunks(chunks, workers, replace(reduce(joined, found), dtype=widened(dtype) if widened else dtype))
 
 
-def _futures(link: Link, collection: Any) -> list[Any]:
+def _futures(connection: Connection, collection: Any) -> list[Any]:
     """One for each chunk, in order."""
     if not hasattr(type(collection), "ndim"):
         raise DataError(f"expected a Dask array or data frame, not a {type(collection).__name__}")
-    return sorted(futures_of(link.client.persist(collection)), key=lambda future: future.key[1:])
+    return sorted(futures_of(connection.client.persist(collection)), key=lambda future: future.key[1:])
 
 
-def _weights(link: Link, weights: Any, lengths: Sequence[int]) -> Steps[list[Any]]:
+def _weights(connection: Connection, weights: Any, lengths: Sequence[int]) -> Steps[list[Any]]:
     """In chunks as long as the data's."""
     if not is_chunked(weights):
         return np.split(check_weights(weights, sum(lengths)), np.cumsum(lengths[:-1], dtype=int))
     from dask import array  # slow to import
 
-    parts = _futures(link, weights)
-    shapes = yield from _each(link, np.shape, parts)
+    parts = _futures(connection, weights)
+    shapes = yield from _each(connection, np.shape, parts)
     check_weights(np.broadcast_to(0.0, (sum(shape[0] for shape in shapes), *shapes[0][1:])), sum(lengths))
     as_arrays = map(dask.delayed(np.asarray), parts)
     joined_up = array.concatenate(
         [*map(partial(array.from_delayed, dtype=float), as_arrays, shapes, strict=True)]
     )
-    return _futures(link, joined_up.rechunk((tuple(lengths),)))
+    return _futures(connection, joined_up.rechunk((tuple(lengths),)))
 
 
-def _holders(link: Link, parts: list[Any]) -> Steps[list[str]]:
+def _holders(connection: Connection, parts: list[Any]) -> Steps[list[str]]:
     """A worker that has each, once all are computed."""
     while True:
         while not all(part.done() for part in parts):
-            yield from link.pause()
+            yield from connection.pause()
         if failed := [part for part in parts if part.status in ("error", "cancelled")]:
-            yield from link.gather(failed[:1], (), _failure)
-        who_has = yield from link.wait(link.start(partial(link.client.who_has, parts)))
-        yield from link.workers(fresh=True)
+            yield from connection.gather(failed[:1], (), _failure)
+        who_has = yield from connection.wait(connection.start(partial(connection.client.who_has, parts)))
+        yield from connection.workers(fresh=True)
         if all(who_has.get(part.key) for part in parts):
             return [min(who_has[part.key]) for part in parts]
-        yield from link.pause()
+        yield from connection.pause()
 
 
 def _each(
-    link: Link, function: Callable[..., Any], parts: list[Any], *more: Iterable[Any]
+    connection: Connection, function: Callable[..., Any], parts: list[Any], *more: Iterable[Any]
 ) -> Steps[list[Any]]:
     """Map a function over chunks. Each task is tied to its chunk's worker, or Dask might move the chunk."""
 
     def attempt() -> Steps[list[Any]]:
-        workers = yield from _holders(link, parts)
+        workers = yield from _holders(connection, parts)
         tasks = [
-            link.client.submit(function, *arguments, workers=[worker], pure=False)
+            connection.client.submit(function, *arguments, workers=[worker], pure=False)
             for worker, *arguments in zip(workers, parts, *more, strict=True)
         ]
-        return (yield from link.gather(tasks, workers, _failure))
+        return (yield from connection.gather(tasks, workers, _failure))
 
-    return link.retried(attempt, lambda _: None)
+    return connection.retried(attempt, lambda _: None)
 
 
 def _failure(error: Exception) -> DataError:

@@ -10,10 +10,10 @@ from typing import Any
 from distributed import Client
 
 from chimod_server.distributed.chunks import Chunked, chunks_of
-from chimod_server.distributed.link import Link
+from chimod_server.distributed.connection import Connection
+from chimod_server.distributed.limits import WorkerLimits
 from chimod_server.distributed.rows import WorkerRows
-from chimod_server.distributed.supply import Sent
-from chimod_server.distributed.terms import Terms
+from chimod_server.distributed.sources import SentRows
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo, Source
 from chimod_server.passes.steps import Steps
@@ -42,15 +42,15 @@ class Exchange:
     def run[T](
         self,
         rows: Source | Chunked,
-        admit: Callable[[RowsInfo], Terms],
+        admit: Callable[[RowsInfo], WorkerLimits],
         work: Callable[[Rows], Steps[T]],
-        rest: Callable[[], None] = lambda: None,
+        free_cores: Callable[[], None] = lambda: None,
     ) -> Steps[T]:
-        """Put the rows on the workers for as long as `work` lasts. `rest` is as for `Link`."""
-        rest()
-        with closing(Link(self.client(), self._timeout, rest)) as link:
-            supply = (yield from chunks_of(link, rows)) if isinstance(rows, Chunked) else Sent(rows)
-            with closing(WorkerRows(link, supply, admit(supply.info))) as placed:
+        """Put the rows on the workers for as long as `work` lasts. `free_cores` is as for `Connection`."""
+        free_cores()
+        with closing(Connection(self.client(), self._timeout, free_cores)) as connection:
+            source = (yield from chunks_of(connection, rows)) if isinstance(rows, Chunked) else SentRows(rows)
+            with closing(WorkerRows(connection, source, admit(source.info))) as placed:
                 return (yield from work(placed))
 
     def client(self) -> Client:

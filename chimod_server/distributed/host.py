@@ -1,5 +1,6 @@
 """What all the jobs on one worker share: its memory, its disk, its cores and its GPU."""
 
+import sys
 import tempfile
 import threading
 from collections import defaultdict
@@ -10,10 +11,10 @@ from typing import IO
 from weakref import WeakKeyDictionary
 
 from distributed import Worker
-from distributed.system import MEMORY_LIMIT
 
+from chimod_server.devices.cpu.machine import usable_memory
 from chimod_server.devices.cuda import Gpu, GpuShare
-from chimod_server.distributed.terms import Terms
+from chimod_server.distributed.limits import WorkerLimits
 from chimod_server.passes.resources import Resources
 from chimod_server.storage.eviction import Pool
 from chimod_server.storage.faults import storing
@@ -23,7 +24,7 @@ from clio_client.errors import ResourceError
 class Host:
     def __init__(self, worker: Worker) -> None:
         # Dask spills from 60% of its limit and pauses the worker at 80%.
-        self.pool = Pool((worker.memory_manager.memory_limit or MEMORY_LIMIT) // 2)
+        self.pool = Pool(min(worker.memory_manager.memory_limit or sys.maxsize, usable_memory()) // 2)
         self.threads: int = worker.state.nthreads
         self.folder: str = worker.local_directory
         # All work on shards queues here, so jobs take turns, each with every thread of the worker.
@@ -47,16 +48,16 @@ def _gpu(choice: str, memory: int | None, probe: Callable[[GpuShare], None]) -> 
     return Gpu(choice, memory, [probe])
 
 
-class Lease:
+class HostBudget:
     """One job's use of a host, and its `Budget` there. Only the host's `turns` may use it."""
 
-    def __init__(self, host: Host, terms: Terms) -> None:
-        self.host, self.terms = host, terms
-        self.limit = min(host.pool.limit, terms.memory)
-        self.share = host.pool.share(f"{terms.tenant}:{terms.memory}", terms.memory, terms.weight)
-        gpu = _gpu(terms.device, terms.device_memory, terms.probe)
-        device = gpu.share(terms.tenant, terms.device_quota, terms.weight)
-        self.resources = Resources(self, min(terms.threads, host.threads), device=device)
+    def __init__(self, host: Host, limits: WorkerLimits) -> None:
+        self.host, self.limits = host, limits
+        self.limit = min(host.pool.limit, limits.memory)
+        self.share = host.pool.share(f"{limits.tenant}:{limits.memory}", limits.memory, limits.weight)
+        gpu = _gpu(limits.device, limits.device_memory, limits.probe)
+        device = gpu.share(limits.tenant, limits.device_quota, limits.weight)
+        self.resources = Resources(self, min(limits.threads, host.threads), device=device)
         self._charged = 0
 
     @property
@@ -94,9 +95,9 @@ class Lease:
 
     def count_disk(self, owner: object, nbytes: int) -> None:
         """Count more bytes against the tenant's quota, for as long as `owner` exists."""
-        counted = self.host.on_disk[self.terms.tenant]
-        if sum(counted.values()) + nbytes > self.terms.disk:
-            raise ResourceError(f"a worker needs more disk than this tenant's {self.terms.disk:,} bytes")
+        counted = self.host.on_disk[self.limits.tenant]
+        if sum(counted.values()) + nbytes > self.limits.disk:
+            raise ResourceError(f"a worker needs more disk than this tenant's {self.limits.disk:,} bytes")
         counted[owner] = counted.get(owner, 0) + nbytes
 
     def close(self) -> None:

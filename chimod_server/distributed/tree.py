@@ -20,7 +20,7 @@ class WorkerLostError(Exception):
 
 
 @dataclass(frozen=True)
-class Contact:
+class AgentAddress:
     """A job's agent on one worker, which is a Dask actor.
 
     Dask's own handle is not used: passed to a worker, it starts a client there and keeps the actor alive.
@@ -42,15 +42,15 @@ class Contact:
 
 @dataclass(frozen=True)
 class Branch:
-    agent: Contact
+    agent: AgentAddress
     shards: list[range]  # the agent's own
     below: Sequence[Branch] = ()
 
 
-def grown(leaves: Sequence[Branch]) -> list[Branch]:
+def as_tree(leaves: Sequence[Branch]) -> list[Branch]:
     """At most `FAN_OUT` branches, each of neighbours, so that their results can merge on the way."""
     groups = (leaves[part.start : part.stop] for part in split(len(leaves), FAN_OUT))
-    return [replace(head, below=grown(rest)) for head, *rest in groups]
+    return [replace(head, below=as_tree(rest)) for head, *rest in groups]
 
 
 def split(count: int, most: int) -> list[range]:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
+lazy from importlib.metadata import entry_points
 
 import chimod_server.modules
 from chimod_server.devices.cuda import GpuShare
@@ -35,12 +36,11 @@ class Modules:
     @cached_property
     def _built_in(self) -> dict[str, Loader]:
         found = pkgutil.iter_modules(chimod_server.modules.__path__)
-        return {each.name: partial(_import, f"chimod_server.modules.{each.name}") for each in found}
+        names = [each.name for each in found if each.name.startswith("ml_")]  # the rest is what they share
+        return {name: partial(_import, f"chimod_server.modules.{name}") for name in names}
 
     @cached_property
     def _third_party(self) -> dict[str, Loader]:
-        from importlib.metadata import entry_points  # slow to import and to scan
-
         return {point.name: point.load for point in entry_points(group=ENTRY_POINTS)}
 
     def names(self) -> tuple[str, ...]:

@@ -1,31 +1,31 @@
 """Fits and predictions on Dask workers: a server's, and those of a caller with no runtime."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 from chimod_server.devices.cuda import GpuShare
-from chimod_server.distributed.chunks import Chunked, is_chunked
-from chimod_server.distributed.exchange import Exchange
-from chimod_server.distributed.supply import MOST_IN_FLIGHT, PIECE_BYTES
-from chimod_server.distributed.terms import Terms
-from chimod_server.distributed.tree import FAN_OUT
 from chimod_server.engine import plain
 from chimod_server.engine.placement import fit_rows, predict_dtype, seed_of, with_stats
 from chimod_server.module import FitContext, Module
 from chimod_server.passes.array_source import ArraySource
+from chimod_server.passes.paged_source import PagedSource
 from chimod_server.passes.resources import FixedBudget, Resources
 from chimod_server.passes.source import Source
 from chimod_server.passes.steps import Steps
-from chimod_server.runtime.tenants import OWNER, Tenant
 from clio_client.contract.inputs import in_place
 from clio_client.contract.options import Params
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction
+from clio_client.errors import ConfigError
 
-if TYPE_CHECKING:
-    from chimod_server.runtime.runtime import Runtime
+# Dask is optional, and slow to import.
+lazy from chimod_server.distributed.chunks import Chunked, is_chunked
+lazy from chimod_server.distributed.exchange import Exchange
+lazy from chimod_server.distributed.limits import WorkerLimits
+lazy from chimod_server.distributed.sources import MOST_IN_FLIGHT, PIECE_BYTES
+lazy from chimod_server.distributed.tree import FAN_OUT
 
 
 def _probe(device: GpuShare) -> None:
@@ -33,18 +33,22 @@ def _probe(device: GpuShare) -> None:
 
 
 @dataclass(frozen=True)
-class Spread:
+class Workers:
+    """The workers of one Dask scheduler, and what a job may use of each."""
+
     exchange: Exchange
-    terms: Terms
+    limits: WorkerLimits
 
     @classmethod
-    def over(cls, scheduler: Any, connection: dict[str, Any], **terms: Any) -> Spread:
-        return cls(Exchange(scheduler, **connection), Terms(_probe, **terms))
+    def of(cls, scheduler: Any, connection: dict[str, Any], **limits: Any) -> Self:
+        """`connection` holds options of `Exchange`, and `limits` fields of `WorkerLimits`."""
+        try:
+            return cls(Exchange(scheduler, **connection), WorkerLimits(_probe, **limits))
+        except ImportError as error:
+            raise ConfigError(f"workers need Dask: install clio-ml's dask extra ({error})") from error
 
-    def for_tenant(self, tenant: Tenant) -> Spread:
-        quota = tenant.quota
-        terms = replace(self.terms, memory=quota.memory, disk=quota.disk, device_quota=quota.device_memory)
-        return replace(self, terms=replace(terms, tenant=tenant.name, weight=quota.weight))
+    def limited(self, **limits: Any) -> Self:
+        return replace(self, limits=replace(self.limits, **limits))
 
     def overhead(self, need: int) -> int:
         """What a fit of this need adds to it here: rows on their way out, and results on their way in."""
@@ -56,56 +60,54 @@ class Spread:
         rows: Source | Chunked,
         params: Params,
         context: FitContext,
-        rest: Callable[[], None] = lambda: None,
+        free_cores: Callable[[], None] = lambda: None,
     ) -> Steps[KMeansResult]:
-        """`rest` is called whenever the job is about to wait for the workers."""
-        terms = replace(self.terms, threads=getattr(params, "threads", self.terms.threads))
+        """`free_cores` is called whenever the job is about to wait for the workers."""
+        limits = replace(self.limits, threads=getattr(params, "threads", self.limits.threads))
         return self.exchange.run(
             rows,
-            lambda info: replace(terms, need=module.admit(info, params)),
+            lambda info: replace(limits, need=module.admit(info, params)),
             lambda placed: fit_rows(module, placed, params, context),
-            rest,
+            free_cores,
         )
 
     def fit(
-        self,
-        data: Any,
-        weights: Any,
-        params: Params,
-        labels: bool,
-        on_event: Callable[[Event], None] | None,
-        runtime: Runtime | None,
+        self, data: Any, weights: Any, params: Params, labels: bool, on_event: Callable[[Event], None] | None
     ) -> KMeansResult:
-        """On the caller's thread. With a runtime, `data` is one of its datasets."""
+        """On the caller's thread. `data` is the caller's own, or an open dataset."""
         module, context = plain.modules.get(params.module), FitContext(seed_of(params), labels)
-        with _opened(data, weights, None, runtime) as rows:
-            return with_stats(plain.reported(self.fit_steps(module, rows, params, context), on_event), rows)
+        rows = _rows(data, weights, None)
+        return with_stats(plain.reported(self.fit_steps(module, rows, params, context), on_event), rows)
 
-    def predict(self, model: Model, data: Any, runtime: Runtime | None) -> Prediction:
+    def predict(self, model: Model, data: Any) -> Prediction:
         module = plain.modules.get(model.module)
-        terms = replace(self.terms, need=module.admit_model(model))
-        with _opened(data, None, model, runtime) as rows:
-            steps = self.exchange.run(rows, lambda _: terms, lambda placed: module.predict(placed, model))
-            return plain.reported(steps, None)
+        limits = replace(self.limits, need=module.admit_model(model))
+        rows = _rows(data, None, model)
+        steps = self.exchange.run(rows, lambda _: limits, lambda placed: module.predict(placed, model))
+        return plain.reported(steps, None)
 
 
-@contextmanager
-def _opened(
-    data: Any, weights: Any, model: Model | None, runtime: Runtime | None
-) -> Iterator[Source | Chunked]:
+def _rows(data: Any, weights: Any, model: Model | None) -> Source | Chunked:
     """The caller's rows, widened to the type of `model` if there is one."""
+    if isinstance(data, PagedSource):
+        return data
     if is_chunked(data):
-        yield Chunked(data, weights, partial(predict_dtype, model) if model else None)
-    elif runtime:
-        stored = runtime.datasets.hold(OWNER, data.name, data.id)
-        view = (range(stored.info.rows), predict_dtype(model, stored.info.dtype)) if model else ()
-        try:
-            with runtime.datasets.open(OWNER, stored, *view) as source:
-                yield source
-        finally:
-            runtime.datasets.release(stored)
-    else:
-        values, weights = in_place(data, weights)
-        # With no budget, rows of another type or order are converted a piece at a time as they are sent.
-        dtype = predict_dtype(model, values.dtype) if model else None
-        yield ArraySource(values, weights, Resources(FixedBudget(0)), dtype=dtype)
+        return Chunked(data, weights, partial(predict_dtype, model) if model else None)
+    values, weights = in_place(data, weights)
+    # With no budget, rows of another type or order are converted a piece at a time as they are sent.
+    dtype = predict_dtype(model, values.dtype) if model else None
+    return ArraySource(values, weights, Resources(FixedBudget(0)), dtype=dtype)
+
+
+class Spread(Workers):
+    """The former interface, until its last caller has moved."""
+
+    over = Workers.__dict__["of"]
+
+    def fit(self, data: Any, *rest: Any) -> KMeansResult:
+        with rest[-1].datasets.reading(data) if rest[-1] else nullcontext(data) as rows:
+            return super().fit(rows, *rest[:-1])
+
+    def predict(self, model: Model, data: Any, runtime: Any = None) -> Prediction:
+        with runtime.datasets.reading(data, model) if runtime else nullcontext(data) as rows:
+            return super().predict(model, rows)

@@ -1,10 +1,9 @@
 """The figures that a runtime publishes."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-if TYPE_CHECKING:
-    from chimod_server.runtime.runtime import Runtime
+from chimod_server.runtime.services import Services
 
 
 class Metric(NamedTuple):
@@ -23,17 +22,17 @@ def _counter(name: str, help: str, value: float, **labels: str) -> Metric:
     return Metric(f"clio_{name}_total", "counter", help, value, labels)
 
 
-def measure(runtime: Runtime) -> Iterator[Metric]:
+def measure(services: Services) -> Iterator[Metric]:
     """Other threads change these tables, so each is copied before it is read."""
-    memory, scheduler = runtime.ledger.figures(), runtime.scheduler
+    memory, scheduler = services.ledger.figures(), services.scheduler
     yield _gauge("memory_limit_bytes", "Memory that the runtime may use.", memory["limit"])
     for part in ("pages", "jobs", "row_state"):
         yield _gauge("memory_bytes", "Memory in use.", memory[part], part=part)
-    for figure, nbytes in runtime.gpu.memory().items():
+    for figure, nbytes in services.gpu.memory().items():
         yield _gauge(f"{figure}_bytes", "The GPU's memory.", nbytes)
-    for tenant, share in runtime.ledger.pool.shares.copy().items():
+    for tenant, share in services.ledger.pool.shares.copy().items():
         yield _gauge("tenant_memory_bytes", "Memory that a tenant uses.", share.used, tenant=tenant)
-    for tenant, kind, count, nbytes in runtime.store.catalog.totals():
+    for tenant, kind, count, nbytes in services.store.catalog.totals():
         yield _gauge("objects", "Stored datasets, models and jobs.", count, tenant=tenant, kind=kind)
         yield _gauge("disk_bytes", "Disk that stored objects fill.", nbytes, tenant=tenant, kind=kind)
     for state, count in scheduler.counts().items():
@@ -42,8 +41,8 @@ def measure(runtime: Runtime) -> Iterator[Metric]:
         yield _counter("jobs_ended", "Fits that have ended.", count, tenant=tenant, state=state)
     for tenant, seconds in scheduler.turns.seconds.copy().items():
         yield _counter("turn_seconds", "Time for which a tenant had the cores.", seconds, tenant=tenant)
-    for event, count in dict(runtime.datasets.page_counts).items():
+    for event, count in dict(services.datasets.page_counts).items():
         yield _counter("page_events", "Page faults, evictions and read errors.", count, event=event)
-    for name, module in runtime.modules.loaded.copy().items():
+    for name, module in services.modules.loaded.copy().items():
         for figure, value in module.monitor().items():
             yield _gauge("module_figure", "What a module reports.", value, module=name, figure=figure)

@@ -6,32 +6,31 @@ import shutil
 import tempfile
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import Self
 
 from chimod_server.devices.cuda import Gpu
 from chimod_server.engine.modules import Modules
-from chimod_server.engine.placement import spread_over
+from chimod_server.engine.workers import Workers
+from chimod_server.passes.resources import FixedBudget, Resources
 from chimod_server.runtime.backend import TenantBackend
+from chimod_server.runtime.jobs.fit import FitServices
 from chimod_server.runtime.jobs.fits import Fits
 from chimod_server.runtime.metrics import Metric, measure
 from chimod_server.runtime.objects.datasets import Datasets
 from chimod_server.runtime.objects.ledger import Ledger
 from chimod_server.runtime.objects.store import DAY, Store
 from chimod_server.runtime.scheduling.scheduler import Scheduler
+from chimod_server.runtime.services import Services
 from chimod_server.runtime.settings import Settings
 from chimod_server.runtime.tenants import OWNER, Tenant, Tenants
 from chimod_server.storage.catalog import Catalog
 from chimod_server.storage.database import Database
 from chimod_server.storage.directory import Directory
 from chimod_server.storage.faults import storing
-from clio_client.errors import ClioError, DeviceError, ResourceError
-
-if TYPE_CHECKING:
-    from chimod_server.engine.workers import Spread
+from clio_client.errors import ClioError, DeviceError
 
 EXPIRY_SECONDS = 1.0  # between looks for what has expired
 
@@ -51,15 +50,15 @@ class Runtime:
         self.modules = Modules()
         self._on_fatal = on_fatal
         self.gpu = Gpu(settings.device, settings.device_memory, [self.modules.probe], self._faulted)
-        self.spread: Spread | None = None
+        self._workers: Workers | None = None
         with ExitStack() as closers:
             self._open_storage(closers)
             if settings.scheduler is not None:
-                self.spread = spread_over(
+                self._workers = Workers.of(
                     settings.scheduler, {}, device=settings.device, device_memory=settings.device_memory
                 )
-                closers.callback(self.spread.exchange.close)
-                self.spread.exchange.client()  # now, or jobs that resume would fail for want of it
+                closers.callback(self._workers.exchange.close)
+                self._workers.exchange.client()  # now, or jobs that resume would fail for want of it
             closers.callback(self.modules.close)
             closers.callback(self.gpu.close)
             if settings.data_dir is not None or settings.device == "cuda":  # else when a fit is worth it
@@ -68,7 +67,7 @@ class Runtime:
             closers.callback(self._end)
             with storing("sweep the data directory"):
                 self._directory.sweep(self._catalog.ids())
-            self.fits.resume()
+            self.fits.resume(self.tenants)
             self.store.delete_dropped()
             self._expirer.start()  # only now do jobs hold the datasets whose time ran out meanwhile
             self._closers = closers.pop_all()
@@ -90,14 +89,24 @@ class Runtime:
 
     def _begin(self) -> None:
         """Make everything that has a lock or a thread."""
-        self.store = Store(self._directory, self._catalog, durable=self.settings.data_dir is not None)
+        self.store = Store(self._directory, self._catalog, self.settings)
         self.store.on_delete.append(self.gpu.drop)
         self.ledger = Ledger(self.settings.memory, self.store)
         self.datasets = Datasets(self.store, self.ledger)
         self.scheduler = Scheduler(self.ledger, self.gpu)
-        self.fits = Fits(self)
-        self._places: Counter[tuple[str, str]] = Counter()
-        self._lock = threading.Lock()
+        self.fits = Fits(
+            FitServices(self.settings, self.modules, self.datasets, self.scheduler, self._workers)
+        )
+        self._services = Services(
+            self.modules,
+            self.gpu,
+            self.store,
+            self.ledger,
+            self.datasets,
+            self.scheduler,
+            self.fits,
+            self.settings,
+        )
         self._closing = threading.Event()
         self._expirer = threading.Thread(target=self._keep_expiring, name="chimod-expiry", daemon=True)
 
@@ -116,23 +125,14 @@ class Runtime:
 
     def backend(self, tenant: Tenant = OWNER, client: str = "") -> TenantBackend:
         """`client` identifies the maker of unnamed datasets, which go when its backend is closed."""
-        return TenantBackend(self, tenant, client)
+        return TenantBackend(self._services, tenant, client)
 
-    @contextmanager
-    def place(self, tenant: Tenant, kind: Literal["uploads", "streams"]) -> Iterator[None]:
-        most: int = getattr(tenant.quota, kind)
-        with self._lock:
-            if self._places[tenant.name, kind] >= most:
-                raise ResourceError(f"this tenant has {most} {kind} open, which is its quota")
-            self._places[tenant.name, kind] += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._places[tenant.name, kind] -= 1
+    def resources(self) -> Resources:
+        """For a fit on the caller's own array: this runtime's device and its bound on memory."""
+        return Resources(FixedBudget(self.settings.memory // 2), device=self.gpu.share())
 
     def metrics(self) -> list[Metric]:
-        return sorted(measure(self), key=lambda metric: metric.name)
+        return sorted(measure(self._services), key=lambda metric: metric.name)
 
     def expire(self, now: float) -> None:
         """Drop what has had its time and is not in use."""

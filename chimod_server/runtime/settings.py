@@ -1,11 +1,11 @@
 """What an operator decides about a runtime."""
 
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from chimod_server.devices.cpu.machine import usable_memory
 from clio_client.errors import ParamsError
 
 DEVICES = ("auto", "cpu", "cuda")
@@ -33,19 +33,10 @@ def format_size(nbytes: float) -> str:
     return f"{nbytes / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
-def _half_of_memory() -> int:
-    """Of the machine, or of the container if that has less."""
-    nbytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    container = Path("/sys/fs/cgroup/memory.max")
-    if os.access(container, os.R_OK) and (limit := container.read_text().strip()).isdigit():
-        nbytes = min(nbytes, int(limit))
-    return nbytes // 2
-
-
 @dataclass(frozen=True)
 class Settings:
     data_dir: Path | None = None  # None: a temporary one, and nothing outlives the runtime
-    memory: int = _half_of_memory()  # for pages, per-row state and centroids
+    memory: int = usable_memory() // 2  # for pages, per-row state and centroids
     device: str = "auto"
     device_memory: int | None = None
     checkpoint_seconds: float = 2.0  # the least time between two checkpoints of a submitted job

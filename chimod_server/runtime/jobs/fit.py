@@ -2,59 +2,74 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
+from chimod_server.engine.modules import Modules
 from chimod_server.engine.placement import fit_steps, seed_of, threads_of, with_stats
+from chimod_server.engine.workers import Workers
 from chimod_server.module import FitContext
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.paged_source import PagedSource
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Steps
 from chimod_server.runtime.objects import models
-from chimod_server.runtime.objects.datasets import Stored
+from chimod_server.runtime.objects.datasets import Datasets, Stored
 from chimod_server.runtime.scheduling.job import ANSWER_BYTES, Job
+from chimod_server.runtime.scheduling.scheduler import Scheduler
+from chimod_server.runtime.settings import Settings
 from chimod_server.runtime.tenants import Tenant
 from clio_client.contract.backend import FitRequest, JobInfo
 from clio_client.contract.blocks import Array, Block
 from clio_client.contract.results import KMeansResult
 from clio_client.errors import NameTakenError, ResourceError
 
-if TYPE_CHECKING:
-    from chimod_server.engine.workers import Spread
-    from chimod_server.runtime.runtime import Runtime
+
+@dataclass(frozen=True)
+class FitServices:
+    """What every fit uses."""
+
+    settings: Settings
+    modules: Modules
+    datasets: Datasets
+    scheduler: Scheduler
+    workers: Workers | None
 
 
 class Fit(Job[KMeansResult]):
     counted = True
 
     def __init__(
-        self, runtime: Runtime, tenant: Tenant, request: FitRequest, rows: Stored | Block, job_id: str = ""
+        self,
+        services: FitServices,
+        tenant: Tenant,
+        request: FitRequest,
+        rows: Stored | Block,
+        job_id: str = "",
     ) -> None:
         """Refuses a fit that cannot work. A stored dataset must be held; the job releases it at its end."""
-        self._runtime, self.request = runtime, request
-        self._module = runtime.modules.get(request.params.module)
+        self._services, self.request = services, request
+        self._module = services.modules.get(request.params.module)
         self._rows: Stored | ArraySource
         if isinstance(rows, Block):
             self._rows, need = ArraySource(rows.values, rows.weights, Resources(threads=1)), rows.nbytes
         else:
-            self._rows, need = rows, runtime.datasets.need(tenant, rows)
+            self._rows, need = rows, services.datasets.need(tenant, rows)
         least = self._module.admit(self._rows.info, request.params)
         need += least
-        self._spread: Spread | None = None
+        self._workers: Workers | None = None
         if (
-            runtime.spread
+            services.workers
             and isinstance(rows, Stored)
-            and rows.describe().nbytes >= runtime.settings.spread_from
+            and rows.describe().nbytes >= services.settings.spread_from
         ):
-            with_workers = need + runtime.spread.overhead(least)
-            if with_workers <= runtime.ledger.limit(tenant):
-                self._spread, need = runtime.spread.for_tenant(tenant), with_workers
+            with_workers = need + services.workers.overhead(least)
+            if with_workers <= services.datasets.ledger.limit(tenant):
+                self._workers, need = _within_quota(services.workers, tenant), with_workers
         labels = ANSWER_BYTES * self._rows.info.rows * request.labels
-        if need + labels > runtime.ledger.limit(tenant) // 2:
+        if need + labels > services.datasets.ledger.limit(tenant) // 2:
             labels = 0  # the caller streams them from `predict` instead
-        super().__init__(runtime.scheduler, tenant, need + labels, job_id)
+        super().__init__(services.scheduler, tenant, need + labels, job_id)
         self.keeps, self._labels = labels, bool(labels)
         self.seed = seed_of(request.params, request.request_id)
         self._resume: Mapping[str, Array] = {}
@@ -69,9 +84,9 @@ class Fit(Job[KMeansResult]):
         params, context = self.request.params, FitContext(self.seed, self._labels, self._resume)
         resources.threads = threads_of(params)
         with self._source() as source:
-            if self._spread:
-                rest = partial(self._scheduler.turns.leave, self.seat)
-                steps = self._spread.fit_steps(self._module, source, params, context, rest)
+            if self._workers:
+                rest = partial(self._services.scheduler.turns.leave, self.seat)
+                steps = self._workers.fit_steps(self._module, source, params, context, rest)
             else:
                 steps = fit_steps(self._module, source, params, context, resources)
             result = with_stats((yield from steps), source)
@@ -81,7 +96,7 @@ class Fit(Job[KMeansResult]):
 
     def _source(self) -> AbstractContextManager[ArraySource | PagedSource]:
         if isinstance(self._rows, Stored):
-            return self._runtime.datasets.open(self.tenant, self._rows)
+            return self._services.datasets.open(self.tenant, self._rows)
         return nullcontext(self._rows)
 
     def conclude(self, value: KMeansResult | None, error: BaseException | None) -> KMeansResult | None:
@@ -89,7 +104,7 @@ class Fit(Job[KMeansResult]):
             return self._settled(value, error)
         finally:
             if isinstance(self._rows, Stored) and not self.parked:
-                self._runtime.datasets.release(self._rows)
+                self._services.datasets.release(self._rows)
 
     def _settled(self, value: KMeansResult | None, error: BaseException | None) -> KMeansResult | None:
         save_as = self.request.save_as
@@ -97,7 +112,18 @@ class Fit(Job[KMeansResult]):
             return value
         try:
             once = self.request.request_id or self.id
-            models.save(self._runtime.store, self.tenant, value.model, save_as, once)
+            models.save(self._services.datasets.store, self.tenant, value.model, save_as, once)
         except (NameTakenError, ResourceError) as refusal:  # it was checked at the start: keep the work
             return replace(value, warnings=(*value.warnings, f"the model was not saved: {refusal}"))
         return value
+
+
+def _within_quota(workers: Workers, tenant: Tenant) -> Workers:
+    quota = tenant.quota
+    return workers.limited(
+        tenant=tenant.name,
+        memory=quota.memory,
+        disk=quota.disk,
+        device_quota=quota.device_memory,
+        weight=quota.weight,
+    )

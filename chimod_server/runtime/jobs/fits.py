@@ -4,27 +4,23 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
-from chimod_server.runtime.jobs.fit import Fit
+from chimod_server.runtime.jobs.fit import Fit, FitServices
 from chimod_server.runtime.jobs.journal import Journal
 from chimod_server.runtime.jobs.submitted import PastFit, SubmittedFit
 from chimod_server.runtime.objects.datasets import Stored
-from chimod_server.runtime.tenants import Tenant
+from chimod_server.runtime.tenants import Tenant, Tenants
 from chimod_server.storage.catalog import Entry
 from clio_client.contract.backend import FitRequest, JobInfo
 from clio_client.errors import ClioError, UnavailableError
-
-if TYPE_CHECKING:
-    from chimod_server.runtime.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
 
 class Fits:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._store = runtime, runtime.store
+    def __init__(self, services: FitServices) -> None:
+        self._services, self._store = services, services.datasets.store
         self._lock = threading.Lock()
         self._submitting: dict[str, threading.Lock] = {}  # by tenant, so that one request makes one job
         # The scheduler keeps a job alive until it ends; after that, callers who ask at once share one copy.
@@ -33,16 +29,16 @@ class Fits:
     def blocking(self, tenant: Tenant, request: FitRequest) -> Fit:
         """A job that is ready for the scheduler."""
         if request.rows is not None:
-            return self._accepted(Fit(self._runtime, tenant, request, request.rows))
+            return self._accepted(Fit(self._services, tenant, request, request.rows))
         with self._handing_over(self._hold(tenant, request)) as stored:
-            return self._accepted(Fit(self._runtime, tenant, request, stored))
+            return self._accepted(Fit(self._services, tenant, request, stored))
 
     def submit(self, tenant: Tenant, request: FitRequest) -> JobInfo:
         with self._submitting.setdefault(tenant.name, threading.Lock()):
             if earlier := self._store.catalog.requested(tenant.name, "job", request.request_id):
                 return self._info(tenant, earlier)
             with self._handing_over(self._hold(tenant, request)) as stored:
-                job = SubmittedFit(self._runtime, tenant, request, stored)
+                job = SubmittedFit(self._services, tenant, request, stored)
                 self._accepted(job)
                 self._store.check_disk(tenant, job.keeps)
                 if stored.entry.client is not None:
@@ -51,11 +47,11 @@ class Fits:
                 job.journal = Journal.create(
                     self._store, tenant, info, request, seed=job.seed, dataset_id=stored.entry.id
                 )
-            self._runtime.scheduler.start(job)
+            self._services.scheduler.start(job)
             return job.info()
 
     def _hold(self, tenant: Tenant, request: FitRequest) -> Stored:
-        return self._runtime.datasets.hold(tenant, request.dataset, request.dataset_id)
+        return self._services.datasets.hold(tenant, request.dataset, request.dataset_id)
 
     @contextmanager
     def _handing_over(self, stored: Stored) -> Iterator[Stored]:
@@ -63,11 +59,11 @@ class Fits:
         try:
             yield stored
         except BaseException:
-            self._runtime.datasets.release(stored)
+            self._services.datasets.release(stored)
             raise
 
     def _accepted(self, job: Fit) -> Fit:
-        self._runtime.scheduler.check(job)
+        self._services.scheduler.check(job)
         save_as, tenant = job.request.save_as, job.tenant
         if save_as and not save_as.replace:
             self._store.check_name(tenant, "model", save_as.name, job.request.request_id)
@@ -75,26 +71,26 @@ class Fits:
             self._jobs[job.id] = job
         return job
 
-    def resume(self) -> None:
+    def resume(self, tenants: Tenants) -> None:
         """Queue again every submitted job that had not ended."""
         for entry in self._store.catalog.find(kind="job", expires=None):
-            tenant = self._runtime.tenants.get(entry.tenant)
+            tenant = tenants.get(entry.tenant)
             journal = Journal(self._store, tenant, entry)
             try:
                 with self._handing_over(
-                    self._runtime.datasets.hold_by_id(entry.details["dataset_id"])
+                    self._services.datasets.hold_by_id(entry.details["dataset_id"])
                 ) as stored:
                     job = SubmittedFit(
-                        self._runtime, tenant, journal.request(self._runtime.modules), stored, entry.id
+                        self._services, tenant, journal.request(self._services.modules), stored, entry.id
                     )
-                    self._runtime.ledger.check(tenant, job.need)
+                    self._services.datasets.ledger.check(tenant, job.need)
             except ClioError as error:
                 log.warning("job cannot resume", extra={"fields": {"job": entry.id, "cause": str(error)}})
-                journal.close(None, error, ([], 0), self._runtime.settings.job_days)
+                journal.close(None, error, ([], 0), self._services.settings.job_days)
                 continue
             job.resume(journal)
             self._jobs[job.id] = job
-            self._runtime.scheduler.start(job)
+            self._services.scheduler.start(job)
 
     def live(self, tenant: Tenant, job_id: str) -> Fit | None:
         """The job if it has not ended, None if it has, and an error if the tenant has no such job."""
@@ -110,7 +106,7 @@ class Fits:
         journal = Journal(self._store, tenant, self._store.find(tenant, "job", job_id))
         if journal.open:
             raise UnavailableError(f"job {job_id} resumes when the server starts again")
-        past = PastFit(self._runtime, tenant, journal)
+        past = PastFit(self._services, tenant, journal)
         with self._lock:
             return self._jobs.setdefault(job_id, past)
 

@@ -2,20 +2,16 @@
 
 import logging
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Checkpoint, Steps
-from chimod_server.runtime.jobs.fit import Fit
+from chimod_server.runtime.jobs.fit import Fit, FitServices
 from chimod_server.runtime.jobs.journal import Journal
 from chimod_server.runtime.scheduling.job import Job
 from chimod_server.runtime.tenants import Tenant
 from clio_client.contract.backend import JobInfo
 from clio_client.contract.results import KMeansResult
 from clio_client.errors import ClioError
-
-if TYPE_CHECKING:
-    from chimod_server.runtime.runtime import Runtime
 
 SAVING_SHARE = 0.05  # the most of its time that a job spends on checkpoints
 
@@ -36,8 +32,8 @@ class SubmittedFit(Fit):
 
     def note(self, checkpoint: Checkpoint) -> bool:
         self._unsaved = checkpoint, self.logged
-        self._next_save = self._next_save or monotonic() + self._runtime.settings.checkpoint_seconds
-        return monotonic() >= self._next_save and self._runtime.store.durable
+        self._next_save = self._next_save or monotonic() + self._services.settings.checkpoint_seconds
+        return monotonic() >= self._next_save and self._services.datasets.store.durable
 
     def save(self) -> None:
         if self._unsaved is None:
@@ -50,14 +46,14 @@ class SubmittedFit(Fit):
             )
         except ClioError as error:  # the fit itself can still succeed
             log.warning("checkpoint not saved", extra={"fields": {"job": self.id, "cause": str(error)}})
-        pause = max(self._runtime.settings.checkpoint_seconds, (monotonic() - began) / SAVING_SHARE)
+        pause = max(self._services.settings.checkpoint_seconds, (monotonic() - began) / SAVING_SHARE)
         self._next_save = monotonic() + pause
 
     def _settled(self, value: KMeansResult | None, error: BaseException | None) -> KMeansResult | None:
         if self.parked and value is None:
             self.save()
             return None
-        events, days = self.events_after(0), self._runtime.settings.job_days
+        events, days = self.events_after(0), self._services.settings.job_days
         try:
             value = super()._settled(value, error)
             self.journal.close(value, error, events, days)
@@ -73,10 +69,10 @@ class SubmittedFit(Fit):
 class PastFit(Job[KMeansResult]):
     """A submitted fit that has ended, read back for whoever asks."""
 
-    def __init__(self, runtime: Runtime, tenant: Tenant, journal: Journal) -> None:
-        super().__init__(runtime.scheduler, tenant, 0, journal.entry.id)
+    def __init__(self, services: FitServices, tenant: Tenant, journal: Journal) -> None:
+        super().__init__(services.scheduler, tenant, 0, journal.entry.id)
         self._info = journal.info()
-        result, error, events, logged = journal.outcome(runtime.modules)
+        result, error, events, logged = journal.outcome(services.modules)
         self.restore_log(events, logged)
         self.end(result, error)
 

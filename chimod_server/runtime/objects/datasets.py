@@ -12,16 +12,18 @@ from typing import Any
 import numpy as np
 
 from chimod_server.devices.cpu.thread_pool import CORES
+from chimod_server.engine.placement import predict_dtype
 from chimod_server.passes.paged_source import PagedSource
 from chimod_server.passes.source import Magnitudes, RowsInfo
 from chimod_server.runtime.objects.ledger import Ledger
 from chimod_server.runtime.objects.store import Store
-from chimod_server.runtime.tenants import Tenant
+from chimod_server.runtime.tenants import OWNER, Tenant
 from chimod_server.storage.catalog import Entry
 from chimod_server.storage.layout import Form
 from chimod_server.storage.page_cache import TABLE_BYTES, Counts, PageCache
 from chimod_server.storage.page_files import Written, read_layout
 from clio_client.contract.backend import Dataset
+from clio_client.contract.results import Model
 from clio_client.errors import StorageError
 
 
@@ -132,6 +134,17 @@ class Datasets:
             cache.close()
             with self._lock:
                 self.page_counts.update(vars(counts))
+
+    @contextmanager
+    def reading(self, dataset: Dataset, model: Model | None = None) -> Iterator[PagedSource]:
+        """The owner's dataset outside any job: as it is stored, or as `model` would predict on it."""
+        stored = self.hold(OWNER, dataset.name, dataset.id)
+        view = (range(stored.info.rows), predict_dtype(model, stored.info.dtype)) if model else ()
+        try:
+            with self.open(OWNER, stored, *view) as source:
+                yield source
+        finally:
+            self.release(stored)
 
     def _new_cache(self, tenant: Tenant, stored: Stored) -> PageCache:
         paths = partial(self.store.directory.path, stored.entry.id)

@@ -1,7 +1,9 @@
 """The one account of host memory: what jobs need, what they cache, and pages in whatever is left."""
 
 from collections import Counter
-from typing import IO
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Literal
 
 from chimod_server.runtime.objects.store import Store
 from chimod_server.runtime.settings import format_size
@@ -15,6 +17,7 @@ class Ledger:
         self.pool = Pool(limit)
         self.store = store
         self.cached: Counter[str] = Counter()  # by tenant: what jobs hold beyond their need
+        self._places: Counter[tuple[str, str]] = Counter()
 
     def share(self, tenant: Tenant) -> Share:
         return self.pool.share(tenant.name, tenant.quota.memory, tenant.quota.weight)
@@ -42,6 +45,20 @@ class Ledger:
             if charged + need > self.pool.limit or not self.within_quota(tenant, need):
                 return None
             return Account(self, tenant, need)
+
+    @contextmanager
+    def place(self, tenant: Tenant, kind: Literal["uploads", "streams"]) -> Iterator[None]:
+        """Count an upload or a stream against the tenant's quota of them."""
+        most: int = getattr(tenant.quota, kind)
+        with self.pool.lock:
+            if self._places[tenant.name, kind] >= most:
+                raise ResourceError(f"this tenant has {most} {kind} open, which is its quota")
+            self._places[tenant.name, kind] += 1
+        try:
+            yield
+        finally:
+            with self.pool.lock:
+                self._places[tenant.name, kind] -= 1
 
     def figures(self, tenant: Tenant = OWNER) -> dict[str, int]:
         """A tenant sees only its own use."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-from chimod_server.runtime.settings import format_size
+from chimod_server.runtime.settings import Settings, format_size
 from chimod_server.runtime.tenants import UNLIMITED, Tenant
 from chimod_server.storage.catalog import Catalog, Entry, Kind, name_taken
 from chimod_server.storage.directory import Directory, new_id, sync
@@ -32,9 +32,10 @@ def after(days: float | None) -> float | None:
 
 
 class Store:
-    def __init__(self, directory: Directory, catalog: Catalog, durable: bool) -> None:
+    def __init__(self, directory: Directory, catalog: Catalog, settings: Settings) -> None:
         self.directory, self.catalog = directory, catalog
-        self.durable = durable  # otherwise nothing is worth a sync
+        self.durable = settings.data_dir is not None  # otherwise nothing is worth a sync
+        self.temporary_days = settings.temporary_days
         self.on_delete: list[Callable[[str], None]] = []
         self.borrowed: set[str] = set()  # objects whose files belong to the process that forked this one
         self._lock = threading.Lock()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Checkpoint, Steps
@@ -18,19 +18,23 @@ from chimod_server.storage.directory import new_id
 from clio_client.contract.results import MAIN_STAGE, Event
 from clio_client.errors import JobCancelledError
 
-if TYPE_CHECKING:
-    from chimod_server.runtime.scheduling.scheduler import Scheduler
-
-
 LOG_LENGTH = 10_000
 ANSWER_BYTES = 12  # a row's label and distance
+
+
+class Supervisor(Protocol):
+    """What a job asks of the scheduler that runs it."""
+
+    def stop(self, job: Job[Any], error: BaseException) -> None: ...
+
+    def release(self, job: Job[Any]) -> None: ...
 
 
 class Job[T](ABC):
     counted = False  # against the tenant's quotas of running and queued jobs
     durable = False
 
-    def __init__(self, scheduler: Scheduler, tenant: Tenant, need: int, job_id: str = "") -> None:
+    def __init__(self, scheduler: Supervisor, tenant: Tenant, need: int, job_id: str = "") -> None:
         self.id = job_id or new_id()
         self.tenant, self.need = tenant, need
         self.keeps = 0  # the part of `need` that its result holds until `release`

@@ -18,8 +18,7 @@ from distributed import Client, futures_of, wait
 
 import clio_ml as cm
 from chimod_server.distributed import chunks, tree
-from chimod_server.distributed.link import WATCH_SECONDS
-from chimod_server.runtime.tenants import Quota, Tenant
+from chimod_server.distributed.connection import WATCH_SECONDS
 from clio_client import KMeansParams
 from clio_client.contract.params import METRICS, STARTS
 from clio_client.errors import (
@@ -221,7 +220,7 @@ def test_an_interrupt_frees_the_workers(client, cluster):
 
 
 def test_a_tenants_disk_quota_holds_on_a_worker(client, cluster):
-    cluster.spread = cluster.spread.for_tenant(Tenant("bo", Quota(memory=4 << 20, disk=1 << 20)))
+    cluster.spread = cluster.spread.limited(tenant="bo", memory=4 << 20, disk=1 << 20)
     with pytest.raises(ResourceError, match="more disk than this tenant's 1,048,576"):
         cm.fit_kmeans(LARGE, cluster=cluster)
 
@@ -233,8 +232,8 @@ def test_fits_at_once_and_tasks_that_run_twice(client, workers, cluster, monkeyp
     async def first_of(*calls):
         return (await asyncio.gather(*calls))[0]
 
-    call = tree.Contact.call
-    monkeypatch.setattr(tree.Contact, "call", twice)
+    call = tree.AgentAddress.call
+    monkeypatch.setattr(tree.AgentAddress, "call", twice)
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(lambda k: same(cluster, ROWS, k=k, init="kmeans++", tol=0), [3, 5, 9]))
 
@@ -298,9 +297,9 @@ def test_a_worker_is_killed_in_the_middle_of_a_pass(client, workers, cluster, mo
             kill()
         return await reply
 
-    real, kill = tree.Contact.call, killing(client, workers[2])
+    real, kill = tree.AgentAddress.call, killing(client, workers[2])
     monkeypatch.setattr(tree, "FAN_OUT", 1)  # another worker is the one to find it gone
-    monkeypatch.setattr(tree.Contact, "call", call)
+    monkeypatch.setattr(tree.AgentAddress, "call", call)
     assert same(cluster, LARGE, LARGE, k=100, iters=5)
     eventually(lambda: len({*client.nthreads(), *workers}) == 4)
 

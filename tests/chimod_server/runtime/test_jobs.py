@@ -163,7 +163,7 @@ def test_a_dataset_whose_time_ran_out_during_an_outage_is_kept_for_its_job(
     later, resume = time.time() + 2 * DAY, Fits.resume
     monkeypatch.setattr(time, "time", lambda: later)
     monkeypatch.setattr("chimod_server.runtime.runtime.EXPIRY_SECONDS", 0.001)
-    monkeypatch.setattr(Fits, "resume", lambda fits: (time.sleep(0.05), resume(fits)))
+    monkeypatch.setattr(Fits, "resume", lambda *arguments: (time.sleep(0.05), resume(*arguments)))
     again = start()
     again.modules.get("toy").gate.set()
     assert again.backend().result(job.id).counts == [3000]

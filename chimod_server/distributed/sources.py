@@ -7,9 +7,9 @@ from copy import deepcopy
 from functools import partial
 from typing import Protocol
 
-from chimod_server.distributed.link import Link
-from chimod_server.distributed.terms import Terms
-from chimod_server.distributed.tree import Contact, split
+from chimod_server.distributed.connection import Connection
+from chimod_server.distributed.limits import WorkerLimits
+from chimod_server.distributed.tree import AgentAddress, split
 from chimod_server.passes.source import RowsInfo, Source
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Block
@@ -18,27 +18,27 @@ PIECE_BYTES = 5 << 20  # over 4 MiB, from which NumPy asks for huge pages
 MOST_IN_FLIGHT = 2  # pieces
 
 
-class Supply(Protocol):
+class ShardSource(Protocol):
     @property
     def info(self) -> RowsInfo: ...
 
-    def plan(self, workers: list[str], terms: Terms) -> dict[range, str]:
+    def plan(self, workers: list[str], limits: WorkerLimits) -> dict[range, str]:
         """Shards that cover the rows in order, none empty, each with the worker that should hold it."""
 
-    def deliver(self, link: Link, agents: Mapping[range, Contact]) -> Steps[None]:
+    def deliver(self, connection: Connection, agents: Mapping[range, AgentAddress]) -> Steps[None]:
         """Give each of these shards to its agent."""
 
 
-class Sent:
+class SentRows:
     """Rows on this machine, sent a piece at a time."""
 
     def __init__(self, source: Source) -> None:
         self.info, self._source = source.info, source
 
-    def plan(self, workers: list[str], terms: Terms) -> dict[range, str]:
+    def plan(self, workers: list[str], limits: WorkerLimits) -> dict[range, str]:
         return dict(zip(split(self.info.rows, len(workers)), workers, strict=False))
 
-    def deliver(self, link: Link, agents: Mapping[range, Contact]) -> Steps[None]:
+    def deliver(self, connection: Connection, agents: Mapping[range, AgentAddress]) -> Steps[None]:
         waiting = deque((rows, self._pieces(rows)) for rows in agents)
         sending: deque[tuple[range, Iterator[tuple[int, Block]], Future[None]]] = deque()
         needs = {agent.worker for agent in agents.values()}
@@ -46,12 +46,13 @@ class Sent:
             while waiting or sending:
                 if not waiting or len(sending) == MOST_IN_FLIGHT:
                     rows, pieces, sent = sending.popleft()
-                    yield from link.wait(sent, needs)  # before the shard's next piece, to keep them in order
+                    # Before the shard's next piece, to keep them in order.
+                    yield from connection.wait(sent, needs)
                 else:
                     rows, pieces = waiting.popleft()
                 if piece := next(pieces, None):
-                    append = partial(agents[rows].call, link.client.rpc, "append", rows, *piece)
-                    sending.append((rows, pieces, link.start(append)))
+                    append = partial(agents[rows].call, connection.client.rpc, "append", rows, *piece)
+                    sending.append((rows, pieces, connection.start(append)))
         finally:
             for *_, sent in sending:
                 sent.cancel()

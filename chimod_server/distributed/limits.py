@@ -8,7 +8,7 @@ from chimod_server.devices.cuda import GpuShare
 
 
 @dataclass(frozen=True)
-class Terms:
+class WorkerLimits:
     probe: Callable[[GpuShare], None]  # checks a card as it is opened; picklable
     device: str = "auto"
     device_memory: int | None = None  # the most of the card for all jobs together

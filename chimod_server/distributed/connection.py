@@ -22,13 +22,13 @@ MOST_LOSSES = 5  # in a row; past this the work itself is probably what kills th
 SCHEDULER_LOST = "the connection to the Dask scheduler was lost or closed"
 
 
-class Link:
-    def __init__(self, client: Client, timeout: float, rest: Callable[[], None]) -> None:
-        """`rest` is called before each wait: until its next yield, the job has no use for the cores."""
-        self.client, self._timeout, self._rest = client, timeout, rest
+class Connection:
+    def __init__(self, client: Client, timeout: float, free_cores: Callable[[], None]) -> None:
+        """`free_cores` is called before each wait: until its next yield, the job has no use for the cores."""
+        self.client, self._timeout, self._free_cores = client, timeout, free_cores
         self._workers: list[str] | None = None
-        self._unheard = 0.0  # seconds of waiting since the scheduler last answered
-        self._unmanned = 0.0  # and since it last had a worker
+        self._silence = 0.0  # seconds of waiting since the scheduler last answered
+        self._without_workers = 0.0  # and since it last had a worker
         self._watcher = self.start(self._watch)
 
     def start[T](self, work: Callable[[], Awaitable[T]]) -> Future[T]:
@@ -94,13 +94,13 @@ class Link:
 
     def pause[T](self, future: Future[T] | None = None) -> Steps[bool]:
         """Wait a moment, or until the future is done. Returns whether it is."""
-        self._rest()
+        self._free_cores()
         began = monotonic()
         done = bool(wait([future or Future()], POLL_SECONDS).done)
         # Time for which this process was stopped is not silence.
         waited = min(monotonic() - began, POLL_SECONDS)
-        self._unheard += waited
-        self._unmanned = self._unmanned + waited if self._workers == [] else 0.0
+        self._silence += waited
+        self._without_workers = self._without_workers + waited if self._workers == [] else 0.0
         yield None
         self._check_scheduler()
         return done
@@ -108,15 +108,15 @@ class Link:
     def _check_scheduler(self) -> None:
         if self.client.status != "running":
             raise UnavailableError(SCHEDULER_LOST)
-        if self._unheard > self._timeout:
+        if self._silence > self._timeout:
             raise UnavailableError(f"the Dask scheduler has not answered for {self._timeout:g} s")
-        if self._unmanned > self._timeout:
+        if self._without_workers > self._timeout:
             raise UnavailableError(f"the Dask scheduler has had no workers for {self._timeout:g} s")
 
     async def _ask(self) -> None:
         with suppress(OSError):  # the client's status, or the silence, will tell
             self._workers = sorted(await self.client.nthreads())
-            self._unheard = 0.0
+            self._silence = 0.0
 
     async def _watch(self) -> None:
         while True:

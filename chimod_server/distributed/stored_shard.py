@@ -9,7 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from chimod_server.distributed.host import Lease
+from chimod_server.distributed.host import HostBudget
 from chimod_server.passes.paged_source import PagedSource
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import RowsInfo, Source
@@ -23,14 +23,14 @@ PAGE_BYTES = 1 << 20
 WHAT = "a worker's shard"
 
 
-class Holding:
-    def __init__(self, rows: range, whole: RowsInfo, lease: Lease) -> None:
-        self._rows, self._whole, self._lease = rows, whole, lease
+class StoredShard:
+    def __init__(self, rows: range, whole: RowsInfo, budget: HostBudget) -> None:
+        self._rows, self._whole, self._budget = rows, whole, budget
         self._count = self._nonzeros = 0
         self._blocks: list[Block] = []
         self._writer: PageWriter | None = None
         self._closers = ExitStack()
-        self._require(lease.terms.need)
+        self._require(budget.limits.need)
 
     def append(self, first_row: int, block: Block) -> None:
         """Blocks come in order. Rows that came before are passed over, so a delivery can be repeated."""
@@ -38,12 +38,12 @@ class Holding:
         assert seen >= 0
         if seen >= len(block):
             return
-        block, lease = block[seen:], self._lease
+        block, budget = block[seen:], self._budget
         # Bounds save more time than rows in memory do, so the rows leave some room for them.
         if (
             self._writer is None
-            and block.nbytes + lease.limit // 8 <= lease.spare
-            and lease.take(block.nbytes)
+            and block.nbytes + budget.limit // 8 <= budget.spare
+            and budget.take(block.nbytes)
         ):
             self._blocks.append(block)
         else:
@@ -57,41 +57,41 @@ class Holding:
         assert self._count == len(self._rows)
         info = replace(self._whole, rows=self._count, nonzeros=self._whole.nonzeros and self._nonzeros)
         source = _Blocks(self._blocks, info) if self._writer is None else self._paged(self._writer, info)
-        shard = Shard(source, self._lease.resources, self._rows.start, self._whole)
+        shard = Shard(source, self._budget.resources, self._rows.start, self._whole)
         return self._closers.enter_context(closing(shard))
 
     def close(self) -> None:
         self._closers.close()
-        self._let_go()
+        self._free_blocks()
 
     def _require(self, nbytes: int) -> None:
-        self._lease.require(nbytes)
-        self._closers.callback(self._lease.give, nbytes)
+        self._budget.require(nbytes)
+        self._closers.callback(self._budget.give, nbytes)
 
-    def _let_go(self) -> None:
-        self._lease.give(sum(block.nbytes for block in self._blocks))
+    def _free_blocks(self) -> None:
+        self._budget.give(sum(block.nbytes for block in self._blocks))
         self._blocks.clear()
 
     def _page(self, block: Block) -> None:
         with storing(f"store {WHAT}"):
             if self._writer is None:
-                folder = TemporaryDirectory(dir=self._lease.host.folder, ignore_cleanup_errors=True)
+                folder = TemporaryDirectory(dir=self._budget.host.folder, ignore_cleanup_errors=True)
                 self._paths = Path(self._closers.enter_context(folder)).joinpath
-                page_bytes = min(PAGE_BYTES, self._lease.limit // 256)
+                page_bytes = min(PAGE_BYTES, self._budget.limit // 256)
                 self._writer = PageWriter(self._paths, Form.of(block), None, page_bytes)
                 self._closers.callback(self._writer.abandon)
             for each in (*self._blocks, block):
-                self._lease.count_disk(self._writer, each.nbytes)
+                self._budget.count_disk(self._writer, each.nbytes)
                 self._writer.append(each)
-        self._let_go()
+        self._free_blocks()
 
     def _paged(self, writer: PageWriter, info: RowsInfo) -> Source:
         with storing(f"store {WHAT}"):
             written = writer.finish()
-        lease, frames = self._lease, self._lease.resources.threads
+        budget, frames = self._budget, self._budget.resources.threads
         self._require(frames * written.frame_bytes + written.pages * TABLE_BYTES)
         layout = read_layout(self._paths, writer.form, written.checksum, WHAT)
-        cache = PageCache(self._paths, layout, WHAT, lease.host.pool, lease.share, layout.pages, frames)
+        cache = PageCache(self._paths, layout, WHAT, budget.host.pool, budget.share, layout.pages, frames)
         cache.open()
         self._closers.callback(cache.clear)
         self._closers.callback(cache.close)

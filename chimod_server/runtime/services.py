@@ -1,0 +1,30 @@
+"""The parts of a runtime that a tenant's backend is built from."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Literal
+
+from chimod_server.devices.cuda import Gpu
+from chimod_server.engine.modules import Modules
+from chimod_server.runtime.jobs.fits import Fits
+from chimod_server.runtime.objects.datasets import Datasets
+from chimod_server.runtime.objects.ledger import Ledger
+from chimod_server.runtime.objects.store import Store
+from chimod_server.runtime.scheduling.scheduler import Scheduler
+from chimod_server.runtime.settings import Settings
+from chimod_server.runtime.tenants import Tenant
+
+
+@dataclass(frozen=True)
+class Services:
+    modules: Modules
+    gpu: Gpu
+    store: Store
+    ledger: Ledger
+    datasets: Datasets
+    scheduler: Scheduler
+    fits: Fits
+    settings: Settings
+
+    def place(self, tenant: Tenant, kind: Literal["uploads", "streams"]) -> AbstractContextManager[None]:
+        return self.ledger.place(tenant, kind)
