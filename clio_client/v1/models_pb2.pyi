@@ -137,11 +137,13 @@ class PredictReply(_message.Message):
     def __init__(self, chunk: _Optional[bytes] = ..., prediction: _Optional[_Union[Prediction, _Mapping]] = ...) -> None: ...
 
 class Prediction(_message.Message):
-    __slots__ = ("labels", "distances", "memberships")
+    __slots__ = ("labels", "distances", "memberships", "log_densities")
     LABELS_FIELD_NUMBER: _ClassVar[int]
     DISTANCES_FIELD_NUMBER: _ClassVar[int]
     MEMBERSHIPS_FIELD_NUMBER: _ClassVar[int]
+    LOG_DENSITIES_FIELD_NUMBER: _ClassVar[int]
     labels: _common_pb2.Array
     distances: _common_pb2.Array
     memberships: _common_pb2.Array
-    def __init__(self, labels: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., distances: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., memberships: _Optional[_Union[_common_pb2.Array, _Mapping]] = ...) -> None: ...
+    log_densities: _common_pb2.Array
+    def __init__(self, labels: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., distances: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., memberships: _Optional[_Union[_common_pb2.Array, _Mapping]] = ..., log_densities: _Optional[_Union[_common_pb2.Array, _Mapping]] = ...) -> None: ...

@@ -33,4 +33,4 @@ def hold(store: Store, tenant: Tenant, name: str) -> Entry:
 
 
 def load(store: Store, entry: Entry) -> Model:
-    return Model(**read_record(store.directory.path(entry.id, "model"), f"model {entry.name!r}"))
+    return Model.stored(**read_record(store.directory.path(entry.id, "model"), f"model {entry.name!r}"))
