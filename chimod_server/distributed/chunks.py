@@ -14,11 +14,14 @@ from distributed import futures_of, get_worker
 from chimod_server.distributed.connection import Connection
 from chimod_server.distributed.limits import WorkerLimits
 from chimod_server.distributed.tree import AgentAddress, split
+from chimod_server.passes.description import describe
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
-from chimod_server.passes.validation import joined, validate
+from clio_client.contract.blocks import Block
 from clio_client.contract.checks import NO_ROWS
+from clio_client.contract.features import features_for
 from clio_client.contract.inputs import as_block, check_shape, check_weights
+from clio_client.contract.results import Model
 from clio_client.errors import DataError, InputError
 
 STATE_BYTES = 256 << 20  # what shards may need of a worker, however few their rows, before they are joined
@@ -31,7 +34,7 @@ class Chunked(NamedTuple):
 
     data: Any
     weights: Any
-    widened: Callable[[np.dtype[Any]], np.dtype[Any]] | None  # from its own type to the one to compute in
+    model: Model | None  # that will predict on the rows, and so decides their columns, scaling and type
 
 
 class _Chunk(NamedTuple):
@@ -41,8 +44,8 @@ class _Chunk(NamedTuple):
 
 
 class Chunks:
-    def __init__(self, chunks: list[_Chunk], workers: list[str], info: RowsInfo) -> None:
-        self._chunks, self._workers, self.info = chunks, workers, info
+    def __init__(self, chunks: list[_Chunk], workers: list[str], info: RowsInfo, model: Model | None) -> None:
+        self._chunks, self._workers, self.info, self._model = chunks, workers, info, model
 
     def plan(self, workers: list[str], limits: WorkerLimits) -> dict[range, str]:
         """Each run of chunks on one worker is a shard there.
@@ -69,7 +72,7 @@ class Chunks:
                 shard = next(shards, shard)
             if rows.start in shard:
                 agent, before = agents[shard], last.get(shard)
-                hand = partial(_hand_over, agent.key, shard, rows.start, self.info.dtype)
+                hand = partial(_hand_over, agent.key, shard, rows.start, self.info, self._model)
                 last[shard] = connection.client.submit(
                     hand, *parts, before, workers=[agent.worker], pure=False
                 )
@@ -78,7 +81,7 @@ class Chunks:
 
 def chunks_of(connection: Connection, chunked: Chunked) -> Steps[Chunks]:
     """Compute the chunks if need be, and check them."""
-    data, weights, widened = chunked
+    data, weights, model = chunked
     lengths: Sequence[Any] = [math.nan]  # Dask's mark for what it does not know
     if hasattr(type(data), "rechunk"):  # a Delayed pretends to have every attribute
         check_shape(data.shape)
@@ -93,7 +96,9 @@ def chunks_of(connection: Connection, chunked: Chunked) -> Steps[Chunks]:
     spans = map(range, [0, *ends], ends, strict=False)
     chunks = [chunk for chunk in map(_Chunk, spans, parts, weighed, strict=True) if chunk.rows]
     parts, starts = [chunk.values for chunk in chunks], [chunk.rows.start for chunk in chunks]
-    found = yield from _each(connection, _validated, parts, [chunk.weights for chunk in chunks], starts)
+    found = yield from _each(
+        connection, partial(_validated, model), parts, [chunk.weights for chunk in chunks], starts
+    )
     for chunk, each in zip(chunks, found, strict=True):
         if isinstance(each, InputError):
             raise each
@@ -103,9 +108,10 @@ def chunks_of(connection: Connection, chunked: Chunked) -> Steps[Chunks]:
             )
         if each.dims != found[0].dims or (each.nonzeros is None) != (found[0].nonzeros is None):
             raise DataError("the chunks must all have the same columns, and be all dense or all sparse")
-    dtype = np.result_type(*{each.dtype for each in found})
+    dtypes = {each.dtype for each in found} | ({model.centers.dtype} if model else set())
+    info = replace(reduce(RowsInfo.followed_by, found), dtype=np.result_type(*dtypes), stored_as=None)
     workers = yield from _holders(connection, parts)
-    return Chunks(chunks, workers, replace(reduce(joined, found), dtype=widened(dtype) if widened else dtype))
+    return Chunks(chunks, workers, info, model)
 
 
 def _futures(connection: Connection, collection: Any) -> list[Any]:
@@ -169,15 +175,28 @@ def _length(values: Any) -> int:
     return int(values.shape[0])
 
 
-def _validated(values: Any, weights: Any, first_row: int) -> RowsInfo | InputError:
+def _validated(model: Model | None, values: Any, weights: Any, first_row: int) -> RowsInfo | InputError:
     """An error is returned, so that the first bad row is the one reported, whichever worker met it."""
     try:
-        return validate(as_block(values, weights, first_row), first_row)
+        block = as_block(values, weights, first_row, columns=model and model.columns)
+        return describe(_features(block, model, first_row), first_row)
     except InputError as error:
         return error
 
 
 def _hand_over(
-    key: str, shard: range, first_row: int, dtype: Any, values: Any, weights: Any, _: None
+    key: str,
+    shard: range,
+    first_row: int,
+    info: RowsInfo,
+    model: Model | None,
+    values: Any,
+    weights: Any,
+    _: None,
 ) -> None:
-    get_worker().state.actors[key].receive(shard, first_row, as_block(values, weights, first_row, dtype))
+    block = as_block(values, weights, first_row, info.dtype, info.columns)
+    get_worker().state.actors[key].receive(shard, first_row, _features(block, model, first_row))
+
+
+def _features(block: Block, model: Model | None, first_row: int) -> Block:
+    return features_for(model, block, first_row) if model else block

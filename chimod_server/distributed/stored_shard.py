@@ -98,8 +98,8 @@ class StoredShard:
         return PagedSource(cache, info, Counts())
 
 
-class _Blocks:
-    """The `Source` of consecutive blocks in memory."""
+class _Blocks(Source):
+    """Consecutive blocks in memory."""
 
     max_pins = sys.maxsize
 

@@ -3,19 +3,19 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self
 
 from chimod_server.devices.cuda import GpuShare
 from chimod_server.engine import plain
-from chimod_server.engine.placement import fit_rows, predict_dtype, seed_of, with_stats
+from chimod_server.engine.placement import fit_rows, predict_dtype, seed_of
 from chimod_server.module import FitContext, Module
 from chimod_server.passes.array_source import ArraySource
+from chimod_server.passes.feature_source import feature_source
 from chimod_server.passes.paged_source import PagedSource
 from chimod_server.passes.resources import FixedBudget, Resources
 from chimod_server.passes.source import Source
-from chimod_server.passes.steps import Steps
-from clio_client.contract.inputs import in_place
+from chimod_server.passes.steps import Steps, finish
+from clio_client.contract.inputs import whole_block
 from clio_client.contract.options import Params
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction
 from clio_client.errors import ConfigError
@@ -77,7 +77,8 @@ class Workers:
         """On the caller's thread. `data` is the caller's own, or an open dataset."""
         module, context = plain.modules.get(params.module), FitContext(seed_of(params), labels)
         rows = _rows(data, weights, None)
-        return with_stats(plain.reported(self.fit_steps(module, rows, params, context), on_event), rows)
+        result = plain.reported(self.fit_steps(module, rows, params, context), on_event)
+        return result if isinstance(rows, Chunked) else replace(result, stats=rows.stats)
 
     def predict(self, model: Model, data: Any) -> Prediction:
         module = plain.modules.get(model.module)
@@ -88,15 +89,19 @@ class Workers:
 
 
 def _rows(data: Any, weights: Any, model: Model | None) -> Source | Chunked:
-    """The caller's rows, widened to the type of `model` if there is one."""
-    if isinstance(data, PagedSource):
-        return data
+    """The caller's rows; if there is a model, in its columns, scaling and type."""
     if is_chunked(data):
-        return Chunked(data, weights, partial(predict_dtype, model) if model else None)
-    values, weights = in_place(data, weights)
+        return Chunked(data, weights, model)
     # With no budget, rows of another type or order are converted a piece at a time as they are sent.
-    dtype = predict_dtype(model, values.dtype) if model else None
-    return ArraySource(values, weights, Resources(FixedBudget(0)), dtype=dtype)
+    resources = Resources(FixedBudget(0))
+    source: Source
+    if isinstance(data, PagedSource):
+        source = data
+    else:
+        block = whole_block(data, weights, model and model.columns)
+        dtype = predict_dtype(model, block.values.dtype) if model else None
+        source = ArraySource(block.values, block.weights, resources, dtype=dtype, columns=block.columns)
+    return finish(feature_source(source, model, resources)) if model else source
 
 
 class Spread(Workers):

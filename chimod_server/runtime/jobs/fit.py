@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from chimod_server.engine.modules import Modules
-from chimod_server.engine.placement import fit_steps, seed_of, threads_of, with_stats
+from chimod_server.engine.placement import fit_steps, seed_of, threads_of
 from chimod_server.engine.workers import Workers
 from chimod_server.module import FitContext
 from chimod_server.passes.array_source import ArraySource
@@ -52,7 +52,8 @@ class Fit(Job[KMeansResult]):
         self._module = services.modules.get(request.params.module)
         self._rows: Stored | ArraySource
         if isinstance(rows, Block):
-            self._rows, need = ArraySource(rows.values, rows.weights, Resources(threads=1)), rows.nbytes
+            self._rows = ArraySource(rows.values, rows.weights, Resources(threads=1), columns=rows.columns)
+            need = rows.nbytes
         else:
             self._rows, need = rows, services.datasets.need(tenant, rows)
         least = self._module.admit(self._rows.info, request.params)
@@ -89,7 +90,7 @@ class Fit(Job[KMeansResult]):
                 steps = self._workers.fit_steps(self._module, source, params, context, rest)
             else:
                 steps = fit_steps(self._module, source, params, context, resources)
-            result = with_stats((yield from steps), source)
+            result = replace((yield from steps), stats=source.stats)
         if self.request.labels and result.labels is None and isinstance(self._rows, Stored):
             return replace(result, dataset_id=self._rows.entry.id)
         return result

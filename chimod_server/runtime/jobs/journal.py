@@ -97,7 +97,7 @@ class Journal:
         modules.get(details["module"])  # which imports its class of result
         fields, events, logged = self._read_with_log("outcome")
         kind = next(kind for kind in _family(KMeansResult) if kind.__name__ == details["result"])
-        fields["stats"] = Stats(**fields["stats"])
+        fields |= {"stats": Stats(**fields["stats"]), "module": details["module"]}
         return kind(**fields), None, events, logged
 
     def _write(self, part: str, value: Mapping[str, Any], events: Sequence[Event], logged: int) -> None:

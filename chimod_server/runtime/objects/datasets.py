@@ -9,12 +9,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.engine.placement import predict_dtype
 from chimod_server.passes.paged_source import PagedSource
-from chimod_server.passes.source import Magnitudes, RowsInfo
+from chimod_server.passes.source import RowsInfo
 from chimod_server.runtime.objects.ledger import Ledger
 from chimod_server.runtime.objects.store import Store
 from chimod_server.runtime.tenants import OWNER, Tenant
@@ -39,15 +37,12 @@ class Stored:
     @classmethod
     def of(cls, entry: Entry) -> Stored:
         kept = entry.details
-        weights = kept["weights"] and Magnitudes(*kept["weights"])
-        values, dtype = Magnitudes(*kept["values"]), np.dtype(kept["dtype"])
-        info = RowsInfo(kept["rows"], kept["dims"], dtype, values, weights, kept["nonzeros"])
-        return cls(entry, info, Written(**kept["written"]), kept["cache_pages"])
+        return cls(entry, RowsInfo.from_details(kept), Written(**kept["written"]), kept["cache_pages"])
 
     @property
     def form(self) -> Form:
         info = self.info
-        return Form(info.dims, info.dtype, info.nonzeros is not None, info.weights is not None)
+        return Form(info.dims, info.stored_dtype, info.nonzeros is not None, info.weights is not None)
 
     def describe(self) -> Dataset:
         form, written = self.form, self.written
@@ -67,16 +62,7 @@ class Stored:
 
 
 def details_of(info: RowsInfo, written: Written, cache_pages: int | None) -> dict[str, Any]:
-    return {
-        "rows": info.rows,
-        "dims": info.dims,
-        "dtype": info.dtype.str,
-        "values": (info.values.largest, info.values.smallest),
-        "weights": info.weights and (info.weights.largest, info.weights.smallest),
-        "nonzeros": info.nonzeros,
-        "cache_pages": cache_pages,
-        "written": written._asdict(),
-    }
+    return info.details() | {"cache_pages": cache_pages, "written": written._asdict()}
 
 
 class Datasets:

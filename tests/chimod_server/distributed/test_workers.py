@@ -138,6 +138,16 @@ def test_datasets_and_predictions(cluster):
         cm.finalize()
 
 
+def test_a_models_columns_and_scaling_are_applied(cluster):
+    frame = pd.DataFrame(ROWS, columns=[*"abcdef"])
+    means, scales = np.arange(6.0) / 9, np.arange(1.0, 7)
+    model = cm.Model(ROWS[:7], columns=tuple(frame), column_means=means, column_scales=scales)
+    expected = (((ROWS - means) / scales)[:, None] - ROWS[:7]) ** 2
+    backwards = frame[frame.columns[::-1]]
+    for data in backwards, dd.from_pandas(backwards, npartitions=3), da.from_array(ROWS, chunks=500):
+        assert np.array_equal(cm.predict(model, data, cluster=cluster).labels, expected.sum(2).argmin(1))
+
+
 def test_chunks_stay_where_they_are(client, workers):
     def sent():
         return sum(client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total).values())
