@@ -3,14 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from chimod_server.devices.cuda import GpuShare
+from chimod_server.passes.resources import Resources
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
-from clio_client.contract.blocks import Array
+from clio_client.contract.backend import check_top
+from clio_client.contract.blocks import Array, Csr
 from clio_client.contract.options import Params
 from clio_client.contract.results import KMeansResult, Model, Prediction
+from clio_client.errors import ParamsError
+
+LABEL_BYTES = 12  # a label and its distance
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,23 @@ class FitContext:
     seed: int  # the caller's, or one that was drawn when the job was accepted
     labels: bool = False  # return labels and distances too; room for them has been set aside
     resume: Mapping[str, Array] = field(default_factory=dict)  # the last checkpoint, after a restart
+
+
+class PreparedModel(Protocol):
+    """What a module keeps of a model between predictions, to skip their setting up. Threads share it.
+
+    Its `values` are rows as the caller has them: of any numeric type and layout, and not yet validated.
+    """
+
+    @property
+    def nbytes(self) -> int:
+        """What it holds now, beyond the model. It may grow, within what `admit_model` returned."""
+
+    def seconds(self, values: Array | Csr, top: int | None) -> float:
+        """About what `predict` will cost one core; infinite if it must first build or compile something."""
+
+    def predict(self, values: Array | Csr, top: int | None, resources: Resources) -> Steps[Prediction | None]:
+        """The module's own answer, bit for bit, or None to leave these rows to the module."""
 
 
 class Module[P: Params](ABC):
@@ -53,3 +76,20 @@ class Module[P: Params](ABC):
     @abstractmethod
     def predict(self, rows: Rows, model: Model) -> Steps[Prediction]:
         """Label rows that are few enough for the answer to fit in memory."""
+
+    def nearest(self, rows: Rows, model: Model, top: int) -> Steps[Prediction]:
+        """Like `predict`, with each row's `top` nearest centres in order."""
+        raise ParamsError(f"a model of {model.module} cannot rank its centres, so it takes no top")
+
+    def answer_bytes(self, model: Model) -> int:
+        """What `predict` returns for one row."""
+        return LABEL_BYTES
+
+    def prepare(self, model: Model) -> PreparedModel | None:
+        """For a model that `admit_model` accepted. This must be quick: leave the work to the first use."""
+        return None
+
+    def predictions(self, rows: Rows, model: Model, top: int | None) -> Steps[Prediction]:
+        """`predict` or `nearest`, whichever the caller asked for."""
+        top = check_top(top, model)
+        return self.predict(rows, model) if top is None else self.nearest(rows, model, top)

@@ -12,6 +12,7 @@ from clio_client.errors import LimitError, ParamsError
 MAX_NAME = 200
 MAX_REQUEST_BYTES = 16 << 20  # of rows: a server reads them while its other calls wait
 
+_TOP = Option(int, "centroids for each row", low=1)
 _RULES = {
     "cache_pages": Option(int, "most pages to keep in memory", low=1),
     "page_rows": Option(int, "rows in a page", low=1),
@@ -25,6 +26,16 @@ def check_name(name: Any) -> str:
     if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME and name.isprintable()):
         raise ParamsError(f"a name must be 1 to {MAX_NAME} printable characters, not {name!r:.80}")
     return name
+
+
+def check_top(top: Any, model: Model | None = None) -> int | None:
+    """How many centroids to give for each row; None for the nearest alone, with no axis for it."""
+    if top is None:
+        return None
+    count: int = top if type(top) is int and 0 < top <= _TOP.high else _TOP.accept("top", top)
+    if model is not None and count > len(model.centers):
+        raise ParamsError(f"top={count} is more than the model's {len(model.centers)} centres")
+    return count
 
 
 def _check_options(options: DatasetOptions | SaveAs) -> None:

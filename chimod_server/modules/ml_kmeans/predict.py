@@ -8,12 +8,14 @@ from functools import partial
 
 import numpy as np
 
-from chimod_server.devices.cpu.jit import frozen
-from chimod_server.devices.cpu.team import team_for
+from chimod_server.devices.cpu.team import Team
 from chimod_server.modules.ml_kmeans import limits
-from chimod_server.modules.ml_kmeans.kernels.cuda import predicts_on_card
+from chimod_server.modules.ml_kmeans.kernels.choice import assigner_for
+from chimod_server.modules.ml_kmeans.kernels.ranking.dense_ranker import DenseRanker, dense_ranker_bytes
+from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import Ranker
+from chimod_server.modules.ml_kmeans.kernels.ranking.sparse_ranker import SparseRanker, sparse_ranker_bytes
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric, metric_for
-from chimod_server.numerics.distances import SIDE, write_nearest
+from chimod_server.numerics.csr_view import row_size
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.shard import Shard, Task
@@ -22,38 +24,54 @@ from chimod_server.passes.validation import magnitudes_of
 from clio_client.contract.blocks import Array, Block, Csr, compute_dtype
 from clio_client.contract.results import Model, Prediction
 
-SQUARE_SECONDS = 2e-8  # for the exact terms of SIDE centroids in SIDE columns
-SET_UP_SECONDS = 2e-4  # about what it costs to make a filter, but for its centroids
-SET_UP_ROWS = 8  # and for those, as many rows' exact distances
+
+def ranker_for(metric: Metric, centroids: Array, sparse: bool) -> Ranker:
+    """For rows and centroids in the form that `limits.prepared` gives them."""
+    if sparse or metric.norm is None:
+        return SparseRanker(metric.divergence, centroids)
+    return DenseRanker(metric.norm, centroids)
+
+
+def ranker_bytes(k: int, dims: int, itemsize: int) -> int:
+    """The most that a ranker takes beside its centroids."""
+    return max(dense_ranker_bytes(k, dims, itemsize), sparse_ranker_bytes(k, dims))
 
 
 @dataclass(frozen=True, slots=True)
 class Nearest:
-    """Each row's label and, if `measured`, its distance as the objective counts it."""
+    """Each row's label and, if `measured`, its distance as the objective counts it.
+
+    With `top`, that many of each for a row, the nearest first.
+    """
 
     metric: Metric
     centroids: Array
     measured: bool = True
+    top: int | None = None
 
     def run(self, shard: Shard) -> Steps[Prediction]:
-        (k, dims), rows = self.centroids.shape, shard.info.rows
-        row_seconds = -(-k // SIDE) * (1 + -(-dims // SIDE)) * SQUARE_SECONDS
-        norm = self.metric.dense_norm(shard.info)
-        few = (rows - SET_UP_ROWS) * row_seconds < SET_UP_SECONDS and shard.at_hand
-        if few and norm is not None and not predicts_on_card(shard, k):
-            found = Prediction(np.empty(rows, np.int32), np.empty(rows))
-            team, centroids = team_for(rows * row_seconds, shard.workers), frozen(self.centroids)
-            with shard.source.pin(0, rows) as block:
-                write_nearest(team, norm, frozen(block.array), centroids, found.labels, found.distances)
-            return found
-        with closing(self.metric.assigner(shard, self.centroids, repeated=False)) as assigner:
+        if self.top is not None:
+            return (yield from self._ranked(shard, self.top))
+        with closing(assigner_for(self.metric, shard, self.centroids, repeated=False)) as assigner:
             if not self.measured:
                 yield from assigner.assign(self.centroids)
-                return Prediction(assigner.labels(0, rows), np.empty(0))
+                return Prediction(assigner.labels(0, shard.info.rows), np.empty(0))
             measure = yield from assigner.evaluate(self.centroids, labels=True)
         assert measure.labels is not None
         assert measure.distances is not None
         return Prediction(measure.labels, measure.distances)
+
+    def _ranked(self, shard: Shard, top: int) -> Steps[Prediction]:
+        info = shard.info
+        ranker = ranker_for(self.metric, self.centroids, sparse=info.nonzeros is not None)
+        labels, distances = np.empty(info.rows * top, np.int32), np.empty(info.rows * top)
+
+        def visit(block: Block, start: int, team: Team) -> None:
+            out = slice(start * top, (start + len(block)) * top)
+            ranker.rank(block.values, top, labels[out], distances[out], team.size)
+
+        yield from shard.scan_in_team(visit, ranker.seconds(1, row_size(info), top))
+        return Prediction(labels.reshape(-1, top), distances.reshape(-1, top))
 
     def merge(self, first: Prediction, second: Prediction) -> Prediction:
         return Prediction.joined([first, second])

@@ -1,20 +1,12 @@
 """A prediction gives the oracle's bits, whether it is small enough to go without a filter or not."""
 
-import math
-
 import numpy as np
 import pytest
 
 import clio_ml as cm
 from chimod_server.modules.ml_kmeans import nearest_labels
-from chimod_server.modules.ml_kmeans import predict as nearest
 from tests import oracle
 from tests.chimod_server.modules.ml_kmeans.cases import CASES, rows_of
-
-
-@pytest.fixture(autouse=True, params=[math.inf, -math.inf], ids=["direct", "filtered"])
-def way(request, monkeypatch):
-    monkeypatch.setattr(nearest, "SET_UP_SECONDS", request.param)
 
 
 @pytest.mark.parametrize("name", CASES)

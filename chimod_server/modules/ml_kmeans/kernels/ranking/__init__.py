@@ -1,0 +1,1 @@
+"""Each row's few nearest centroids, in order, from centroids that are prepared once."""

@@ -1,0 +1,118 @@
+"""From a tile of rows to each one's candidates: the centroids that the filter cannot rule out."""
+
+from typing import Any
+
+from numba import types
+
+from chimod_server.devices.cpu.lanes import LANES, append_lanes
+from chimod_server.devices.cpu.vector import (
+    F32,
+    I32,
+    REGISTERS,
+    VECTOR_BYTES,
+    Buffer,
+    Code,
+    Value,
+    Variable,
+    vector_code,
+)
+from chimod_server.modules.ml_kmeans.kernels.dense.errors import Errors
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct
+from chimod_server.modules.ml_kmeans.kernels.dense.records import NORM, PANEL
+from chimod_server.modules.ml_kmeans.kernels.dense.scores import Scores, scores_of
+from chimod_server.modules.ml_kmeans.kernels.error import CEILING
+from chimod_server.modules.ml_kmeans.kernels.ranking.order import nth_least
+from chimod_server.modules.ml_kmeans.kernels.ranking.records import NO_SCORE
+
+HEIGHT = 8  # the most rows that are scored together
+LONGEST_SQUARED = 2.0**117  # of a row whose code and scores cannot overflow
+
+
+@vector_code()
+def score_tile(code: Code, view: Any, table: Buffer, minima: Buffer, buckets: Value) -> None:
+    """Fill in `table`, and the `minima` of so many buckets. The last row may be scored again, to fill up."""
+    scores, count = scores_of(view), view.rows.shape[0]
+    panels = scores.panels.shape[0]
+    # How many vectors of 16 totals fill half of the registers.
+    room = REGISTERS * VECTOR_BYTES // 2 // (LANES * scores.rows.item_bytes)
+    height = min(HEIGHT, room)
+    code.assume(~(scores.panels.shape[1] < 1))
+    with code.loop(0, count) as row, code.loop(0, buckets, LANES) as bucket:
+        minima[row].store(bucket, code.constant(I32, NO_SCORE, LANES))
+    bucket = Variable(code.index(0))
+
+    def sweep(first: Value, together: int) -> None:
+        places = []
+        for panel in range(together):
+            places.append(((first + panel) * PANEL, bucket.value))
+            bucket.value = (bucket.value + PANEL < buckets).where(bucket.value + PANEL, 0)
+        with code.loop(0, count, height) as at:
+            rows = [(at + i).min(count - 1) for i in range(height)]
+            for row, found in zip(rows, _scored(code, scores, rows, first, together), strict=True):
+                for (slot, place), score in zip(places, found, strict=True):
+                    table[row].store(slot, score)
+                    minima[row].store(place, score.min(minima[row].load(place, PANEL)))
+
+    paired = panels & -2 if room >= 2 * height else code.index(0)
+    if room >= 2 * height:  # room to use each row's word twice
+        with code.loop(0, paired, 2) as first:
+            sweep(first, 2)
+    with code.loop(paired, panels) as first:
+        sweep(first, 1)
+
+
+def _scored(code: Code, scores: Scores, picks: list[Value], first: Value, count: int) -> list[list[Value]]:
+    """For each of some rows, its scores against each of `count` panels."""
+    rows, panels = [scores.rows[pick] for pick in picks], [scores.panels[first + i] for i in range(count)]
+    slots = [scores.of_slots((first + i) * PANEL, PANEL) for i in range(count)]
+    totals = [[Variable(scores.start(each)) for each in slots] for _ in rows]
+    with code.loop(0, scores.panels.shape[1]) as column:
+        values = [panel.load(column * PANEL, PANEL) for panel in panels]
+        for row, row_totals in zip(rows, totals, strict=True):
+            for value, total in zip(values, row_totals, strict=True):
+                total.value = scores.add(total.value, value, row.load(column + scores.header))
+    # A score just below zero is no further from the truth for losing its sign.
+    return [
+        [
+            scores.score(total.value, scores.of_rows(row.load), each).view(I32) & NO_SCORE
+            for total, each in zip(row_totals, slots, strict=True)
+        ]
+        for row, row_totals in zip(rows, totals, strict=True)
+    ]
+
+
+@vector_code()
+def set_limits(code: Code, view: Any, minima: Buffer, buckets: Value, top: Value, limits: Any) -> None:
+    """A row whose scores say nothing, being too large or not numbers, gets a cutoff that lets all through."""
+    count, errors = view.rows.shape[0], Errors(view)
+    with code.loop(0, count) as row:
+        limits.likely.store(row, nth_least(code, minima[row], buckets, top))
+    for row, live in code.padded_strips(count, LANES):
+        likely = limits.likely.load(row, LANES, live).view(F32)
+        error = errors.of_strip(row, live, likely)
+        cutoff = error.cutoff(error.above(likely))
+        sound = cutoff < CEILING
+        if not isinstance(view.quantizer, Direct):
+            sound &= view.codes.facts[NORM].load(row, LANES, live) < LONGEST_SQUARED
+        limits.cutoff.store(row, sound.where(cutoff.view(I32), NO_SCORE))
+        error.store(limits, row)
+
+
+@vector_code(types.int64)
+def list_candidates(
+    code: Code, scores: Buffer, minima: Buffer, buckets: Value, k: Value, cutoff: Value, lists: Buffer
+) -> Value:
+    """List in `lists[0]` the centroids whose scores are within `cutoff`, and return how many there are.
+
+    Neither loop has a branch that depends on a score, as the processor would often guess it wrong.
+    """
+    firsts, hits, count = lists[1], Variable(code.index(0)), Variable(code.index(0))
+    with code.loop(0, buckets, PANEL) as bucket:
+        firsts.store(hits.value, bucket.to(I32))
+        hits.value += (minima.load(bucket, PANEL) <= cutoff).mask_bits().min(1)
+    with code.loop(0, ((k - 1).to(I32) / buckets.to(I32)) + 1) as turn, code.loop(0, hits.value) as hit:
+        slot = turn * buckets + code.index(firsts.load(hit))
+        live = code.counting(PANEL) < (k - slot).to(I32)
+        within = (scores.load(slot, PANEL, live) <= cutoff) & live
+        count.value = append_lanes(lists[0], count.value, within.mask_bits(), slot, code.index(1))
+    return count.value
