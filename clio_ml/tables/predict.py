@@ -66,7 +66,7 @@ def predict_table(
         assigner = Assignments(len(model.centers), iter(waiting.popleft, None) if reader.appended else None)
         blocks = reported(reader.blocks(waiting.append), stack.enter_context(listener(progress)))
         assignments = assigner.deliver(
-            client.predict_stream(model, preprocessing.applied(blocks)), outputs, out is None
+            client.predict_stream(model.bare(), preprocessing.applied(blocks)), outputs, out is None
         )
     counts = {"rows": reader.rows, "k": len(model.centers), "counts": assigner.counts.tolist()}
     summary = reader.summary() | counts | {"files": outputs.names}
