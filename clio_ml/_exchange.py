@@ -1,6 +1,8 @@
 """The workers that `cluster=` names."""
 
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
 
 from clio_client import Dataset, KMeansResult, Model, ModelInfo, Prediction
 from clio_client.contract.options import Params
@@ -9,10 +11,8 @@ from clio_client.errors import ConfigError, ParamsError
 from clio_client.progress import Listener, listener
 from clio_client.scope import SECONDS
 from clio_ml._runtime import client, current
-
-if TYPE_CHECKING:
-    from chimod_server.engine.workers import Spread
-    from chimod_server.runtime.runtime import Runtime
+lazy from chimod_server.engine.workers import Workers
+lazy from chimod_server.runtime.settings import Settings, parse_sizes
 
 
 class ClusterExchange:
@@ -33,19 +33,16 @@ class ClusterExchange:
         security: Any = None,
         timeout: float | None = None,
     ) -> None:
-        from chimod_server.engine.placement import spread_over
-        from chimod_server.runtime.settings import Settings, parse_sizes
-
         sizes = parse_sizes(memory=memory, device_memory=device_memory)
         Settings(device=device, **sizes)  # refuses what `init` would
         connection = {"security": security}
         if timeout is not None:
             connection["timeout"] = SECONDS.accept("timeout", timeout)
-        self.spread = spread_over(scheduler, connection, device=device, **sizes)
+        self.workers = Workers.of(scheduler, connection, device=device, **sizes)
 
     def close(self) -> None:
         """Disconnect. A client that was passed in stays open."""
-        self.spread.exchange.close()
+        self.workers.exchange.close()
 
     def __enter__(self) -> Self:
         return self
@@ -57,34 +54,39 @@ class ClusterExchange:
 def fit_on(
     cluster: object, data: Any, params: Params, weights: Any, labels: bool, progress: bool | Listener
 ) -> KMeansResult:
-    spread, (data, runtime) = _spread(cluster), _located(data)
-    if runtime is None:
+    workers = _workers(cluster)
+    if not isinstance(data, Dataset | str):
         params = params.for_array()
     elif weights is not None:
         raise ParamsError("a dataset has its own weights: give them when you register it")
-    with listener(progress) as on_event:
-        result = spread.fit(data, weights, params, labels, on_event, runtime)
+    with _opened(data, None) as rows, listener(progress) as on_event:
+        result = workers.fit(rows, weights, params, labels, on_event)
     issue_warnings(result)
     return result
 
 
-def predict_on(cluster: object, model: KMeansResult | Model | ModelInfo | str, data: Any) -> Prediction:
+def predict_on(cluster: object, model: Model | ModelInfo | str, data: Any) -> Prediction:
+    workers = _workers(cluster)
     if not isinstance(model, Model):
-        model = model.model if isinstance(model, KMeansResult) else client().model(model)
-    return _spread(cluster).predict(model, *_located(data))
+        model = client().model(model)
+    with _opened(data, model) as rows:
+        return workers.predict(model, rows)
 
 
-def _spread(cluster: object) -> Spread:
+def _workers(cluster: object) -> Workers:
     if not isinstance(cluster, ClusterExchange):
         raise ParamsError(f"cluster must be a ClusterExchange, not {type(cluster).__name__}")
-    return cluster.spread
+    return cluster.workers
 
 
-def _located(data: Any) -> tuple[Any, Runtime | None]:
-    """A dataset and the runtime that has it, or any other data and None."""
+@contextmanager
+def _opened(data: Any, model: Model | None) -> Iterator[Any]:
+    """A dataset's pages, or any other data as it is."""
     if not isinstance(data, Dataset | str):
-        return data, None
+        yield data
+        return
     named, now = client().dataset(data), current()
     if now is None or now.runtime is None:
         raise ConfigError("a server's datasets go only to its own workers: serve with --scheduler")
-    return data if isinstance(data, Dataset) else named, now.runtime
+    with now.runtime.datasets.reading(data if isinstance(data, Dataset) else named, model) as source:
+        yield source

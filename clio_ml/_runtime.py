@@ -5,13 +5,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from clio_client import Dataset, KMeansClient
 from clio_client.errors import ConfigError
-
-if TYPE_CHECKING:
-    from chimod_server.runtime.runtime import Runtime
+lazy from chimod_server.runtime.runtime import Runtime
+lazy from chimod_server.runtime.settings import Settings, parse_sizes
 
 
 @dataclass
@@ -26,9 +25,6 @@ _current: Current | None = None
 
 
 def _start(device: str, **sizes: str | int | None) -> Runtime:
-    from chimod_server.runtime.runtime import Runtime
-    from chimod_server.runtime.settings import Settings, parse_sizes
-
     return Runtime(Settings(device=device, **parse_sizes(**sizes)))
 
 

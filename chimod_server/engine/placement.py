@@ -4,7 +4,7 @@ import os
 import zlib
 from contextlib import closing
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,19 +19,6 @@ from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import compute_dtype
 from clio_client.contract.options import Params
 from clio_client.contract.results import KMeansResult, Model, Prediction
-from clio_client.errors import ConfigError
-
-if TYPE_CHECKING:
-    from chimod_server.engine.workers import Spread
-
-
-def spread_over(scheduler: Any, connection: dict[str, Any], **terms: Any) -> Spread:
-    """The way to a Dask scheduler's workers. Nothing imports Dask until this is called."""
-    try:
-        from chimod_server.engine.workers import Spread
-    except ImportError as error:
-        raise ConfigError(f"workers need Dask: install clio-ml's dask extra ({error})") from error
-    return Spread.over(scheduler, connection, **terms)
 
 
 def seed_of(params: Params, request_id: str = "") -> int:
@@ -65,20 +52,20 @@ def fit_rows(module: Module[Any], rows: Rows, params: Params, context: FitContex
     return result
 
 
-def with_stats(result: KMeansResult, source: object) -> KMeansResult:
-    """With what the fit did to the page cache."""
-    return replace(result, stats=source.stats) if hasattr(source, "stats") else result
-
-
 def predict_dtype(model: Model, rows: np.dtype[Any]) -> np.dtype[Any]:
     """Neither the rows nor the centres are ever narrowed."""
     return np.promote_types(compute_dtype(rows), compute_dtype(model.centers.dtype))
 
 
 def predict_steps(
-    module: Module[Any], source: Source, model: Model, resources: Resources, first_row: int = 0
+    module: Module[Any],
+    source: Source,
+    model: Model,
+    resources: Resources,
+    first_row: int = 0,
+    top: int | None = None,
 ) -> Steps[Prediction]:
     """`first_row` is where rows count from in errors."""
     source = yield from feature_source(source, model, resources, first_row)
     with closing(Shard(source, resources, first_row)) as rows:
-        return (yield from module.predict(rows, model))
+        return (yield from module.predictions(rows, model, top))

@@ -11,10 +11,10 @@ from chimod_server.passes.description import describe, described
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.source import Magnitudes, RowsInfo, Source
 from chimod_server.passes.steps import finish
-from clio_client.contract.blocks import Array, Block, Csr, Names, compute_dtype
+from chimod_server.passes.widen import WIDENED_BYTES, is_laid_out, widened
+from clio_client.contract.blocks import Array, Block, Csr, Names, compute_dtype, is_narrow, stored_dtype
 
 SMALL_BYTES = 1 << 18  # rows that one thread checks sooner than a pass could be set up
-CONVERTED_BYTES = 4 << 20  # the most that one block holds when rows are converted as they are read
 
 
 class ArraySource(Source):
@@ -33,34 +33,48 @@ class ArraySource(Source):
     ) -> None:
         """`first_row` is where rows count from in errors. `dtype` may widen the type that they compute in."""
         rows, dims = values.shape
-        self._dtype = dtype or compute_dtype(values.dtype)
-        self._values, self._weights, self._columns = values, weights, columns
+        self._dtype = dtype = dtype or compute_dtype(values.dtype)
         self._most = sys.maxsize
-        if not isinstance(values, Csr) and not (values.dtype == self._dtype and _in_order(values)):
-            if resources.budget.take(rows * dims * self._dtype.itemsize):
-                self._values = np.require(values, self._dtype, ("C", "A"))
-            else:
-                self._most = max(1, CONVERTED_BYTES // (dims * self._dtype.itemsize))
+        if not isinstance(values, Csr) and not (values.dtype == dtype and is_laid_out(values)):
+            values = self._rearranged(values, resources)
+        self._rows = Block(values, weights, columns)
         if values.nbytes <= SMALL_BYTES:
-            with self.pin(0, rows) as block:
-                self.info = describe(block, first_row)
+            self.info = describe(self._converted(self._rows), first_row)
         else:
             nonzeros = len(values.data) if isinstance(values, Csr) else None
-            self.info = RowsInfo(rows, dims, self._dtype, Magnitudes(), None, nonzeros)
+            self.info = RowsInfo(rows, dims, dtype, Magnitudes(), None, nonzeros)
             self.info = finish(described(self, resources, first_row))
+        if is_narrow(values.dtype):
+            self.info = replace(self.info, stored_as=values.dtype)
+
+    def _rearranged(self, values: Array, resources: Resources) -> Array:
+        """A copy that is quicker to read, if there is room. Narrow rows that are many stay narrow."""
+        held = stored_dtype(values.dtype)
+        if not is_narrow(held) or values.size * self._dtype.itemsize <= WIDENED_BYTES:
+            held = self._dtype
+        elif values.dtype == bool:
+            values = values.view(held)
+        if not (values.dtype == held and is_laid_out(values)) and resources.budget.take(
+            values.size * held.itemsize
+        ):
+            values = widened(values, held) if held == self._dtype else values.astype(held, order="C")
+        if not (values.dtype == self._dtype and is_laid_out(values)):
+            self._most = max(1, WIDENED_BYTES // (values.shape[1] * self._dtype.itemsize))
+        return values
 
     def cut(self, start: int, want: int, most: int) -> int:
         return start + min(want, self._most)
 
     def pin(self, start: int, stop: int) -> AbstractContextManager[Block]:
-        values = self._values[start:stop]
-        if isinstance(values, Csr):
-            values = replace(values, data=values.data.astype(self._dtype, copy=False))
-        elif self._most != sys.maxsize:
-            values = np.require(values, self._dtype, ("C", "A"))
-        weights = None if self._weights is None else self._weights[start:stop]
-        return nullcontext(Block(values, weights, self._columns))
+        return nullcontext(self._converted(self._rows[start:stop]))
 
+    def pin_stored(self, start: int, stop: int) -> AbstractContextManager[Block]:
+        if self.info.stored_as is None:
+            return self.pin(start, stop)
+        block = self._rows[start:stop]
+        return nullcontext(replace(block, values=np.require(block.array, requirements=("C", "A"))))
 
-def _in_order(values: Array) -> bool:
-    return values.flags.c_contiguous and values.flags.aligned
+    def _converted(self, block: Block) -> Block:
+        if self._most == sys.maxsize and block.values.dtype == self._dtype:
+            return block
+        return Block(widened(block.values, self._dtype), block.weights, block.columns)

@@ -3,14 +3,15 @@
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from chimod_server.passes.source import RowsInfo, Source
+from chimod_server.passes.widen import WIDENED_BYTES, widened
 from chimod_server.storage.page_cache import Counts, PageCache
-from clio_client.contract.blocks import Block, Csr
+from clio_client.contract.blocks import Block
 from clio_client.contract.results import Stats
-
-WIDENED_BYTES = 1 << 20  # the most that one block holds when rows are widened as they are read
 
 
 class PagedSource(Source):
@@ -33,7 +34,9 @@ class PagedSource(Source):
         self._widen = info.dtype != cache.layout.form.dtype
         self._changed = self._widen or (info.weights is None and cache.layout.form.weighted)
         row_values = info.dims if info.nonzeros is None else 1 + info.nonzeros // info.rows
-        self._most = max(1, WIDENED_BYTES // (8 * row_values)) if self._widen else sys.maxsize
+        self._most = (
+            max(1, WIDENED_BYTES // (info.dtype.itemsize * row_values)) if self._widen else sys.maxsize
+        )
 
     @property
     def stats(self) -> Stats:
@@ -46,15 +49,15 @@ class PagedSource(Source):
         return stop - self._first_row
 
     def pin(self, start: int, stop: int) -> AbstractContextManager[Block]:
-        pinned = self._cache.pin(self._first_row + start, self._first_row + stop, self._counts)
-        return self._converted(pinned) if self._changed else pinned
+        if self._changed:
+            return self._pinned_as(self.info.dtype, start, stop)
+        return self._cache.pin(self._first_row + start, self._first_row + stop, self._counts)
+
+    def pin_stored(self, start: int, stop: int) -> AbstractContextManager[Block]:
+        return self._pinned_as(self.info.stored_dtype, start, stop)
 
     @contextmanager
-    def _converted(self, pinned: AbstractContextManager[Block]) -> Iterator[Block]:
-        with pinned as block:
-            values, dtype = block.values, self.info.dtype
-            if isinstance(values, Csr):
-                values = replace(values, data=values.data.astype(dtype, copy=False))
-            else:
-                values = values.astype(dtype, copy=False)
+    def _pinned_as(self, dtype: np.dtype[Any], start: int, stop: int) -> Iterator[Block]:
+        with self._cache.pin(self._first_row + start, self._first_row + stop, self._counts) as block:
+            values = block.values if block.values.dtype == dtype else widened(block.values, dtype)
             yield Block(values, block.weights if self.info.weights else None)

@@ -1,8 +1,8 @@
 """Writing pages once, and reading them back with their checksums verified."""
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 from typing import IO, NamedTuple
 
@@ -147,11 +147,29 @@ class PageWriter:
         self._paths(SPARE_TABLE).unlink(missing_ok=True)
         return small
 
+    @contextmanager
+    def taken_back(self, nbytes: int) -> Iterator[Iterator[Block]]:
+        """The dense rows written so far, in blocks of about this size. A new writer may take their paths."""
+        with ExitStack() as stack:
+            for file in self._files.values():
+                file.close()
+            files = [stack.enter_context(self._paths(part.name).open("rb")) for part in self.form.parts]
+            for name in self._files:
+                self._paths(name).unlink()
+            yield _blocks_in(files, self.form, _Size.about(nbytes, self.form).rows)
+
     def abandon(self) -> None:
         for file in self._files.values():
             with suppress(OSError):  # flushing fails again on a full disk
                 file.close()
         self._paths(SPARE_TABLE).unlink(missing_ok=True)
+
+
+def _blocks_in(files: Sequence[IO[bytes]], form: Form, rows: int) -> Iterator[Block]:
+    sizes = form.offsets(rows, 0)
+    while raw := files[0].read(sizes[0]):
+        weights = np.frombuffer(files[1].read(sizes[1])) if form.weighted else None
+        yield Block(np.frombuffer(raw, form.dtype).reshape(-1, form.dims), weights)
 
 
 def read_layout(paths: Paths, form: Form, checksum: int, what: str) -> Layout:

@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from chimod_server.storage.directory import sync
 from chimod_server.storage.faults import storing
+from clio_client.contract.blocks import Array
 from clio_client.errors import StorageError
 
 
@@ -38,8 +39,9 @@ class Record:
         new = path.with_suffix(".new")
         try:
             with storing(f"write {what}"):
-                with new.open("wb") as file:
-                    np.savez(file, **self._arrays)
+                with zipfile.ZipFile(new, "w") as archive:
+                    for key, array in self._arrays.items():
+                        _write_array(archive, key, array)
                 sync([new] if synced else [])
                 new.replace(path)
                 sync([path.parent] if synced else [])
@@ -47,7 +49,17 @@ class Record:
             new.unlink(missing_ok=True)
 
 
-def read_record(path: Path, what: str) -> dict[str, Any]:
+def _write_array(archive: zipfile.ZipFile, key: str, array: Array) -> None:
+    """As `np.savez` does, but without its copy of up to 16 MiB."""
+    array = np.asarray(array, order="C")
+    with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+        np.lib.format.write_array_header_1_0(member, np.lib.format.header_data_from_array_1_0(array))
+        member.write(array.reshape(-1).view(np.uint8).data)
+
+
+def read_record(path: Path, what: str, only: Collection[str] | None = None) -> dict[str, Any]:
+    """All its top-level keys, or `only` those, in which case no other array is read."""
+
     def filled(outline: Any) -> Any:
         if isinstance(outline, list):
             return tuple(map(filled, outline))
@@ -60,6 +72,7 @@ def read_record(path: Path, what: str) -> dict[str, Any]:
     with storing(f"read {what}"), path.open("rb") as file:
         try:
             with np.load(file, allow_pickle=False) as arrays:
-                return dict(filled(json.loads(arrays["outline"].tobytes())))
+                outlines = json.loads(arrays["outline"].tobytes())["map"]
+                return {key: filled(outlines[key]) for key in (outlines if only is None else only)}
         except (zipfile.BadZipFile, ValueError, KeyError, EOFError, NotImplementedError) as error:
             raise StorageError(f"{what} is damaged") from error

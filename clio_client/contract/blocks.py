@@ -14,6 +14,7 @@ type Names = tuple[str, ...]
 
 MAX_DIMS = 2_000_000
 MAX_CENTROID_VALUES = 270_000_000
+NARROW_TYPES = ("int8", "uint8", "int16", "uint16", "float16", "bfloat16")  # held as they are, not as float32
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +56,7 @@ class Csr:
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """Consecutive rows. Dense values are C-contiguous, aligned, native float32 or float64."""
+    """Consecutive rows. Once checked, dense values are contiguous, aligned floats or of a narrow type."""
 
     values: Array | Csr  # (rows, dims)
     weights: Array | None = None  # (rows,) float64
@@ -90,8 +91,27 @@ class Block:
             start = stop
 
 
+def joined_blocks(blocks: list[Block]) -> Block:
+    """One block from several of one form."""
+    parts: list[Any] = [block.values for block in blocks]
+    weights = [block.weights for block in blocks if block.weights is not None]
+    values: Array | Csr
+    if isinstance(parts[0], Csr):
+        lengths = np.concatenate([[0], *(np.diff(part.indptr) for part in parts)])
+        data, indices = (np.concatenate([getattr(p, name) for p in parts]) for name in ("data", "indices"))
+        values = Csr(data, indices, lengths.cumsum(), max(part.dims for part in parts), parts[0].fixed_width)
+    else:
+        dtypes = {part.dtype for part in parts}
+        values = np.concatenate(parts, dtype=dtypes.pop() if len(dtypes) == 1 else np.float32)
+    return Block(values, np.concatenate(weights) if weights else None, blocks[0].columns)
+
+
 def is_real(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "fiub" or dtype.name == "bfloat16"
+    return dtype.kind in "fiub" or is_narrow(dtype)
+
+
+def is_narrow(dtype: np.dtype[Any]) -> bool:
+    return dtype.itemsize <= 2 and dtype.type.__name__ in NARROW_TYPES and dtype.isnative
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
@@ -103,6 +123,13 @@ def compute_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The float type in which numbers of this type are clustered."""
     narrow = dtype.itemsize <= (4 if dtype.kind == "f" else 2)
     return np.dtype(np.float32 if narrow else np.float64)
+
+
+def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type in which numbers of this type are held, sent and stored."""
+    if dtype.itemsize > 2:
+        return compute_dtype(dtype)
+    return np.dtype(np.uint8 if dtype.kind == "b" else dtype.type)
 
 
 def on_host(value: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from clio_client.contract.blocks import MAX_DIMS, Array, Block, Csr, compute_dtype
+from clio_client.contract.blocks import MAX_DIMS, NARROW_TYPES, Array, Block, Csr, compute_dtype
 from clio_client.errors import DataError, LimitError
 
 NO_ROWS = "the data is empty: it has no rows"
@@ -65,7 +65,7 @@ def check_block(block: Block, first_row: int = 0) -> None:
             fault = "repeats" if values.indices[at] == values.indices[at - 1] else "is out of order"
             raise DataError(f"column {values.indices[at]} {fault} in row {first_row + _row_of(values, at)}")
     else:
-        _check_array("rows", values, 2, "float32", "float64")
+        _check_array("rows", values, 2, "float32", "float64", *NARROW_TYPES)
         check_width(values.shape[1])
     check_names(block)
     if block.weights is not None:
@@ -84,7 +84,7 @@ def check_names(block: Block) -> None:
 
 
 def _check_array(name: str, array: Array, ndim: int, *dtypes: str) -> None:
-    if array.ndim != ndim or array.dtype not in dtypes:
+    if array.ndim != ndim or array.dtype.name not in dtypes or not array.dtype.isnative:
         wanted = f"{ndim}-dimensional {' or '.join(dtypes)}"
         raise DataError(f"{name} must be {wanted}, not {array.dtype} of shape {array.shape}")
     if not (array.flags.c_contiguous and array.flags.aligned):
@@ -96,6 +96,14 @@ def check_finite(name: str, centers: Array) -> None:
         row, column = np.argwhere(~np.isfinite(centers))[0]
         found = "NaN" if np.isnan(centers[row, column]) else "infinity"
         raise DataError(f"{name} has {found} at row {row}, column {column}")
+
+
+def check_weight_values(weights: Array, first_row: int = 0) -> None:
+    if not (usable := np.isfinite(weights) & (weights >= 0)).all():
+        row = int(usable.argmin())
+        raise DataError(
+            f"the weight of row {first_row + row} is {weights[row]}; weights must be finite and not negative"
+        )
 
 
 def check_width(dims: int) -> None:

@@ -37,6 +37,7 @@ def check_applicable(model: Model, dims: int, sparse: bool, fixed_width: bool) -
 
 def _scaled(values: Array, model: Model, first_row: int) -> Array:
     assert model.column_means is not None
+    assert model.column_scales is not None
     scaled = values.astype(np.float64, order="C")
     try:
         with np.errstate(over="raise", under="ignore", invalid="ignore"):

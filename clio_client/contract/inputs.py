@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from clio_client.contract.blocks import Array, Block, Csr, Names, compute_dtype
+from clio_client.contract.blocks import Array, Block, Csr, Names, compute_dtype, joined_blocks, stored_dtype
 from clio_client.contract.checks import (
     NO_ROWS,
     check_block,
@@ -30,7 +30,7 @@ def whole_block(data: Any, weights: Any = None, columns: Names | None = None) ->
     Of data whose columns have names, only `columns` are taken, in that order.
     """
     if _is_stream(data):
-        return _joined(list(to_blocks(data, weights, columns)))
+        return joined_blocks(list(to_blocks(data, weights, columns)))
     block = _rows(data, 0, columns)
     if not len(block):
         raise DataError(NO_ROWS)
@@ -93,7 +93,7 @@ def _streamed(parts: Iterable[Any], weights: Array | None, columns: Names | None
             if stop > len(weights):
                 raise DataError(f"there are {len(weights)} weights for at least {stop} rows")
             block = _weighted(block, weights[start:stop])
-        # A narrower block is widened, which loses nothing. A wider one is left for `checked` to refuse.
+        # After float64, a block is widened, which loses nothing. A wider one is left for `checked` to refuse.
         dtype = np.promote_types(dtype, compute_dtype(block.values.dtype))
         yield from _converted(block, dtype)
         start = stop
@@ -102,8 +102,10 @@ def _streamed(parts: Iterable[Any], weights: Array | None, columns: Names | None
 
 
 def _converted(rows: Block, dtype: np.dtype[Any]) -> Iterator[Block]:
+    """Blocks that compute as `dtype`. Narrow rows stay narrow if it is float32."""
+    stored = stored_dtype(rows.values.dtype) if dtype == np.float32 else dtype
     for block in rows.pieces(BLOCK_BYTES * rows.values.dtype.itemsize // dtype.itemsize):
-        yield _in_type(block, dtype)
+        yield _in_type(block, stored)
 
 
 def _in_type(block: Block, dtype: np.dtype[Any]) -> Block:
@@ -118,19 +120,6 @@ def _in_type(block: Block, dtype: np.dtype[Any]) -> Block:
 def _contiguous(array: Array, dtype: Any) -> Array:
     with np.errstate(over="ignore"):  # a long double becomes infinity, which is refused by row and column
         return np.require(array, dtype, ("C", "A"))
-
-
-def _joined(blocks: list[Block]) -> Block:
-    parts: list[Any] = [block.values for block in blocks]
-    weights = [block.weights for block in blocks if block.weights is not None]
-    values: Array | Csr
-    if isinstance(parts[0], Csr):
-        lengths = np.concatenate([[0], *(np.diff(part.indptr) for part in parts)])
-        data, indices = (np.concatenate([getattr(p, name) for p in parts]) for name in ("data", "indices"))
-        values = Csr(data, indices, lengths.cumsum(), max(part.dims for part in parts), parts[0].fixed_width)
-    else:
-        values = np.concatenate(parts)
-    return Block(values, np.concatenate(weights) if weights else None, blocks[0].columns)
 
 
 def _has_rows(data: Any) -> bool:

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -14,6 +15,9 @@ from clio_client.contract.model_file import TABLE_NOTE, fields_in_table_note, re
 from clio_client.errors import ClioWarning, DataError
 
 MAIN_STAGE = "iteration"  # the stage of every module's main loop
+
+# Off for a caller that words warnings itself. Warning filters would change for every thread.
+issuing_warnings = ContextVar("issuing_warnings", default=True)
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,9 @@ class Model(_Fitted):
         more = [name for name, value in self.input_fields().items() if value is not None and len(value)]
         return f"<Model of {', '.join([self.module, f'{k} x {dims}', self.metric, *more, *self.arrays])}>"
 
+    def has_centers(self, centers: Array) -> bool:
+        return centers.dtype == self.centers.dtype and np.array_equal(centers, self.centers)
+
     def bare(self) -> Model:
         """The model for rows that have its columns, preprocessing and scaling already."""
         if self.columns is None and self.column_means is None and not self.preprocessing:
@@ -148,7 +155,7 @@ def _real_array(name: str, value: Any) -> Array:
         raise DataError(f"a model's {name} has rows of different lengths") from None
     if not is_real(array.dtype):
         raise DataError(f"a model's {name} must hold numbers, not {array.dtype}")
-    return array
+    return array.astype(np.float32) if array.dtype.kind not in "fiub" else array  # no file holds bfloat16
 
 
 def _snapshot(array: Array, dtype: Any = None) -> Array:
@@ -164,6 +171,7 @@ class Prediction:
     labels: Array  # (rows,) int32; with `top`, (rows, top) and the nearest first
     distances: Array  # float64, in the same shape; a Euclidean one is not squared
     memberships: Array | None = None  # (rows, k), from a model whose clusters are soft
+    log_densities: Array | None = None  # (rows,) float64, from a Gaussian mixture
 
     @classmethod
     def joined(cls, parts: Iterable[Prediction]) -> Prediction:
@@ -171,7 +179,8 @@ class Prediction:
         if len(parts) == 1:
             return parts[0]
         pieces = ([getattr(part, each.name) for part in parts] for each in fields(cls))
-        return cls(*(np.concatenate(arrays) for arrays in pieces if arrays[0] is not None))
+        whole: list[Any] = [None if arrays[0] is None else np.concatenate(arrays) for arrays in pieces]
+        return cls(*whole)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -180,7 +189,7 @@ class KMeansResult(_Fitted):
     counts: Array  # (k,) int64: rows in each cluster; of the last iteration if `iters` ran out
     objective: float  # of the returned centroids
     iterations: int
-    stop_reason: str  # "iters", "tol" or "accuracy"
+    stop_reason: str  # "converged", "iters", "tol" or "accuracy"
     seed: int | None = None
     device: str = "cpu"
     metric: str = "euclidean"
@@ -222,11 +231,15 @@ class KMeansResult(_Fitted):
 
 
 def _has(model: Model, centers: Array, arrays: dict[str, Array]) -> bool:
-    pairs = zip([model.centers, *model.arrays.values()], [centers, *arrays.values()], strict=True)
-    return list(model.arrays) == list(arrays) and all(np.array_equal(*pair) for pair in pairs)
+    same_names = model.arrays.keys() == arrays.keys()
+    return (
+        same_names
+        and model.has_centers(centers)
+        and all(np.array_equal(model.arrays[name], arrays[name]) for name in arrays)
+    )
 
 
 def issue_warnings(result: KMeansResult) -> None:
     """Raise a result's warnings at the line that called our caller."""
-    for text in result.warnings:
+    for text in result.warnings if issuing_warnings.get() else ():
         warnings.warn(text, ClioWarning, stacklevel=3)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from clio_client.contract.blocks import Array, Block, Csr
+from clio_client.contract.blocks import Array, Block, Csr, dtype_named, is_narrow
 from clio_client.errors import DataError
 from clio_client.v1 import common_pb2
 
@@ -16,6 +16,8 @@ INLINE_TEXT_BYTES = 900 << 10  # what a message has room for beside its arrays
 
 _DTYPES = {np.dtype(code).name: np.dtype(code).newbyteorder("<") for code in "?bBhHiIqQefd"}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_BFLOAT16 = "bfloat16"  # has no byte order of its own, so it travels as its bits
+_DTYPES[_BFLOAT16] = _DTYPES["uint16"]
 
 
 class ArrayWriter:
@@ -35,9 +37,13 @@ class ArrayWriter:
         return fits
 
     def write(self, array: Array, message: common_pb2.Array) -> None:
-        message.dtype = _NAMES.get(array.dtype.newbyteorder("<"), "float64")
+        name = _NAMES.get(array.dtype.newbyteorder("<"))
+        if name is None:
+            name = _BFLOAT16 if is_narrow(array.dtype) else "float64"
+            array = array.astype(dtype_named(name), copy=False)
+        message.dtype = name
         message.shape.extend(array.shape)
-        raw = _raw(array.astype(_DTYPES[message.dtype], copy=False))
+        raw = _raw(array)
         if len(raw) <= self._room:
             self._room -= len(raw)
             message.data = raw.tobytes()
@@ -63,9 +69,9 @@ def read_array(message: common_pb2.Array, chunks: bytes | bytearray) -> Array:
     if len(raw) != nbytes:
         raise DataError(f"a {message.dtype} array of shape {shape} needs {nbytes} bytes, but has {len(raw)}")
     array = np.frombuffer(raw, dtype).reshape(shape)
-    return (
-        array.view(message.dtype) if dtype.isnative and array.flags.aligned else array.astype(message.dtype)
-    )
+    if not (dtype.isnative and array.flags.aligned):
+        array = array.astype(dtype.newbyteorder("="))
+    return array.view(dtype_named(message.dtype))
 
 
 def checksum(block: Block, running: int) -> int:
@@ -73,9 +79,14 @@ def checksum(block: Block, running: int) -> int:
     values = block.values
     arrays = [values.data, values.indices, values.indptr] if isinstance(values, Csr) else [values]
     for array in arrays if block.weights is None else [*arrays, block.weights]:
-        running = (running * 31 + int(_raw(array).view("<u4").sum(dtype=np.uint32))) % 2**32
+        raw = _raw(array)
+        words, rest = np.split(raw, [len(raw) // 4 * 4])
+        total = int(words.view("<u4").sum(dtype=np.uint32)) + int.from_bytes(rest.tobytes(), "little")
+        running = (running * 31 + total) % 2**32
     return running
 
 
 def _raw(array: Array) -> Array:
+    if array.dtype.itemsize == 2 and array.dtype.isnative:
+        array = array.view(np.uint16)
     return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8)

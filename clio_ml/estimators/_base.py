@@ -3,26 +3,35 @@
 import numbers
 import warnings
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from contextlib import AbstractContextManager, suppress
+from functools import cache
+from typing import Any, ClassVar, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
+from threadpoolctl import ThreadpoolController
 
 import clio_ml
-from chimod_server.modules.ml_kmeans import all_distances
-from chimod_server.passes.validation import validate
-from clio_client import ClioWarning, KMeansClient, KMeansResult, Model, Prediction
-from clio_client.contract.blocks import Array, Block
-from clio_client.contract.inputs import in_place
+from chimod_server.devices.cpu.thread_pool import CORES, limited_to
+from clio_client import KMeansClient, KMeansResult, Model, Prediction
+from clio_client.contract.blocks import Array
+from clio_client.contract.checks import check_weight_values
+from clio_client.contract.inputs import check_weights, in_place, whole_block
 from clio_client.contract.options import Params
 from clio_client.contract.params import MAX_SEED
-from clio_client.errors import ParamsError
+from clio_client.contract.results import issuing_warnings
+from clio_client.errors import InputError, ParamsError
 from clio_client.progress import Listener
+lazy from chimod_server.modules.ml_kmeans import all_distances  # a server's client need not load kernels
 
-FLOATS: list[np.dtype[Any]] = [np.dtype(np.float64), np.dtype(np.float32)]  # anything else becomes the first
+FLOATS: list[np.dtype[Any]] = [np.dtype(np.float64), np.dtype(np.float32)]
 THEIR_NAMES = {"k": "n_clusters", "iters": "max_iter", "seed": "random_state"}
+
+# Kept outside the estimators, which predicting must not change, and which are pickled.
+_models: WeakKeyDictionary[Clusterer, Model] = WeakKeyDictionary()
 
 
 class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator, ABC):  # type: ignore[misc]
@@ -31,6 +40,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
     n_clusters: int
     random_state: Any
     server: str | None
+    _module: ClassVar[str] = "ml_kmeans"  # predicts from centres that were set by hand
 
     @abstractmethod
     def _result(self, X: Any, weights: Any) -> KMeansResult:
@@ -45,7 +55,6 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         self.cluster_centers_: Array = np.require(result.centers, requirements="W")
         self.labels_: Array = np.require(result.labels, requirements="W")
         self.inertia_, self.n_iter_ = result.objective, result.iterations
-        self._n_features_out = len(result.centers)
         if result.warnings and (found := len(np.unique(self.labels_))) < self.n_clusters:
             warnings.warn(
                 f"Number of distinct clusters ({found}) found smaller than n_clusters ({self.n_clusters}). "
@@ -69,16 +78,16 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
 
     def transform(self, X: Any) -> Array:
         """Each row's distance to every centre, as (rows, n_clusters). Always worked out in this process."""
-        return all_distances(self._model(), in_place(self._rows(X))[0])
+        with thread_limits():
+            return all_distances(self._model(), in_place(self._rows(X))[0])
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the objective of these rows."""
-        costs = self._costs(self._prediction(X).distances)[:, None]
+        costs = self._costs(self._prediction(X).distances)
         if sample_weight is not None:
-            weights = in_place(costs, _weights(sample_weight, costs))[1]
-            assert weights is not None
-            validate(Block(costs, weights))
-            costs *= weights[:, None]
+            weights = check_weights(_weights(sample_weight, costs), len(costs))
+            check_weight_values(weights)
+            costs = costs * weights
         return -float(costs.sum())
 
     def __sklearn_tags__(self) -> Any:
@@ -87,19 +96,31 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         tags.transformer_tags.preserves_dtype = [dtype.name for dtype in FLOATS]
         return tags
 
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.cluster_centers_)
+
     def _costs(self, distances: Array) -> Array:
         """What the objective adds for these reported distances."""
-        return distances * distances if self._kind[0] == "euclidean" else distances
+        return distances * distances if self._model().metric == "euclidean" else distances
 
     def _rows(self, X: Any, reset: bool = False) -> Any:
-        """scikit-learn's check costs as much as a small fit, so an array that would pass it goes without.
+        """An array in its own type, or a CSR matrix. Values that are not finite are found later.
 
-        Values that are not finite are found later, by row and column.
+        scikit-learn's check costs as much as a small fit, copies narrow rows, and changes the warning filters
+        of every thread meanwhile. So it only words what ours refuses.
         """
         plain = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype in FLOATS
-        if plain and not hasattr(self, "feature_names_in_") and (reset or X.shape[1] == self.n_features_in_):
-            self.n_features_in_: int = X.shape[1]
-            return X
+        if plain and not hasattr(self, "feature_names_in_"):
+            if reset:
+                self.n_features_in_: int = X.shape[1]
+            if X.shape[1] == getattr(self, "n_features_in_", X.shape[1]):
+                return X
+        if not hasattr(X, "tocsr"):
+            with suppress(InputError):
+                rows = whole_block(X)
+                validate_data(self, X if rows.columns else rows.values, reset=reset, skip_check_array=True)
+                return rows.values
         return validate_data(self, X, reset=reset, accept_sparse="csr", dtype=FLOATS, ensure_all_finite=False)
 
     def _params[P: Params](self, kind: type[P], X: Any, **options: Any) -> P:
@@ -117,23 +138,45 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         return params
 
     def _run(self, X: Any, params: Params, weights: Any, progress: bool | Listener = False) -> KMeansResult:
-        with warnings.catch_warnings(action="ignore", category=ClioWarning):  # `fit` warns in their words
+        with issuing_warnings.set(False), thread_limits():  # `fit` warns in their words
             if self.server is None:
                 return clio_ml.fit(X, params, weights=weights, labels=True, progress=progress)
             with KMeansClient(self.server) as client:
                 return client.fit(X, params, weights=weights, labels=True, progress=progress)
 
     def _model(self) -> Model:
+        """The same one while the centres are the same, so that it is prepared once."""
         if not hasattr(self, "cluster_centers_"):
             check_is_fitted(self, "cluster_centers_")
-        return Model(self.cluster_centers_, *self._kind)
+        centers, kind = self._centers(), getattr(self, "_kind", None) or (self._metric(), self._module)
+        kept = _models.get(self)
+        if kept is None or (kept.metric, kept.module) != kind or not kept.has_centers(centers):
+            kept = _models[self] = Model(centers, *kind)
+        return kept
+
+    def _centers(self) -> Array:
+        return np.asarray(self.cluster_centers_)
+
+    def _metric(self) -> str:
+        return getattr(self, "metric", "euclidean")
 
     def _prediction(self, X: Any) -> Prediction:
         model = self._model()
         if self.server is None:
-            return clio_ml.predict(model, self._rows(X))
+            with thread_limits():
+                return clio_ml.predict(model, self._rows(X))
         with KMeansClient(self.server) as client:
             return client.predict(model, self._rows(X))
+
+
+def thread_limits() -> AbstractContextManager[None]:
+    """Use no more threads than scikit-learn would: it obeys `threadpool_limits` and OMP_NUM_THREADS."""
+    return limited_to(min((library.num_threads for library in _openmp_libraries()), default=CORES))
+
+
+@cache
+def _openmp_libraries() -> list[Any]:
+    return list(ThreadpoolController().select(user_api="openmp").lib_controllers)
 
 
 def _weights(sample_weight: Any, X: Any) -> Any:

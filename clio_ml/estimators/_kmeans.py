@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from sklearn.utils.validation import check_array, check_random_state
+from sklearn.utils.validation import check_random_state
 
-from chimod_server.modules.ml_kmeans import nearest_labels
 from clio_client import KMeansParams, KMeansResult
 from clio_client.contract.blocks import Array
-from clio_client.contract.inputs import in_place
+from clio_client.contract.inputs import in_place, whole_block
 from clio_client.contract.options import Option
 from clio_client.contract.params import STARTS
 from clio_client.contract.results import MAIN_STAGE, Event
 from clio_client.errors import ParamsError
 from clio_ml._runtime import current
-from clio_ml.estimators._base import Clusterer
+from clio_ml.estimators._base import Clusterer, thread_limits
+lazy from chimod_server.modules.ml_kmeans import nearest_labels
 
 ALGORITHM = Option(str, "", choices=("lloyd", "elkan"))
 INIT = Option(str, "", choices=("k-means++", "k-means||", *STARTS))
@@ -30,7 +30,7 @@ class KMeans(Clusterer):
     ----------
     n_clusters : int
     init : str, array of shape (n_clusters, n_features), or callable(X, n_clusters, random_state)
-        "k-means++", "random", or any `init` of `KMeansParams`.
+        "k-means++", "random", or any `init` of `KMeansParams`, such as "auto", which is the best, or "tree".
     n_init : int or "auto"
         Starts to try. "auto" is 10 for "random" or a callable, and otherwise 1.
     max_iter : int
@@ -83,7 +83,8 @@ class KMeans(Clusterer):
     def predict(self, X: Any) -> Array:
         """The number of each row's nearest centre."""
         if self.server is None and current() is None:
-            return nearest_labels(self._model(), in_place(self._rows(X))[0])
+            with thread_limits():
+                return nearest_labels(self._model(), in_place(self._rows(X))[0])
         return super().predict(X)
 
     def _result(self, X: Any, weights: Any) -> KMeansResult:
@@ -108,7 +109,7 @@ class KMeans(Clusterer):
         best = min(results, key=lambda result: result.objective)
         if self.verbose:
             print(f"Iteration {best.iterations}, inertia {best.objective}.")
-            if best.stop_reason == "tol":
+            if best.stop_reason != "iters":
                 reason = "center shift is within tolerance" if self.tol else "strict convergence"
                 print(f"Converged at iteration {best.iterations}: {reason}.")
         return best
@@ -121,10 +122,11 @@ class KMeans(Clusterer):
                 f"in {type(self).__name__} instead of n_init={self._n_init}."
             )
             self._n_init = 1
-        chance = check_random_state(self.random_state) if callable(self.init) else None
+        generator = check_random_state(self.random_state) if callable(self.init) else None
+        names = tuple(getattr(self, "feature_names_in_", ())) or None
         for _ in range(self._n_init):
-            start = self.init if chance is None else self.init(X, self.n_clusters, random_state=chance)
-            start = check_array(start, accept_sparse=True, ensure_all_finite=False, input_name="init")
+            start = self.init if generator is None else self.init(X, self.n_clusters, random_state=generator)
+            start = whole_block(start, columns=names).array
             wanted = {"clusters": self.n_clusters, "features of the data": X.shape[1]}
             for found, (what, count) in zip(start.shape, wanted.items(), strict=True):
                 if found != count:
@@ -132,7 +134,7 @@ class KMeans(Clusterer):
                         f"The shape of the initial centers {start.shape} does not match "
                         f"the number of {what} {count}."
                     )
-            yield start.toarray() if hasattr(start, "toarray") else start
+            yield start
 
 
 def _warn(text: str) -> None:

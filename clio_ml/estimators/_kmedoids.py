@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from clio_client import KMeansResult, KMedoidsParams, KMedoidsResult, Model
-from clio_client.contract.blocks import Array, Block
-from clio_client.contract.inputs import in_place
+import numpy as np
+
+from clio_client import KMeansResult, KMedoidsParams, KMedoidsResult
+from clio_client.contract.blocks import Array, compute_dtype
+from clio_client.contract.inputs import whole_block
 from clio_client.contract.kmedoids import PRECOMPUTED, column_marks
 from clio_ml.estimators._base import Clusterer
 
@@ -33,6 +35,8 @@ class KMedoids(Clusterer):
     sample_rows_ : the number of rows that were searched, or None if all were
     """
 
+    _module = KMedoidsParams.module
+
     def __init__(
         self,
         n_clusters: int = 8,
@@ -58,13 +62,14 @@ class KMedoids(Clusterer):
         if self.metric != PRECOMPUTED:
             return super().transform(X)
         self._prediction(X)  # refuses what `predict` would
-        return Block(in_place(self._rows(X))[0]).array[:, self.medoid_indices_]
+        distances = whole_block(self._rows(X)).array[:, self.medoid_indices_]
+        return np.maximum(distances, 0, dtype=compute_dtype(distances.dtype))
 
     def _result(self, X: Any, weights: Any) -> KMeansResult:
         params = self._params(
             KMedoidsParams,
             X,
-            metric="cityblock" if self.metric == "manhattan" else self.metric,
+            metric=self._metric(),
             init_rows=self.init,
             n_init=self.n_init,
             iters=self.max_iter,
@@ -75,11 +80,13 @@ class KMedoids(Clusterer):
         self.medoid_indices_, self.sample_rows_ = result.medoids, result.sample_rows
         return result
 
-    def _model(self) -> Model:
-        model = super()._model()
-        if model.metric != PRECOMPUTED:
-            return model
-        return Model(column_marks(self.medoid_indices_, self.n_features_in_), *self._kind)
+    def _centers(self) -> Array:
+        if self.metric != PRECOMPUTED:
+            return super()._centers()
+        return column_marks(self.medoid_indices_, self.n_features_in_)
+
+    def _metric(self) -> str:
+        return "cityblock" if self.metric == "manhattan" else self.metric
 
     def _costs(self, distances: Array) -> Array:
         return distances

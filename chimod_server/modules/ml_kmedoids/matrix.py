@@ -1,6 +1,7 @@
 """Rows that are distances already: item (i, j) is what row i costs with medoid j."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,8 +15,15 @@ from chimod_server.passes.rows import Rows
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
-from clio_client.contract.blocks import Array, Csr
+from clio_client.contract.blocks import Array, Block, Csr
+from clio_client.contract.results import Prediction
 from clio_client.errors import DataError, LimitError
+
+# Rounding noise is at most so many steps of the type at 1, and at most this share of the largest distance.
+NOISE_STEPS, NOISE_SHARE = 64, 1e-3
+# Of so many rows, more than this share must be far from themselves for a matrix to be refused.
+DIAGONAL_SAMPLE, FAR_SHARE = 32, 0.9
+SORT_SECONDS = 5e-8  # for each value
 
 
 def check_form(info: RowsInfo, width: int) -> None:
@@ -30,13 +38,29 @@ def check_form(info: RowsInfo, width: int) -> None:
         raise LimitError(f"distances up to {info.values.largest:.3g} would overflow float64; scale them down")
 
 
-def check_signs(rows: Rows) -> Steps[None]:
-    if fault := (yield from rows.run(FirstFault(_negative, rows.info.dims))):
+def check_rows(rows: Rows, width: int) -> Steps[None]:
+    """A formula such as 1 - X @ X.T leaves values just below zero. They are taken as zero."""
+    check_form(rows.info, width)
+    largest = rows.info.values.largest
+    noise = min(NOISE_STEPS * float(np.finfo(rows.info.dtype).eps) * max(largest, 1.0), NOISE_SHARE * largest)
+    if fault := (yield from rows.run(FirstFault(partial(_below, -noise), rows.info.dims))):
         raise DataError(f"the matrix has {fault}")
 
 
-def _negative(values: Array | Csr, first_row: int) -> str | None:
-    return first_below(0.0, values, first_row, "a distance cannot be negative")
+def _below(floor: float, values: Array | Csr, first_row: int) -> str | None:
+    return first_below(floor, values, first_row, "a distance cannot be negative")
+
+
+def check_diagonal(rows: Rows) -> Steps[None]:
+    """Refuse similarities. A row need not be at distance 0 from itself, since any costs can be clustered."""
+    positions = np.linspace(0, rows.info.rows - 1, min(rows.info.rows, DIAGONAL_SAMPLE), dtype=np.int64)
+    sample = yield from rows.fetch(positions)
+    own = sample[np.arange(len(sample)), positions]
+    if np.mean(own - sample.min(axis=1) > sample.max(axis=1) - own) > FAR_SHARE:
+        raise DataError(
+            "the matrix seems to hold similarities, not distances: "
+            "each row is farthest from itself, or nearly; pass 1 - S or -log(S) in place of S"
+        )
 
 
 class Matrix(Tiles):
@@ -76,7 +100,31 @@ class _Gather:
             lambda block, start, _: gather(frozen(block.array), self.picks, tile, start),
             self.picks.size * 1e-9,
         )
-        return tile
+        return np.maximum(tile, 0, out=tile)
 
     def merge(self, first: Array, second: Array) -> Array:
         return np.concatenate([first, second], axis=1)
+
+
+@dataclass(frozen=True, slots=True)
+class NearestColumns:
+    """Each row's `top` nearest medoids, in order."""
+
+    medoids: Array
+    top: int
+
+    def run(self, shard: Shard) -> Steps[Prediction]:
+        shape = shard.info.rows, self.top
+        found = Prediction(np.empty(shape, np.int32), np.empty(shape))
+
+        def visit(block: Block, start: int, _: int) -> None:
+            distances = np.maximum(block.array[:, self.medoids], 0)
+            labels = distances.argsort(axis=1, kind="stable")[:, : self.top]
+            found.labels[start : start + len(block)] = labels
+            found.distances[start : start + len(block)] = np.take_along_axis(distances, labels, axis=1)
+
+        yield from shard.scan(visit, SORT_SECONDS * len(self.medoids))
+        return found
+
+    def merge(self, first: Prediction, second: Prediction) -> Prediction:
+        return Prediction.joined([first, second])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from chimod_server.module import FitContext, Module
+from chimod_server.module import FitContext, Module, PreparedModel
 from chimod_server.modules.ml_kmeans import KMeansModule, limits, measuring_type, metric_for, narrowed
 from chimod_server.modules.ml_kmedoids import matrix
 from chimod_server.modules.ml_kmedoids.points import FETCH_BYTES, Points
@@ -47,7 +47,8 @@ class KMedoidsModule(Module[KMedoidsParams]):
         seed = 0 if params.init_rows is not None and params.seed is None else context.seed
         labelling: Labelling
         if params.metric == PRECOMPUTED:
-            yield from matrix.check_signs(rows)
+            yield from matrix.check_diagonal(rows)
+            yield from matrix.check_rows(rows, rows.info.rows)
             *drawn, _ = yield from _candidates(rows, params, rows.info.rows, seed)
             run, positions = yield from _search(matrix.Matrix(rows, *drawn), params, context, 4)
             scored, labelling, sample_rows = rows, ByColumns(positions), None
@@ -89,10 +90,18 @@ class KMedoidsModule(Module[KMedoidsParams]):
     def predict(self, rows: Rows, model: Model) -> Steps[Prediction]:
         if model.metric != PRECOMPUTED:
             return (yield from KMeansModule().predict(rows, model))
-        matrix.check_form(rows.info, model.centers.shape[1])
-        yield from matrix.check_signs(rows)
+        yield from matrix.check_rows(rows, model.centers.shape[1])
         scores = yield from rows.run(Score(ByColumns(model.centers.argmax(axis=1)), len(model.centers), True))
         return Prediction(scores.labels, scores.distances)
+
+    def nearest(self, rows: Rows, model: Model, top: int) -> Steps[Prediction]:
+        if model.metric != PRECOMPUTED:
+            return (yield from KMeansModule().nearest(rows, model, top))
+        yield from matrix.check_rows(rows, model.centers.shape[1])
+        return (yield from rows.run(matrix.NearestColumns(model.centers.argmax(axis=1), top)))
+
+    def prepare(self, model: Model) -> PreparedModel | None:
+        return None if model.metric == PRECOMPUTED else KMeansModule().prepare(model)
 
 
 def _sample_size(info: RowsInfo, params: KMedoidsParams) -> int:

@@ -37,7 +37,7 @@ class ByColumns:
 
     def labeller(self, shard: Shard) -> Steps[tuple[Labeller, float]]:
         def label(block: Block, _: int) -> tuple[Array, Array]:
-            distances = block.array[:, self.medoids]
+            distances = np.maximum(block.array[:, self.medoids], 0)
             return distances.argmin(axis=1).astype(np.int32), distances.min(axis=1).astype(np.float64)
 
         yield from ()

@@ -4,12 +4,15 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any
+
+import numpy as np
 
 from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.passes.description import describe
 from chimod_server.passes.source import RowsInfo
-from chimod_server.runtime.objects.datasets import Stored, details_of
+from chimod_server.passes.widen import WIDENED_BYTES, widened
+from chimod_server.runtime.objects.datasets import Datasets, Stored, details_of
 from chimod_server.runtime.objects.store import Draft, after
 from chimod_server.runtime.settings import format_size
 from chimod_server.runtime.tenants import Tenant
@@ -22,23 +25,19 @@ from clio_client.contract.blocks import Block
 from clio_client.contract.columns import in_order
 from clio_client.errors import DataError, InputError, NameTakenError, ResourceError
 
-if TYPE_CHECKING:
-    from chimod_server.runtime.runtime import Runtime
-
 PAGE_BYTES = (1 << 20, 4 << 20)
 ENOUGH_PAGES = 16 * CORES  # to choose the larger size
 
 
 class Upload:
     def __init__(
-        self, runtime: Runtime, tenant: Tenant, options: DatasetOptions, client: str, request_id: str
+        self, datasets: Datasets, tenant: Tenant, options: DatasetOptions, client: str, request_id: str
     ) -> None:
-        runtime.scheduler.check_open()
-        self._store, self._tenant, self._options = runtime.store, tenant, options
+        self._store, self._tenant, self._options = datasets.store, tenant, options
         self._request_id = request_id
-        self._memory = runtime.ledger.limit(tenant)
+        self._memory = datasets.ledger.limit(tenant)
         self._client = None if options.name else client
-        self._days = options.lifecycle_days or (None if options.name else runtime.settings.temporary_days)
+        self._days = options.lifecycle_days or (None if options.name else self._store.temporary_days)
         if options.name and not options.replace:
             self._store.check_name(tenant, "dataset", options.name, request_id)
         self._draft = Draft(self._store, tenant)
@@ -46,7 +45,7 @@ class Upload:
         self._writer: PageWriter | None = None
         self._lock = threading.RLock()
         self._open: ExitStack | None = ExitStack()
-        self._open.enter_context(runtime.place(tenant, "uploads"))
+        self._open.enter_context(datasets.ledger.place(tenant, "uploads"))
         self._open.callback(self._draft.settle)
 
     @property
@@ -57,21 +56,43 @@ class Upload:
         with self._step():
             block = in_order(block, self._info.columns if self._info else None)
             info = describe(block, self.rows)
-            form = Form.of(block)
-            if self._writer is None:
-                sizes = (min(nbytes, self._memory // 32) for nbytes in PAGE_BYTES)
-                self._writer = PageWriter(self._draft.path, form, self._options.page_rows, *sizes)
-            first = self._writer.form
-            if (replace(form, dims=first.dims) if form.sparse else form) != first:
-                raise DataError(f"the rows from {self.rows} are {form}, but those before are {first}")
-            self._draft.charge(block.nbytes + self._writer.table_bytes(len(block)))
-            self._writer.append(block)
+            if self._info and self._info.stored_dtype != info.stored_dtype and self._info.dtype == info.dtype:
+                if self._info.stored_as is not None:
+                    self._widen_written(info.dtype)
+                self._write_widened(block, info.dtype)
+            else:
+                self._write(block)
             self._info = self._info.followed_by(info) if self._info else info
-            if self._writer.frame_bytes > self._memory:
-                raise ResourceError(
-                    f"a page of {format_size(self._writer.frame_bytes)} does not fit in the "
-                    f"{format_size(self._memory)} of memory; choose a smaller page_rows"
-                )
+
+    def _write(self, block: Block) -> None:
+        form = Form.of(block)
+        if self._writer is None:
+            sizes = (min(nbytes, self._memory // 32) for nbytes in PAGE_BYTES)
+            self._writer = PageWriter(self._draft.path, form, self._options.page_rows, *sizes)
+        first = self._writer.form
+        if (replace(form, dims=first.dims) if form.sparse else form) != first:
+            raise DataError(f"the rows from {self.rows} are {form}, but those before are {first}")
+        self._draft.charge(block.nbytes + self._writer.table_bytes(len(block)))
+        self._writer.append(block)
+        if self._writer.frame_bytes > self._memory:
+            raise ResourceError(
+                f"a page of {format_size(self._writer.frame_bytes)} does not fit in the "
+                f"{format_size(self._memory)} of memory; choose a smaller page_rows"
+            )
+
+    def _write_widened(self, block: Block, dtype: np.dtype[Any]) -> None:
+        for piece in block.pieces(WIDENED_BYTES // dtype.itemsize):
+            self._write(Block(widened(piece.values, dtype), piece.weights))
+
+    def _widen_written(self, dtype: np.dtype[Any]) -> None:
+        """The first blocks were of one narrow type, but a later one is not."""
+        assert self._writer is not None
+        narrow, charged = self._writer, self._draft.nbytes
+        with narrow.taken_back(WIDENED_BYTES) as blocks:
+            self._writer = None
+            for block in blocks:
+                self._write_widened(block, dtype)
+        self._draft.charge(-charged)
 
     def finish(self) -> Dataset:
         with self._step():
@@ -123,6 +144,7 @@ class Upload:
         if self._open is not None:
             with self._open:
                 self._open = None
-                if self._writer and not keep:
-                    self._writer.abandon()
+                if not keep:
+                    if self._writer:
+                        self._writer.abandon()
                     self._store.delete_files(self._draft.id, "dataset")

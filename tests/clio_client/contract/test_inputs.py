@@ -1,5 +1,6 @@
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pandas as pd
 import pytest
@@ -24,8 +25,9 @@ def csr(data, indices, indptr, dims=4):
         (np.asfortranarray(X, "float32"), "float32"),
         (np.repeat(X, 2, axis=1)[:, ::2], "float64"),
         (X.astype(">f4"), "float32"),
-        (X.astype("float16"), "float32"),
-        (X.astype("int16"), "float32"),
+        (X.astype("float16"), "float16"),
+        (X.astype(">i2"), "int16"),
+        (X.astype(ml_dtypes.bfloat16), "bfloat16"),
         (X.astype("uint32"), "float64"),
         (X.astype(object), "float64"),
         (X.tolist(), "float64"),

@@ -115,7 +115,7 @@ def test_a_matrix_need_not_be_symmetric_and_predicts_from_distances():
     found = cm.predict(result, new)
     assert found.labels.tolist() == new[:, result.medoids].argmin(axis=1).tolist()
     assert found.distances.tolist() == new[:, result.medoids].min(axis=1).tolist()
-    with pytest.raises(ValueError, match=r"each of the 53 rows.*\(7, 52\)"):
+    with pytest.raises(ValueError, match=r"has 53 columns .* the data has 52"):
         cm.predict(result, new[:, 1:])
 
 
@@ -179,3 +179,16 @@ def test_refusals(rows, options, message):
     with pytest.raises(cm.ClioError, match=message) as raised:
         cm.fit_kmedoids(rows, **options)
     assert isinstance(raised.value, ValueError)
+
+
+def test_similarities_are_refused_and_rounding_noise_is_zero():
+    rows = np.random.default_rng(0).normal(size=(80, 5))
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    noisy = 1 - rows @ rows.T
+    assert noisy.min() < 0
+    found, clean = (cm.fit_kmedoids(each, 4, metric="precomputed", seed=0) for each in (noisy, noisy.clip(0)))
+    assert (found.medoids.tolist(), found.objective) == (clean.medoids.tolist(), clean.objective)
+    assert cm.predict(found, noisy).distances.min() == 0
+    for similar in np.exp(-noisy), rows @ rows.T:
+        with pytest.raises(ValueError, match="farthest from itself"):
+            cm.fit_kmedoids(similar, 4, metric="precomputed")

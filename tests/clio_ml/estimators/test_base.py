@@ -1,0 +1,54 @@
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.exceptions import ConvergenceWarning
+from threadpoolctl import threadpool_limits
+
+from chimod_server.passes.shard import Shard
+from clio_ml.estimators import BisectingKMeans, KMeans, KMedoids
+
+X = np.random.default_rng(0).normal(size=(60, 3))
+
+
+@pytest.mark.parametrize("kind", [KMeans, BisectingKMeans, KMedoids])
+def test_centres_that_are_set_by_hand_predict(kind):
+    estimator = kind(3)
+    estimator.cluster_centers_ = X[:3].copy()
+    distances = np.linalg.norm(X[:, None] - X[:3], axis=2)
+    assert np.array_equal(estimator.predict(X), distances.argmin(axis=1))
+    assert estimator.transform(pd.DataFrame(X)) == pytest.approx(distances)
+    estimator.cluster_centers_[:] = X[2::-1]
+    assert np.array_equal(estimator.predict(X), 2 - distances.argmin(axis=1))
+
+
+@pytest.mark.parametrize("rows", [X, X.tolist(), (X * 9).astype(np.int8)], ids=type)
+def test_the_warning_filters_are_never_swapped(monkeypatch, rows):
+    """Threads that swap them and put them back in another order leave them changed for good."""
+    KMeans(3).fit(rows).predict(rows)  # compiles
+    with monkeypatch.context() as patch:
+        patch.setattr(warnings, "catch_warnings", None)
+        assert len(KMeans(3, init=X[:3]).fit(rows).predict(rows)) == len(X)
+
+
+def test_too_few_clusters_give_one_warning():
+    with pytest.warns(ConvergenceWarning) as caught:
+        KMeans(3).fit(np.ones((5, 2)))
+    assert len(caught) == 1
+
+
+def test_thread_limits_are_obeyed(monkeypatch):
+    made, original = [], Shard.__init__
+    monkeypatch.setattr(Shard, "__init__", lambda *given: (original(*given), made.append(given[0]))[0])
+    rows = np.random.default_rng(0).normal(size=(20_000, 3))
+    with threadpool_limits(1):
+        estimator = KMeans(3, max_iter=2).fit(rows)
+        estimator.predict(rows), estimator.transform(rows), estimator.score(rows)
+    assert {shard.workers for shard in made} == {1}
+
+
+def test_a_column_of_vectors_is_rows():
+    estimator = KMeans(3, init="auto").fit(pd.DataFrame({"embedding": list(X)}))
+    assert estimator.n_features_in_ == 3
+    assert np.array_equal(estimator.predict(pd.Series(list(X))), estimator.labels_)
