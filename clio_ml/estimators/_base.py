@@ -3,43 +3,35 @@
 import numbers
 import warnings
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, suppress
-from functools import cache
 from typing import Any, ClassVar, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
-from threadpoolctl import ThreadpoolController
+from sklearn.utils.validation import check_is_fitted, check_random_state
 
-import clio_ml
-from chimod_server.devices.cpu.thread_pool import CORES, limited_to
-from clio_client import KMeansClient, KMeansResult, Model, Prediction
+from clio_client import KMeansResult, Model, Prediction
 from clio_client.contract.blocks import Array
 from clio_client.contract.checks import check_weight_values
-from clio_client.contract.inputs import check_weights, in_place, whole_block
+from clio_client.contract.inputs import check_weights, in_place
 from clio_client.contract.options import Params
 from clio_client.contract.params import MAX_SEED
-from clio_client.contract.results import issuing_warnings
-from clio_client.errors import InputError, ParamsError
-from clio_client.progress import Listener
+from clio_client.errors import ParamsError
+from clio_ml.estimators._placed import FLOATS, Placed, thread_limits
 lazy from chimod_server.modules.ml_kmeans import all_distances  # a server's client need not load kernels
 
-FLOATS: list[np.dtype[Any]] = [np.dtype(np.float64), np.dtype(np.float32)]
 THEIR_NAMES = {"k": "n_clusters", "iters": "max_iter", "seed": "random_state"}
 
 # Kept outside the estimators, which predicting must not change, and which are pickled.
 _models: WeakKeyDictionary[Clusterer, Model] = WeakKeyDictionary()
 
 
-class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator, ABC):  # type: ignore[misc]
+class Clusterer(Placed, ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator, ABC):  # type: ignore[misc]
     """A subclass has these attributes as parameters, and says how to get a result."""
 
     n_clusters: int
     random_state: Any
-    server: str | None
     _module: ClassVar[str] = "ml_kmeans"  # predicts from centres that were set by hand
 
     @abstractmethod
@@ -104,25 +96,6 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         """What the objective adds for these reported distances."""
         return distances * distances if self._model().metric == "euclidean" else distances
 
-    def _rows(self, X: Any, reset: bool = False) -> Any:
-        """An array in its own type, or a CSR matrix. Values that are not finite are found later.
-
-        scikit-learn's check costs as much as a small fit, copies narrow rows, and changes the warning filters
-        of every thread meanwhile. So it only words what ours refuses.
-        """
-        plain = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype in FLOATS
-        if plain and not hasattr(self, "feature_names_in_"):
-            if reset:
-                self.n_features_in_: int = X.shape[1]
-            if X.shape[1] == getattr(self, "n_features_in_", X.shape[1]):
-                return X
-        if not hasattr(X, "tocsr"):
-            with suppress(InputError):
-                rows = whole_block(X)
-                validate_data(self, X if rows.columns else rows.values, reset=reset, skip_check_array=True)
-                return rows.values
-        return validate_data(self, X, reset=reset, accept_sparse="csr", dtype=FLOATS, ensure_all_finite=False)
-
     def _params[P: Params](self, kind: type[P], X: Any, **options: Any) -> P:
         """`k` and `seed` are filled in. Errors give an option the estimator's name for it."""
         seed = self.random_state
@@ -136,13 +109,6 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         if X.shape[0] < self.n_clusters:
             raise ParamsError(f"n_samples={X.shape[0]} should be >= n_clusters={self.n_clusters}.")
         return params
-
-    def _run(self, X: Any, params: Params, weights: Any, progress: bool | Listener = False) -> KMeansResult:
-        with issuing_warnings.set(False), thread_limits():  # `fit` warns in their words
-            if self.server is None:
-                return clio_ml.fit(X, params, weights=weights, labels=True, progress=progress)
-            with KMeansClient(self.server) as client:
-                return client.fit(X, params, weights=weights, labels=True, progress=progress)
 
     def _model(self) -> Model:
         """The same one while the centres are the same, so that it is prepared once."""
@@ -161,22 +127,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         return getattr(self, "metric", "euclidean")
 
     def _prediction(self, X: Any) -> Prediction:
-        model = self._model()
-        if self.server is None:
-            with thread_limits():
-                return clio_ml.predict(model, self._rows(X))
-        with KMeansClient(self.server) as client:
-            return client.predict(model, self._rows(X))
-
-
-def thread_limits() -> AbstractContextManager[None]:
-    """Use no more threads than scikit-learn would: it obeys `threadpool_limits` and OMP_NUM_THREADS."""
-    return limited_to(min((library.num_threads for library in _openmp_libraries()), default=CORES))
-
-
-@cache
-def _openmp_libraries() -> list[Any]:
-    return list(ThreadpoolController().select(user_api="openmp").lib_controllers)
+        return self._predicted(self._model(), self._rows(X))
 
 
 def _weights(sample_weight: Any, X: Any) -> Any:

@@ -15,7 +15,8 @@ from clio_client.contract.params import STARTS
 from clio_client.contract.results import MAIN_STAGE, Event
 from clio_client.errors import ParamsError
 from clio_ml._runtime import current
-from clio_ml.estimators._base import Clusterer, thread_limits
+from clio_ml.estimators._base import Clusterer
+from clio_ml.estimators._placed import thread_limits
 lazy from chimod_server.modules.ml_kmeans import nearest_labels
 
 ALGORITHM = Option(str, "", choices=("lloyd", "elkan"))

@@ -1,0 +1,71 @@
+"""How an estimator takes its rows, and where its work runs."""
+
+from contextlib import AbstractContextManager, suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+from sklearn.utils.validation import validate_data
+from threadpoolctl import ThreadpoolController
+
+import clio_ml
+from chimod_server.devices.cpu.thread_pool import CORES, limited_to
+from clio_client import KMeansClient, KMeansResult, Model, Prediction
+from clio_client.contract.inputs import whole_block
+from clio_client.contract.options import Params
+from clio_client.contract.results import issuing_warnings
+from clio_client.errors import InputError
+from clio_client.progress import Listener
+
+FLOATS: list[np.dtype[Any]] = [np.dtype(np.float64), np.dtype(np.float32)]
+
+
+class Placed:
+    """Fits and predicts in this process or, if the estimator has one, on its `server`."""
+
+    server: str | None
+
+    def _rows(self, X: Any, reset: bool = False) -> Any:
+        """An array in its own type, or a CSR matrix. Values that are not finite are found later.
+
+        scikit-learn's check costs as much as a small fit, copies narrow rows, and changes the warning filters
+        of every thread meanwhile. So it only words what ours refuses.
+        """
+        plain = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype in FLOATS
+        if plain and not hasattr(self, "feature_names_in_"):
+            if reset:
+                self.n_features_in_: int = X.shape[1]
+            if X.shape[1] == getattr(self, "n_features_in_", X.shape[1]):
+                return X
+        if not hasattr(X, "tocsr"):
+            with suppress(InputError):
+                rows = whole_block(X)
+                validate_data(self, X if rows.columns else rows.values, reset=reset, skip_check_array=True)
+                return rows.values
+        return validate_data(self, X, reset=reset, accept_sparse="csr", dtype=FLOATS, ensure_all_finite=False)
+
+    def _run(
+        self, X: Any, params: Params, weights: Any, progress: bool | Listener = False, labels: bool = True
+    ) -> KMeansResult:
+        with issuing_warnings.set(False), thread_limits():  # estimators warn in scikit-learn's words
+            if self.server is None:
+                return clio_ml.fit(X, params, weights=weights, labels=labels, progress=progress)
+            with KMeansClient(self.server) as client:
+                return client.fit(X, params, weights=weights, labels=labels, progress=progress)
+
+    def _predicted(self, model: Model, rows: Any) -> Prediction:
+        if self.server is None:
+            with thread_limits():
+                return clio_ml.predict(model, rows)
+        with KMeansClient(self.server) as client:
+            return client.predict(model, rows)
+
+
+def thread_limits() -> AbstractContextManager[None]:
+    """Use no more threads than scikit-learn would: it obeys `threadpool_limits` and OMP_NUM_THREADS."""
+    return limited_to(min((library.num_threads for library in _openmp_libraries()), default=CORES))
+
+
+@cache
+def _openmp_libraries() -> list[Any]:
+    return list(ThreadpoolController().select(user_api="openmp").lib_controllers)
