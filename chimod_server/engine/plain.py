@@ -3,32 +3,45 @@
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
+import numpy as np
+
+from chimod_server.devices.cpu.thread_pool import thread_limit
 from chimod_server.devices.cuda import Gpu
 from chimod_server.engine.modules import Modules
-from chimod_server.engine.placement import fit_steps, predict_dtype, predict_steps, seed_of, threads_of
+from chimod_server.engine.placement import fit_steps, seed_of, threads_of
+from chimod_server.engine.ready import ReadyModel
 from chimod_server.module import FitContext
 from chimod_server.passes.array_source import ArraySource
-from chimod_server.passes.resources import FixedBudget, Resources
+from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Steps, finish
+from clio_client.contract.backend import check_top
 from clio_client.contract.blocks import Array, Csr
+from clio_client.contract.inputs import whole_block
 from clio_client.contract.options import Params
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction
 
-if TYPE_CHECKING:
-    from chimod_server.runtime.runtime import Runtime
+FEW_VALUES = 1 << 20
+_FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 
 modules = Modules()
 _gpu = Gpu("auto", probes=[modules.probe])
+_share_of = cache(Gpu.share)
+_ready: WeakKeyDictionary[Model, ReadyModel] = WeakKeyDictionary()
 
 
-def _resources(runtime: Runtime | None) -> Resources:
-    """If the process has a runtime, its choice of device and its bound on memory hold here too."""
-    if runtime is None:
-        return Resources(device=_gpu.share())
-    return Resources(FixedBudget(runtime.settings.memory // 2), device=runtime.gpu.share())
+class Host(Protocol):
+    """The process's runtime, whose choice of device and bound on memory hold here too."""
+
+    def resources(self) -> Resources: ...
+
+
+def _resources(runtime: Host | None) -> Resources:
+    return Resources(device=_share_of(_gpu)) if runtime is None else runtime.resources()
 
 
 def fit(
@@ -37,7 +50,7 @@ def fit(
     params: Params,
     labels: bool,
     on_event: Callable[[Event], None] | None,
-    runtime: Runtime | None,
+    runtime: Host | None,
 ) -> KMeansResult:
     module, resources = modules.get(params.module), _resources(runtime)
     resources.threads = threads_of(params)
@@ -61,8 +74,15 @@ def reported[T](steps: Steps[T], on_event: Callable[[Event], None] | None) -> T:
                 on_event(replace(step, elapsed=monotonic() - started))
 
 
-def predict(model: Model, values: Array | Csr, runtime: Runtime | None) -> Prediction:
-    module, resources = modules.get(model.module), _resources(runtime)
-    module.admit_model(model)
-    source = ArraySource(values, None, resources, dtype=predict_dtype(model, values.dtype))
-    return finish(predict_steps(module, source, model, resources))
+def predict(model: Model, data: Any, runtime: Host | None, top: int | None = None) -> Prediction:
+    """`data` is whatever the user gave. The model is prepared once, for as long as it lives."""
+    if (ready := _ready.get(model)) is None:
+        ready = _ready[model] = ReadyModel(model, modules.get(model.module))
+    resources, top = _resources(runtime), check_top(top, model)
+    resources.threads = thread_limit.get()
+    # For a few rows, converting and checking them would take longer than all the rest.
+    if type(data) is np.ndarray and data.ndim == 2 and data.dtype in _FLOATS and 0 < data.size <= FEW_VALUES:
+        prepared = ready.takes_arrays and ready.prepared
+        if prepared and (found := finish(prepared.predict(data, top, resources))):
+            return found
+    return finish(ready.steps(whole_block(data, columns=model.columns), top, resources))

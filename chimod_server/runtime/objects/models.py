@@ -1,11 +1,17 @@
-"""Models saved by name."""
+"""Models saved by name, and those of them that are kept in memory, ready to predict."""
 
+import threading
+from dataclasses import dataclass, field
 from functools import partial
 
+from chimod_server.engine.modules import Modules
+from chimod_server.engine.ready import ReadyModel
+from chimod_server.runtime.objects.ledger import Ledger
 from chimod_server.runtime.objects.store import Store, after
 from chimod_server.runtime.tenants import Tenant
 from chimod_server.storage.catalog import Entry
 from chimod_server.storage.directory import new_id
+from chimod_server.storage.eviction import Prefix
 from chimod_server.storage.records import Record, read_record
 from clio_client.contract.backend import ModelInfo, SaveAs
 from clio_client.contract.results import Model
@@ -26,6 +32,99 @@ def save(store: Store, tenant: Tenant, model: Model, save_as: SaveAs, request_id
     )
     store.add(tenant, entry, "model", Record(vars(model)), save_as.replace)
     return describe(entry)
+
+
+def load_named(store: Store, tenant: Tenant, name: str) -> Model:
+    entry = store.hold(partial(store.find, tenant, "model", name))
+    try:
+        return _read(store, entry)
+    finally:
+        store.release(entry)
+
+
+def _read(store: Store, entry: Entry) -> Model:
+    return Model.stored(**read_record(store.directory.path(entry.id, "model"), f"model {entry.name!r}"))
+
+
+@dataclass(eq=False)
+class Slot:
+    """A saved model's place in the cache, from its first use until it loses its name."""
+
+    tenant: Tenant
+    entry: Entry
+    ready: ReadyModel | None = None  # None while it is not in memory
+    room: Prefix | None = None
+    loading: threading.Lock = field(default_factory=threading.Lock)
+
+
+class ModelCache:
+    """A model counts in the ledger as an idle dataset of one page does, and gives way as that does."""
+
+    def __init__(self, store: Store, ledger: Ledger, modules: Modules) -> None:
+        self._store, self._ledger, self._modules = store, ledger, modules
+        self._pool = ledger.pool
+        self._by_id: dict[str, Slot] = {}
+        self._by_name: dict[tuple[str, str | None], Slot] = {}
+        store.on_drop.append(self._forget)
+
+    def find(self, tenant: Tenant, name: str) -> tuple[Slot, ReadyModel] | None:
+        """A model that is in memory. This reads no file and waits for none."""
+        with self._pool.lock:
+            slot = self._by_name.get((tenant.name, name))
+            if slot is None or slot.ready is None or slot.room is None:
+                return None
+            self._pool.grow(slot.room)  # which makes it the most recently used
+            return slot, slot.ready
+
+    def load(self, tenant: Tenant, name: str) -> tuple[Slot, ReadyModel]:
+        """Callers that come at the same time share one reading of the file."""
+        slots: list[Slot] = []
+
+        def look_up() -> Entry:  # under the store's lock, so that a drop cannot pass unseen in between
+            entry = self._store.find(tenant, "model", name)
+            with self._pool.lock:
+                slots.append(self._by_id.setdefault(entry.id, Slot(tenant, entry)))
+                self._by_name[tenant.name, name] = slots[0]
+            return entry
+
+        entry = self._store.hold(look_up)
+        try:
+            with slots[0].loading:
+                if (ready := slots[0].ready) is None:
+                    model = _read(self._store, entry)
+                    ready = ReadyModel(model, self._modules.get(model.module))
+                    self.keep(slots[0], ready)
+                return slots[0], ready
+        finally:
+            self._store.release(entry)
+
+    def keep(self, slot: Slot, ready: ReadyModel) -> None:
+        """Count a model at its present size, if there is room; otherwise let it go."""
+        nbytes = ready.nbytes
+        with self._pool.lock:
+            unchanged = slot.ready is ready and slot.room is not None and slot.room.nbytes == nbytes
+            if unchanged or slot.entry.id not in self._by_id:
+                return
+            self._evict(slot)
+            room = Prefix(self._ledger.share(slot.tenant), [0, nbytes], partial(_empty, slot))
+            self._pool.grow(room)
+            if room.pages:
+                slot.ready, slot.room = ready, room
+
+    def _forget(self, object_id: str) -> None:
+        with self._pool.lock:
+            if slot := self._by_id.pop(object_id, None):
+                self._evict(slot)
+                if self._by_name.get(key := (slot.tenant.name, slot.entry.name)) is slot:
+                    del self._by_name[key]
+
+    def _evict(self, slot: Slot) -> None:
+        if slot.room:
+            self._pool.remove(slot.room)
+
+
+def _empty(slot: Slot) -> None:
+    slot.ready = slot.room = None
 
 
 def hold(store: Store, tenant: Tenant, name: str) -> Entry:

@@ -1,0 +1,71 @@
+"""A model that has been checked, with its module and whatever that keeps from one prediction to the next."""
+
+import sys
+from copy import copy
+from typing import Any
+
+from chimod_server.engine.placement import predict_dtype, predict_steps
+from chimod_server.module import Module
+from chimod_server.passes.array_source import ArraySource
+from chimod_server.passes.resources import Resources
+from chimod_server.passes.steps import Steps
+from clio_client.contract.backend import check_top
+from clio_client.contract.blocks import MAX_CENTROID_VALUES, Block, Csr
+from clio_client.contract.columns import in_order
+from clio_client.contract.features import features_for
+from clio_client.contract.results import Model, Prediction
+from clio_client.errors import LimitError
+
+PADDED_VALUE_BYTES = 32  # for each zero that is added to a centre: its copies, and its place in a filter
+SCALED_BYTES = 4 << 20  # larger rows are scaled by a pass, as it reads them
+
+
+class ReadyModel:
+    """Threads may share one. It keeps no reference to the `Model` that it was given."""
+
+    def __init__(self, model: Model, module: Module[Any]) -> None:
+        self.model, self.module = copy(model), module
+        self.need = module.admit_model(model)  # bytes, for a prediction
+        self.prepared = module.prepare(self.model.bare())
+        self.takes_arrays = model.column_scales is None and not model.preprocessing  # as they are
+
+    @property
+    def nbytes(self) -> int:
+        return nbytes_of(self.model) + (self.prepared.nbytes if self.prepared else 0)
+
+    def answer_bytes(self, top: int | None) -> int:
+        """For each row."""
+        return self.module.answer_bytes(self.model) * (top or 1)
+
+    def padding_bytes(self, dims: int) -> int:
+        """What is needed beyond `need` for sparse rows of this width, to which the centres are padded."""
+        k, own = self.model.centers.shape
+        if k * dims > MAX_CENTROID_VALUES and dims > own:
+            raise LimitError(
+                f"the rows have {dims:,} columns, and the model {own:,}; padding its {k:,} centres would "
+                f"pass the limit of {MAX_CENTROID_VALUES:,} values"
+            )
+        return k * max(0, dims - own) * PADDED_VALUE_BYTES
+
+    def steps(
+        self, block: Block, top: int | None, resources: Resources, first_row: int = 0
+    ) -> Steps[Prediction]:
+        """`first_row` is where rows count from in errors."""
+        model, block = self.model, in_order(block, self.model.columns)
+        check_top(top, model)
+        if isinstance(block.values, Csr) and not block.values.fixed_width:
+            self.padding_bytes(block.values.dims)
+        if self.prepared and (model.column_scales is None or block.nbytes <= SCALED_BYTES):
+            features = features_for(model, block, first_row).values
+            if found := (yield from self.prepared.predict(features, top, resources)):
+                return found
+        dtype = predict_dtype(model, block.values.dtype)
+        source = ArraySource(block.values, None, resources, first_row, dtype)
+        return (yield from predict_steps(self.module, source, model, resources, first_row, top))
+
+
+def nbytes_of(model: Model) -> int:
+    """Its arrays and, about, its text."""
+    arrays = model.centers, model.column_means, model.column_scales, *model.arrays.values()
+    texts = *(model.columns or ()), *model.notes, *model.notes.values(), *model.preprocessing.values()
+    return sum(array.nbytes for array in arrays if array is not None) + sum(map(sys.getsizeof, texts))
