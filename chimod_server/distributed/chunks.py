@@ -178,7 +178,7 @@ def _length(values: Any) -> int:
 def _validated(model: Model | None, values: Any, weights: Any, first_row: int) -> RowsInfo | InputError:
     """An error is returned, so that the first bad row is the one reported, whichever worker met it."""
     try:
-        block = as_block(values, weights, first_row, columns=model and model.columns)
+        block = as_block(values, weights, first_row, columns=model.columns if model else None)
         return describe(_features(block, model, first_row), first_row)
     except InputError as error:
         return error

@@ -1,7 +1,6 @@
 """Fits and predictions on Dask workers: a server's, and those of a caller with no runtime."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -80,11 +79,13 @@ class Workers:
         result = plain.reported(self.fit_steps(module, rows, params, context), on_event)
         return result if isinstance(rows, Chunked) else replace(result, stats=rows.stats)
 
-    def predict(self, model: Model, data: Any) -> Prediction:
+    def predict(self, model: Model, data: Any, top: int | None = None) -> Prediction:
         module = plain.modules.get(model.module)
         limits = replace(self.limits, need=module.admit_model(model))
         rows = _rows(data, None, model)
-        steps = self.exchange.run(rows, lambda _: limits, lambda placed: module.predict(placed, model))
+        steps = self.exchange.run(
+            rows, lambda _: limits, lambda placed: module.predictions(placed, model, top)
+        )
         return plain.reported(steps, None)
 
 
@@ -98,21 +99,7 @@ def _rows(data: Any, weights: Any, model: Model | None) -> Source | Chunked:
     if isinstance(data, PagedSource):
         source = data
     else:
-        block = whole_block(data, weights, model and model.columns)
+        block = whole_block(data, weights, model.columns if model else None)
         dtype = predict_dtype(model, block.values.dtype) if model else None
         source = ArraySource(block.values, block.weights, resources, dtype=dtype, columns=block.columns)
     return finish(feature_source(source, model, resources)) if model else source
-
-
-class Spread(Workers):
-    """The former interface, until its last caller has moved."""
-
-    over = Workers.__dict__["of"]
-
-    def fit(self, data: Any, *rest: Any) -> KMeansResult:
-        with rest[-1].datasets.reading(data) if rest[-1] else nullcontext(data) as rows:
-            return super().fit(rows, *rest[:-1])
-
-    def predict(self, model: Model, data: Any, runtime: Any = None) -> Prediction:
-        with runtime.datasets.reading(data, model) if runtime else nullcontext(data) as rows:
-            return super().predict(model, rows)

@@ -36,6 +36,7 @@ class Store:
         self.directory, self.catalog = directory, catalog
         self.durable = settings.data_dir is not None  # otherwise nothing is worth a sync
         self.temporary_days = settings.temporary_days
+        self.on_drop: list[Callable[[str], None]] = []  # told as soon as an object has lost its name
         self.on_delete: list[Callable[[str], None]] = []
         self.borrowed: set[str] = set()  # objects whose files belong to the process that forked this one
         self._lock = threading.Lock()
@@ -125,6 +126,8 @@ class Store:
         self._delete_when_free(entry.id, entry.kind)
 
     def _delete_when_free(self, object_id: str, kind: Kind) -> None:
+        for tell in self.on_drop:
+            tell(object_id)
         with self._lock:
             if object_id in self._holds:
                 self._dropped.add(object_id)
