@@ -21,6 +21,7 @@ from chimod_server.runtime.jobs.fits import Fits
 from chimod_server.runtime.metrics import Metric, measure
 from chimod_server.runtime.objects.datasets import Datasets
 from chimod_server.runtime.objects.ledger import Ledger
+from chimod_server.runtime.objects.models import ModelCache
 from chimod_server.runtime.objects.store import DAY, Store
 from chimod_server.runtime.scheduling.scheduler import Scheduler
 from chimod_server.runtime.services import Services
@@ -105,6 +106,7 @@ class Runtime:
             self.datasets,
             self.scheduler,
             self.fits,
+            ModelCache(self.store, self.ledger, self.modules),
             self.settings,
         )
         self._closing = threading.Event()

@@ -9,6 +9,7 @@ from chimod_server.engine.modules import Modules
 from chimod_server.runtime.jobs.fits import Fits
 from chimod_server.runtime.objects.datasets import Datasets
 from chimod_server.runtime.objects.ledger import Ledger
+from chimod_server.runtime.objects.models import ModelCache
 from chimod_server.runtime.objects.store import Store
 from chimod_server.runtime.scheduling.scheduler import Scheduler
 from chimod_server.runtime.settings import Settings
@@ -24,6 +25,7 @@ class Services:
     datasets: Datasets
     scheduler: Scheduler
     fits: Fits
+    models: ModelCache
     settings: Settings
 
     def place(self, tenant: Tenant, kind: Literal["uploads", "streams"]) -> AbstractContextManager[None]:
