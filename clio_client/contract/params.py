@@ -92,6 +92,8 @@ def numeric_array(name: str, value: Any, kinds: str, wanted: str) -> Array:
         array = np.array(on_host(value), order="C")  # a copy, since a job outlives the call that made it
     except ValueError:
         raise ParamsError(f"{name} has rows of different lengths") from None
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
     if array.dtype.kind not in kinds:
         raise ParamsError(f"{name} must hold {wanted}, not {array.dtype}")
     array.flags.writeable = False

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from chimod_server.module import FitContext, Module
+from chimod_server.module import FitContext, Module, PreparedModel
 from chimod_server.modules.ml_bisecting_kmeans import splits
 from chimod_server.modules.ml_bisecting_kmeans.passes import node_bytes
 from chimod_server.modules.ml_bisecting_kmeans.tree import PREFIX, Tree, grown
@@ -80,6 +80,12 @@ class BisectingModule(Module[BisectingParams]):
 
     def predict(self, rows: Rows, model: Model) -> Steps[Prediction]:
         return KMeansModule().predict(rows, model)
+
+    def nearest(self, rows: Rows, model: Model, top: int) -> Steps[Prediction]:
+        return KMeansModule().nearest(rows, model, top)
+
+    def prepare(self, model: Model) -> PreparedModel:
+        return KMeansModule().prepare(model)
 
 
 def _final_rules(params: BisectingParams, tree: Tree, leaves: int) -> LloydOptions:

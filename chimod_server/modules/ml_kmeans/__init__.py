@@ -3,6 +3,7 @@
 from chimod_server.modules.ml_kmeans import limits
 from chimod_server.modules.ml_kmeans.kernels.choice import assigner_for
 from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
+from chimod_server.modules.ml_kmeans.kernels.seeding.sides import squares_to_both
 from chimod_server.modules.ml_kmeans.kernels.tasks import ASSIGNER, Assign, Evaluate, assigned, both_devices
 from chimod_server.modules.ml_kmeans.lloyd.loop import lloyd
 from chimod_server.modules.ml_kmeans.lloyd.state import REASONS, LloydOptions, LloydState
@@ -11,7 +12,13 @@ from chimod_server.modules.ml_kmeans.metrics.columns import narrowed
 from chimod_server.modules.ml_kmeans.metrics.domains import FirstFault, first_below
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric, metric_for
 from chimod_server.modules.ml_kmeans.module import KMeansModule
-from chimod_server.modules.ml_kmeans.predict import all_distances, nearest_labels
+from chimod_server.modules.ml_kmeans.predict import (
+    Nearest,
+    all_distances,
+    nearest_labels,
+    ranker_bytes,
+    ranker_for,
+)
 from chimod_server.modules.ml_kmeans.reference import checked_reference, reference
 from chimod_server.modules.ml_kmeans.seeding.starts import first_centroids
 
@@ -28,6 +35,7 @@ __all__ = [
     "LloydOptions",
     "LloydState",
     "Metric",
+    "Nearest",
     "Variance",
     "all_distances",
     "assigned",
@@ -42,5 +50,8 @@ __all__ = [
     "metric_for",
     "narrowed",
     "nearest_labels",
+    "ranker_bytes",
+    "ranker_for",
     "reference",
+    "squares_to_both",
 ]

@@ -109,7 +109,7 @@ def _largest(values: Array) -> float:
 def given_centroids(centroids: Array, info: RowsInfo, what: str) -> Array:
     """The caller's centroids in the rows' type."""
     check_width(centroids.shape[1])
-    if centroids.shape[1] != info.dims and info.nonzeros is None:  # sparse rows go on in zeros
+    if centroids.shape[1] != info.dims and (info.nonzeros is None or info.fixed_width):
         raise DataError(
             f"{what} has {centroids.shape[1]} columns (shape {centroids.shape}), but the data has {info.dims}"
         )

@@ -3,15 +3,17 @@
 import numpy as np
 
 from chimod_server.devices.cuda import GpuShare
-from chimod_server.module import FitContext, Module
+from chimod_server.module import FitContext, Module, PreparedModel
 from chimod_server.modules.ml_kmeans import limits
 from chimod_server.modules.ml_kmeans.kernels.assigner import Evaluation
 from chimod_server.modules.ml_kmeans.kernels.tasks import Evaluate, both_devices
 from chimod_server.modules.ml_kmeans.lloyd.state import REASONS, LloydOptions
+from chimod_server.modules.ml_kmeans.lloyd.statistics import model_arrays
 from chimod_server.modules.ml_kmeans.lloyd.variance import Variance
 from chimod_server.modules.ml_kmeans.metrics.columns import narrowed
 from chimod_server.modules.ml_kmeans.metrics.metric import METRICS, metric_for
-from chimod_server.modules.ml_kmeans.predict import Nearest
+from chimod_server.modules.ml_kmeans.predict import Nearest, ranker_bytes
+from chimod_server.modules.ml_kmeans.prepared import PreparedCentroids
 from chimod_server.modules.ml_kmeans.reference import reference
 from chimod_server.modules.ml_kmeans.restarts import best_run
 from chimod_server.modules.ml_kmeans.seeding.refine import depth_for
@@ -21,7 +23,7 @@ from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.params import KMeansParams
 from clio_client.contract.results import KMeansResult, Model, Prediction
-from clio_client.errors import DataError, ParamsError
+from clio_client.errors import ParamsError
 
 REPEATABLE_STARTS = ("auto", "tree")  # without a seed they take 0, so that the plain call has one answer
 
@@ -61,6 +63,7 @@ class KMeansModule(Module[KMeansParams]):
         )
         seed = 0 if params.seed is None and params.start in REPEATABLE_STARTS else context.seed
         end = yield from best_run(ready.rows, rules, params, ready.centroids, seed, context.resume)
+        arrays = yield from model_arrays(ready.rows, metric, end.centroids)
         measure = yield from ready.rows.run(Evaluate(metric, end.centroids, context.labels))
         return KMeansResult(
             centers=ready.restore(end.centroids),
@@ -73,21 +76,29 @@ class KMeansModule(Module[KMeansParams]):
             metric=params.metric,
             labels=measure.labels,
             distances=None if measure.distances is None else metric.reported(measure.distances),
+            arrays=arrays,
             warnings=_warnings(measure),
         )
 
     def admit_model(self, model: Model) -> int:
         if model.metric not in METRICS:
             raise ParamsError(f"the model's metric is {model.metric!r:.80}, not one of {', '.join(METRICS)}")
-        if model.centers.ndim != 2 or not model.centers.size or not np.isfinite(model.centers).all():
-            raise DataError("the model's centres must be a k x dims array of finite numbers")
-        return limits.model_memory(model.centers)
+        k, dims = model.centers.shape
+        # Float64 rows make a float64 copy of the centres, and cosine another.
+        ranking = model.centers.nbytes + 2 * 8 * k * dims + ranker_bytes(k, dims, 8) + (2 << 20)
+        return max(limits.model_memory(model.centers), ranking)
+
+    def prepare(self, model: Model) -> PreparedModel:
+        return PreparedCentroids(model)
 
     def predict(self, rows: Rows, model: Model) -> Steps[Prediction]:
+        return self.nearest(rows, model, None)
+
+    def nearest(self, rows: Rows, model: Model, top: int | None) -> Steps[Prediction]:
         metric = metric_for(model.metric)
         ready = yield from limits.prepared(rows, metric, model.centers, fitting=False)
         assert ready.centroids is not None
-        found = yield from ready.rows.run(Nearest(metric, ready.centroids))
+        found = yield from ready.rows.run(Nearest(metric, ready.centroids, top=top))
         return Prediction(found.labels, metric.reported(found.distances))
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from chimod_server.devices.cpu.jit import kernel
-from chimod_server.modules.ml_bisecting_kmeans.kernels.sides import squares
+from chimod_server.modules.ml_kmeans import squares_to_both
 from chimod_server.numerics.random import uniform
 from chimod_server.numerics.row_sums import add_row
 from chimod_server.numerics.superaccumulator import accumulate
@@ -25,10 +25,10 @@ def descend(rows: Array, children: Array, pivots: Array, places: Array, reaches:
     """Take each row from wherever it is to its leaf. `reaches` gets its squared distance to that pivot."""
     for row in range(len(rows)):
         if not places[row]:
-            places[row], reaches[row] = 1, squares(rows[row], pivots[0], pivots[0])[0]
+            places[row], reaches[row] = 1, squares_to_both(rows[row], pivots[0], pivots[0])[0]
         while children[places[row] - 1] > 0:
             child = children[places[row] - 1]
-            left, right = squares(rows[row], pivots[child], pivots[child + 1])
+            left, right = squares_to_both(rows[row], pivots[child], pivots[child + 1])
             places[row], reaches[row] = child + 1 + (right < left), min(left, right)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from chimod_server.devices.cpu.jit import kernel, part
 from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, vector_code
-from chimod_server.modules.ml_bisecting_kmeans.kernels.sides import squares
+from chimod_server.modules.ml_kmeans import squares_to_both
 from chimod_server.numerics.random import derived, uniform
 from clio_client.contract.blocks import Array
 
@@ -56,7 +56,7 @@ def _trial(rows: Array, picks: Array, weights: Array, seed: int, room: Room, piv
     (left, right), count = (pivots[0], pivots[1]), len(picks)
     _choose(rows, picks, weights, uniform(seed, 0), left)
     for at in range(count):
-        room.shares[at], room.sides[at] = weights[at] * squares(rows[picks[at]], left, left)[0], -1
+        room.shares[at], room.sides[at] = weights[at] * squares_to_both(rows[picks[at]], left, left)[0], -1
     _choose(rows, picks, room.shares[:count], uniform(seed, 1), right)
     for side in range(2):
         room.masses[side] = 0
@@ -67,7 +67,7 @@ def _trial(rows: Array, picks: Array, weights: Array, seed: int, room: Room, piv
         cost, moved, on_right, iteration = 0.0, 0, 0, iteration + 1
         for at in range(count):
             row, weight, before = rows[picks[at]], weights[at], room.sides[at]
-            to_left, to_right = squares(row, left, right)
+            to_left, to_right = squares_to_both(row, left, right)
             side = int(to_right < to_left)
             cost, on_right = cost + weight * min(to_left, to_right), on_right + side
             if side != before:

@@ -7,14 +7,18 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from chimod_server.modules.ml_kmeans.kernels.assigner import ClusterSums
 from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import scale_for
 from chimod_server.modules.ml_kmeans.kernels.statistics import COST, MASS, RADIUS, ROW, count_in
-from chimod_server.modules.ml_kmeans.kernels.tasks import assigned
+from chimod_server.modules.ml_kmeans.kernels.tasks import Assign, assigned
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric
 from chimod_server.numerics.csr_view import weights_of
+from chimod_server.numerics.limbs import limbs_for
+from chimod_server.numerics.quotients import quotients
 from chimod_server.numerics.superaccumulator import cost_of
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.shard import Shard
+from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
 
@@ -38,6 +42,21 @@ def cluster_statistics(
     scales = scale_for(peak, info.rows), scale_for(info.weights.largest if info.weights else 1.0, info.rows)
     found = yield from rows.run(_Statistics(metric, centroids, scales))
     return ClusterStatistics(found[:, COST], found[:, MASS], found[:, ROW])
+
+
+def masses_of(info: RowsInfo, sums: ClusterSums) -> Array:
+    """Each cluster's weight, as float64. Sums that are for medians have none, so there a row weighs 1."""
+    if sums.mass is None:
+        return sums.counts.astype(np.float64)
+    k = len(sums.counts)
+    return quotients(sums.mass, limbs_for(info)[1], np.ones(k), np.zeros((k, 1)))[:, 0]
+
+
+def model_arrays(rows: Rows, metric: Metric, centroids: Array) -> Steps[dict[str, Array]]:
+    """What a model needs, beside its counts, to be updated with more rows."""
+    if rows.info.weights is None or metric.center != "mean":
+        return {}
+    return {"masses": masses_of(rows.info, (yield from rows.run(Assign(metric, centroids, None))))}
 
 
 def ranked(values: Array) -> Array:

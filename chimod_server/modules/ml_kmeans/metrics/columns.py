@@ -31,7 +31,9 @@ def columns_to_keep(rows: Rows, given: Array | None) -> Steps[Array | None]:
     wider = given is not None and given.shape[1] > dims
     if nonzeros is None or (nonzeros > 16 * dims and not wider):
         return None
-    used = np.zeros(dims, np.bool_) if given is None else np.asarray(given.any(axis=0))
+    used = np.zeros(dims if given is None else max(dims, given.shape[1]), np.bool_)
+    if given is not None:
+        used[: given.shape[1]] = given.any(axis=0)
     used[:dims] |= yield from rows.run(_UsedColumns())
     used[0] = True  # there must be one
     columns = np.flatnonzero(used)

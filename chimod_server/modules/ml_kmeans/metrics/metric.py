@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from chimod_server.modules.ml_kmeans.kernels.assigner import Assigner, ClusterSums
-from chimod_server.modules.ml_kmeans.kernels.choice import assigner_for
+from chimod_server.modules.ml_kmeans.kernels.assigner import ClusterSums
 from chimod_server.modules.ml_kmeans.kernels.distances import (
     ApproximateDistances,
     DenseDistances,
@@ -24,7 +23,6 @@ from chimod_server.numerics import norms
 from chimod_server.numerics.normalize import normalize
 from chimod_server.numerics.superaccumulator import rounded
 from chimod_server.passes.rows import Rows
-from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
@@ -132,9 +130,6 @@ class Metric:
         if info.nonzeros is not None:
             need += info.dims * (k * info.dtype.itemsize + 16)  # `restore`, and the maps between columns
         return need
-
-    def assigner(self, shard: Shard, first: Array, repeated: bool) -> Assigner:
-        return assigner_for(self, shard, first, repeated)
 
 
 METRICS = {

@@ -36,24 +36,29 @@ class Prepared(NamedTuple):
 
 def prepare(rows: Rows, metric: Metric, given: Array | None, what: str, fitting: bool) -> Steps[Prepared]:
     """`given` are the caller's centroids, which errors call `what`."""
-    if given is not None and given.shape[1] < rows.info.dims:
-        given = np.pad(given, ((0, 0), (0, rows.info.dims - given.shape[1])))
-    dims = rows.info.dims if given is None else given.shape[1]
-    if metric.domain:
-        # A zero row needs no direction if it has no weight. A divergence must still be able to measure it.
-        if fault := (yield from rows.run(FirstFault(metric.domain, dims, weighted_only=metric.unit))):
-            raise DataError(f"the data has {fault}")
-        if given is not None and (fault := metric.domain(given, 0)):
-            raise DataError(f"{what} has {fault}")
+    dims = rows.info.dims if given is None else max(rows.info.dims, given.shape[1])
+    # A zero row needs no direction if it has no weight. A divergence must still be able to measure it.
+    if metric.domain and (fault := (yield from rows.run(FirstFault(metric.domain, dims, metric.unit)))):
+        raise DataError(f"the data has {fault}")
     if metric.dense_norm(rows.info) is None and not metric.unit:
         _check_magnitudes(rows.info, metric, given)
     columns = yield from columns_to_keep(rows, given)
+    if given is not None and columns is None and given.shape[1] < dims:
+        given = _with_columns(given, np.arange(dims))
+    if given is not None and metric.domain and (fault := metric.domain(given, 0)):
+        raise DataError(f"{what} has {fault}")
     if metric.unit or columns is not None:
         rows = View(rows, Change(metric.unit, columns), repeated=fitting)
     if given is not None:
-        given = given if columns is None else given.take(columns, axis=1)
+        given = given if columns is None else _with_columns(given, columns)
         given = metric.valid(given, given)
     return Prepared(rows, given, columns, dims)
+
+
+def _with_columns(centroids: Array, columns: Array) -> Array:
+    """These columns, which ascend. Past its last one, a centroid of key:value rows goes on in zeros."""
+    present = columns[: columns.searchsorted(centroids.shape[1])]
+    return np.pad(centroids.take(present, axis=1), ((0, 0), (0, len(columns) - len(present))))
 
 
 def _check_magnitudes(info: RowsInfo, metric: Metric, given: Array | None) -> None:

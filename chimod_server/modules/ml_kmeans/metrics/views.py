@@ -15,7 +15,7 @@ from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.fetch import fetched
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.shard import Shard, Task
-from chimod_server.passes.source import Magnitudes, RowsInfo
+from chimod_server.passes.source import Magnitudes, RowsInfo, Source
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block, Csr
 
@@ -76,15 +76,15 @@ class _Through[R]:
         return self.task.merge(first, second)
 
 
-class ChangedRows:
+class ChangedRows(Source):
     """The `Source` of one shard's changed rows, and the `shard` over it."""
 
     def __init__(self, outer: Shard, change: Change) -> None:
         self._outer, self._change = outer, change
         whole = change.describe(outer.whole)
-        self.info = replace(outer.info, dims=whole.dims, values=whole.values)
+        self.info = replace(outer.info, dims=whole.dims, values=whole.values, stored_as=None)
         self.max_pins = outer.source.max_pins
-        if key := getattr(outer.source, "cache_key", ()):
+        if key := outer.source.cache_key:
             self.cache_key = (*key, "unit")  # devices cache only dense rows, which have no other change
         self._row_bytes = row_size(self.info) * (
             self.info.dtype.itemsize + 4 * (self.info.nonzeros is not None)
@@ -118,7 +118,8 @@ class ChangedRows:
         info, budget = self.info, self._outer.resources.budget
         if not self._tried:
             nbytes = int(info.rows * (self._row_bytes + 16))
-            if not self._taken and 2 * nbytes <= budget.spare and budget.take(nbytes):
+            wanted = self._outer.info.stored_as is None  # narrow rows were chosen to save memory
+            if wanted and not self._taken and 2 * nbytes <= budget.spare and budget.take(nbytes):
                 self._taken = nbytes
             if self._taken:
                 self._copy = yield from self._fill()

@@ -8,9 +8,15 @@ import scipy.sparse
 
 import clio_ml as cm
 from chimod_server.modules.ml_kmeans.kernels.sparse.records import SHORT
+from clio_client.contract.blocks import Csr
 from tests.chimod_server.modules.ml_kmeans.metrics.trials import METRICS, check, fit
 
 WITH_ZEROS = METRICS[:4]
+
+
+def keyed(matrix):
+    """Rows as a key:value table gives them, with no width of their own."""
+    return Csr(matrix.data, matrix.indices.astype(np.int32), matrix.indptr.astype(np.int64), matrix.shape[1])
 
 
 def documents(n, dims, words, seed=0):
@@ -87,8 +93,8 @@ def test_two_million_columns(metric):
 def test_rows_and_centroids_of_different_widths_go_on_in_zeros(metric):
     rows = documents(80, 12, 9)
     model = cm.fit_kmeans(rows, k=3, iters=3, metric=metric)
-    narrower, wider = rows[:, :8], scipy.sparse.hstack([rows, rows[:, :2]], format="csr")
-    padded = scipy.sparse.csr_array(np.pad(narrower.toarray(), ((0, 0), (0, 4))))
+    narrower, wider = keyed(rows[:, :8]), keyed(scipy.sparse.hstack([rows, rows[:, :2]], format="csr"))
+    padded = scipy.sparse.csr_array(np.pad(narrower.dense(), ((0, 0), (0, 4))))
     assert cm.predict(model, narrower).distances.tolist() == cm.predict(model, padded).distances.tolist()
     widened = cm.Model(np.pad(model.centers, ((0, 0), (0, 2))), metric)
     assert cm.predict(model, wider).distances.tolist() == cm.predict(widened, wider).distances.tolist()

@@ -10,7 +10,7 @@ STRIP_BYTES = 64  # whatever the machine, so that every machine adds the same te
 
 
 @vector_code(types.UniTuple(types.float64, 2))
-def squares(code: Code, row: Buffer, left: Buffer, right: Buffer) -> Value:
+def squares_to_both(code: Code, row: Buffer, left: Buffer, right: Buffer) -> Value:
     """The squared distance to each pivot, worked out in the pivots' type."""
     lanes, dims = STRIP_BYTES // left.item_bytes, row.shape[0]
 
