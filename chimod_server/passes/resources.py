@@ -1,11 +1,11 @@
 """What one job may use of this machine."""
 
 import math
-import os
 import tempfile
 from dataclasses import dataclass, field
 from typing import IO, Protocol
 
+from chimod_server.devices.cpu.machine import usable_memory
 from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.devices.cuda import GpuShare
 
@@ -29,7 +29,7 @@ class Budget(Protocol):
 class FixedBudget:
     """For work outside a runtime: by default a quarter of the machine's memory."""
 
-    spare: int = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+    spare: int = usable_memory() // 4
 
     def take(self, nbytes: int) -> bool:
         if nbytes > self.spare:

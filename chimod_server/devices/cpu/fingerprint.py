@@ -59,7 +59,7 @@ def _parts(value: Any) -> Iterator[object]:
         case ModuleType():
             yield value.__name__
         case types.Type():
-            yield str(value)
+            yield from (str(value), type(value), getattr(value, "record", None))
             if isinstance(value, types.BaseTuple):  # a record's fields and methods are not in its name
                 yield from (getattr(value, "instance_class", None), *value.types)
         case np.ndarray():

@@ -5,11 +5,21 @@ from typing import Any, cast
 
 import numba
 
+from chimod_server.devices.cpu.compiler import Pipeline
 from chimod_server.devices.cpu.kernel_cache import KernelCache
+from chimod_server.devices.cpu.pauses import explain_pauses
 
 # Without Numba's runtime a kernel cannot allocate, and pays for no reference counts. Its caller owns
 # every array, which is also how the memory budget comes to see them all.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_OPTIONS = {
+    "nogil": True,
+    "error_model": "numpy",
+    "_nrt": False,
+    "no_cfunc_wrapper": True,
+    "pipeline_class": Pipeline,
+}
+
+explain_pauses()
 
 
 def kernel[F: Callable[..., Any]](function: F) -> F:
@@ -40,13 +50,8 @@ def typed_by[F: Callable[..., Any]](form: Callable[..., Any]) -> Callable[[F], F
 
 
 def part[F: Callable[..., Any]](function: F) -> F:
-    """Compile a function that only kernels call. It gets no Python wrapper, which saves compile time."""
+    """Compile a function that only kernels call, as a piece of each of them."""
     return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
-
-
-def inlined[F: Callable[..., Any]](function: F) -> F:
-    """Like `part`, for one that calls large ones, and so is better compiled only within its caller."""
-    return cast(F, numba.njit(inline="always", **_OPTIONS)(function))
 
 
 def frozen(array: Any) -> Any:

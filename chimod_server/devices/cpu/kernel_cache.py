@@ -20,9 +20,10 @@ from numba.core import serialize, sigutils
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 
+from chimod_server.devices.cpu.compiler import loading_context
 from chimod_server.devices.cpu.fingerprint import fingerprint
 
-FORMAT = 1
+FORMAT = 2
 SUFFIX = ".kernel"
 MOST_BYTES = 256 << 20  # past this, the files that have gone unused for longest are deleted
 CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -53,7 +54,7 @@ class KernelCache(NullCache):  # type: ignore[misc]
             return None
         with suppress(OSError):
             os.utime(path)  # marks it as used
-        return CompileResult._rebuild(context, *pickle.loads(payload))
+        return CompileResult._rebuild(loading_context(), *pickle.loads(payload))
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         if compiled.library.has_dynamic_globals:  # addresses that hold in this process alone

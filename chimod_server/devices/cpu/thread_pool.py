@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 
-CORES = os.process_cpu_count() or 1
+from chimod_server.devices.cpu.machine import usable_cores
+
+CORES = usable_cores()
 thread_limit = ContextVar("thread_limit", default=CORES)
 
 

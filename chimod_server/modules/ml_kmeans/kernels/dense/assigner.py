@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from chimod_server.devices.cpu.jit import frozen
+from chimod_server.devices.cpu.jit import frozen, typed_by
 from chimod_server.devices.cpu.team import Team, team_for
 from chimod_server.modules.ml_kmeans.kernels.assigner import (
     NO_FUSION,
@@ -11,9 +11,9 @@ from chimod_server.modules.ml_kmeans.kernels.assigner import (
     FusedLimits,
     FusedResult,
 )
-from chimod_server.modules.ml_kmeans.kernels.dense.assign import assign_block
+from chimod_server.modules.ml_kmeans.kernels.dense.assign import assign_block, form_of
 from chimod_server.modules.ml_kmeans.kernels.dense.filters import Filters
-from chimod_server.modules.ml_kmeans.kernels.dense.fused import FusedState, new_fused_state
+from chimod_server.modules.ml_kmeans.kernels.dense.fused import FusedState, iterate, new_fused_state
 from chimod_server.modules.ml_kmeans.kernels.dense.layout import move_to, new_centroids
 from chimod_server.modules.ml_kmeans.kernels.dense.plan import plan_for
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
@@ -22,9 +22,12 @@ from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     SCORED,
     SCRATCH,
     WORK,
+    BlockArrays,
     Magic,
     Readout,
     Starts,
+    Targets,
+    Workspace,
 )
 from chimod_server.modules.ml_kmeans.kernels.dense.state import RowBounds, new_shares, new_tiles, scratch_rows
 from chimod_server.modules.ml_kmeans.kernels.dense.sums import drain
@@ -40,6 +43,8 @@ from clio_client.contract.blocks import Array, Block
 NO_LIMBS = np.empty(0)
 NO_READOUT = Readout(np.empty(0, np.int32), np.empty(0))
 CENTROID_SECONDS = 2e-10  # about what each step between two passes costs, for each value of a centroid
+
+_assign_block, _iterate = map(typed_by(form_of), (assign_block, iterate))
 
 
 class DenseAssigner:
@@ -67,6 +72,7 @@ class DenseAssigner:
         self._filters = Filters(plan, self._centroids, info.rows, self._scratch_rows, budget)
         self._tiles = new_tiles(threads, groups, plan.tile_rows)
         self._shares = shares = new_shares(threads, k, dims, self._magic)
+        self._workspace = Workspace(self._tiles, shares, self._magic, np.array(plan.slack))
         self._work = shares.work[:, :WORK]
         mass = shares.mass[0, :k] if shares.mass.size else None
         self._totals = shares.counts[0, :k], shares.sums[0, :k], mass, shares.changed[0, :k]
@@ -123,25 +129,13 @@ class DenseAssigner:
             filter_, rows = self._filters.current, frozen(block.array)
             codes, in_codes = filter_.codes_from(start)
             with self._bounds.open(start, start + len(rows)) as (bounds, in_slots, in_bounds):
-                assign_block(
-                    team,
-                    self._norm,
-                    filter_.quantizer,
-                    rows,
-                    weights_of(block),
-                    self._centroids,
-                    filter_.centroids,
-                    bounds,
-                    codes,
-                    readout,
-                    Starts(in_slots, in_bounds, in_codes, start if kept else SCRATCH),
-                    self._fresh,
-                    self._plan.slack,
-                    self._magic,
-                    self._tiles,
-                    shares,
-                    fused,
-                )
+                arrays = BlockArrays(rows, weights_of(block), bounds, codes, readout)
+                starts = Starts(in_slots, in_bounds, in_codes, start if kept else SCRATCH)
+                targets = Targets(self._norm, filter_.quantizer, self._centroids, filter_.centroids)
+                if fused is self._unfused:
+                    _assign_block(team, arrays, starts, targets, self._workspace, self._fresh)
+                else:
+                    _iterate(team, arrays, starts, targets, self._workspace, self._fresh, fused)
             self._filters.judge(filter_, self._work)
             if readout is not NO_READOUT:
                 accumulators = shares.accumulator[team.thread : team.thread + team.size, :ACCUMULATOR_DIGITS]

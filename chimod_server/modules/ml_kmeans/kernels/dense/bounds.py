@@ -16,7 +16,7 @@ from chimod_server.modules.ml_kmeans.kernels.error import DOWN, UP
 CROWDED = 32  # bytes in a row, up to which so many share a cache line that all are worth fetching
 
 
-@vector_code()
+@vector_code(separate=True)
 def forget(code: Code, bounds: Any, count: Value) -> None:
     """Bounds that hold for any centroids."""
     for row, live in code.padded_strips(count, LANES):
@@ -26,40 +26,40 @@ def forget(code: Code, bounds: Any, count: Value) -> None:
             bounds.lower[group].store(row, code.constant(F32, 0, LANES), live)
 
 
-@vector_code(types.int64)
-def raise_uppers(code: Code, bounds: Any, count: Value, centroids: Any, share: Value, tile: Any) -> Value:
+@vector_code(types.int64, separate=True)
+def raise_uppers(code: Code, bounds: Any, count: Value, drifts: Buffer, share: Value, tile: Any) -> Value:
     """Allow for the moves of the rows' own centroids. Choose those whose bound grows by over this share."""
     for row, live in code.padded_strips(count, LANES):
         upper = bounds.upper.load(row, LANES, live)
-        drift = looked_up(centroids.drift, bounds.slot.load(row, LANES, live))
+        drift = looked_up(drifts, bounds.slot.load(row, LANES, live))
         tile.upper.store(row, (upper + drift) * UP)
         mark(tile.marked, row, live & (upper * share.to(F32) < drift))
     return chosen(tile, count)
 
 
-def _lowered(bounds: Any, centroids: Any, group: Value, row: Value, live: Value) -> Value:
+def _lowered(bounds: Any, group_drift: Buffer, group: Value, row: Value, live: Value) -> Value:
     lower: Value = bounds.lower[group].load(row, LANES, live)
-    return lower.call("fmuladd", DOWN, centroids.group_drift.load(group) * -1)
+    return lower.call("fmuladd", DOWN, group_drift.load(group) * -1)
 
 
-@vector_code()
-def pick(code: Code, bounds: Any, count: Value, centroids: Any, tile: Any) -> None:
+@vector_code(separate=True)
+def pick(code: Code, bounds: Any, count: Value, group_drift: Buffer, width: Value, tile: Any) -> None:
     """For each group, mark the unsettled rows that it might win or that it holds now."""
-    groups, place_bits = bounds.lower.shape[0], (centroids.width - 1).call("ctpop").to(I32)
+    groups, place_bits = bounds.lower.shape[0], (width - 1).call("ctpop").to(I32)
     code.assume(~(groups < 1))
     for row, live in code.padded_strips(count, LANES):
         upper, least = tile.upper.load(row, LANES), Variable(code.constant(F32, math.inf, LANES))
         with code.loop(0, groups) as group:
-            least.value = least.value.min(_lowered(bounds, centroids, group, row, live))
+            least.value = least.value.min(_lowered(bounds, group_drift, group, row, live))
         unsettled = live & (least.value <= upper)
         home = unsettled.where(bounds.slot.load(row, LANES, live) >> place_bits, -1)
         tile.home.store(row, home)
         with code.loop(0, groups) as group:
-            rival = _lowered(bounds, centroids, group, row, live) <= upper
+            rival = _lowered(bounds, group_drift, group, row, live) <= upper
             mark(tile.marks[group], row, unsettled & rival | home.equals(group.to(I32)))
 
 
-@vector_code(types.int64)
+@vector_code(types.int64, separate=True)
 def uncoded(code: Code, codes: Any, count: Value, stale: Value, tile: Any) -> Value:
     """Choose the unsettled rows that have no code. If the codes are `stale`, none has."""
     for row, live in code.padded_strips(count, LANES):
@@ -68,7 +68,7 @@ def uncoded(code: Code, codes: Any, count: Value, stale: Value, tile: Any) -> Va
     return chosen(tile, count)
 
 
-@vector_code(types.int64)
+@vector_code(types.int64, separate=True)
 def conclude(code: Code, view: Any, bounds: Any, tile: Any) -> Value:
     """Turn scores into winners and bounds. Choose the rows that have no clear winner."""
     centroids, count, groups = view.centroids, view.rows.shape[0], bounds.lower.shape[0]
@@ -112,13 +112,13 @@ def conclude(code: Code, view: Any, bounds: Any, tile: Any) -> Value:
         with code.loop(0, groups) as group:
             one = strip_scores(tile.firsts, tile, group, row)
             lower = error.below(unpacked(sure_home.equals(group.to(I32)).where(beside.value, one)))
-            lower = (one < UNSCANNED).where(lower, _lowered(bounds, centroids, group, row, live))
+            lower = (one < UNSCANNED).where(lower, _lowered(bounds, centroids.group_drift, group, row, live))
             bounds.lower[group].store(row, lower, live)
             bounds.lower[group].prefetch(count + row)
     return chosen(tile, count)
 
 
-@vector_code(types.int64)
+@vector_code(types.int64, separate=True)
 def movers(code: Code, slots: Buffer, count: Value, fresh: Value, tile: Any) -> Value:
     """Choose the rows whose winner is not their slot, or all if they are `fresh`."""
     for row, live in code.padded_strips(count, LANES):

@@ -38,7 +38,7 @@ def length_error(dims: Value) -> Value:
     return ((dims >> 4) + 24).to(F32) * (1.02 * ROUNDOFF)
 
 
-@vector_code()
+@vector_code(separate=True)
 def encode_rows(code: Code, view: Any, count: Value, tile: Any) -> None:
     """Those that are chosen."""
     with code.loop(0, count) as i:

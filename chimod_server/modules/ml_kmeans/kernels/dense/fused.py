@@ -1,21 +1,24 @@
 """From one pass to the next without Python, for as long as Lloyd's loop would have nothing to decide."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from chimod_server.devices.cpu.jit import inlined
-from chimod_server.devices.cpu.team import Team, thread_part
+from chimod_server.devices.cpu.jit import kernel, part
+from chimod_server.devices.cpu.references import thread_part
+from chimod_server.devices.cpu.team import Team
 from chimod_server.modules.ml_kmeans.kernels.assigner import FusedLimits
+from chimod_server.modules.ml_kmeans.kernels.dense.assign import assign_block
 from chimod_server.modules.ml_kmeans.kernels.dense.layout import move_to
 from chimod_server.modules.ml_kmeans.kernels.dense.panels import write_panels
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     MOVED,
     SCORED,
     SETTLING,
-    Centroids,
-    CodedCentroids,
-    Sums,
+    BlockArrays,
+    Starts,
+    Targets,
+    Workspace,
 )
 from chimod_server.modules.ml_kmeans.kernels.dense.sums import drain
 from chimod_server.modules.ml_kmeans.kernels.statistics import squared_shift
@@ -43,20 +46,27 @@ def new_fused_state(team: Team, centroids: Array, fusion: FusedLimits) -> FusedS
     return FusedState(team, fusion.shift, fusion.unit, moves, np.empty(len(means)), means, previous)
 
 
-@inlined
-def finish_iteration(
+@kernel
+def iterate(
+    team: Team,
+    block: BlockArrays,
+    starts: Starts,
+    targets: Targets,
+    workspace: Workspace,
+    fresh: bool,
     fused: FusedState,
-    done: int,
-    norm: Any,
-    quantizer: Any,
-    centroids: Centroids,
-    coded: CodedCentroids,
-    magic: Array,
-    shares: Sums,
-) -> bool:
+) -> None:
+    """`assign_block` for all the rows, and again after each iteration that can be finished here."""
+    for done in range(len(fused.moves) + 1):
+        assign_block(team, block, starts, targets, workspace, fresh and not done)
+        if done == len(fused.moves) or not _finish_iteration(fused, done, targets, workspace):
+            break
+
+
+@part
+def _finish_iteration(fused: FusedState, done: int, targets: Targets, workspace: Workspace) -> bool:
     """Move the centroids to their means, and get ready for another pass. Or return False, and leave them."""
-    if done == len(fused.moves):
-        return False
+    centroids, shares, magic = targets.centroids, workspace.shares, workspace.magic.sums
     total, exact = thread_part(shares, 0), centroids.exact
     drain(fused.team, shares, len(exact))
     too_coarse = total.work[SETTLING] * 16 > total.work[SCORED] + 4096  # Python may want a finer filter
@@ -78,7 +88,7 @@ def finish_iteration(
         total.changed[cluster] = False
         for column in range(exact.shape[1] if len(fused.previous) else 0):
             fused.previous[cluster, column] = exact[cluster, column]
-    move_to(fused.team, norm, fused.means, centroids)
+    move_to(fused.team, targets.norm, fused.means, centroids)
     every = done < 0  # never; but a literal False would compile the kernel a second time
-    write_panels(fused.team, quantizer, centroids, every, coded)
+    write_panels(fused.team, targets.quantizer, centroids, every, targets.coded)
     return True

@@ -32,7 +32,7 @@ def new_centroids(first: Array, width: int) -> Centroids:
         slot_of=ids[:k].argsort(),
         hashes=np.zeros(k, np.uint32),
         table=np.empty(1 << (2 * k).bit_length(), np.int32),
-        width=width,
+        width=np.array(width),
     )
 
 

@@ -47,13 +47,13 @@ def _within(code: Code, view: Any, pick: Value, slot: Value, cutoff: Value) -> V
 
 
 @vector_code(types.int32)
-def _cutoff_at(code: Code, norm: Norm, tile: Any, row: Value, distance: Value) -> Value:
+def cutoff_at(code: Code, norm: Norm, tile: Any, row: Value, distance: Value) -> Value:
     """The greatest packed score, but for its place bits, of a centroid within `distance` of a row."""
     return Error.load(norm, tile, row).cutoff(distance).view(I32)
 
 
 @vector_code(types.float64)
-def _rough_distance(code: Code, norm: Norm, row: Buffer, centroid: Buffer, ahead: Buffer) -> Value:
+def rough_distance(code: Code, norm: Norm, row: Buffer, centroid: Buffer, ahead: Buffer) -> Value:
     """In the rows' own type, with the columns dealt out among lanes. Meanwhile fetch the row `ahead`."""
     total = Variable(code.constant(row.kind, 0, LANES))
     for column, mask in code.masked_strips(row.shape[0], LANES):
@@ -64,28 +64,30 @@ def _rough_distance(code: Code, norm: Norm, row: Buffer, centroid: Buffer, ahead
 
 
 @vector_code(types.int64)
-def _lowest_bit(code: Code, bits: Value) -> Value:
+def lowest_bit(code: Code, bits: Value) -> Value:
     return (~bits & bits - 1).call("ctpop")
 
 
 @vector_code(types.float32)
-def _upper_bound(code: Code, norm: Norm, total: Value) -> Value:
+def upper_bound(code: Code, norm: Norm, total: Value) -> Value:
     return (norm.root(total) * UP + FLOOR).to(F32)
 
 
 @vector_code(types.float64)
-def _rough_stretch(code: Code, row: Buffer) -> Value:
+def rough_stretch(code: Code, row: Buffer) -> Value:
     return ((row.shape[0] >> 4) + 12).to(F64) * (1.1 * ROUNDOFF) + 1
 
 
-@part
-def tighten(view: View, slots: Array, count: int, tile: Tile) -> None:
+@vector_code(separate=True)
+def tighten(
+    code: Code, norm: Norm, rows: Buffer, centroids: Any, slots: Buffer, count: Value, tile: Any
+) -> None:
     """Give the chosen rows a fresh upper bound."""
-    norm, rows, centroids = view.norm, view.rows, view.centroids
-    for i in range(count):
-        row, ahead = tile.chosen[i], rows[tile.chosen[i + 2]]
-        rough = _rough_distance(norm, rows[row], centroids.exact[centroids.ids[slots[row]]], ahead)
-        tile.upper[row] = _upper_bound(norm, rough * _rough_stretch(rows[row]))
+    with code.loop(0, count) as i:
+        row, ahead = tile.chosen.load(i), rows[tile.chosen.load(i + 2)]
+        own = centroids.exact[centroids.ids.load(slots.load(row))]
+        rough = rough_distance.emit(code, norm, rows[row], own, ahead)
+        tile.upper.store(row, upper_bound.emit(code, norm, rough * rough_stretch.emit(code, rows[row])))
 
 
 @part
@@ -95,7 +97,7 @@ def settle(view: View, at: int, ahead: Array, tile: Tile) -> tuple[int, Any, int
     Candidates are ranked roughly, the filter's favourite first; only near-ties need float64.
     """
     norm, row, centroids = view.norm, view.rows[at], view.centroids
-    stretch, favourite = _rough_stretch(row), tile.winner[at]
+    stretch, favourite = rough_stretch(row), tile.winner[at]
     winner, low, high = -1, np.inf, np.inf  # the winner's distance lies from low to high
     upper, cutoff, steps = np.float32(np.inf), tile.cutoff[at], 0
     for group in range(-1, len(centroids.group_drift)):
@@ -114,13 +116,13 @@ def settle(view: View, at: int, ahead: Array, tile: Tile) -> tuple[int, Any, int
             candidates = 1 if alone else _within(view, at, start, cutoff)
             steps += not alone
             while candidates:
-                slot = start + _lowest_bit(candidates)
+                slot = start + lowest_bit(candidates)
                 candidates &= candidates - 1
                 if centroids.hidden[slot] or slot == winner:
                     continue
                 steps += 1
                 centroid = centroids.exact[centroids.ids[slot]]
-                rough = _rough_distance(norm, row, centroid, ahead)
+                rough = rough_distance(norm, row, centroid, ahead)
                 below, above = min(rough, CEILING) / stretch - UNDERFLOW, rough * stretch + UNDERFLOW
                 if below > high:
                     continue
@@ -131,6 +133,14 @@ def settle(view: View, at: int, ahead: Array, tile: Tile) -> tuple[int, Any, int
                     if above > low or (above == low and centroids.ids[slot] > centroids.ids[winner]):
                         continue
                 winner, low, high = slot, below, above
-                upper = _upper_bound(norm, high)
-                cutoff = min(cutoff, _cutoff_at(norm, tile, at, upper) | centroids.width - 1)
+                upper = upper_bound(norm, high)
+                cutoff = min(cutoff, cutoff_at(norm, tile, at, upper) | centroids.width - 1)
     return winner, upper, steps
+
+
+_rough_distance, _rough_stretch, _upper_bound, _cutoff_at = (
+    rough_distance,
+    rough_stretch,
+    upper_bound,
+    cutoff_at,
+)

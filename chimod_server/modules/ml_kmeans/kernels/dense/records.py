@@ -6,6 +6,7 @@ column. Rows are handled a *tile* at a time, and a *pick* is a row's number with
 
 from typing import Any, NamedTuple
 
+from chimod_server.devices.cpu.references import by_reference
 from clio_client.contract.blocks import Array
 
 PANEL = 16
@@ -22,6 +23,7 @@ MOVED, SCORED, RECHECKED, SETTLING = range(4)
 WORK = 16
 
 
+@by_reference
 class Codes(NamedTuple):
     """Vectors less the origin, each as a unit times small integers, of the same length as the real one."""
 
@@ -32,6 +34,7 @@ class Codes(NamedTuple):
     facts: Array
 
 
+@by_reference
 class Centroids(NamedTuple):
     exact: Array  # (k, dims), in the caller's order
     ids: Array  # (slots,) int32: the centroid in each slot; -1 pads the last panel
@@ -42,9 +45,10 @@ class Centroids(NamedTuple):
     slot_of: Array  # (k,) int64
     hashes: Array  # (k,) uint32
     table: Array  # int32: a hash table of the centroids, to find copies
-    width: int  # slots in a group, a power of two. A packed score's low bits are the place among them
+    width: Array  # (): slots in a group, a power of two. A packed score's low bits are the place among them
 
 
+@by_reference
 class CodedCentroids(NamedTuple):
     """The centroids as one filter reads them."""
 
@@ -65,6 +69,7 @@ class View(NamedTuple):
     coded: CodedCentroids
 
 
+@by_reference
 class Bounds(NamedTuple):
     """What is kept for each row between passes."""
 
@@ -73,6 +78,7 @@ class Bounds(NamedTuple):
     lower: Array  # (groups, rows) float32: at most the distance to any other centroid of the group
 
 
+@by_reference
 class Tile(NamedTuple):
     """One thread's scratch space."""
 
@@ -91,6 +97,7 @@ class Tile(NamedTuple):
     stretch: Array  # float32: R of its error bound
 
 
+@by_reference
 class Sums(NamedTuple):
     """One thread's share of the totals."""
 
@@ -102,6 +109,7 @@ class Sums(NamedTuple):
     accumulator: Array  # int64: the objective, while a block is measured
 
 
+@by_reference
 class Magic(NamedTuple):
     """`Limbs.magic` of each kind of sum."""
 
@@ -109,6 +117,7 @@ class Magic(NamedTuple):
     mass: Array
 
 
+@by_reference
 class Readout(NamedTuple):
     """Where a pass that measures writes each row's answer. Empty in other passes."""
 
@@ -123,3 +132,34 @@ class Starts(NamedTuple):
     bounds: int
     codes: int
     readout: int
+
+
+@by_reference
+class Targets(NamedTuple):
+    """What rows are measured against, and how."""
+
+    norm: Any
+    quantizer: Any
+    centroids: Centroids
+    coded: CodedCentroids
+
+
+@by_reference
+class BlockArrays(NamedTuple):
+    """A block of rows, and the arrays that have an item for each of them, from its `Starts` on."""
+
+    rows: Array
+    weights: Array  # empty if there are none
+    bounds: Bounds
+    codes: Codes
+    readout: Readout
+
+
+@by_reference
+class Workspace(NamedTuple):
+    """What lasts through all the passes. `tiles` and `shares` have a part for each thread."""
+
+    tiles: Tile
+    shares: Sums
+    magic: Magic
+    slack: Array  # (): an upper bound is measured anew if it would grow by over this share

@@ -36,7 +36,7 @@ MOST_TRANSPOSED = 96
 AHEAD = 4096  # bytes of rows that it takes to hide the latency of memory
 
 
-@vector_code(types.int64)
+@vector_code(types.int64, separate=True)
 def scan(code: Code, view: Any, group: Value, tile: Any) -> Value:
     """Returns the number of scores."""
     scanner = _Scan(code, view, group, tile)

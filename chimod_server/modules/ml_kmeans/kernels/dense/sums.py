@@ -3,7 +3,8 @@
 from typing import Any
 
 from chimod_server.devices.cpu.jit import kernel
-from chimod_server.devices.cpu.team import Team, parallel_for, thread_part
+from chimod_server.devices.cpu.references import thread_part
+from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.dense.records import WORK, Sums
 from chimod_server.numerics.row_sums import LANES, add_values, move_row
@@ -11,7 +12,7 @@ from chimod_server.numerics.row_sums import LANES, add_values, move_row
 DRAINED = 64  # clusters at a time: a cache line of `changed`
 
 
-@vector_code()
+@vector_code(separate=True)
 def move_rows(
     code: Code,
     rows: Buffer,
