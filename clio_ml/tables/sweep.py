@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from clio_client import Model
-from clio_client.contract.blocks import MAX_DIMS, Array
+from clio_client.contract.blocks import Array
 from clio_client.errors import ParamsError
 from clio_client.progress import Listener
 from clio_ml._fit import predict
 from clio_ml.tables import plots
-from clio_ml.tables.intake import intake_of
+from clio_ml.tables.execution import connected
+from clio_ml.tables.input import open_input
 from clio_ml.tables.options import sorted_out
 from clio_ml.tables.output import Outputs
-from clio_ml.tables.place import connected
 from clio_ml.tables.sample import Sample
 from clio_ml.tables.upload import uploaded
 
@@ -51,9 +51,9 @@ def choose_k(
     sample, scores = Sample(SAMPLE_ROWS), []
     with (
         Outputs({"plot": plot}, force, data) as outputs,
-        intake_of(data, reading, roles) as intake,
-        connected(place, trials[-1].k * (MAX_DIMS if intake.pairs else len(intake.features))) as client,
-        uploaded(client, intake, progress, sample) as (dataset, _),
+        open_input(data, reading, roles) as reader,
+        connected(place, trials[-1].k * reader.dims) as client,
+        uploaded(client, reader, progress, sample) as (dataset, _),
     ):
         rows, _, points = sample.finish()
         distances = None
@@ -74,7 +74,7 @@ def choose_k(
         "rows": dataset.rows,
         "sampled_rows": len(points),
     }
-    return intake.summary() | found | {"files": outputs.names}
+    return reader.summary() | found | {"files": outputs.names}
 
 
 def _distances(points: Array, metric: str) -> Array:
