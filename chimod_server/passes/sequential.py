@@ -1,0 +1,59 @@
+"""For methods that must meet the rows in order: the rows come to the fit, a block at a time."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from chimod_server.passes.resources import FixedBudget, Resources
+from chimod_server.passes.rows import Rows
+from chimod_server.passes.shard import Shard
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Array, Block, Csr, joined_blocks
+
+
+def resources_of(rows: Rows) -> Resources:
+    """What the fit itself may use. Where workers hold the rows, that is one thread and no spare memory."""
+    return rows.resources if isinstance(rows, Shard) else Resources(FixedBudget(0), threads=1, deadline=0.0)
+
+
+def take(rows: Rows, positions: range | Array) -> Steps[Block]:
+    """The rows at these ascending positions, with their weights. Sparse rows stay sparse."""
+    parts = yield from rows.run(_Take(positions))
+    return parts[0] if len(parts) == 1 else joined_blocks(parts)
+
+
+def as_array(positions: range | Array) -> Array:
+    return np.arange(positions.start, positions.stop) if isinstance(positions, range) else positions
+
+
+@dataclass(frozen=True, slots=True)
+class _Take:
+    positions: range | Array
+
+    def run(self, shard: Shard) -> Steps[list[Block]]:
+        positions, first, parts = self.positions, shard.first_row, []
+        done, end = bisect_left(positions, first), bisect_left(positions, first + shard.info.rows)
+        while done < end:
+            start, span = int(positions[done] - first), int(positions[end - 1] - positions[done]) + 1
+            reach = bisect_left(positions, first + shard.source.cut(start, span, span), done, end)
+            with shard.source.pin(start, int(positions[reach - 1] - first) + 1) as block:
+                parts.append(_copied(block, as_array(positions[done:reach]) - (first + start)))
+            if (done := reach) < end:
+                yield None
+        return parts
+
+    def merge(self, first: list[Block], second: list[Block]) -> list[Block]:
+        return first + second
+
+
+def _copied(block: Block, picks: Array) -> Block:
+    values, weights = block.values, None if block.weights is None else block.weights[picks]
+    if not isinstance(values, Csr):
+        return Block(values.take(picks, axis=0), weights)
+    lengths = np.diff(values.indptr)[picks]
+    indptr = np.append(0, lengths.cumsum())
+    items = np.repeat(values.indptr[picks] - indptr[:-1], lengths) + np.arange(indptr[-1])
+    return Block(
+        replace(values, data=values.data[items], indices=values.indices[items], indptr=indptr), weights
+    )
