@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from chimod_server.module import FitContext, Module, PreparedModel
+from chimod_server.module import FitContext
 from chimod_server.modules.ml_bisecting_kmeans import splits
 from chimod_server.modules.ml_bisecting_kmeans.passes import node_bytes
 from chimod_server.modules.ml_bisecting_kmeans.tree import PREFIX, Tree, grown
 from chimod_server.modules.ml_kmeans import (
     REASONS,
+    CentroidModule,
     Evaluate,
-    KMeansModule,
     LloydOptions,
     LloydState,
     Variance,
@@ -23,7 +23,6 @@ from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps, also_saving
 from clio_client.contract.bisecting import BisectingParams, BisectingResult
-from clio_client.contract.results import Model, Prediction
 from clio_client.errors import DataError
 
 # By default the final iterations stop as scikit-learn's do. With few clusters they are cheap, and it is
@@ -31,7 +30,7 @@ from clio_client.errors import DataError
 FINAL_TOL, FINAL_ITERS, FINAL_ITERS_TIMES_K = 1e-4, 10, 200
 
 
-class BisectingModule(Module[BisectingParams]):
+class BisectingModule(CentroidModule[BisectingParams]):
     params = BisectingParams
 
     def admit(self, info: RowsInfo, params: BisectingParams) -> int:
@@ -67,25 +66,13 @@ class BisectingModule(Module[BisectingParams]):
             device=both_devices(measure.device, "cpu"),  # the splits are always the CPU's
             labels=measure.labels,
             distances=None if measure.distances is None else rules.metric.reported(measure.distances),
-            warnings=(f"only {found} of k={params.k} clusters have rows",) * int(found < params.k),
+            warnings=(f"only {found} of k={params.k} clusters have rows",) if found < params.k else (),
             tree=parents,
             node_centers=tree.means[nodes],
             node_counts=tree.counts[nodes],
             node_sse=tree.sse[nodes],
             leaves=leaves,
         )
-
-    def admit_model(self, model: Model) -> int:
-        return KMeansModule().admit_model(model)
-
-    def predict(self, rows: Rows, model: Model) -> Steps[Prediction]:
-        return KMeansModule().predict(rows, model)
-
-    def nearest(self, rows: Rows, model: Model, top: int) -> Steps[Prediction]:
-        return KMeansModule().nearest(rows, model, top)
-
-    def prepare(self, model: Model) -> PreparedModel:
-        return KMeansModule().prepare(model)
 
 
 def _final_rules(params: BisectingParams, tree: Tree, leaves: int) -> LloydOptions:

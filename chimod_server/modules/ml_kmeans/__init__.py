@@ -11,7 +11,7 @@ from chimod_server.modules.ml_kmeans.lloyd.variance import Variance
 from chimod_server.modules.ml_kmeans.metrics.columns import narrowed
 from chimod_server.modules.ml_kmeans.metrics.domains import FirstFault, first_below
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric, metric_for
-from chimod_server.modules.ml_kmeans.module import KMeansModule
+from chimod_server.modules.ml_kmeans.module import CentroidModule, KMeansModule
 from chimod_server.modules.ml_kmeans.predict import (
     Nearest,
     all_distances,
@@ -29,6 +29,7 @@ __all__ = [
     "MODULE",
     "REASONS",
     "Assign",
+    "CentroidModule",
     "Evaluate",
     "FirstFault",
     "KMeansModule",

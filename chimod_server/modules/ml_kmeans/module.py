@@ -21,6 +21,7 @@ from chimod_server.modules.ml_kmeans.seeding.starts import STARTS
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
+from clio_client.contract.options import Params
 from clio_client.contract.params import KMeansParams
 from clio_client.contract.results import KMeansResult, Model, Prediction
 from clio_client.errors import ParamsError
@@ -28,7 +29,32 @@ from clio_client.errors import ParamsError
 REPEATABLE_STARTS = ("auto", "tree")  # without a seed they take 0, so that the plain call has one answer
 
 
-class KMeansModule(Module[KMeansParams]):
+class CentroidModule[P: Params](Module[P]):
+    """A module whose models predict by the nearest centroid."""
+
+    def admit_model(self, model: Model) -> int:
+        if model.metric not in METRICS:
+            raise ParamsError(f"the model's metric is {model.metric!r:.80}, not one of {', '.join(METRICS)}")
+        k, dims = model.centers.shape
+        # Float64 rows make a float64 copy of the centres, and cosine another.
+        ranking = model.centers.nbytes + 2 * 8 * k * dims + ranker_bytes(k, dims, 8) + (2 << 20)
+        return max(limits.model_memory(model.centers), ranking)
+
+    def prepare(self, model: Model) -> PreparedModel:
+        return PreparedCentroids(model)
+
+    def predict(self, rows: Rows, model: Model) -> Steps[Prediction]:
+        return self.nearest(rows, model, None)
+
+    def nearest(self, rows: Rows, model: Model, top: int | None) -> Steps[Prediction]:
+        metric = metric_for(model.metric)
+        ready = yield from limits.prepared(rows, metric, model.centers, fitting=False)
+        assert ready.centroids is not None
+        found = yield from ready.rows.run(Nearest(metric, ready.centroids, top=top))
+        return Prediction(found.labels, metric.reported(found.distances))
+
+
+class KMeansModule(CentroidModule[KMeansParams]):
     params = KMeansParams
 
     def probe(self, device: GpuShare) -> None:
@@ -79,27 +105,6 @@ class KMeansModule(Module[KMeansParams]):
             arrays=arrays,
             warnings=_warnings(measure),
         )
-
-    def admit_model(self, model: Model) -> int:
-        if model.metric not in METRICS:
-            raise ParamsError(f"the model's metric is {model.metric!r:.80}, not one of {', '.join(METRICS)}")
-        k, dims = model.centers.shape
-        # Float64 rows make a float64 copy of the centres, and cosine another.
-        ranking = model.centers.nbytes + 2 * 8 * k * dims + ranker_bytes(k, dims, 8) + (2 << 20)
-        return max(limits.model_memory(model.centers), ranking)
-
-    def prepare(self, model: Model) -> PreparedModel:
-        return PreparedCentroids(model)
-
-    def predict(self, rows: Rows, model: Model) -> Steps[Prediction]:
-        return self.nearest(rows, model, None)
-
-    def nearest(self, rows: Rows, model: Model, top: int | None) -> Steps[Prediction]:
-        metric = metric_for(model.metric)
-        ready = yield from limits.prepared(rows, metric, model.centers, fitting=False)
-        assert ready.centroids is not None
-        found = yield from ready.rows.run(Nearest(metric, ready.centroids, top=top))
-        return Prediction(found.labels, metric.reported(found.distances))
 
 
 def _needs_cpu(params: KMeansParams) -> bool:
