@@ -1,0 +1,50 @@
+"""Squared distances from rows to every centre.
+
+Each row has a lane of its own, and its terms are added in column order by fused multiply-adds. So neither
+the width of the vectors nor the neighbouring rows can change a bit.
+"""
+
+from chimod_server.devices.cpu.jit import kernel
+from chimod_server.devices.cpu.lanes import columns_of
+from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable, vector_code
+from chimod_server.modules.soft.batch import SIDE, STRIP
+from clio_client.contract.blocks import Array
+
+
+def load_strip(rows: Buffer, first: Value, strip: Buffer) -> None:
+    """Transpose STRIP rows into `strip`, which is (dims, STRIP). The last row stands in for any past it."""
+    count, dims = rows.shape
+    picked, ahead = [rows[(first + lane).min(count - 1)] for lane in range(STRIP)], rows[first + 2 * STRIP]
+    for column, live in rows.code.masked_strips(dims, SIDE):
+        ahead.prefetch(column * STRIP, SIDE * STRIP)
+        pieces = [row.load(column, SIDE, live).to(F64) for row in picked]
+        for offset, values in enumerate(columns_of(pieces)):
+            strip[column + offset].store(0, values)
+
+
+def strip_distances(strip: Buffer, centers: Buffer, scales: Buffer | None, table: Buffer, at: Value) -> None:
+    """Write the sums of `gap**2`, or of `scale * gap**2`, to `table[:, at : at + STRIP]`."""
+    code, (k, dims) = strip.code, centers.shape
+    with code.loop(0, k, SIDE) as first:
+        clusters = [(first + offset).min(k - 1) for offset in range(SIDE)]
+        totals = [Variable(code.constant(F64, 0, STRIP)) for _ in clusters]
+        with code.loop(0, dims) as column:
+            values = strip[column].load(0, STRIP)
+            for cluster, total in zip(clusters, totals, strict=True):
+                gap = values - centers[cluster].load(column)
+                scaled = gap if scales is None else gap * scales[cluster].load(column)
+                total.value = gap.call("fma", scaled, total.value)
+        for cluster, total in zip(clusters, totals, strict=True):
+            table[cluster].store(at, total.value)
+
+
+@vector_code()
+def _emit_euclidean(code: Code, rows: Buffer, centers: Buffer, strips: Buffer, table: Buffer) -> None:
+    with code.loop(0, rows.shape[0], STRIP) as at:
+        load_strip(rows, at, strips[0])
+        strip_distances(strips[0], centers, None, table, at)
+
+
+@kernel
+def euclidean_distances(rows: Array, centers: Array, strips: Array, table: Array) -> None:
+    _emit_euclidean(rows, centers, strips, table)

@@ -1,0 +1,167 @@
+"""Weighted moments of batches of rows, by their memberships.
+
+Within a tile, every sum adds its terms in row order, one column a lane. The tiles' sums go to binned sums,
+where order does not matter. Moments are taken about origins near the rows, so that no digits cancel.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from chimod_server.devices.cpu.jit import kernel
+from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
+from chimod_server.modules.soft.batch import CHUNK, SIDE, STRIP, Batch, padded, stride_for
+from chimod_server.modules.soft.tiles import TILE
+from chimod_server.numerics.binned import add_terms
+from clio_client.contract.blocks import Array
+
+# The binned sums of a pass are, in order: the totals; each cluster's first moments and then its mass; and
+# the second moments, if there are any.
+TOTALS = 3  # weighted sums over the rows: of their costs, of their `nearest`, and of 1
+
+
+class Shape(NamedTuple):
+    """The sizes of one kind of moments."""
+
+    sums: int
+    partial: tuple[int, int]  # of the array in which a tile's sums build up
+    products: int  # multiply-adds for a row, at most
+
+
+def first_second_moment(k: int, dims: int) -> int:
+    return TOTALS + k * (dims + 1)
+
+
+class Moments(ABC):
+    """What a pass sums beside the totals. It is picklable."""
+
+    @abstractmethod
+    def shape(self, k: int, dims: int) -> Shape: ...
+
+    @abstractmethod
+    def add(self, rows: Array, batch: Batch, partial: Array, sums: Array) -> None:
+        """Add a batch of whole tiles, whose memberships and weights are in place."""
+
+
+class NoMoments(Moments):
+    @staticmethod
+    def shape(k: int, dims: int) -> Shape:
+        return Shape(TOTALS, (0, 0), 0)
+
+    def add(self, rows: Array, batch: Batch, partial: Array, sums: Array) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Means(Moments):
+    """First moments, about one origin for all the clusters."""
+
+    origin: Array  # (dims,) float64
+
+    @staticmethod
+    def shape(k: int, dims: int) -> Shape:
+        return Shape(first_second_moment(k, dims), (padded(k, SIDE), stride_for(dims + 1)), k * dims)
+
+    def add(self, rows: Array, batch: Batch, partial: Array, sums: Array) -> None:
+        _add_means(rows, batch.weights, batch.table, self.origin, batch.chunks[0], partial, sums)
+
+
+def write_gaps(row: Buffer, origin: Buffer, outs: list[tuple[Buffer, Value]]) -> None:
+    """For each (out, weight), write `weight * (row - origin)` followed by `weight`."""
+    dims = row.shape[0]
+    for column, live in row.code.masked_strips(dims, STRIP):
+        gaps = row.load(column, STRIP, live).to(F64) - origin.load(column, STRIP, live)
+        for out, weight in outs:
+            out.store(column, gaps * weight)
+    for out, weight in outs:
+        out.store(dims, weight)
+
+
+def add_products(
+    left: Callable[[int, Value], Value], right: Buffer, count: Value, out: Buffer, width: Value, fresh: Value
+) -> None:
+    """`out[i, :width] += left(i, row) * right[row]` for each row, and i below SIDE. From 0 if `fresh`."""
+    code = out.code
+    with code.loop(0, width, STRIP) as column:
+        zeros = code.constant(F64, 0, STRIP)
+        totals = [Variable(fresh.where(zeros, out[i].load(column, STRIP))) for i in range(SIDE)]
+        with code.loop(0, count) as row:
+            values = right[row].load(column, STRIP)
+            for i, total in enumerate(totals):
+                total.value = values.call("fma", left(i, row), total.value)
+        for i, total in enumerate(totals):
+            out[i].store(column, total.value)
+
+
+@vector_code()
+def _emit_means(
+    code: Code,
+    rows: Buffer,
+    weights: Buffer,
+    table: Buffer,
+    origin: Buffer,
+    chunk: Buffer,
+    partial: Buffer,
+    sums: Buffer,
+) -> None:
+    (count, dims), k = rows.shape, table.shape[0]
+    with code.loop(0, count, TILE) as tile:
+        with code.loop(tile, (tile + TILE).min(count), CHUNK) as start:
+            length = (count - start).min(CHUNK)
+            with code.loop(0, length) as row:
+                write_gaps(rows[start + row], origin, [(chunk[row], weights.load(start + row))])
+            with code.loop(0, k, SIDE) as first:
+                memberships = [table[(first + i).min(k - 1)].after(start) for i in range(SIDE)]
+                left, fresh = lambda i, row: memberships[i].load(row), start.equals(tile)
+                add_products(left, chunk, length, partial.after(first), dims + 1, fresh)
+        with code.loop(0, k) as cluster:
+            add_terms(partial[cluster], dims + 1, sums, cluster * (dims + 1) + TOTALS)
+
+
+@kernel
+def _add_means(
+    rows: Array, weights: Array, table: Array, origin: Array, chunk: Array, partial: Array, sums: Array
+) -> None:
+    _emit_means(rows, weights, table, origin, chunk, partial, sums)
+
+
+@vector_code()
+def _emit_totals(
+    code: Code,
+    count: Value,
+    weights: Buffer,
+    costs: Buffer,
+    nearest: Buffer,
+    labels: Buffer,
+    counts: Buffer,
+    sums: Buffer,
+) -> None:
+    with code.loop(0, count, TILE) as tile:
+        cost, distance, mass = totals = [Variable(code.constant(F64, 0)) for _ in range(TOTALS)]
+        with code.loop(tile, (tile + TILE).min(count)) as row:
+            weight, label = weights.load(row), labels.load(row).to(I64)
+            cost.value += weight * costs.load(row)
+            distance.value += weight * nearest.load(row)
+            mass.value += weight
+            counts.store(label, counts.load(label) + 1)
+        terms = code.room(F64, 1, TOTALS)[0]
+        for place, total in enumerate(totals):
+            terms.store(place, total.value)
+        add_terms(terms, code.index(TOTALS), sums, code.index(0))
+
+
+@kernel
+def add_totals(
+    count: int, weights: Array, costs: Array, nearest: Array, labels: Array, counts: Array, sums: Array
+) -> None:
+    """Add the first `count` rows of a batch to the totals, and to their labels' counts."""
+    _emit_totals(count, weights, costs, nearest, labels, counts, sums)
+
+
+def origin_near(centers: Array) -> Array:
+    """The point nearest zero in the box around the centres. A far centre cannot drag it from the others."""
+    origin: Array = np.clip(0.0, centers.min(axis=0), centers.max(axis=0))
+    return origin

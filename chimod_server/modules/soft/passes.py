@@ -1,0 +1,247 @@
+"""The two passes: one sums the rows by their memberships, and one reports each row's."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from chimod_server.devices.cpu.jit import frozen
+from chimod_server.devices.cpu.memory import aligned
+from chimod_server.modules.soft.batch import MEMBERSHIP_SECONDS, PRODUCT_SECONDS, Batch, Memberships
+from chimod_server.modules.soft.moments import (
+    TOTALS,
+    Moments,
+    NoMoments,
+    Shape,
+    add_totals,
+    first_second_moment,
+)
+from chimod_server.modules.soft.tiles import TILE, Fragment, Tiler, next_tile
+from chimod_server.numerics.binned import SUM_BYTES, merge_sums, new_sums, values_of
+from chimod_server.passes.parallel import ThreadMemory
+from chimod_server.passes.rows import Rows
+from chimod_server.passes.shard import Shard
+from chimod_server.passes.source import RowsInfo
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Array, Block
+from clio_client.contract.results import Prediction
+from clio_client.errors import LimitError
+
+BATCHES = "soft batches"  # the key that a shard keeps them under
+WAITING_TILES = 3  # whose fragments one thread may have copied
+OVERHEAD_PRODUCTS = 16  # reading a value and laying it out costs about as much as these
+FARTHEST = 1e300  # a model reports this squared distance for any that is larger
+
+
+def thread_bytes(info: RowsInfo, k: int, shape: Shape) -> int:
+    """What each thread of a pass allocates."""
+    fragments = WAITING_TILES * min(TILE, info.rows) * (info.dims * info.dtype.itemsize + 8)
+    return Batch.nbytes(info, k) + 8 * math.prod(shape.partial) + SUM_BYTES * shape.sums + fragments
+
+
+class _Batches:
+    """A shard's batches, one a thread, kept from pass to pass while their sizes stay the same."""
+
+    def __init__(self) -> None:
+        self._sizes: tuple[int, Shape] | None = None
+        self._memory: ThreadMemory | None = None
+        self._batches: list[Batch] = []
+
+    def take(self, shard: Shard, k: int, shape: Shape) -> list[Batch]:
+        if self._sizes != (k, shape):
+            self.close()
+            self._memory = ThreadMemory(shard, thread_bytes(shard.info, k, shape))
+            self._batches = [Batch(shard.info, k) for _ in range(self._memory.threads)]
+            self._sizes = k, shape
+        return self._batches
+
+    def close(self) -> None:
+        if self._memory:
+            self._memory.close()
+        self._sizes, self._memory, self._batches = None, None, []
+
+
+def _row_seconds(memberships: Memberships, shape: Shape, dims: int) -> float:
+    products = memberships.products + shape.products + OVERHEAD_PRODUCTS * dims
+    return products * PRODUCT_SECONDS + (memberships.k + 1) * MEMBERSHIP_SECONDS
+
+
+class Sums(NamedTuple):
+    """Weighted sums over all the rows. Every weight has been multiplied by `weight_scale`."""
+
+    values: Array  # as `moments.py` lays them out
+    counts: Array  # (k,) int64: rows by label
+    dims: int
+
+    @property
+    def cost(self) -> float:
+        return float(self.values[0])
+
+    @property
+    def nearest(self) -> float:
+        return float(self.values[1])
+
+    @property
+    def weight(self) -> float:
+        return float(self.values[2])
+
+    @property
+    def masses(self) -> Array:
+        return self._firsts[:, -1]
+
+    @property
+    def divisors(self) -> Array:
+        """The masses as a column, with 1 in place of 0."""
+        return np.where(self.masses > 0, self.masses, 1.0)[:, None]
+
+    @property
+    def shifts(self) -> Array:
+        """(k, dims): each cluster's mean, less the origin. Zero if it has no mass."""
+        shifts: Array = self._firsts[:, :-1] / self.divisors
+        return shifts
+
+    @property
+    def seconds(self) -> Array:
+        return self.values[first_second_moment(len(self.counts), self.dims) :]
+
+    @property
+    def _firsts(self) -> Array:
+        k = len(self.counts)
+        return self.values[TOTALS : first_second_moment(k, self.dims)].reshape(k, -1)
+
+
+def weight_scale(info: RowsInfo) -> float:
+    """A power of two that brings the largest weight near 1, so that products with it keep their digits."""
+    return 1.0 if info.weights is None else math.ldexp(1.0, min(-math.frexp(info.weights.largest)[1], 1023))
+
+
+def summed(rows: Rows, memberships: Memberships, moments: Moments) -> Steps[Sums]:
+    part = yield from rows.run(_Sum(memberships, moments, rows.info))
+    values = values_of(part.sums)
+    if not np.isfinite(values).all():
+        raise LimitError("some rows lie so far from every cluster that their sums overflow float64")
+    return Sums(values, part.counts, rows.info.dims)
+
+
+class _Part(NamedTuple):
+    sums: Array  # binned
+    counts: Array
+    fragments: list[Fragment]  # of the tiles that reach into other shards, and are not in the sums yet
+
+
+class _Adder:
+    """One thread's share of a `_Sum`."""
+
+    def __init__(self, task: _Sum, batch: Batch) -> None:
+        self._task, self._batch, shape = task, batch, task.shape
+        self._partial = aligned(shape.partial, np.float64)
+        self.sums, self.counts = new_sums(shape.sums), np.zeros(task.memberships.k, np.int64)
+
+    def add(self, tiles: Block) -> None:
+        task, batch = self._task, self._batch
+        for _, piece in batch.pieces(tiles):
+            rows = frozen(piece.array)
+            if piece.weights is not None:
+                np.multiply(piece.weights, weight_scale(task.info), out=batch.weights[: len(rows)])
+            task.memberships.fill(rows, batch)
+            add_totals(
+                len(rows), batch.weights, batch.costs, batch.nearest, batch.labels, self.counts, self.sums
+            )
+            task.moments.add(rows, batch, self._partial, self.sums)
+
+    def absorb(self, sums: Array, counts: Array) -> None:
+        merge_sums(self.sums, sums)
+        self.counts += counts
+
+
+@dataclass(frozen=True)
+class _Sum:
+    memberships: Memberships
+    moments: Moments
+    info: RowsInfo  # of the whole job
+
+    @property
+    def shape(self) -> Shape:
+        return self.moments.shape(self.memberships.k, self.info.dims)
+
+    def run(self, shard: Shard) -> Steps[_Part]:
+        batches = shard.keep(BATCHES, _Batches).take(shard, self.memberships.k, self.shape)
+        adders: dict[int, _Adder] = {}
+        tiler, in_place = Tiler(self.info.rows), shard.alone and shard.at_hand
+
+        def visit(block: Block, start: int, thread: int) -> None:
+            adder = adders[thread] = adders.get(thread) or _Adder(self, batches[thread])
+            if in_place:  # take the tiles that begin in the block, and so copy no fragments
+                first, last = (min(next_tile(at), self.info.rows) for at in (start, start + len(block)))
+                if first < last:
+                    with shard.source.pin(first, last) as tiles:
+                        adder.add(tiles)
+            else:
+                for tiles in tiler.whole_tiles(shard.first_row + start, block):
+                    adder.add(tiles)
+
+        threads = min(len(batches), next_tile(shard.info.rows) // TILE)
+        yield from shard.scan(visit, _row_seconds(self.memberships, self.shape, self.info.dims), threads)
+        total, *others = adders.values()
+        for other in others:
+            total.absorb(other.sums, other.counts)
+        return _Part(total.sums, total.counts, tiler.fragments)
+
+    def merge(self, first: _Part, second: _Part) -> _Part:
+        total, tiler = _Adder(self, Batch(self.info, self.memberships.k)), Tiler(self.info.rows)
+        for part in first, second:
+            total.absorb(part.sums, part.counts)
+            for fragment in part.fragments:
+                for tile in tiler.whole_tiles(*fragment):
+                    total.add(tile)
+        return _Part(total.sums, total.counts, tiler.fragments)
+
+
+def scan_batches(
+    shard: Shard, memberships: Memberships, use: Callable[[slice, Block, Batch], None]
+) -> Steps[None]:
+    """Call `use` with each batch's place among the shard's rows, its rows, and their memberships."""
+    shape = NoMoments.shape(memberships.k, shard.info.dims)
+    batches = shard.keep(BATCHES, _Batches).take(shard, memberships.k, shape)
+
+    def visit(block: Block, start: int, thread: int) -> None:
+        for at, piece in batches[thread].pieces(block):
+            memberships.fill(frozen(piece.array), batches[thread])
+            use(slice(start + at, start + at + len(piece)), piece, batches[thread])
+
+    yield from shard.scan(visit, _row_seconds(memberships, shape, shard.info.dims), len(batches))
+
+
+@dataclass(frozen=True)
+class Report:
+    """Each row's label and distance and, if asked, its memberships and its log-density."""
+
+    memberships: Memberships
+    with_memberships: bool = False
+    with_densities: bool = False  # for a model whose cost is minus the log-density
+
+    def run(self, shard: Shard) -> Steps[Prediction]:
+        rows = shard.info.rows
+        labels, distances = np.empty(rows, np.int32), np.empty(rows)
+        table = np.empty((rows, self.memberships.k)) if self.with_memberships else None
+        densities = np.empty(rows) if self.with_densities else None
+
+        def use(place: slice, piece: Block, batch: Batch) -> None:
+            count = len(piece)
+            labels[place] = batch.labels[:count]
+            np.sqrt(batch.nearest[:count], out=distances[place])
+            if table is not None:
+                table[place] = batch.table[:, :count].T
+            if densities is not None:
+                np.negative(batch.costs[:count], out=densities[place])
+
+        yield from scan_batches(shard, self.memberships, use)
+        if self.with_memberships and distances.max(initial=0) >= math.sqrt(FARTHEST):
+            row = shard.first_row + int(distances.argmax())
+            raise LimitError(f"row {row} lies so far from every cluster that its distance overflows float64")
+        return Prediction(labels, distances, table, densities)
+
+    def merge(self, first: Prediction, second: Prediction) -> Prediction:
+        return Prediction.joined([first, second])
