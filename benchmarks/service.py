@@ -3,24 +3,18 @@
 scripts/bench service [fits] [upload] [start]
 """
 
-import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
-from multiprocessing.queues import Queue
-from pathlib import Path
 
-import grpc
 import numpy as np
 
 import clio_ml
+from benchmarks.bare import bare_channel, pieces
 from benchmarks.harness import header, machine, race, row, target
 from benchmarks.workloads import blobs, drawn
 from clio_client import ClioWarning, KMeansClient, KMeansParams
@@ -66,47 +60,12 @@ def fits() -> None:
     target("the 4096 x 8 example, remote, ms", max(example.values()), at_most=5)
 
 
-def _bare_server(address: str, folder: str, ports: Queue[int]) -> None:
-    """All that an upload must do: take the bytes, write them, and sync."""
-
-    def store(chunks: Iterator[bytes], _: object) -> bytes:
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-            for chunk in chunks:
-                file.write(chunk)
-            os.fsync(file.fileno())
-        return b""
-
-    handler = grpc.method_handlers_generic_handler(
-        "bare", {"Store": grpc.stream_unary_rpc_method_handler(store)}
-    )
-    server = grpc.server(ThreadPoolExecutor(1), [handler])
-    ports.put(server.add_insecure_port(address))
-    server.start()
-    server.wait_for_termination()
-
-
-@contextmanager
-def _bare_channel(folder: Path, tcp: bool) -> Iterator[grpc.Channel]:
-    spawn, address = multiprocessing.get_context("spawn"), "127.0.0.1:0" if tcp else f"unix:{folder}/bare"
-    ports = spawn.Queue()
-    process = spawn.Process(target=_bare_server, args=(address, str(folder), ports))
-    process.start()
-    try:
-        port = ports.get(timeout=60)
-        with grpc.insecure_channel(f"127.0.0.1:{port}" if tcp else address) as channel:
-            yield channel
-    finally:
-        process.kill()
-        process.join()
-
-
 def _upload_seconds(flags: tuple[str, ...], rows: Array) -> dict[str, float]:
-    raw = rows.data.cast("B")
-    with ServerProcess(*flags) as server, _bare_channel(server.folder, bool(flags)) as channel:
+    with ServerProcess(*flags) as server, bare_channel(server.folder, bool(flags)) as channel:
         client, store = server.client(), channel.stream_unary("/bare/Store")
 
         def bare() -> None:
-            store((bytes(raw[at : at + 2**20]) for at in range(0, len(raw), 2**20)), wait_for_ready=True)
+            store(pieces(rows))
 
         return race(
             {"ours": lambda: client.drop(client.register(rows, name="d")), "bare": bare}, {}, rounds=5

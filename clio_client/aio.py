@@ -1,38 +1,51 @@
 """The same client for asyncio.
 
-Each method runs the blocking one on a thread, so no logic is written twice, and converting or
-checksumming rows never holds up the event loop. Cancelling a task cancels its calls.
+Each method runs the blocking one, so no logic is written twice. It does so on the event loop itself, unless
+it has many rows to convert or send: then it takes a thread. Cancelling a task cancels its calls.
 """
 
 import asyncio
 import functools
+import math
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Concatenate, Self, Unpack
+from contextlib import suppress
+from numbers import Integral, Number
+from typing import Any, Concatenate, Self, Unpack
+
+import numpy as np
 
 from clio_client.client import Job, KMeansClient
-from clio_client.contract.backend import Backend
-from clio_client.scope import Scope, entered
-
-if TYPE_CHECKING:
-    from clio_client.transport.settings import ConnectionOptions
+from clio_client.contract.backend import Backend, Dataset, ModelInfo
+from clio_client.contract.options import Params
+from clio_client.contract.results import KMeansResult, Model
+from clio_client.scope import NeedsThread, Scope, entered
+lazy from clio_client.transport import loop as on_loop
+lazy from clio_client.transport.settings import ConnectionOptions
 
 _END: Any = sentinel("_END")
+_LIGHT_VALUES = 1 << 15  # as float64, they fit in one request
 _MOST_THREADS = 4096  # they start on demand; with few, calls that wait would hold up the one that cancels
 
 
-class _Threads:
-    """One client's threads."""
+class _Runner:
+    """Where one client's methods run."""
 
-    def __init__(self) -> None:
+    def __init__(self, remote: bool) -> None:
+        self._remote = remote
         self._pools: dict[int, ThreadPoolExecutor] = {}  # by process id: a child of `fork` has no threads
 
-    async def run[T](self, scope: Scope, function: Callable[[], T]) -> T:
+    async def run[T](self, scope: Scope, function: Callable[[], T], light: bool) -> T:
+        """`light`: it has so little to do between its calls that it may run on the event loop."""
+
         def within_scope() -> T:
             with entered(scope):
                 return function()
 
+        if light and self._remote and on_loop.is_usable():
+            with suppress(NeedsThread):
+                return await on_loop.run(within_scope)
         if os.getpid() not in self._pools:
             self._pools[os.getpid()] = ThreadPoolExecutor(_MOST_THREADS, "clio-client")
         try:
@@ -46,17 +59,45 @@ class _Threads:
             pool.shutdown(wait=False)
 
 
+def _is_light(*arguments: Any) -> bool:
+    return sum(map(_size, arguments)) <= _LIGHT_VALUES
+
+
+def _size(value: Any) -> float:
+    """How many numbers it holds; infinite if reading them may block, or if it is the caller's code."""
+    match value:
+        case None | str() | Number() | Dataset() | ModelInfo():
+            return 0
+        case np.memmap():
+            return math.inf
+        case np.ndarray():
+            return value.size
+        case Params() | Model():
+            return sum(part.size for part in vars(value).values() if isinstance(part, np.ndarray))
+        case KMeansResult():
+            return value.centers.size
+        case [Number(), *_]:
+            return len(value)
+        case [[Number(), *_] | np.ndarray(ndim=1) as row, *_]:
+            return len(value) * len(row)
+    # A sparse matrix or a data frame, but for a lazy one.
+    size = getattr(value, "size", None) if hasattr(value, "tocsr") or hasattr(value, "to_numpy") else None
+    return size if isinstance(size, Integral) else math.inf
+
+
 class _Front[B]:
-    def __init__(self, blocking: B, threads: _Threads) -> None:
-        self._blocking, self._threads = blocking, threads
+    def __init__(self, blocking: B, runner: _Runner) -> None:
+        self._blocking, self._runner = blocking, runner
 
     async def _call[T](self, scope: Scope, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         def bridged(value: Any) -> Any:
             return _pulled(value, loop, scope) if isinstance(value, AsyncIterable) else value
 
-        loop = asyncio.get_running_loop()
+        loop, light = asyncio.get_running_loop(), _is_light(*args, *kwargs.values())
         given = {name: bridged(value) for name, value in kwargs.items()}
-        return await self._threads.run(scope, lambda: method(self._blocking, *map(bridged, args), **given))
+        return await self._runner.run(
+            scope, lambda: method(self._blocking, *map(bridged, args), **given), light
+        )
 
 
 def _pulled[T](source: AsyncIterable[T], loop: asyncio.AbstractEventLoop, scope: Scope) -> Iterator[T]:
@@ -90,7 +131,7 @@ def _as_job[B, **P](
 ) -> Callable[Concatenate[_Front[B], P], Coroutine[Any, Any, AsyncJob]]:
     @functools.wraps(method)
     async def call(self: _Front[B], /, *args: P.args, **kwargs: P.kwargs) -> AsyncJob:
-        return AsyncJob(await self._call(Scope(), method, *args, **kwargs), self._threads)
+        return AsyncJob(await self._call(Scope(), method, *args, **kwargs), self._runner)
 
     return call
 
@@ -100,10 +141,10 @@ def _streamed[B, **P, T](
 ) -> Callable[Concatenate[_Front[B], P], AsyncGenerator[T]]:
     @functools.wraps(method)
     async def call(self: _Front[B], /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[T]:
-        scope = Scope()
+        scope, light = Scope(), _is_light(*args, *kwargs.values())
         items = await self._call(scope, method, *args, **kwargs)
         try:
-            while (item := await self._threads.run(scope, lambda: next(items, _END))) is not _END:
+            while (item := await self._runner.run(scope, lambda: next(items, _END), light)) is not _END:
                 yield item
         finally:
             scope.cancel()
@@ -135,7 +176,7 @@ class AsyncKMeansClient(_Front[KMeansClient]):
         backend: Backend | None = None,
         **options: Unpack[ConnectionOptions],
     ) -> None:
-        super().__init__(KMeansClient(address, token, backend=backend, **options), _Threads())
+        super().__init__(KMeansClient(address, token, backend=backend, **options), _Runner(backend is None))
 
     async def __aenter__(self) -> Self:
         return self
@@ -147,7 +188,7 @@ class AsyncKMeansClient(_Front[KMeansClient]):
         try:
             await self._call(Scope(), KMeansClient.close)
         finally:
-            self._threads.close()
+            self._runner.close()
 
     status = _awaited(KMeansClient.status)
     register = _awaited(KMeansClient.register)
@@ -160,6 +201,7 @@ class AsyncKMeansClient(_Front[KMeansClient]):
     jobs = _awaited(KMeansClient.jobs)
     predict = _awaited(KMeansClient.predict)
     predict_stream = _streamed(KMeansClient.predict_stream)
+    silhouette = _awaited(KMeansClient.silhouette)
     save_model = _awaited(KMeansClient.save_model)
     models = _awaited(KMeansClient.models)
     model = _awaited(KMeansClient.model)

@@ -4,7 +4,7 @@ import dataclasses
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
 from clio_client import scope
 from clio_client.contract.address import Address
@@ -18,17 +18,20 @@ from clio_client.contract.backend import (
     SaveAs,
     Status,
     check_name,
+    check_top,
 )
 from clio_client.contract.blocks import Block
 from clio_client.contract.inputs import small_block, to_blocks
 from clio_client.contract.options import Params
 from clio_client.contract.params import KMeansParams
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction, issue_warnings
+from clio_client.contract.silhouette import SilhouetteParams, SilhouetteResult
 from clio_client.errors import ClioError, NotFoundError, ParamsError
 from clio_client.progress import Listener, listener
 
-if TYPE_CHECKING:
-    from clio_client.transport.settings import ConnectionOptions
+# grpc is slow to import, and a runtime in this process does without it.
+lazy from clio_client.transport.backend import RemoteBackend
+lazy from clio_client.transport.settings import ConnectionOptions, ConnectionSettings
 
 type ModelLike = KMeansResult | Model | ModelInfo | str
 
@@ -52,10 +55,6 @@ class KMeansClient:
         """`address` is `host:port` or `unix:PATH`; by default, this user's local server."""
         self._remote = backend is None
         if backend is None:
-            # Only now, since grpc is slow to import.
-            from clio_client.transport.backend import RemoteBackend
-            from clio_client.transport.settings import ConnectionSettings
-
             backend = RemoteBackend(ConnectionSettings(Address.parse(address), token, **options))
         self._backend = backend
 
@@ -153,17 +152,37 @@ class KMeansClient:
     def jobs(self) -> list[JobInfo]:
         return self._backend.jobs()
 
-    def predict(self, model: ModelLike, data: Any, *, timeout: float | None = None) -> Prediction:
-        """Each row's nearest centroid, and its distance from it."""
+    def predict(
+        self, model: ModelLike, data: Any, *, top: int | None = None, timeout: float | None = None
+    ) -> Prediction:
+        """Each row's nearest centroid, and its distance from it. With `top`, that many, the nearest first."""
         with scope.entered(scope.shortened(timeout)):
-            return Prediction.joined(self.predict_stream(model, data))
+            return Prediction.joined(self.predict_stream(model, data, top=top))
 
-    def predict_stream(self, model: ModelLike, data: Any) -> Iterator[Prediction]:
+    def predict_stream(self, model: ModelLike, data: Any, *, top: int | None = None) -> Iterator[Prediction]:
         """The same, a block at a time and in input order, in bounded memory."""
-        rows: Iterable[Block] | str = _name(data) if isinstance(data, Dataset | str) else to_blocks(data)
-        return self._backend.predict(
-            _name(model) if isinstance(model, ModelInfo | str) else _model(model), rows, _id(data)
-        )
+        which = _name(model) if isinstance(model, (ModelInfo, str)) else _model(model)
+        if isinstance(data, (Dataset, str)):
+            return self._backend.predict(which, _name(data), _id(data), check_top(top))
+        blocks = to_blocks(data, columns=None if isinstance(which, str) else which.columns)
+        return self._backend.predict(which, blocks, top=check_top(top))
+
+    def silhouette(
+        self,
+        data: Any,
+        labels: Any,
+        metric: str = "euclidean",
+        sample: int | None = None,
+        *,
+        weights: Any = None,
+        seed: int = 0,
+        progress: bool | Listener = False,
+        timeout: float | None = None,
+    ) -> float:
+        """The mean silhouette of these labels: of every row, or of a `sample` measured against all rows."""
+        params = SilhouetteParams(labels, metric, sample, seed=seed)
+        result = self.fit(data, params, weights=weights, progress=progress, timeout=timeout)
+        return cast(SilhouetteResult, result).silhouette
 
     def save_model(
         self,
@@ -264,7 +283,8 @@ def _model(model: KMeansResult | Model) -> Model:
 def _labelled(backend: Backend, result: KMeansResult, rows: Iterable[Block] | str) -> KMeansResult:
     """A runtime leaves labels out of a result when it has no room for them all at once."""
     try:
-        found = Prediction.joined(backend.predict(result.model, rows, result.dataset_id))
+        parts = backend.predict(result.model.bare(), rows, result.dataset_id)
+        found = Prediction.joined(Prediction(part.labels, part.distances) for part in parts)
     except NotFoundError:
         lack = "there are no labels: they were too many to keep, and the rows have gone; use predict"
         return dataclasses.replace(result, warnings=(*result.warnings, lack))

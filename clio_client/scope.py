@@ -49,6 +49,11 @@ class Scope:
 
 
 _current: ContextVar[Scope | None] = ContextVar("scope", default=None)
+on_loop = ContextVar("on_loop", default=False)  # whether this code runs on an event loop, and may not block
+
+
+class NeedsThread(BaseException):
+    """A method cannot go on without blocking. It has changed nothing, and may start again on a thread."""
 
 
 def current() -> Scope | None:

@@ -1,9 +1,10 @@
 """The Models service."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, closing
+from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
+from chimod_server.rpc.batching import without_a_job
 from chimod_server.rpc.call import Call, request_id
 from chimod_server.rpc.catalog import dropping, listing
 from chimod_server.rpc.waiting import released, until_ended
@@ -11,9 +12,11 @@ from chimod_server.runtime.backend import TenantBackend
 from chimod_server.runtime.jobs.predictor import Predictor
 from chimod_server.runtime.scheduling.job import Job
 from clio_client.contract.backend import check_name
+from clio_client.contract.blocks import Block
 from clio_client.contract.checks import BlockChecker, sole_block
-from clio_client.contract.results import Prediction
-from clio_client.errors import InputError
+from clio_client.contract.results import Model, Prediction
+from clio_client.errors import InputError, LimitError
+from clio_client.wire.codec import Decoder
 
 
 async def _save(call: Call) -> None:
@@ -29,51 +32,83 @@ async def _get(call: Call) -> None:
 
 
 async def _predict(call: Call) -> None:
-    first, decode = await call.request()
-    start = first.start
-    if not start.HasField("source"):
-        raise InputError("a prediction must begin with a `start` that has a model or a model's name")
-    model = (
-        await call.decoded(decode, start.model) if start.HasField("model") else check_name(start.model_name)
-    )
-    dataset = check_name(start.dataset) if start.HasField("dataset") else None
-    rows = sole_block(decode(start.rows)) if start.HasField("rows") else None
-    if rows is not None and dataset is not None:
-        raise InputError("a prediction takes a dataset or `rows`, not both")
-    make = partial(call.backend.predictor, model, dataset, start.dataset_id)
-    quick = dataset is None and not (isinstance(model, str) or decode.chunks)  # small, and not on disk
-    async with _at_once(make) if quick else call.holding(make, Predictor.close) as predictor:
-        call.hold(predictor.model)
-        if rows is not None:
-            return await _answer(call, predictor.start(rows))
-        await call.send()
-        if dataset is None:
-            return await _predict_blocks(call, predictor)
-        while job := predictor.start_next():
-            await _answer(call, job)
-
-
-@asynccontextmanager
-async def _at_once(make: Callable[[], Predictor]) -> AsyncIterator[Predictor]:
-    with closing(make()) as predictor:
-        yield predictor
-
-
-async def _predict_blocks(call: Call, predictor: Predictor) -> None:
-    checker = BlockChecker()
+    request, decode = await call.request()
+    start = request.start
+    if start.HasField("rows"):
+        predictor, rows = await _with_rows(call, start, decode)
+        return await _answer_whole(call, predictor, rows)
+    if start.HasField("dataset"):
+        model = await _model(call, start, decode)
+        make = partial(
+            call.backend.predictor, model, _top(start), check_name(start.dataset), start.dataset_id
+        )
+        async with call.holding(make, Predictor.close) as predictor:
+            call.hold(predictor.ready.model)
+            await call.send()
+            return await _answer(call, predictor, predictor.dataset_jobs())
+    predictor, checker = await _predictor(call, start, decode), BlockChecker()
+    call.hold(predictor.ready.model)
+    await call.send()
     while received := await call.receive():
         message, decode = received
         block = decode(message.block)
         if checker.accept(block):
-            await _answer(call, predictor.start(block))
+            await _answer(call, predictor, predictor.block_jobs(block))
     checker.finish()
 
 
-async def _answer(call: Call, job: Job[Prediction]) -> None:
-    with released(job):
-        await until_ended(job)
-        prediction = job.result()
-    await call.send(prediction=prediction)
+async def _predict_once(call: Call) -> None:
+    start, decode = await call.request()
+    if not start.HasField("rows"):
+        raise InputError("PredictOnce needs `rows`")
+    predictor, rows = await _with_rows(call, start, decode)
+    if len(rows) > predictor.run_rows:
+        raise LimitError(f"the answer for {len(rows):,} rows is too large for one message; call Predict")
+    await _answer_whole(call, predictor, rows)
+
+
+async def _with_rows(call: Call, start: Any, decode: Decoder) -> tuple[Predictor, Block]:
+    if start.HasField("dataset"):
+        raise InputError("a prediction takes a dataset or `rows`, not both")
+    rows = sole_block(decode(start.rows))
+    return await _predictor(call, start, decode), rows
+
+
+async def _predictor(call: Call, start: Any, decode: Decoder) -> Predictor:
+    named, top = start.HasField("model_name"), _top(start)
+    predictor = call.backend.cached_predictor(start.model_name, top) if named else None
+    if predictor is None:
+        predictor = await call.work(call.backend.predictor, await _model(call, start, decode), top)
+    return predictor
+
+
+async def _model(call: Call, start: Any, decode: Decoder) -> Model | str:
+    if not start.HasField("source"):
+        raise InputError("a prediction must begin with a `start` that has a model or a model's name")
+    if start.HasField("model"):
+        model: Model = await call.decoded(decode, start.model)
+        return model
+    return check_name(start.model_name)
+
+
+def _top(start: Any) -> int | None:
+    return start.top if start.HasField("top") else None
+
+
+async def _answer_whole(call: Call, predictor: Predictor, rows: Block) -> None:
+    if prediction := await without_a_job(call, predictor, rows):
+        await call.send(prediction=prediction)
+    else:
+        call.hold(predictor.ready.model)
+        await _answer(call, predictor, predictor.block_jobs(rows))
+
+
+async def _answer(call: Call, predictor: Predictor, jobs: Iterable[Job[Prediction]]) -> None:
+    for job in jobs:
+        with released(predictor.start(job)):
+            await until_ended(job)
+            prediction = job.result()
+        await call.send(prediction=prediction)
 
 
 HANDLERS = {
@@ -82,4 +117,5 @@ HANDLERS = {
     "Models.Get": _get,
     "Models.Drop": dropping(lambda backend, name, _: backend.drop_model(name)),
     "Models.Predict": _predict,
+    "Models.PredictOnce": _predict_once,
 }

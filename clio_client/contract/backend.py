@@ -155,7 +155,7 @@ class Backend(Protocol):
     def cancel(self, job_id: str) -> None: ...
 
     def predict(
-        self, model: Model | str, rows: Iterable[Block] | str, dataset_id: str = ""
+        self, model: Model | str, rows: Iterable[Block] | str, dataset_id: str = "", top: int | None = None
     ) -> Iterator[Prediction]:
         """Labels in input order, a block at a time. A string names a saved model or a dataset."""
 

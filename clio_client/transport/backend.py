@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from typing import Any
 
 from clio_client import scope
@@ -17,11 +18,12 @@ from clio_client.contract.backend import (
 from clio_client.contract.blocks import Block
 from clio_client.contract.inputs import small_block
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction
-from clio_client.errors import NotFoundError, UnavailableError
+from clio_client.errors import LimitError, NotFoundError, UnavailableError
 from clio_client.scope import Scope
 from clio_client.transport.connection import Connection, Reply
 from clio_client.transport.settings import ConnectionSettings
 from clio_client.transport.streams import predictions, upload
+from clio_client.wire.arrays import REQUEST_INLINE_BYTES
 
 _DELIVERY_SECONDS = 10.0  # for a result to arrive, beyond the time that its job was given to end
 
@@ -85,18 +87,36 @@ class RemoteBackend:
         self._all("Jobs.Cancel", {"name": job_id})
 
     def predict(
-        self, model: Model | str, rows: Iterable[Block] | str, dataset_id: str = ""
+        self, model: Model | str, rows: Iterable[Block] | str, dataset_id: str = "", top: int | None = None
     ) -> Iterator[Prediction]:
-        start: dict[str, Any] = {"model_name" if isinstance(model, str) else "model": model}
+        start: dict[str, Any] = {"model_name" if isinstance(model, str) else "model": model, "top": top}
         if isinstance(rows, str):
-            start["dataset"], start["dataset_id"], rows = rows, dataset_id, ()
-        elif (block := small_block(rows)) is not None:
-            return self._predicted(start | {"rows": block})
-        return predictions(self._connection, start, rows)
+            return self._predicted(start | {"dataset": rows, "dataset_id": dataset_id})
+        if (block := small_block(rows)) is None:
+            return predictions(self._connection, start, rows)
+        few = isinstance(model, str) and block.nbytes <= REQUEST_INLINE_BYTES
+        return (self._predicted_once if few else self._predicted)(start | {"rows": block})
+
+    def _predicted_once(self, start: dict[str, Any]) -> Iterator[Prediction]:
+        try:
+            ((reply, decode),) = self._all("Models.PredictOnce", start)
+        except LimitError:  # the request or its answer needs more than one message
+            pass
+        else:
+            yield decode(reply.prediction)
+            return
+        yield from self._predicted(start)
 
     def _predicted(self, start: dict[str, Any]) -> Iterator[Prediction]:
-        for reply, decode in self._all("Models.Predict", {"start": start}):
-            yield decode(reply.prediction)
+        """Retried only until there is something to yield, since a named model may be replaced in between."""
+
+        def attempt(limits: Scope) -> Iterator[Reply]:
+            replies = self._connection.ask("Models.Predict", {"start": start}, limits)
+            return chain(list(islice(replies, 2)), replies)  # a lone reply waits for the call's status
+
+        for reply, decode in self._connection.retried(attempt):
+            if reply.HasField("prediction"):
+                yield decode(reply.prediction)
 
     def save_model(self, model: Model, save_as: SaveAs) -> ModelInfo:
         request = {"model": model, "save_as": save_as, "request_id": uuid.uuid4().hex}

@@ -8,19 +8,21 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 import grpc
 
 from clio_client import scope
-from clio_client.errors import ClioError, DeadlineError, InputError, UnavailableError
+from clio_client.errors import ClioError, DeadlineError, InputError, LimitError, UnavailableError
 from clio_client.scope import Scope
 from clio_client.transport.settings import ConnectionSettings
 from clio_client.wire.arrays import REQUEST_INLINE_BYTES
 from clio_client.wire.codec import Decoder, encode
 from clio_client.wire.errors import REASON_KEY, from_status
 from clio_client.wire.schema import CLIENT_KEY, TOKEN_KEY, method
+lazy from clio_client.transport import loop
 
 Reply = tuple[Any, Decoder]
 
@@ -33,6 +35,7 @@ class _Channel:
     grpc: grpc.Channel
     metadata: tuple[tuple[str, str], ...]
     has_temporaries: bool = False
+    on_loops: loop.LoopChannels | None = None
 
 
 class Connection:
@@ -52,9 +55,20 @@ class Connection:
         metadata = [(CLIENT_KEY, uuid.uuid4().hex), *([(TOKEN_KEY, f"Bearer {token}")] if token else [])]
         return _Channel(self._settings.open_channel(), tuple(metadata))
 
+    def _caller(self) -> Any:
+        """What starts calls here: the blocking channel, or its like for an event loop."""
+        channel = self.channel
+        if not scope.on_loop.get():
+            return channel.grpc
+        if channel.on_loops is None:
+            channel.on_loops = loop.LoopChannels(partial(self._settings.open_channel, grpc.aio))
+        return channel.on_loops
+
     def close(self) -> None:
         self._closed = True
         self.channel.grpc.close()
+        if scope.on_loop.get():
+            self._caller().close()
 
     def limits(self) -> Scope:
         """The caller's scope, under the client's own timeout if it has none."""
@@ -79,9 +93,11 @@ class Connection:
         messages = encode(called.request, request, REQUEST_INLINE_BYTES)
         head = list(islice(messages, 2))
         if called.unary:
+            if len(head) > 1:
+                raise LimitError(f"the request is too large for {name}")
+            arguments = self._arguments(limits)
             with self._translated(limits):
-                start: Any = self.channel.grpc.unary_unary(called.path)
-                raw = start(head[0], **self._arguments(limits))
+                raw = self._caller().unary_unary(called.path)(head[0], **arguments)
             yield from self._replies(name, [raw], limits)
         else:
             # A lone message looks the same on the wire as a stream of one, and needs no thread to send it.
@@ -94,9 +110,9 @@ class Connection:
         self, name: str, requests: bytes | Iterator[bytes], limits: Scope
     ) -> Iterator[tuple[grpc.Call, Iterator[Reply]]]:
         """A call and its replies. Leaving the context cancels it, unless it has ended."""
-        channel = self.channel.grpc
-        start: Any = channel.unary_stream if isinstance(requests, bytes) else channel.stream_stream
-        call = start(method(name).path)(requests, **self._arguments(limits))
+        arguments, caller = self._arguments(limits), self._caller()
+        start = caller.unary_stream if isinstance(requests, bytes) else caller.stream_stream
+        call = start(method(name).path)(requests, **arguments)
         try:
             with limits.stopping(call.cancel):
                 yield call, self._replies(name, call, limits)
@@ -168,5 +184,8 @@ class Backoff:
         delay = self._delay * random.SystemRandom().uniform(0.5, 1)
         if delay > min(self._since + self._seconds() - time.monotonic(), self.limits.remaining):
             raise error
-        self.limits.cancelled.wait(delay)
+        if scope.on_loop.get():
+            loop.sleep(delay)
+        else:
+            self.limits.cancelled.wait(delay)
         self._delay = min(self._delay * 2, 0.5)

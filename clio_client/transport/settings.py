@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 from urllib.parse import quote
 
 import grpc
@@ -71,17 +71,18 @@ class ConnectionSettings:
                 "or allow_cleartext=True if something else encrypts the connection"
             )
 
-    def open_channel(self) -> grpc.Channel:
+    def open_channel(self, api: Any = grpc) -> Any:
+        """`api` is `grpc` or `grpc.aio`."""
         # Clear text must not leave the machine by way of $http_proxy.
         options = [
             *_CHANNEL_OPTIONS.items(),
             ("grpc.enable_http_proxy", self.tls and not self.address.is_local),
         ]
         if not self.tls:
-            return grpc.insecure_channel(target(self.address), options)
+            return api.insecure_channel(target(self.address), options)
         pems = (read_pem(pem) if pem else None for pem in (self.tls_ca, self.tls_key, self.tls_cert))
         credentials = grpc.ssl_channel_credentials(*pems)
-        return grpc.secure_channel(target(self.address), credentials, options)
+        return api.secure_channel(target(self.address), credentials, options)
 
 
 def target(address: Address) -> str:

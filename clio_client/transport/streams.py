@@ -9,14 +9,13 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from itertools import chain, islice
 from typing import Any
 
 from clio_client.contract.backend import Dataset
 from clio_client.contract.blocks import Block
 from clio_client.contract.results import Prediction
 from clio_client.errors import UnavailableError
-from clio_client.scope import Scope
+from clio_client.scope import NeedsThread, Scope, on_loop
 from clio_client.transport.connection import Connection, Reply
 from clio_client.wire.arrays import INLINE_BYTES, REQUEST_INLINE_BYTES, checksum
 from clio_client.wire.codec import encode
@@ -59,6 +58,8 @@ class _Outbox:
 def _dialogue(
     connection: Connection, name: str, limits: Scope, room: float
 ) -> Iterator[tuple[_Outbox, Iterator[Reply]]]:
+    if on_loop.get():
+        raise NeedsThread
     with (
         closing(_Outbox(name, room)) as outbox,
         connection.stream(name, iter(outbox), limits) as (call, replies),
@@ -112,8 +113,7 @@ def predictions(
                 outbox.send(start=start)
                 next(replies)
                 accepted = True
-                for reply, decode in chain(_one_ahead(outbox, blocks, replies), replies):
-                    yield decode(reply.prediction)
+                yield from _one_ahead(outbox, blocks, (decode(reply.prediction) for reply, decode in replies))
                 return
         except UnavailableError as error:
             if accepted:
@@ -121,8 +121,17 @@ def predictions(
             backoff.pause(error)
 
 
-def _one_ahead(outbox: _Outbox, blocks: Iterable[Block], replies: Iterator[Reply]) -> Iterator[Reply]:
-    for count, block in enumerate(blocks):
+def _one_ahead(
+    outbox: _Outbox, blocks: Iterable[Block], answers: Iterator[Prediction]
+) -> Iterator[Prediction]:
+    """Send each block before reading the answers to the last, so that the server is never idle."""
+    owed = 0  # rows
+    for block in blocks:
         outbox.send(block=block)
-        yield from islice(replies, min(count, 1))
+        while owed:
+            answer = next(answers)
+            owed -= len(answer.labels)
+            yield answer
+        owed = len(block)
     outbox.close()
+    yield from answers

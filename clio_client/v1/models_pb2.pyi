@@ -115,18 +115,20 @@ class PredictRequest(_message.Message):
     def __init__(self, chunk: _Optional[bytes] = ..., start: _Optional[_Union[PredictStart, _Mapping]] = ..., block: _Optional[_Union[_common_pb2.Block, _Mapping]] = ...) -> None: ...
 
 class PredictStart(_message.Message):
-    __slots__ = ("model", "model_name", "dataset", "dataset_id", "rows")
+    __slots__ = ("model", "model_name", "dataset", "dataset_id", "rows", "top")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
     DATASET_FIELD_NUMBER: _ClassVar[int]
     DATASET_ID_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    TOP_FIELD_NUMBER: _ClassVar[int]
     model: Model
     model_name: str
     dataset: str
     dataset_id: str
     rows: _common_pb2.Block
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., model_name: _Optional[str] = ..., dataset: _Optional[str] = ..., dataset_id: _Optional[str] = ..., rows: _Optional[_Union[_common_pb2.Block, _Mapping]] = ...) -> None: ...
+    top: int
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., model_name: _Optional[str] = ..., dataset: _Optional[str] = ..., dataset_id: _Optional[str] = ..., rows: _Optional[_Union[_common_pb2.Block, _Mapping]] = ..., top: _Optional[int] = ...) -> None: ...
 
 class PredictReply(_message.Message):
     __slots__ = ("chunk", "prediction")

@@ -62,6 +62,11 @@ class ModelsStub:
                 request_serializer=clio__client_dot_v1_dot_models__pb2.PredictRequest.SerializeToString,
                 response_deserializer=clio__client_dot_v1_dot_models__pb2.PredictReply.FromString,
                 _registered_method=True)
+        self.PredictOnce = channel.unary_unary(
+                '/clio.v1.Models/PredictOnce',
+                request_serializer=clio__client_dot_v1_dot_models__pb2.PredictStart.SerializeToString,
+                response_deserializer=clio__client_dot_v1_dot_models__pb2.PredictReply.FromString,
+                _registered_method=True)
 
 
 class ModelsServicer:
@@ -97,7 +102,16 @@ class ModelsServicer:
     def Predict(self, request_iterator, context):
         """Send `start`; an empty reply accepts it. If it names a dataset, predictions for all its rows follow, in
         order. Otherwise send blocks and close the stream: each that has rows gets one prediction. Read as you send.
-        If `start` has the rows itself, their prediction is the only reply.
+        If `start` has the rows itself, their prediction is the only reply. With `top` or memberships, a block whose
+        answer is large gets it in several predictions, each for the next few rows.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PredictOnce(self, request, context):
+        """The quickest way to label a few rows, which the request must hold. LIMIT_EXCEEDED if the answer would pass
+        3 MiB or a 32nd of the tenant's memory.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -129,6 +143,11 @@ def add_ModelsServicer_to_server(servicer, server):
             'Predict': grpc.stream_stream_rpc_method_handler(
                     servicer.Predict,
                     request_deserializer=clio__client_dot_v1_dot_models__pb2.PredictRequest.FromString,
+                    response_serializer=clio__client_dot_v1_dot_models__pb2.PredictReply.SerializeToString,
+            ),
+            'PredictOnce': grpc.unary_unary_rpc_method_handler(
+                    servicer.PredictOnce,
+                    request_deserializer=clio__client_dot_v1_dot_models__pb2.PredictStart.FromString,
                     response_serializer=clio__client_dot_v1_dot_models__pb2.PredictReply.SerializeToString,
             ),
     }
@@ -267,6 +286,33 @@ class Models:
             target,
             '/clio.v1.Models/Predict',
             clio__client_dot_v1_dot_models__pb2.PredictRequest.SerializeToString,
+            clio__client_dot_v1_dot_models__pb2.PredictReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PredictOnce(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clio.v1.Models/PredictOnce',
+            clio__client_dot_v1_dot_models__pb2.PredictStart.SerializeToString,
             clio__client_dot_v1_dot_models__pb2.PredictReply.FromString,
             options,
             channel_credentials,

@@ -22,7 +22,7 @@ from tests.serving import eventually
 
 X = np.random.default_rng(0).normal(size=(1500, 6)).astype(np.float32)
 PARAMS = KMeansParams(k=4, iters=5, init_centroids=X[:4])
-ENDLESS = KMeansParams(k=4, iters=2**31 - 1, init="first")
+ENDLESS = KMeansParams(k=4, iters=5, init="random", n_init=1_000_000)
 EXPECTED = oracle.fit(X, X[:4], 5)
 MEMORY = 48 << 20
 TALL = (np.arange(2_200_000, dtype=np.float32) % 2).reshape(-1, 1)  # its labels take over half of MEMORY
@@ -112,7 +112,7 @@ def test_arrays_start_from_their_first_rows_and_leave_nothing(client):
 
 def test_weights_and_sparse_rows(client):
     rows, weights = np.round(X * (X > 0)).astype(np.float64), np.arange(1500.0) % 3
-    expected = oracle.fit(rows, rows[:4], 1, weights)
+    expected = oracle.fit(rows, rows[weights > 0][:4], 1, weights)
     for data in (rows, sp.csr_array(rows)):
         dataset = client.register(data, weights=weights, page_rows=400)
         assert (dataset.sparse, dataset.weighted) == (data is not rows, True)

@@ -1,98 +1,139 @@
-"""Prediction as a series of small jobs, so that a slow reader holds neither cores nor memory."""
+"""Prediction as a series of small jobs, so that a slow reader holds neither cores nor memory.
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+A few rows for a model that is prepared need no job at all.
+"""
+
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 from chimod_server.engine.placement import predict_dtype, predict_steps
-from chimod_server.passes.array_source import ArraySource
+from chimod_server.engine.ready import ReadyModel
+from chimod_server.module import LABEL_BYTES
 from chimod_server.passes.resources import Resources
-from chimod_server.passes.source import Source
-from chimod_server.passes.steps import Steps
-from chimod_server.runtime.objects import models
-from chimod_server.runtime.objects.datasets import Stored
-from chimod_server.runtime.scheduling.job import ANSWER_BYTES, Job
+from chimod_server.passes.steps import Steps, finish
+from chimod_server.runtime.objects.datasets import Datasets, Stored
+from chimod_server.runtime.scheduling.job import Job
+from chimod_server.runtime.scheduling.scheduler import Scheduler
 from chimod_server.runtime.tenants import Tenant
-from clio_client.contract.blocks import Block
-from clio_client.contract.results import Model, Prediction
+from clio_client.contract.backend import check_top
+from clio_client.contract.blocks import Array, Block, Csr
+from clio_client.contract.features import features_for
+from clio_client.contract.results import Prediction
 
-if TYPE_CHECKING:
-    from chimod_server.runtime.runtime import Runtime
+RUN_BYTES = 3 << 20  # the most in one answer, unless it is only labels for a caller's block
+SMALL_JOB = 32  # an answer within this part of the memory need not wait behind large jobs
+# The most that a prediction with no job may take: of one core, and in its rows or its answer.
+QUICK_SECONDS, QUICK_BYTES = 2e-3, 1 << 18
 
-RUN_ROWS = 1 << 18  # the most rows of a dataset in one answer
-
-Opener = Callable[[Resources], AbstractContextManager[Source]]
+type Work = Callable[[Resources], Steps[Prediction]]
 
 
 class Predictor:
+    """For one call, whose rows come in blocks or from a dataset."""
+
     def __init__(
-        self, runtime: Runtime, tenant: Tenant, model: Model | str, dataset: str | None, dataset_id: str
+        self,
+        datasets: Datasets,
+        scheduler: Scheduler,
+        tenant: Tenant,
+        ready: ReadyModel,
+        top: int | None,
+        recount: Callable[[], None] | None = None,
     ) -> None:
-        self.runtime, self.tenant = runtime, tenant
+        """`recount` is called after each job, which may have prepared more of the model."""
+        self._datasets, self._scheduler, self._tenant, self._recount = datasets, scheduler, tenant, recount
+        self.ready, self.top = ready, check_top(top, ready.model)
+        self.answer_bytes = ready.answer_bytes(self.top)  # a row
+        self._need = ready.need
         self._stored: Stored | None = None
         self._done = 0  # rows
-        with ExitStack() as holds:
-            if isinstance(model, str):
-                entry = models.hold(runtime.store, tenant, model)
-                holds.callback(runtime.store.release, entry)
-                model = models.load(runtime.store, entry)
-            self.model, self.module = model, runtime.modules.get(model.module)
-            self._need = self.module.admit_model(model)
-            if dataset is not None:
-                self._stored = runtime.datasets.hold(tenant, dataset, dataset_id)
-                holds.callback(runtime.datasets.release, self._stored)
-                self._need += runtime.datasets.need(tenant, self._stored)
-            runtime.ledger.check(tenant, self._need)
-            self._holds = holds.pop_all()
-        # The most rows whose answer is a small job, which need not wait behind large ones.
-        self.run_rows = min(RUN_ROWS, runtime.ledger.limit(tenant) // (32 * ANSWER_BYTES) + 1)
+        datasets.ledger.check(tenant, self._need)
 
-    def job(self, block: Block) -> Job[Prediction]:
-        """For the next block of rows that the caller sends."""
-        first_row, dtype = self._done, predict_dtype(self.model, block.values.dtype)
+    def open_dataset(self, name: str, dataset_id: str) -> None:
+        """Hold it until `close`."""
+        stored = self._stored = self._datasets.hold(self._tenant, name, dataset_id)
+        try:
+            self._need += self._datasets.need(self._tenant, stored)
+            if stored.info.nonzeros is not None and not stored.info.fixed_width:
+                self._need += self.ready.padding_bytes(stored.info.dims)
+            self._datasets.ledger.check(self._tenant, self._need)
+        except BaseException:
+            self.close()
+            raise
 
-        def opened(resources: Resources) -> AbstractContextManager[Source]:
-            return nullcontext(ArraySource(block.values, None, resources, first_row, dtype))
+    def close(self) -> None:
+        if stored := self._stored:
+            self._stored = None
+            self._datasets.release(stored)
 
-        return self._job(opened, len(block))
+    def quick_rows(self, block: Block) -> tuple[Array | Csr, float] | None:
+        """The rows for `at_once` and the seconds that they will take, if they need no job."""
+        self._scheduler.check_open()
+        if max(block.nbytes, len(block) * self.answer_bytes) > QUICK_BYTES or not self.ready.prepared:
+            return None
+        features = features_for(self.ready.model, block, self._done).values
+        seconds = self.ready.prepared.seconds(features, self.top)
+        return (features, seconds) if seconds <= QUICK_SECONDS else None
 
-    def next_job(self) -> Job[Prediction] | None:
-        """For the next run of the dataset's rows, if any are left."""
+    def at_once(self, features: Array | Csr) -> Prediction | None:
+        """On this thread alone. None: the rows need a job after all, which will say what is wrong."""
+        assert self.ready.prepared
+        return finish(self.ready.prepared.predict(features, self.top, Resources(threads=1)))
+
+    def block_jobs(self, block: Block) -> Iterator[Job[Prediction]]:
+        """For the next block of rows that the caller sends: one job, unless its answer would be large."""
+        values = block.values
+        padded = isinstance(values, Csr) and not values.fixed_width
+        padding = self.ready.padding_bytes(values.shape[1]) if padded else 0
+        step = len(block) if self.answer_bytes <= LABEL_BYTES else self.run_rows
+        for start in range(0, len(block), step):
+            rows = block[start : start + step]
+            yield self._job(
+                partial(self.ready.steps, rows, self.top, first_row=self._done), len(rows), padding
+            )
+
+    def dataset_jobs(self) -> Iterator[Job[Prediction]]:
         stored = self._stored
         assert stored is not None
-        rows = range(self._done, min(self._done + self.run_rows, stored.info.rows))
-        dtype = predict_dtype(self.model, stored.info.dtype)
-        if not rows:
-            return None
-        return self._job(lambda _: self.runtime.datasets.open(self.tenant, stored, rows, dtype), len(rows))
+        while rows := range(self._done, min(self._done + self.run_rows, stored.info.rows)):
+            job = self._job(partial(self._read, stored, rows), len(rows))
+            self._datasets.store.hold(lambda: stored.entry)  # a cancelled job may still read after `close`
+            job.subscribe(partial(self._datasets.release, stored), events=False)
+            yield job
 
-    def _job(self, opened: Opener, rows: int) -> Job[Prediction]:
-        job = _Predict(self, self._need + ANSWER_BYTES * rows, opened, self._done)
-        self.runtime.scheduler.check(job)
-        if stored := self._stored:  # a cancelled job may still be reading after `close`
-            self.runtime.store.hold(lambda: stored.entry)
-            job.subscribe(partial(self.runtime.datasets.release, stored), events=False)
+    def start(self, job: Job[Prediction]) -> Job[Prediction]:
+        return self._scheduler.start(job)
+
+    @property
+    def run_rows(self) -> int:
+        """The most rows in one answer, which then fits in one message."""
+        most = min(RUN_BYTES, self._datasets.ledger.limit(self._tenant) // SMALL_JOB)
+        return max(1, most // self.answer_bytes)
+
+    def _read(self, stored: Stored, rows: range, resources: Resources) -> Steps[Prediction]:
+        model = self.ready.model
+        with self._datasets.open(
+            self._tenant, stored, rows, predict_dtype(model, stored.info.dtype)
+        ) as source:
+            return (
+                yield from predict_steps(self.ready.module, source, model, resources, rows.start, self.top)
+            )
+
+    def _job(self, work: Work, rows: int, more_bytes: int = 0) -> Job[Prediction]:
+        job = _Predict(
+            self._scheduler, self._tenant, self._need + more_bytes + rows * self.answer_bytes, work
+        )
+        self._scheduler.check(job)
+        if self._recount:
+            job.subscribe(self._recount, events=False)
         self._done += rows
         return job
 
-    def start(self, block: Block) -> Job[Prediction]:
-        return self.runtime.scheduler.start(self.job(block))
-
-    def start_next(self) -> Job[Prediction] | None:
-        job = self.next_job()
-        return job and self.runtime.scheduler.start(job)
-
-    def close(self) -> None:
-        self._holds.close()
-
 
 class _Predict(Job[Prediction]):
-    def __init__(self, predictor: Predictor, need: int, opened: Opener, first_row: int) -> None:
-        super().__init__(predictor.runtime.scheduler, predictor.tenant, need)
-        self._module, self._model = predictor.module, predictor.model
-        self._opened, self._first_row = opened, first_row
+    def __init__(self, scheduler: Scheduler, tenant: Tenant, need: int, work: Work) -> None:
+        super().__init__(scheduler, tenant, need)
+        self._work = work
 
     def steps(self, resources: Resources) -> Steps[Prediction]:
-        with self._opened(resources) as source:
-            return (yield from predict_steps(self._module, source, self._model, resources, self._first_row))
+        return self._work(resources)

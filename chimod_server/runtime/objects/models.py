@@ -3,6 +3,7 @@
 import threading
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from chimod_server.engine.modules import Modules
 from chimod_server.engine.ready import ReadyModel
@@ -24,9 +25,7 @@ def describe(entry: Entry) -> ModelInfo:
 def save(store: Store, tenant: Tenant, model: Model, save_as: SaveAs, request_id: str) -> ModelInfo:
     if earlier := store.catalog.requested(tenant.name, "model", request_id):
         return describe(earlier)
-    k, dims = model.centers.shape
-    details = {"module": model.module, "metric": model.metric, "k": k, "dims": dims}
-    expires = after(save_as.lifecycle_days)
+    details, expires = _details(model), after(save_as.lifecycle_days)
     entry = Entry(
         new_id(), "model", tenant.name, save_as.name, details, expires=expires, request_id=request_id or None
     )
@@ -34,15 +33,30 @@ def save(store: Store, tenant: Tenant, model: Model, save_as: SaveAs, request_id
     return describe(entry)
 
 
-def load_named(store: Store, tenant: Tenant, name: str) -> Model:
-    entry = store.hold(partial(store.find, tenant, "model", name))
+def supersede(store: Store, tenant: Tenant, old: Entry, model: Model) -> None:
+    """Take the name and the expiry of `old`, unless that has been dropped or replaced."""
+    entry = old._replace(id=new_id(), details=_details(model), request_id=None)
+    store.add(tenant, entry, "model", Record(vars(model)), replace=old.id)
+
+
+def _details(model: Model) -> dict[str, Any]:
+    k, dims = model.centers.shape
+    return {"module": model.module, "metric": model.metric, "k": k, "dims": dims}
+
+
+def hold(store: Store, tenant: Tenant, name: str) -> Entry:
+    return store.hold(partial(store.find, tenant, "model", name))
+
+
+def fetch(store: Store, tenant: Tenant, name: str) -> Model:
+    entry = hold(store, tenant, name)
     try:
-        return _read(store, entry)
+        return load(store, entry)
     finally:
         store.release(entry)
 
 
-def _read(store: Store, entry: Entry) -> Model:
+def load(store: Store, entry: Entry) -> Model:
     return Model.stored(**read_record(store.directory.path(entry.id, "model"), f"model {entry.name!r}"))
 
 
@@ -76,7 +90,7 @@ class ModelCache:
             self._pool.grow(slot.room)  # which makes it the most recently used
             return slot, slot.ready
 
-    def load(self, tenant: Tenant, name: str) -> tuple[Slot, ReadyModel]:
+    def get(self, tenant: Tenant, name: str) -> tuple[Slot, ReadyModel]:
         """Callers that come at the same time share one reading of the file."""
         slots: list[Slot] = []
 
@@ -91,7 +105,7 @@ class ModelCache:
         try:
             with slots[0].loading:
                 if (ready := slots[0].ready) is None:
-                    model = _read(self._store, entry)
+                    model = load(self._store, entry)
                     ready = ReadyModel(model, self._modules.get(model.module))
                     self.keep(slots[0], ready)
                 return slots[0], ready
@@ -125,11 +139,3 @@ class ModelCache:
 
 def _empty(slot: Slot) -> None:
     slot.ready = slot.room = None
-
-
-def hold(store: Store, tenant: Tenant, name: str) -> Entry:
-    return store.hold(partial(store.find, tenant, "model", name))
-
-
-def load(store: Store, entry: Entry) -> Model:
-    return Model.stored(**read_record(store.directory.path(entry.id, "model"), f"model {entry.name!r}"))

@@ -1,26 +1,151 @@
-"""A prediction gives the oracle's bits, whether it is small enough to go without a filter or not."""
+"""Predictions give the formulas' bits, from a prepared model and from a pass, with and without `top`."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 
-import clio_ml as cm
-from chimod_server.modules.ml_kmeans import nearest_labels
-from tests import oracle
-from tests.chimod_server.modules.ml_kmeans.cases import CASES, rows_of
+from chimod_server.engine import plain
+from chimod_server.modules.ml_kmeans import MODULE, nearest_labels
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct
+from chimod_server.modules.ml_kmeans.kernels.ranking import dense_ranker
+from chimod_server.numerics.norms import Euclidean
+from chimod_server.passes.steps import finish
+from clio_client import Model
+from clio_client.contract.blocks import Csr
+from clio_client.contract.inputs import in_place
+from clio_client.errors import DataError, LimitError, ParamsError
+from tests.chimod_server.modules.ml_kmeans.cases import CASES, KINDS, rows_of, shard_of
+from tests.chimod_server.modules.ml_kmeans.metrics import formulas
+
+
+def predict(model, rows, top=None):
+    return plain.predict(model, rows, None, top)
+
+
+def table_of(metric, rows, centers, sparse=False):
+    return np.transpose([formulas.distances(metric, rows, center, sparse) for center in centers])
+
+
+def assert_ranked(model, rows, tops, sparse=False):
+    centers, points = model.centers, rows
+    if model.metric == "cosine":
+        centers, points = formulas.unit(centers), formulas.unit(rows)
+    order = table_of(model.metric, points, centers).argsort(axis=1, kind="stable")
+    table = np.take_along_axis(table_of(model.metric, points, centers, sparse), order, axis=1)
+    table = {"euclidean": np.sqrt(table), "cosine": table / 2}.get(model.metric, table)
+    data = sp.csr_array(rows) if sparse else rows
+    for top in tops:
+        places = 0 if top is None else slice(top)
+        passed = finish(MODULE().predictions(shard_of(in_place(data)[0]), model, top))
+        for found in predict(model, data, top), passed:
+            assert found.labels.tolist() == order[:, places].tolist()
+            assert found.distances.tolist() == table[:, places].tolist()
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_case(name):
     rows, k = CASES[name][:2]
-    model = cm.Model(rows[::-1][:k])
-    found, (labels, squares) = cm.predict(model, rows), oracle.nearest(rows, model.centers)
-    assert found.labels.tolist() == nearest_labels(model, rows).tolist() == labels.tolist()
-    assert found.distances.tobytes() == np.sqrt(squares).tobytes()
+    model = Model(rows[::-1][:k])
+    assert_ranked(model, rows, {None, 1, min(k, 5), k})
+    assert nearest_labels(model, rows).tolist() == predict(model, rows).labels.tolist()
 
 
-def test_cityblock():
-    rows = rows_of("ties", 200, 11)
-    table = np.abs(rows[:, None] - rows[:21]).sum(axis=2)  # small whole numbers, so exact in any order
-    found = cm.predict(cm.Model(rows[:21], "cityblock"), rows)
-    assert found.labels.tolist() == table.argmin(axis=1).tolist()
-    assert found.distances.tolist() == table.min(axis=1).tolist()
+@pytest.mark.parametrize("kind", KINDS)
+def test_many_centroids_go_through_each_filter(kind):
+    rows = rows_of(kind, 660, 70)
+    assert_ranked(Model(rows[:611]), rows[600:], (None, 4, 32, 200))
+
+
+def test_rows_far_outside_the_range_of_the_centroids():
+    rows = rows_of("noise", 340, 40)
+    scales = np.float32(10.0) ** np.linspace(-44, 37, 40, dtype=np.float32)[:, None]
+    assert_ranked(Model(rows[:300]), rows[300:] * scales, (None, 3))
+
+
+@pytest.mark.parametrize(
+    ("metric", "sparse"),
+    [("cosine", False), ("cityblock", False), ("kl", False), ("itakura_saito", False), ("euclidean", True)],
+)
+def test_metrics_and_sparse_rows(metric, sparse):
+    rng = np.random.default_rng(0)
+    # Few distinct values make ties, and tenths make the sparse and the dense formula round differently.
+    rows = (rng.poisson(0.5, (260, 12)) * 0.1).astype(np.float32)
+    rows[:, 0] += 0.1
+    rows += 0.3 * (metric == "itakura_saito")
+    assert_ranked(Model(rows[:200], metric), rows[190:], (1, 7, 200), sparse)
+    first = predict(Model(rows[:200], metric), sp.csr_array(rows) if sparse else rows)
+    assert not first.distances[:200].any()
+
+
+def test_rows_of_any_type_and_layout_get_the_bits_of_their_widened_form():
+    model, rows = Model(rows_of("noise", 40, 9)), rows_of("ties", 30, 9)
+    expected = predict(model, rows, 3)
+    for form in (
+        rows.astype(np.int8),
+        rows.astype(">f4"),
+        np.asfortranarray(rows),
+        rows.astype(float).tolist(),
+    ):
+        found = predict(model, form, 3)
+        assert found.labels.tolist() == expected.labels.tolist()
+        assert found.distances.tolist() == expected.distances.tolist()
+
+
+def test_a_filter_that_loses_time_gives_way_and_is_tried_again():
+    points = rows_of("tight blobs", 3000, 64) + np.float32(1e6) * rows_of("duplicates", 3000, 64)
+    ranker = dense_ranker.DenseRanker(Euclidean(), points[:2000])
+    used, out = [], (np.empty(1000, np.int32), np.empty(1000))
+    for _ in range(4):
+        used.append(type(ranker._choice(1).quantizer))
+        ranker.rank(points[2000:], 1, *out, threads=1)
+    assert (used[0] is Direct, used[-1] is Direct) == (False, True)
+    losses = [choice.loss for choice in ranker._choices]
+    ranker.rank(points[2000:], 1, *out, threads=1)
+    assert ranker._choices[0].loss < losses[0]
+
+
+@pytest.mark.parametrize("top", [None, 2])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_prepared_model_refuses_what_a_pass_refuses(top, bad):
+    for k, dims in (3, 2), (300, 40):
+        model, rows = Model(rows_of("noise", k, dims)), rows_of("noise", 20, dims)
+        predict(model, rows, top)
+        rows[17, 1] = bad
+        with pytest.raises(DataError, match="at row 17, column 1"):
+            predict(model, rows, top)
+    with pytest.raises(DataError, match="40 columns"):
+        predict(model, rows[:, 1:], top)
+    with pytest.raises(LimitError, match="overflow"):
+        predict(Model(np.eye(2)), np.array([[1e200, 0]]), top)
+    with pytest.raises(DataError, match="only zeros in row 1"):
+        predict(Model(np.eye(2, dtype=np.float32), "cosine"), np.float32([[1, 2], [0, 0]]), top)
+
+
+@pytest.mark.parametrize("top", [0, -1, 4, 1.5, True, "2"])
+def test_top_is_from_one_to_k(top):
+    with pytest.raises(ParamsError, match="top"):
+        predict(Model(np.eye(3)), np.eye(3), top)
+
+
+def test_a_model_is_not_padded_past_the_limit():
+    row = Csr(np.ones(1), np.array([1_999_999], np.int32), np.array([0, 1]), 2_000_000)
+    with pytest.raises(LimitError, match="2,000,000 columns"):
+        predict(Model(np.ones((300, 1))), row)
+
+
+def test_threads_share_a_prepared_model_which_goes_with_its_model():
+    rows = rows_of("blobs", 900, 33)
+    model = Model(rows[:500])
+    with ThreadPoolExecutor(4) as pool:
+        parts = list(pool.map(predict, [model] * 40, np.split(rows[500:], 40)))
+    expected = table_of("euclidean", rows[500:], rows[:500]).argmin(axis=1)
+    assert np.concatenate([part.labels for part in parts]).tolist() == expected.tolist()
+    prepared = weakref.ref(plain._ready[model].prepared)
+    assert prepared().nbytes
+    del model
+    gc.collect()
+    assert prepared() is None

@@ -7,18 +7,19 @@ from numba import types
 
 from chimod_server.devices.cpu.jit import kernel, part, typed_by
 from chimod_server.devices.cpu.lanes import LANES
-from chimod_server.devices.cpu.team import Team, parallel_for, thread_part
+from chimod_server.devices.cpu.references import thread_part
+from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.devices.cpu.vector import F32, I1, I32, Buffer, Code, Value, vector_code
 from chimod_server.modules.ml_kmeans.kernels.dense.encode import encode
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Quantizer
 from chimod_server.modules.ml_kmeans.kernels.dense.recheck import (
     UNDERFLOW,
-    _cutoff_at,
-    _rough_distance,
-    _rough_stretch,
-    _upper_bound,
+    cutoff_at,
+    rough_distance,
+    rough_stretch,
+    upper_bound,
 )
-from chimod_server.modules.ml_kmeans.kernels.dense.records import FACTS, PANEL, CodedCentroids, Codes, View
+from chimod_server.modules.ml_kmeans.kernels.dense.records import FACTS, PANEL, Codes, Targets, View
 from chimod_server.modules.ml_kmeans.kernels.error import CEILING, UP
 from chimod_server.modules.ml_kmeans.kernels.ranking.order import nth_least, write_least
 from chimod_server.modules.ml_kmeans.kernels.ranking.records import (
@@ -26,7 +27,6 @@ from chimod_server.modules.ml_kmeans.kernels.ranking.records import (
     FARTHEST,
     NO_SCORE,
     Limits,
-    Points,
     Scratch,
 )
 from chimod_server.modules.ml_kmeans.kernels.ranking.scoring import (
@@ -43,15 +43,12 @@ BUCKETS_A_PLACE = 8  # with so many, few of the nearest share a bucket
 LARGEST_BUCKET = 16  # scores; all those of a bucket are read again if its least is within the cutoff
 
 
-@typed_by(lambda team, norm, quantizer, block, *_: (type(norm), type(quantizer), block.itemsize))
+@typed_by(lambda team, block, targets, *_: (type(targets.norm), type(targets.quantizer), block.itemsize))
 @kernel
 def rank_block(
     team: Team,
-    norm: Any,
-    quantizer: Any,
     block: Array,
-    centroids: Array,
-    coded: CodedCentroids,
+    targets: Targets,
     scratches: Scratch,
     top: int,
     labels: Array,
@@ -61,6 +58,12 @@ def rank_block(
 
     The greatest distance is infinite if a row is not finite, and then the answers mean nothing.
     """
+    norm, quantizer, centroids, coded = (
+        targets.norm,
+        targets.quantizer,
+        targets.centroids.exact,
+        targets.coded,
+    )
     scratch, k = thread_part(scratches, team.thread), len(centroids)
     table, minima, facts, tally = scratch.scores[0], scratch.scores[1], scratch.facts, scratch.tally
     likely, cutoff = facts[FACTS].view(np.int32), facts[FACTS + 1].view(np.int32)
@@ -69,7 +72,7 @@ def rank_block(
     height = min(len(table), max(1, -(-len(block) // (team.size * HEIGHT))) * HEIGHT)
     for start in parallel_for(team, len(block), height):
         rows = block[start : start + height]
-        view = View(norm, quantizer, rows, Codes(scratch.words, facts), Points(centroids, PANEL), coded)
+        view = View(norm, quantizer, rows, Codes(scratch.words, facts), targets.centroids, coded)
         for at in range(len(rows) if _is_coded(quantizer) else 0):
             encode(
                 quantizer, rows[at], coded.origin, view.codes, at, block[min(start + at + 2, len(block) - 1)]
@@ -120,7 +123,7 @@ def _thin_out(
     The filter's favourites go first: their distances rule out others by score alone.
     """
     row, centroids, rough = view.rows[at], view.centroids.exact, scratch.distances
-    candidates, stretch = scratch.lists[0], _rough_stretch(row)
+    candidates, stretch = scratch.lists[0], rough_stretch(row)
     done, cutoff, farthest = 0, limits.likely[at], np.inf
     for _ in range(2):
         stop = done
@@ -130,10 +133,10 @@ def _thin_out(
             stop += scores[candidate] <= cutoff
         for i in range(done, stop):
             ahead = centroids[candidates[min(i + 1, stop - 1)]]
-            rough[i] = _rough_distance(view.norm, row, centroids[candidates[i]], ahead)
+            rough[i] = rough_distance(view.norm, row, centroids[candidates[i]], ahead)
         if stop > done:
             farthest = _nth_distance(rough, stop, top, scratch.lists[1]) * stretch + UNDERFLOW
-        done, cutoff = stop, _cutoff_at(view.norm, limits, at, _upper_bound(view.norm, farthest))
+        done, cutoff = stop, cutoff_at(view.norm, limits, at, upper_bound(view.norm, farthest))
     kept = 0
     for i in range(done):
         candidates[kept] = candidates[i]

@@ -8,14 +8,15 @@ import numpy as np
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.devices.cpu.team import ALONE, team_for
-from chimod_server.devices.cpu.thread_pool import CORES
+from chimod_server.devices.cpu.thread_pool import CORES, thread_limit
 from chimod_server.devices.cpu.vector import HAS_BYTE_PRODUCTS
 from chimod_server.modules.ml_kmeans.kernels.dense.encode import code_words
 from chimod_server.modules.ml_kmeans.kernels.dense.filters import NO_CODES, Filter
 from chimod_server.modules.ml_kmeans.kernels.dense.plan import CODED_RANGE, INT8_DIMS
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int8, Int16, Quantizer
-from chimod_server.modules.ml_kmeans.kernels.dense.records import FACTS, PANEL, Centroids, CodedCentroids
+from chimod_server.modules.ml_kmeans.kernels.dense.records import FACTS, PANEL, Centroids, Targets
 from chimod_server.modules.ml_kmeans.kernels.ranking.dense import rank_block
+from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import NO_ANSWERS
 from chimod_server.modules.ml_kmeans.kernels.ranking.records import Limits, Scratch
 from chimod_server.modules.ml_kmeans.kernels.ranking.scoring import HEIGHT
 from chimod_server.numerics.norms import Euclidean, Norm
@@ -30,11 +31,13 @@ ENCODE_SECONDS, ENCODE_COLUMN_SECONDS = 2e-8, 6e-11
 PLACE_SECONDS, PLACE_COLUMN_SECONDS = 6e-9, 8e-11  # for each of the `top`
 CANDIDATE_SECONDS, CANDIDATE_COLUMN_SECONDS = 1e-8, 5e-11  # for each other that the filter leaves
 
+LEAST_CODED = 9  # centroids that can repay encoding a row
 INT8_CENTROIDS_A_PLACE = 96  # with fewer, its candidates cost more than its scores save
 INT8_LEAST_DIMS = 32
 PATIENCE = 1e-3  # seconds that a filter may lose before the next finer one takes over
 RETRY_SHARE = 1 / 32  # of the time that may go to trying it again
 
+CODED_VALUE_BYTES, SLOT_BYTES = 5, 96  # two filters and the codes behind one; all else for a centroid
 TILE_ROWS, TILE_BYTES = 64, 1 << 19
 MOST_SCRATCH_BYTES = 256 << 20  # for all threads
 THREAD_GAP = 1024  # items left unused, or one core would prefetch what the next one writes
@@ -49,7 +52,7 @@ class _Choice:
     least_centroids: int = 0  # for each of the `top`
     saving: float = 0.0  # seconds a row, over the next finer filter
     loss: float = -PATIENCE  # it is passed over while this is positive
-    coded: CodedCentroids | None = None
+    targets: Targets | None = None
 
 
 class DenseRanker:
@@ -65,12 +68,12 @@ class DenseRanker:
 
     @property
     def nbytes(self) -> int:
-        built = (choice.coded for choice in self._choices if choice.coded)
+        built = (choice.targets.coded for choice in self._choices if choice.targets)
         filters = sum(coded.panels.nbytes + coded.codes.facts.nbytes for coded in built)
         return filters + self._threads * _scratch_bytes(*self._centroids.shape)
 
     def is_ready(self, top: int) -> bool:
-        return self._choice(top).coded is not None
+        return self._choice(top).targets is not None
 
     def seconds(self, rows: int, row_size: float, top: int) -> float:
         return rows * (self._choice(top).score_seconds + top * self._place_seconds)
@@ -79,19 +82,8 @@ class DenseRanker:
         choice, rows = self._choice(top), len(values)
         seconds = rows * (choice.score_seconds + top * self._place_seconds)
         team = team_for(seconds, min(threads, self._threads)) if rows > HEIGHT else ALONE
-        coded, scratch = choice.coded or self._build(choice), self._scratch(team.size)
-        candidates, farthest = rank_block(
-            team,
-            self._norm,
-            choice.quantizer,
-            frozen(values),
-            self._centroids,
-            coded,
-            scratch,
-            top,
-            labels,
-            distances,
-        )
+        targets, scratch = choice.targets or self._build(choice), self._scratch(team.size)
+        candidates, farthest = rank_block(team, frozen(values), targets, scratch, top, labels, distances)
         self._spare = [scratch]
         if choice.saving:
             lost = (candidates - rows * top) * self._candidate_seconds - rows * choice.saving
@@ -108,15 +100,14 @@ class DenseRanker:
                 break
         return choice
 
-    def _build(self, choice: _Choice) -> CodedCentroids:
+    def _build(self, choice: _Choice) -> Targets:
         with self._building:
-            if choice.coded is None:
-                coded, nothing = _coded(choice.quantizer, self._centroids), np.empty(0)
+            if choice.targets is None:
+                targets = _targets(self._norm, choice.quantizer, self._centroids)
                 # No rows, only to compile the kernel before `is_ready` says so.
-                operands = self._centroids[:0], self._centroids, coded, self._scratch(1)
-                rank_block(ALONE, self._norm, choice.quantizer, *operands, 1, np.empty(0, np.int32), nothing)
-                choice.coded = coded
-            return choice.coded
+                rank_block(ALONE, self._centroids[:0], targets, self._scratch(1), 1, *NO_ANSWERS)
+                choice.targets = targets
+            return choice.targets
 
     def _scratch(self, threads: int) -> Scratch:
         try:
@@ -130,8 +121,9 @@ class DenseRanker:
 
 
 def dense_ranker_bytes(k: int, dims: int, itemsize: int) -> int:
-    """The most that a `DenseRanker` can take: three filters, the codes behind one, and scratch space."""
-    return (k + PANEL) * (dims + 16) * (itemsize + 5) + _most_threads(k, dims) * _scratch_bytes(k, dims)
+    """The most that a `DenseRanker` can take: its filters and scratch space."""
+    value_bytes = itemsize + (CODED_VALUE_BYTES if k >= LEAST_CODED else 0)
+    return _slots(k) * (dims * value_bytes + SLOT_BYTES) + _most_threads(k, dims) * _scratch_bytes(k, dims)
 
 
 def _choices(norm: Norm, centroids: Array) -> list[_Choice]:
@@ -142,7 +134,8 @@ def _choices(norm: Norm, centroids: Array) -> list[_Choice]:
         return ROW_SECONDS + slots * (SCORE_SECONDS + dims * column_bytes * SCORE_BYTE_SECONDS)
 
     choices = [_Choice(Direct(), scoring(centroids.itemsize))]
-    if isinstance(norm, Euclidean) and CODED_RANGE[0] < magnitudes_of(centroids).largest < CODED_RANGE[1]:
+    codable = isinstance(norm, Euclidean) and len(centroids) >= LEAST_CODED
+    if codable and CODED_RANGE[0] < magnitudes_of(centroids).largest < CODED_RANGE[1]:
         coding = ENCODE_SECONDS + dims * ENCODE_COLUMN_SECONDS + slots * SCORE_SECONDS
         coarser = [_Choice(Int16(), scoring(2) + coding)]
         if HAS_BYTE_PRODUCTS and INT8_LEAST_DIMS <= dims <= INT8_DIMS:
@@ -154,17 +147,17 @@ def _choices(norm: Norm, centroids: Array) -> list[_Choice]:
     return choices
 
 
-def _coded(quantizer: Quantizer, centroids: Array) -> CodedCentroids:
+def _targets(norm: Norm, quantizer: Quantizer, centroids: Array) -> Targets:
     """In their own order, and with no copy of another hidden: it has a place of its own among the nearest."""
     k, slots = len(centroids), _slots(len(centroids))
     ids, padding = np.arange(slots, dtype=np.int32), np.arange(slots) >= k
     ids[k:] = -1
     unused = [np.empty(0, kind) for kind in (np.float32, np.float32, np.int64, np.uint32, np.int32)]
-    made = Filter(
-        quantizer, Centroids(centroids, ids, padding, ~padding, *unused, PANEL), 0, 0, FixedBudget(0)
-    )
-    made.follow(team_for(centroids.size * ENCODE_COLUMN_SECONDS, CORES), every=True)
-    return made.centroids._replace(codes=made.centroids.codes._replace(words=NO_CODES.words))
+    slotted = Centroids(centroids, ids, padding, ~padding, *unused, np.array(PANEL))
+    made = Filter(quantizer, slotted, 0, 0, FixedBudget(0))
+    made.follow(team_for(centroids.size * ENCODE_COLUMN_SECONDS, thread_limit.get()), every=True)
+    codes = made.centroids.codes._replace(words=NO_CODES.words)  # the panels have them too
+    return Targets(norm, quantizer, slotted, made.centroids._replace(codes=codes))
 
 
 def _slots(k: int) -> int:
@@ -173,7 +166,7 @@ def _slots(k: int) -> int:
 
 def _scratch_forms(k: int, dims: int) -> list[tuple[tuple[int, ...], type]]:
     """Wide rows need a tall tile, to share the cost of reading each panel; narrow ones, a tile in cache."""
-    slots, words = _slots(k) + PANEL, code_words(Int16(), dims)
+    slots, words = _slots(k) + PANEL, code_words(Int16(), dims) if k >= LEAST_CODED else 1
     rows = max(TILE_BYTES // (4 * (slots + words)), min(dims // 4, TILE_BYTES // words))
     rows = min(max(rows // PANEL * PANEL, PANEL), TILE_ROWS)
     return [

@@ -2,7 +2,11 @@
 
 from typing import Protocol
 
+import numpy as np
+
 from clio_client.contract.blocks import Array, Csr
+
+NO_ANSWERS = np.empty(0, np.int32), np.empty(0)
 
 
 class Ranker(Protocol):

@@ -6,17 +6,11 @@ within some limit, then so are n scores; so a limit for the n nearest is found a
 
 from typing import NamedTuple
 
+from chimod_server.devices.cpu.references import by_reference
 from clio_client.contract.blocks import Array
 
 NO_SCORE = 2**31 - 1  # above the bits of any float32 that is not negative, NaN included
 CANDIDATES, FARTHEST = range(2)  # the items of `Scratch.tally`
-
-
-class Points(NamedTuple):
-    """The part of `Centroids` that scores and their errors read. Each centroid's slot is its number."""
-
-    exact: Array  # (k, dims)
-    width: int
 
 
 class Limits(NamedTuple):
@@ -29,6 +23,7 @@ class Limits(NamedTuple):
     stretch: Array  # float32: R
 
 
+@by_reference
 class Scratch(NamedTuple):
     """One thread's. Scores are the bits of their magnitudes, which order as the numbers do."""
 

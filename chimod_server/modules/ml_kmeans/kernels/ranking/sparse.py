@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chimod_server.devices.cpu.jit import kernel, part
-from chimod_server.devices.cpu.team import Team, parallel_for, thread_part
+from chimod_server.devices.cpu.references import by_reference, thread_part
+from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.modules.ml_kmeans.kernels.ranking.order import write_least
 from chimod_server.modules.ml_kmeans.kernels.sparse.estimate import estimate
 from chimod_server.modules.ml_kmeans.kernels.sparse.exact import dense_distance, distance
@@ -24,9 +25,15 @@ ROWS_A_TURN = 4  # that a thread takes at a time
 TERM_ERROR = 2.0**-50  # how far, for each term, the dense and the sparse formula may differ; relative
 
 
+@by_reference
 class Lists(NamedTuple):
-    """One thread's room for a row's candidates."""
+    """One thread's room for a row's candidates, after the fields of the filter's `Scratch`."""
 
+    lowers: Array
+    found: Array
+    verdict: Array
+    lanes: Array
+    digits: Array
     labels: Array  # (2, k) int32: as they are found, and in order
     keys: Array  # (2, k) float64: what orders them, likewise
 
@@ -39,14 +46,14 @@ def rank_block(
     centroids: Centroids,
     table: Table,
     short: bool,
-    scratches: Scratch,
     all_lists: Lists,
     top: int,
     labels: Array,
     distances: Array,
 ) -> None:
     """Write `top` labels and distances a row, end to end. If `short`, the dense formula orders near-ties."""
-    scratch, lists = thread_part(scratches, team.thread), thread_part(all_lists, team.thread)
+    lists = thread_part(all_lists, team.thread)
+    scratch = Scratch(lists.lowers, lists.found, lists.verdict, lists.lanes, lists.digits)
     rows, found, ordered = len(csr.starts) - 1, lists.labels[0], lists.labels[1]
     for start in parallel_for(team, rows, ROWS_A_TURN):
         for row in range(start, min(start + ROWS_A_TURN, rows)):

@@ -6,7 +6,7 @@ import numpy as np
 
 from chimod_server.devices.cpu.team import ALONE, Team, team_for
 from chimod_server.devices.cpu.thread_pool import CORES
-from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import row_size_of
+from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import NO_ANSWERS, row_size_of
 from chimod_server.modules.ml_kmeans.kernels.ranking.sparse import Lists, rank_block
 from chimod_server.modules.ml_kmeans.kernels.sparse.assigner import (
     _new_centroids,
@@ -16,7 +16,7 @@ from chimod_server.modules.ml_kmeans.kernels.sparse.assigner import (
 )
 from chimod_server.modules.ml_kmeans.kernels.sparse.divergences import Divergence, Norm
 from chimod_server.modules.ml_kmeans.kernels.sparse.fill import STRIP, describe, fill
-from chimod_server.modules.ml_kmeans.kernels.sparse.records import LANES, NONZEROS, SHORT, Scratch, Table
+from chimod_server.modules.ml_kmeans.kernels.sparse.records import LANES, NONZEROS, SHORT, Table
 from chimod_server.numerics.csr_view import csr_view
 from clio_client.contract.blocks import Array, Csr
 
@@ -64,7 +64,7 @@ class SparseRanker:
                     centroids.facts[:, NONZEROS].max() <= SHORT
                 )
                 # No rows, only to compile the kernel before `is_ready` says so.
-                self._run(ALONE, values[:0], table, 1, np.empty(0, np.int32), np.empty(0))
+                self._run(ALONE, values[:0], table, 1, *NO_ANSWERS)
                 self._table = table
             return self._table
 
@@ -72,9 +72,9 @@ class SparseRanker:
         self, team: Team, values: Array | Csr, table: Table, top: int, labels: Array, distances: Array
     ) -> None:
         shape = team.size, 2, len(self._centroids.exact)
-        scratches = Scratch(*(each[None].repeat(team.size, axis=0) for each in _scratch(table.offsets)))
-        lists = Lists(np.empty(shape, np.int32), np.empty(shape))
-        operands = csr_view(values), self._centroids, table, self._short, scratches, lists
+        scratches = (each[None].repeat(team.size, axis=0) for each in _scratch(table.offsets))
+        lists = Lists(*scratches, np.empty(shape, np.int32), np.empty(shape))
+        operands = csr_view(values), self._centroids, table, self._short, lists
         rank_block(team, self._divergence, *operands, top, labels, distances)
 
 

@@ -1,0 +1,104 @@
+"""Small predictions, with no job: the smallest on the event loop, the rest on a thread and in batches.
+
+A tenant has one batch running at a time, so this path never takes more than one core from the others' turns.
+Calls that arrive meanwhile form the next batch, which reads a large model once for them all. None waits for
+company.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, fields
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from chimod_server.rpc.call import Call
+from chimod_server.runtime.jobs.predictor import QUICK_BYTES, QUICK_SECONDS, Predictor
+from clio_client.contract.blocks import Array, Block, Csr
+from clio_client.contract.results import Prediction
+
+LOOP_SECONDS = 1e-4  # less than it costs to go to a thread and back
+BATCH_SECONDS = 2 * QUICK_SECONDS  # of its requests one by one; together they take less
+
+
+@dataclass(eq=False)
+class _Request:
+    predictor: Predictor
+    rows: Array | Csr
+    seconds: float
+    answer: asyncio.Future[Prediction | None]
+
+    @property
+    def kind(self) -> Hashable:
+        """Requests of one kind can be served as one."""
+        return (
+            self
+            if isinstance(self.rows, Csr)
+            else (self.predictor.ready, self.predictor.top, self.rows.dtype)
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return max(self.rows.nbytes, len(self.rows) * self.predictor.answer_bytes)
+
+
+# By the identity of a tenant's `Usage`, while it has a batch running: its requests, and the task.
+_waiting: dict[int, tuple[deque[_Request], asyncio.Task[None]]] = {}
+
+
+async def without_a_job(call: Call, predictor: Predictor, block: Block) -> Prediction | None:
+    """None if these rows need a job."""
+    if (quick := predictor.quick_rows(block)) is None:
+        return None
+    rows, seconds = quick
+    if seconds <= LOOP_SECONDS:
+        return predictor.at_once(rows)
+    if (tenant := id(call.usage)) not in _waiting:
+        _waiting[tenant] = deque(), asyncio.create_task(_serve(call, tenant))
+    request = _Request(predictor, rows, seconds, asyncio.get_running_loop().create_future())
+    _waiting[tenant][0].append(request)
+    return await request.answer
+
+
+async def _serve(call: Call, tenant: int) -> None:
+    queue, batch = _waiting[tenant][0], []
+    try:
+        while queue:
+            batch = _next_batch(queue)
+            for request, answer in zip(batch, await call.work(_predicted, batch), strict=True):
+                if not request.answer.done():  # or else its call was cancelled
+                    request.answer.set_result(answer)
+    finally:
+        del _waiting[tenant]
+        for request in (*batch, *queue):  # after an error, which each one's job will meet and report
+            if not request.answer.done():
+                request.answer.set_result(None)
+
+
+def _next_batch(queue: deque[_Request]) -> list[_Request]:
+    """The oldest request, and those of its kind that fit beside it."""
+    batch = [queue.popleft()]
+    kind, seconds, nbytes = batch[0].kind, batch[0].seconds, batch[0].nbytes
+    for request in [each for each in queue if each.kind == kind]:
+        seconds, nbytes = seconds + request.seconds, nbytes + request.nbytes
+        if seconds > BATCH_SECONDS or nbytes > QUICK_BYTES:
+            break
+        queue.remove(request)
+        batch.append(request)
+    return batch
+
+
+def _predicted(batch: list[_Request]) -> list[Prediction | None]:
+    if len(batch) > 1:
+        rows = np.concatenate([Block(request.rows).array for request in batch])
+        if whole := batch[0].predictor.at_once(rows):
+            spans = pairwise(accumulate((len(request.rows) for request in batch), initial=0))
+            return [_part(whole, slice(*span)) for span in spans]
+    # One caller's bad row must not send the others to jobs.
+    return [request.predictor.at_once(request.rows) for request in batch]
+
+
+def _part(whole: Prediction, rows: slice) -> Prediction:
+    arrays = (getattr(whole, each.name) for each in fields(whole))
+    return Prediction(*(array if array is None else array[rows] for array in arrays))

@@ -1,0 +1,80 @@
+"""Prediction through a server: the path with no job, its batches, and the asyncio client's threads."""
+
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+
+from clio_client import AsyncKMeansClient, KMeansParams, Model, errors
+from clio_client.contract.blocks import Csr
+from tests import oracle
+
+RNG = np.random.default_rng(0)
+# Large enough that a row goes to a thread, where calls are served together.
+CENTERS, ROWS = (RNG.normal(size=(count, 128)).astype(np.float32) for count in (3072, 60))
+
+
+def unary_calls(server):
+    ended = (record for record in server.records() if record.get("code") == "OK")
+    return sum(record["method"].endswith("/PredictOnce") for record in ended)
+
+
+def test_concurrent_calls_get_their_own_answers_and_take_no_threads(shared, tenant):
+    token = shared.tokens[tenant()]
+    centers, rows = CENTERS, ROWS.copy()
+    table = (centers.astype(float) ** 2).sum(axis=1) - 2 * rows.astype(float) @ centers.T
+    rows[7, 3] = np.nan
+
+    async def scenario():
+        async with AsyncKMeansClient(shared.address, token) as client:
+            await client.save_model(Model(centers), "m")
+            await client.predict("m", rows[:1])
+            job = await client.submit(ROWS, KMeansParams(4, 20, init="random", n_init=1_000_000))
+            before, threads = unary_calls(shared), threading.active_count()
+            waits = [asyncio.create_task(job.result()) for _ in range(20)]
+            calls = (client.predict("m", rows[at : at + 1], top=1 + at % 2) for at in range(len(rows)))
+            found = await asyncio.gather(*calls, return_exceptions=True)
+            assert threading.active_count() == threads
+            await job.cancel()
+            ends = await asyncio.gather(*waits, return_exceptions=True)
+            assert all(isinstance(end, errors.JobCancelledError) for end in ends)
+            assert unary_calls(shared) == before + len(rows) - 1
+            return found
+
+    for at, found in enumerate(asyncio.run(asyncio.wait_for(scenario(), 120))):
+        if at == 7:
+            assert "NaN at row 0, column 3" in str(found)
+        else:
+            assert found.labels.tolist() == [table[at].argsort()[: 1 + at % 2].tolist()]
+
+
+def test_one_asyncio_client_serves_one_loop_after_another(shared, tenant):
+    client = AsyncKMeansClient(shared.address, shared.tokens[tenant()])
+    for _ in range(2):
+        assert asyncio.run(client.models()) == []
+    asyncio.run(client.close())
+    with pytest.raises(errors.InputError, match="closed"):
+        asyncio.run(client.models())
+
+
+def test_a_large_answer_comes_in_pieces(shared, tenant):
+    client = shared.client(tenant(memory=16 << 20))
+    centers, rows = CENTERS[:100, :2], RNG.normal(size=(3000, 2)).astype(np.float32)
+    client.save_model(Model(centers), "m")
+    for data in rows, iter(np.split(rows, 3)), client.register(rows):
+        parts = list(client.predict_stream("m", data, top=100))
+        assert max(part.labels.nbytes + part.distances.nbytes for part in parts) <= 1 << 19
+        labels = np.concatenate([part.labels for part in parts])
+        assert labels[:, 0].tolist() == oracle.nearest(rows, centers)[0].tolist()
+        assert (np.sort(labels) == np.arange(100)).all()
+
+
+def test_a_sparse_row_far_wider_than_its_model_is_refused(shared, tenant):
+    client = shared.client(tenant(memory=64 << 20))
+    client.save_model(Model(np.arange(300.0)[:, None]), "m")
+    for dims, error in (2_000_000, errors.LimitError), (500_000, errors.ResourceError):
+        row = Csr(np.ones(1), np.array([dims - 1], np.int32), np.array([0, 1]), dims)
+        for data in row, client.register(row):
+            with pytest.raises(error):
+                client.predict("m", data)
