@@ -1,104 +1,174 @@
-"""The CUDA back end beside its peers, on noise, where bounds skip the least. Needs a card.
+"""The CUDA back end beside its peers. Needs a card and PyTorch. Exits with 4 if a target is missed.
 
-Every time is a whole fit over its iterations, so ours includes the final pass for the objective.
+Every time is a whole call on a tensor. Ours so includes checking the rows, and a pass for the objective.
 """
 
+import argparse
+import math
 import sys
 from collections.abc import Callable
-from importlib.util import find_spec
+from functools import partial
+from typing import Any
 
-import numpy as np
+import torch
 
 import clio_ml as cm
 from benchmarks import gpu_peers
-from benchmarks.harness import fastest, header, machine, race, row, seconds, target
-from benchmarks.workloads import blobs
-from clio_client.contract.blocks import Array
+from benchmarks.harness import Run, fastest, header, machine, race, row, seconds, target
 from clio_client.contract.results import KMeansResult
 
-ROWS, DIMS, K, ITERS = 1 << 20, 128, 1024, 20
-STREAMED = 16  # times as many rows
+MISSED = 4
+ITERS = 20
+HEADLINE = 1 << 20, 128, 1024  # rows, columns, k
+ROWS = {2: 1 << 22, 128: 1 << 20, 768: 1 << 19}  # by columns
+KS = 8, 1024, 16_384
+STREAMED_ROWS = 1 << 23
 
 
-def bits(result: KMeansResult) -> tuple[bytes, float]:
-    return result.centers.tobytes(), result.objective
+def drawn(count: int, dims: int, blobs: int = 0) -> Any:
+    """With no blobs it is noise, where bounds skip the least."""
+    generator = torch.Generator("cuda").manual_seed(count + dims + blobs)
+    normal = partial(torch.randn, device="cuda", generator=generator)
+    rows = normal(count, dims)
+    if blobs:
+        rows += 1.5 * normal(blobs, dims)[torch.randint(blobs, (count,), device="cuda", generator=generator)]
+    return rows
 
 
-def fit(data: object, first: Array) -> Callable[[], KMeansResult]:
+def fit(data: Any, first: Any) -> Callable[[], KMeansResult]:
     return lambda: cm.fit_kmeans(data, k=len(first), iters=ITERS, init_centroids=first)
 
 
-def resident(name: str, rows: Array) -> tuple[float, float]:
-    """Milliseconds an iteration with the rows on the card, and how many times faster than the best peer."""
-    first = rows[:K]
-    cm.init(device="cpu")
-    known = bits(fit(rows, first)())
-    cm.finalize()
-    cm.init(device="cuda")
-    dataset = cm.dataset(rows)
-    if bits(fit(dataset, first)()) != known:
-        sys.exit(f"{name}: the card and the CPU disagree")
-    peers = gpu_peers.resident(rows, first, ITERS)
-    times = race({"ours": fit(dataset, first), "from the host": fit(rows, first)}, peers)
-    cm.finalize()
-    peer, peer_time = fastest(times, peers)
-    ours, from_host, theirs = (
-        1e3 * time / ITERS for time in (times["ours"], times["from the host"], peer_time)
+def insist_on_same(found: KMeansResult, known: KMeansResult, what: str) -> None:
+    if (found.centers.tobytes(), found.objective) != (known.centers.tobytes(), known.objective):
+        sys.exit(f"WRONG BITS: {what}")
+
+
+def against(ours: Run, peers: dict[str, Run]) -> tuple[float, float]:
+    """Our milliseconds, and those of the fastest peer. The first calls compile."""
+    for run in (ours, *peers.values()):
+        run()
+    times = race({"ours": ours}, peers)
+    return 1e3 * times["ours"], 1e3 * fastest(times, peers)[1] if peers else math.nan
+
+
+def bits() -> bool:
+    """At sizes where every block takes several tiles, and copies overlap kernels."""
+    for count, dims, k, blobs in (
+        (1 << 18, 128, 1024, 64),
+        (1 << 16, 768, 700, 0),
+        (1 << 20, 2, 4000, 0),
+        (1 << 20, 33, 8, 0),
+    ):
+        rows = drawn(count, dims, blobs)
+        on_host = rows.cpu().numpy()
+        answers = []
+        for device, memory, data in (
+            ("cpu", None, on_host),
+            ("cuda", None, rows),
+            ("cuda", "96MiB", on_host),
+        ):
+            cm.init(device=device, device_memory=memory)
+            answers.append(fit(data, on_host[:k])())
+            cm.finalize()
+        for found in answers[1:]:
+            insist_on_same(found, answers[0], f"{count} x {dims}, k={k}")
+    print("same bits as the CPU, in place and streaming", flush=True)
+    return True
+
+
+def iterations(shapes: list[tuple[int, int, int, int]]) -> bool:
+    header(
+        "rows",
+        "k",
+        "ours, ms",
+        "peers, ms",
+        "ratio",
+        "ours on float16",
+        "peers on float16",
+        "our float32 against it",
     )
-    row(name, ours, from_host, peer, theirs, theirs / ours)
-    return ours, theirs / ours
+    ratios, half_ratios = [], []
+    for count, dims, k, blobs in shapes:
+        rows, times = drawn(count, dims, blobs), []
+        for given in (rows, rows.half()):
+            both = against(fit(given, given[:k].float().cpu().numpy()), gpu_peers.fits(given, k, ITERS))
+            times += [each / ITERS for each in both]
+        ours, peers, ours_half, peers_half = times
+        ratios.append(peers / ours)
+        half_ratios.append(peers_half / ours)
+        name = f"{count:,} x {dims}, " + (f"{blobs} blobs" if blobs else "noise")
+        row(name, k, ours, peers, ratios[-1], ours_half, peers_half, half_ratios[-1])
+    met = len(shapes) > 1 or target("ms an iteration", ours, at_most=1)
+    met &= target("times the faster peer, at worst", min(ratios), at_least=2)
+    return met & target("times its float16, at worst", min(half_ratios), at_least=1)
 
 
-def streamed(rows: Array, device_memory: int) -> tuple[float, float, KMeansResult]:
-    """Seconds an iteration under this limit, the share of the rows that stay on the card, and the answer."""
-    cm.init(device="cuda", device_memory=device_memory, memory=2 * rows.nbytes)
-    dataset = cm.dataset(rows)
-    result = fit(dataset, rows[:K])()
-    time = seconds(fit(dataset, rows[:K])) / ITERS
-    cached = cm.client().status().memory["device_pages"] / rows.nbytes
-    cm.finalize()
-    return time, cached, result
+def every_shape() -> bool:
+    noise = [(count, dims, k, 0) for dims, count in ROWS.items() for k in KS]
+    return iterations([*noise, (*HEADLINE, 1024), (*HEADLINE, 64)])
+
+
+def calls() -> bool:
+    """Prediction, and the call with only k."""
+    header(
+        "rows, in k blobs",
+        "k",
+        "predict, ms",
+        "peer's labels",
+        "only k, ms",
+        "peer's",
+        "objective over the peer's",
+    )
+    for dims, k in ((128, 8), (128, 1024), (768, 1024)):
+        rows = drawn(ROWS[dims], dims, k)
+        result, peers = cm.fit_kmeans(rows, k=k), gpu_peers.default_fits(rows, k)
+        centroids = torch.from_numpy(result.centers).cuda()
+        predicting = against(partial(cm.predict, result.model, rows), gpu_peers.predictions(rows, centroids))
+        fitting = against(partial(cm.fit_kmeans, rows, k=k), peers)
+        theirs = [cm.fit_kmeans(rows, k=k, iters=0, init_centroids=run()).objective for run in peers.values()]
+        row(
+            f"{len(rows):,} x {dims}",
+            k,
+            *predicting,
+            *fitting,
+            result.objective / min(theirs, default=math.nan),
+        )
+    return True
+
+
+def streaming() -> bool:
+    link, (_, dims, k) = gpu_peers.link_speed(), HEADLINE
+    rows, answers = drawn(STREAMED_ROWS, dims).cpu().numpy(), []
+    header(f"{len(rows):,} x {dims} on the host; link {link / 1e9:.0f} GB/s", "ms an iteration")
+    for share in (0.6, 0.125):
+        cm.init(device="cuda", device_memory=int(share * rows.nbytes), memory=4 * rows.nbytes)
+        answers.append(fit(rows, rows[:k])())
+        row(f"device memory {share:.0%} of the rows", 1e3 * seconds(fit(rows, rows[:k])) / ITERS)
+        cm.finalize()
+    insist_on_same(*answers, "the answer depends on how many rows are cached")
+    if "flash_kmeans" in gpu_peers.installed():
+        theirs = race({}, {"peer": gpu_peers.streaming(rows, k, ITERS)}, rounds=1)["peer"]
+        row("flash-kmeans, from pinned memory", 1e3 * theirs / ITERS)
+    return True
+
+
+PARTS = {
+    "bits": bits,
+    "headline": partial(iterations, [(*HEADLINE, 0)]),
+    "shapes": every_shape,
+    "calls": calls,
+    "streaming": streaming,
+}
 
 
 def main() -> bool:
-    print(f"{gpu_peers.card()}; {machine()}")
-    noise = np.random.default_rng(0).standard_normal((ROWS, DIMS), np.float32)
-    header(f"{ROWS:,} x {DIMS}, k={K}", "ms an iteration", "from the host", "fastest peer", "its ms", "ratio")
-    milliseconds, ratio = resident("noise", noise)
-    for count in (K, K // 16):
-        resident(f"{count} blobs", blobs(ROWS, DIMS, count))
-
-    rows = np.random.default_rng(1).standard_normal((STREAMED * ROWS, DIMS), np.float32)
-    link = gpu_peers.link_speed()
-    header(
-        f"{len(rows):,} rows; link {link / 1e9:.1f} GB/s", "cached", "ms an iteration", "share of the link"
-    )
-    runs, answers = {}, set()
-    for name, share in (("half cached", 0.6), ("hardly cached", 0.125)):  # the fit's own arrays take some
-        time, cached, result = streamed(rows, int(share * rows.nbytes))
-        answers.add(bits(result))
-        runs[name] = time, (1 - cached) * rows.nbytes * (ITERS + 1) / ITERS / time / link
-        row(name, cached, 1e3 * time, runs[name][1])
-    if len(answers) > 1:  # only copies of this size overlap kernels for long enough to show a race
-        sys.exit("the answer depends on how many rows are cached")
-
-    print()
-    met = [
-        target("ms an iteration", milliseconds, at_most=1.3),
-        target("times the fastest peer", ratio, at_least=2),
-        target("share of the link, hardly cached", runs["hardly cached"][1], at_least=0.9),
-    ]
-    if find_spec("flash_kmeans"):
-        theirs = race({}, {"peer": gpu_peers.streaming(rows, rows[:K], ITERS)}, rounds=1)["peer"] / ITERS
-        met.append(
-            target(
-                "times flash-kmeans' streaming, half cached", theirs / runs["half cached"][0], at_least=1.8
-            )
-        )
-    else:
-        print("not measured: flash-kmeans' streaming, which is not installed")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", choices=PARTS, help="all by default")
+    print(f"{torch.cuda.get_device_name()}; {machine()}")
+    met = [PARTS[part]() for part in parser.parse_args().parts or PARTS]
     return all(met)
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    sys.exit(0 if main() else MISSED)

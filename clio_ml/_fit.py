@@ -1,7 +1,6 @@
 """Fitting and predicting, on an array where it lies or through the runtime."""
 
 import numbers
-from dataclasses import replace
 from typing import Any
 
 from clio_client import Dataset, KMeansParams, KMeansResult, Model, ModelInfo, Prediction
@@ -39,11 +38,9 @@ def fit(
         return fit_on(cluster, data, params, weights, bool(labels), progress)
     if not _is_plain(data, now := current()):
         return client().fit(data, params, weights=weights, labels=labels, progress=progress)
-    rows, runtime = whole_block(data, weights), now.runtime if now else None
+    runtime = now.runtime if now else None
     with listener(progress) as on_event:
-        result = plain.fit(rows.values, rows.weights, params.for_array(), bool(labels), on_event, runtime)
-    if rows.columns:
-        result = replace(result, columns=rows.columns)
+        result = plain.fit(data, weights, params.for_array(), bool(labels), on_event, runtime)
     issue_warnings(result)
     return result
 
@@ -111,7 +108,7 @@ def predict(model: Any, X: Any, *, cluster: ClusterExchange | None = None) -> Pr
     now = current()
     if not (isinstance(model, Model) and _is_plain(X, now)):
         return client().predict(model, X)
-    return plain.predict(model, whole_block(X, columns=model.columns).values, now.runtime if now else None)
+    return plain.predict(model, X, now.runtime if now else None)
 
 
 def _as_model(model: Any, X: Any) -> Model | ModelInfo | str:

@@ -12,15 +12,17 @@ import numpy as np
 
 from chimod_server.devices.cpu.thread_pool import thread_limit
 from chimod_server.devices.cuda import Gpu
+from chimod_server.engine.card_arrays import answered_in_kind, card_source
 from chimod_server.engine.modules import Modules
-from chimod_server.engine.placement import fit_steps, seed_of, threads_of
+from chimod_server.engine.placement import fit_steps, predict_steps, seed_of, threads_of
 from chimod_server.engine.ready import ReadyModel
 from chimod_server.module import FitContext
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.resources import Resources
+from chimod_server.passes.source import Source
 from chimod_server.passes.steps import Steps, finish
 from clio_client.contract.backend import check_top
-from clio_client.contract.blocks import Array, Csr
+from clio_client.contract.blocks import compute_dtype
 from clio_client.contract.inputs import whole_block
 from clio_client.contract.options import Params
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction
@@ -45,16 +47,32 @@ def _resources(runtime: Host | None) -> Resources:
 
 
 def fit(
-    values: Array | Csr,
-    weights: Array | None,
+    data: Any,
+    weights: Any,
     params: Params,
     labels: bool,
     on_event: Callable[[Event], None] | None,
     runtime: Host | None,
 ) -> KMeansResult:
-    module, resources = modules.get(params.module), _resources(runtime)
+    """`data` and `weights` are whatever the user gave."""
+    resources = _resources(runtime)
     resources.threads = threads_of(params)
-    source = ArraySource(values, weights, resources)
+    if source := card_source(data, weights, resources):
+        with closing(source):
+            return answered_in_kind(_fit(source, params, labels, on_event, resources), data)
+    rows = whole_block(data, weights)
+    array = ArraySource(rows.values, rows.weights, resources, columns=rows.columns)
+    return answered_in_kind(_fit(array, params, labels, on_event, resources), data)
+
+
+def _fit(
+    source: Source,
+    params: Params,
+    labels: bool,
+    on_event: Callable[[Event], None] | None,
+    resources: Resources,
+) -> KMeansResult:
+    module = modules.get(params.module)
     module.admit(source.info, params)
     steps = fit_steps(module, source, params, FitContext(seed_of(params), labels), resources)
     return reported(steps, on_event)
@@ -85,4 +103,9 @@ def predict(model: Model, data: Any, runtime: Host | None, top: int | None = Non
         prepared = ready.takes_arrays and ready.prepared
         if prepared and (found := finish(prepared.predict(data, top, resources))):
             return found
-    return finish(ready.steps(whole_block(data, columns=model.columns), top, resources))
+    if source := card_source(data, None, resources, compute_dtype(model.centers.dtype)):
+        with closing(source):
+            found = finish(predict_steps(ready.module, source, model, resources, top=top))
+    else:
+        found = finish(ready.steps(whole_block(data, columns=model.columns), top, resources))
+    return answered_in_kind(found, data)

@@ -7,7 +7,7 @@ import numpy as np
 
 from chimod_server.numerics.csr_view import weights_of
 from chimod_server.numerics.random import reservoir_sample
-from chimod_server.passes.shard import Shard
+from chimod_server.passes.shard import MOST_ROWS, Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
 
@@ -25,7 +25,12 @@ class Sample:
         def visit(block: Block, start: int, thread: int) -> None:
             reservoir_sample(self.seed, shard.first_row + start, len(block), weights_of(block), heaps[thread])
 
-        yield from shard.scan(visit, 2e-9 + 2e-7 * self.count / shard.whole.rows)
+        if shard.info.weights is None:  # positions alone decide, so no row is read
+            for start in range(0, shard.info.rows, MOST_ROWS):
+                visit(Block(np.empty((min(MOST_ROWS, shard.info.rows - start), 0))), start, 0)
+                yield None
+        else:
+            yield from shard.scan(visit, 2e-9 + 2e-7 * self.count / shard.whole.rows)
         return self._earliest(heaps.reshape(-1, 3))
 
     def merge(self, first: Array, second: Array) -> Array:

@@ -110,6 +110,8 @@ class Shard:
             yield None
 
     def fetch(self, positions: Array) -> Steps[Array]:
+        if (taken := self.source.take(positions)) is not None:
+            return taken
         order = np.argsort(positions, kind="stable")
         wanted = positions[order]
         out = np.empty((len(wanted), self.info.dims), self.info.dtype)

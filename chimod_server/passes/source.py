@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from clio_client.contract.blocks import Block, Names, dtype_named
+from clio_client.contract.blocks import Array, Block, Names, dtype_named
 from clio_client.contract.results import Stats
 
 
@@ -88,6 +88,7 @@ class Source(Protocol):
     info: RowsInfo
     max_pins: int  # how many blocks can be pinned at once
     cache_key: tuple[str, ...] = ()  # under which a device may keep these rows for later jobs, if it may
+    on_card: bool = False  # the rows lie in a card's memory, and `pin` has to fetch them
 
     @property
     def stats(self) -> Stats:
@@ -99,6 +100,10 @@ class Source(Protocol):
 
     def pin(self, start: int, stop: int) -> AbstractContextManager[Block]:
         """Rows that lie within a range that `cut` allows. They are valid only inside the context."""
+
+    def take(self, positions: Array) -> Array | None:
+        """These rows, if the source has a quicker way to them than `pin`."""
+        return None
 
     def pin_stored(self, start: int, stop: int) -> AbstractContextManager[Block]:
         """As `pin`, but in `info.stored_dtype`, for a reader that widens narrow rows itself."""

@@ -14,15 +14,23 @@ from clio_client.errors import ResourceError
 
 Key = tuple[Hashable, ...]  # a dataset, then whatever tells one form of its rows from another
 
+# Freed memory that is kept: a share of the limit, up to so many bytes and blocks.
+IDLE_SHARE, MOST_IDLE, MOST_BLOCKS = 1 / 4, 8 << 30, 512
+
 
 class Arena:
-    """Memory is taken from the card as it is needed, so other programs can use the rest."""
+    """Memory is taken from the card as it is needed, so other programs can use the rest.
 
-    def __init__(self, driver: Driver, limit: int, settle: Callable[[], None]) -> None:
-        """`settle` waits until the card is using no memory."""
-        self.driver, self.pool, self._settle = driver, Pool(limit), settle
+    Allocating takes longer than a small pass, so some freed blocks are kept for the next job of that shape.
+    """
+
+    def __init__(self, driver: Driver, limit: int, finish: Callable[[], None]) -> None:
+        """`finish` waits until the card is using no memory."""
+        self.driver, self.pool, self._finish = driver, Pool(limit), finish
         self._cached: dict[Key, Pages] = {}
         self._transit: Workspace | None = None
+        self._sizes: dict[int, int] = {}  # of the blocks in use, by address
+        self._idle: dict[int, int] = {}  # the same for freed blocks, oldest first
 
     def pages(self, key: Key, share: Share, sizes: list[int]) -> Pages:
         if key not in self._cached:
@@ -43,12 +51,36 @@ class Arena:
     def evict_all(self) -> None:
         for pages in self._cached.values():
             self.pool.remove(pages.prefix)
+        self.trim(0)
+
+    @property
+    def idle_bytes(self) -> int:
+        return sum(self._idle.values())
+
+    def allocate(self, nbytes: int) -> int:
+        """A block that the pool has counted already."""
+        address = next((address for address, size in self._idle.items() if size == nbytes), None)
+        if address is None:
+            self.trim(self.pool.free)
+            address = self.driver.allocate(nbytes)
+        self._idle.pop(address, None)
+        self._sizes[address] = nbytes
+        return address
+
+    def trim(self, most: int) -> None:
+        """Give idle blocks back to the card, until at most this many bytes of them are left."""
+        excess = self.idle_bytes - most
+        for address in list(self._idle):
+            if excess <= 0:
+                break
+            excess -= self._idle.pop(address)
+            self.driver.free(address)
 
     def free(self, addresses: list[int]) -> None:
         if addresses:
-            self._settle()
-        for address in addresses:
-            self.driver.free(address)
+            self._finish()
+        self._idle |= {address: self._sizes.pop(address) for address in addresses}
+        self.trim(min(int(self.pool.limit * IDLE_SHARE), MOST_IDLE) if len(self._idle) <= MOST_BLOCKS else 0)
 
 
 class Pages:
@@ -70,7 +102,7 @@ class Pages:
         if page >= self.prefix.pages:
             return None
         try:
-            return self._arena.driver.allocate(self._sizes[page])
+            return self._arena.allocate(self._sizes[page])
         except ResourceError:  # another program has the memory, so the page streams past like the rest
             return None
 
@@ -102,10 +134,10 @@ class Workspace:
         pool.charge(self.share, nbytes)
         self._nbytes += nbytes
         try:
-            address = self.arena.driver.allocate(nbytes)
+            address = self.arena.allocate(nbytes)
         except ResourceError:  # the card has less than the limit promises
             self.arena.evict_all()
-            address = self.arena.driver.allocate(nbytes)
+            address = self.arena.allocate(nbytes)
         self._addresses.append(address)
         return DeviceArray(address, shape, np.dtype(dtype))
 

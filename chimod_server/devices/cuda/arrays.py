@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from chimod_server.devices.cuda.driver import Driver
 from clio_client.contract.blocks import Array
@@ -23,6 +24,10 @@ class DeviceArray:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def view(self, dtype: DTypeLike) -> DeviceArray:
+        """The same bytes as another type of the same size."""
+        return DeviceArray(self.address, self.shape, np.dtype(dtype))
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -30,7 +30,7 @@ class Card:
             self.limit = usable if memory is None else min(memory, usable)
             ring = Ring(driver, max(4096, min(BUFFER_BYTES, self.limit // 64)))
             self.compute, self.copies = Stream(driver, ring), Stream(driver, ring)
-        self.arena = Arena(driver, self.limit, self._settle)
+        self.arena = Arena(driver, self.limit, self._finish_quietly)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -46,10 +46,15 @@ class Card:
             self._programs[path, dtype] = Program(self.driver, self.compute, path, dtype)
         return self._programs[path, dtype]
 
+    def close(self) -> None:
+        with self.lock:
+            self.arena.evict_all()
+            self.driver.close()
+
     def _finish(self) -> None:
         self.copies.finish()
         self.compute.finish()
 
-    def _settle(self) -> None:
+    def _finish_quietly(self) -> None:
         with suppress(DeviceError):  # after a fault nothing runs, and cleaning up must still go through
             self._finish()

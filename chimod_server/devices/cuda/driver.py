@@ -4,17 +4,17 @@ Only CuPy's bindings of the CUDA libraries are used. Its arrays, pools and compi
 subnormals) never touch the data.
 """
 
-import ctypes
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from clio_client.errors import ClioError, DeviceError, ResourceError
 
 OUT_OF_MEMORY = 2
 # After one of these CUDA answers nothing more in this process: bad ECC, addresses, instructions, time-outs.
-STICKY = frozenset({214, 220, 700, 702, 710, 714, 715, 716, 717, 718, 719, 999})
+STICKY = frozenset({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 810, 911, 999})
 PROCESSORS, MAJOR, MINOR = 16, 75, 76  # in cudaDeviceAttr
+HOPPER = 9, 0  # whose fastest products need a target of their own
 
 
 class Driver:
@@ -29,10 +29,11 @@ class Driver:
             ) from error
         self._runtime, self._driver, self._nvrtc = runtime, driver, nvrtc
         self._on_fault, self._fault = on_fault, ""
+        self._handles = ExitStack()
         self.processors, major, minor = (
             int(self._call(runtime.deviceGetAttribute, code, 0)) for code in (PROCESSORS, MAJOR, MINOR)
         )
-        self.architecture = f"sm_{major}{minor}"
+        self.architecture = "sm_90a" if (major, minor) == HOPPER else f"sm_{major}{minor}"
         if major < 8:
             raise DeviceError(f"the card is {self.architecture}, and the kernels need sm_80 or later")
 
@@ -74,10 +75,12 @@ class Driver:
             self._call(self._runtime.freeHost if pinned else self._runtime.free, address)
 
     def new_stream(self) -> int:
-        return int(self._call(self._runtime.streamCreateWithFlags, self._runtime.streamNonBlocking))
+        stream = self._call(self._runtime.streamCreateWithFlags, self._runtime.streamNonBlocking)
+        return self._owned(stream, self._runtime.streamDestroy)
 
     def new_event(self) -> int:
-        return int(self._call(self._runtime.eventCreateWithFlags, self._runtime.eventDisableTiming))
+        event = self._call(self._runtime.eventCreateWithFlags, self._runtime.eventDisableTiming)
+        return self._owned(event, self._runtime.eventDestroy)
 
     def copy(self, to: int, source: int, nbytes: int, stream: int) -> None:
         self._call(self._runtime.memcpyAsync, to, source, nbytes, self._runtime.memcpyDefault, stream)
@@ -116,7 +119,7 @@ class Driver:
             nvrtc.destroyProgram(program)
 
     def load(self, cubin: bytes) -> int:
-        return int(self._call(self._driver.moduleLoadData, cubin))
+        return self._owned(self._call(self._driver.moduleLoadData, cubin), self._driver.moduleUnload)
 
     def kernel(self, module: int, name: str, threads: int, shared: int) -> tuple[int, int]:
         """A kernel, and how many of its blocks the card runs at once."""
@@ -128,9 +131,17 @@ class Driver:
         each = self._call(driver.occupancyMaxActiveBlocksPerMultiprocessor, kernel, threads, shared)
         return kernel, max(each, 1) * self.processors
 
-    def launch(
-        self, kernel: int, blocks: int, threads: int, shared: int, stream: int, records: Sequence[Any]
-    ) -> None:
-        pointers = (ctypes.c_void_p * len(records))(*map(ctypes.addressof, records))
-        shape = blocks, 1, 1, threads, 1, 1
-        self._call(self._driver.launchKernel, kernel, *shape, shared, stream, ctypes.addressof(pointers), 0)
+    def launch(self, kernel: int, blocks: int, threads: int, shared: int, stream: int, pointers: int) -> None:
+        """`pointers` is the address of the addresses of the kernel's arguments."""
+        self._call(
+            self._driver.launchKernel, kernel, blocks, 1, 1, threads, 1, 1, shared, stream, pointers, 0
+        )
+
+    def close(self) -> None:
+        """Destroy every stream, event and module."""
+        with suppress(ClioError):  # after a fault there is nothing to return them to
+            self._handles.close()
+
+    def _owned(self, handle: int, destroy: Callable[[int], None]) -> int:
+        self._handles.callback(self._call, destroy, handle)
+        return handle

@@ -6,21 +6,43 @@ import math
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from clio_client.errors import ClioError, DeviceError, ParamsError
-
-if TYPE_CHECKING:
-    from chimod_server.devices.cuda.card import Card
+lazy from chimod_server.devices.cuda.card import Card
 
 log = logging.getLogger(__name__)
 
 CHOICES = ("auto", "cpu", "cuda")
 LEAST_MEMORY = 1 << 20
-# Under "auto", the multiply-adds in a pass that pay for allocations and copies, and for opening the card.
-WORTH_USING, WORTH_OPENING = 5e8, 5e10
+# Under "auto", the multiply-adds in a job that pay for allocations and copies, and for opening the card.
+WORTH_USING, WORTH_OPENING = 5e9, 5e11
+LINK_SPEED = 2e10  # bytes a second, from pageable memory through pinned buffers
+CORE_SPEED = 1e11  # multiply-adds a second in the CPU's filters, and
+CORE_READING = 1e10  # bytes a second, for one core
+
+
+class Demand(NamedTuple):
+    """What a job would ask of the card."""
+
+    work: float  # multiply-adds in a pass
+    arrays: int = 0  # bytes that it must hold there
+    rows: int = 0  # bytes that must cross the link
+    passes: float = 1  # over those rows
+    threads: int = 1  # that would do the work otherwise
+
+    def link_loses(self, room: float) -> bool:
+        """Whether the CPU would be done sooner than the rows had arrived."""
+        sent = self.rows + (self.passes - 1) * max(0, self.rows - room)
+        on_cpu = self.passes * (self.work / CORE_SPEED + self.rows / CORE_READING) / self.threads
+        return sent / LINK_SPEED > on_cpu
+
+
+ANY_WORK = Demand(math.inf)
+type Usable = Callable[[Demand, float], Card | None]  # given a demand and a quota
 
 
 class Gpu:
@@ -45,7 +67,7 @@ class Gpu:
 
     def start(self) -> None:
         """Open and probe the card now. Under "auto", one that cannot be used is only logged."""
-        self._usable(math.inf, 0)
+        self._usable(ANY_WORK)
 
     def share(self, tenant: str = "", quota: float | None = None, weight: float = 1.0) -> GpuShare:
         return GpuShare(self._usable, tenant, math.inf if quota is None else quota, weight)
@@ -60,26 +82,27 @@ class Gpu:
             return {}
         shares = list(card.arena.pool.shares.values())
         used, paged = sum(share.used for share in shares), sum(share.paged for share in shares)
-        return {"device_limit": card.limit, "device_used": used, "device_pages": paged}
+        idle = card.arena.idle_bytes
+        return {"device_limit": card.limit, "device_used": used, "device_pages": paged, "device_idle": idle}
 
     def drop(self, dataset: Hashable) -> None:
         """Free a dataset's pages. Waits for the turn that is running, so hold no lock that a job needs."""
         if card := self._open_card():
             with card.lock:
                 card.arena.drop(dataset)
+                card.arena.trim(0)
 
     def close(self) -> None:
         if card := self._open_card():
-            with card.lock:
-                card.arena.evict_all()
+            card.close()
         self._card, self._refusal = None, "the runtime is closed"
 
     def _open_card(self) -> Card | None:
         return self._card if self._opener == os.getpid() else None
 
-    def _usable(self, work: float, nbytes: int, quota: float = math.inf) -> Card | None:
+    def _usable(self, demand: Demand, quota: float = math.inf) -> Card | None:
         optional = self._choice != "cuda"
-        if optional and work < (WORTH_USING if self._card else WORTH_OPENING):
+        if optional and demand.work * demand.passes < (WORTH_USING if self._card else WORTH_OPENING):
             return None
         if self._opener not in (0, os.getpid()):
             refusal = "CUDA does not survive a fork; start the process with 'spawn'"
@@ -90,8 +113,10 @@ class Gpu:
             refusal = self._refusal
         if refusal and not optional:
             raise DeviceError(f"cannot use the GPU: {refusal}")
-        card = None if refusal else self._card
-        return None if card and optional and nbytes > min(card.limit, quota) / 2 else card
+        if refusal or self._card is None:
+            return None
+        room = min(self._card.limit, quota)
+        return None if optional and (demand.arrays > room / 2 or demand.link_loses(room)) else self._card
 
     def _open(self) -> None:
         self._opener = os.getpid()
@@ -99,18 +124,22 @@ class Gpu:
             self._refusal = "CuPy or NVIDIA's driver is not installed"
             log.info("using the CPU: %s", self._refusal)
             return
-        from chimod_server.devices.cuda.card import Card
-
         try:
-            card = Card(self._memory, self._faulted)
-            for probe in self._probes:
-                probe(GpuShare(lambda *_: card))
+            card = self._probed_card()
         except Exception as error:  # whatever is wrong with this machine's CUDA, the CPU still works
             self._refusal = str(error) if isinstance(error, ClioError) else repr(error)
             if self._choice == "auto":
                 log.warning("using the CPU: %s", self._refusal)
         else:
             self._card = card
+
+    def _probed_card(self) -> Card:
+        with ExitStack() as on_failure:
+            card = on_failure.enter_context(closing(Card(self._memory, self._faulted)))
+            for probe in self._probes:
+                probe(GpuShare(lambda *_: card))
+            on_failure.pop_all()
+        return card
 
     def _faulted(self, reason: str) -> None:
         if self._card is None:  # during the probe, which will say so
@@ -124,14 +153,14 @@ class Gpu:
 class GpuShare:
     """One tenant's way to the card."""
 
-    usable: Callable[[float, int, float], Card | None]
+    usable: Usable
     tenant: str = ""
     quota: float = math.inf
     weight: float = 1.0
 
-    def card_for(self, work: float, nbytes: int) -> Card | None:
-        """The card, unless the CPU should take passes of this many multiply-adds and bytes of arrays."""
-        return self.usable(work, nbytes, self.quota)
+    def card_for(self, demand: Demand = ANY_WORK) -> Card | None:
+        """The card, unless the CPU should do this job."""
+        return self.usable(demand, self.quota)
 
 
 def _installed() -> bool:

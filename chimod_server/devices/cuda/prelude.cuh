@@ -4,6 +4,7 @@
 // text, as it does the bytes in SHARED. Every launch fills the card once, so a kernel strides over its work.
 #pragma once
 
+typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -43,6 +44,13 @@ template <class T>
 DEV T group_sum(T value, int lanes) {
   for (int distance = 1; distance < lanes; distance *= 2) value += across(value, distance);
   return value;
+}
+
+// Lanes to share a row, such that each takes about four of its values at a time.
+DEV int lanes_for(int dims) {
+  int lanes = 1;
+  while (lanes < 32 && 4 * lanes < dims) lanes *= 2;
+  return lanes;
 }
 
 // Give each item to a group of `lanes` lanes, a power of two up to 32: body(item, lane, live). Warps stay

@@ -4,7 +4,9 @@ import ctypes
 import hashlib
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +17,11 @@ from chimod_server.devices.cuda.driver import Driver
 from chimod_server.devices.cuda.transfers import Stream
 
 Record = ctypes.Structure
+type Launch = Callable[[], None]
 
 SCALARS = {"i64": ctypes.c_int64, "double": ctypes.c_double}
 # Sums wrap round, so the card's u64 (the only kind that it adds atomically) is the host's int64.
-ELEMENTS = {"u16": "u2", "int": "i4", "u32": "u4", "u64": "i8", "float": "f4", "double": "f8"}
+ELEMENTS = {"u8": "u1", "u16": "u2", "int": "i4", "u32": "u4", "u64": "i8", "float": "f4", "double": "f8"}
 
 
 class Signature(NamedTuple):
@@ -34,14 +37,14 @@ class Text:
         headers = sorted({*path.parent.glob("*.cuh"), *Path(__file__).parent.glob("*.cuh")})
         self.headers = {header.name: header.read_text("utf-8") for header in headers}
         self._real = "float" if dtype == np.float32 else "double"
-        code = re.sub("//.*", "", "\n".join([*self.headers.values(), self.source]))
+        code = re.sub("//.*", "", "\n".join([*self._included(self.source).values(), self.source]))
         self.constants = {
             name: int(value) for name, value in re.findall(r"constexpr int (\w+) = (\d+);", code)
         }
         self.kernels = {
             name: Signature(re.findall(r"(\w+) \w+(?:,|$)", parameters), int(shared or 0))
             for name, parameters, shared in re.findall(
-                r"KERNEL\(\d\) (\w+)\(([^)]*)\) \{\s*(?:SHARED\(\w+, \w+, (\d+)\))?", self.source
+                r"KERNEL\(\d\) (\w+)\(([^)]*)\) \{\s*(?:SHARED\(\w+, \w+, (\d+)\))?", code
             )
         }
         self.types: dict[str, type[Record]] = {}
@@ -55,8 +58,20 @@ class Text:
                     self._elements[record, name] = dtype if kind == "Real" else np.dtype(ELEMENTS[kind])
             self.types[record] = type(record, (Record,), {"_fields_": fields})
 
+    def _included(self, text: str) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for name in re.findall(r'#include "(.+)"', text):
+            found |= self._included(self.headers[name]) | {name: self.headers[name]}
+        return found
+
     def options(self, architecture: str) -> list[str]:
-        return [f"--gpu-architecture={architecture}", "--std=c++17", "--fmad=false", f"-DReal={self._real}"]
+        return [
+            f"--gpu-architecture={architecture}",
+            "--std=c++17",
+            "--fmad=false",
+            "-default-device",
+            f"-DReal={self._real}",
+        ]
 
     def record(self, name: str, /, **fields: DeviceArray | float | None) -> Record:
         """CUDA checks no argument, so this does. None is a null pointer."""
@@ -85,14 +100,26 @@ class Program(Text):
             for name, signature in self.kernels.items()
         }
 
-    def launch(self, name: str, *records: Record) -> None:
-        """Start as many blocks as fill the card. The kernel gets those of the records that it takes."""
+    def blocks(self, name: str) -> int:
+        """As many as fill the card."""
+        return self._loaded[name][1]
+
+    def bind(self, name: str, *records: Record, stream: Stream | None = None) -> Launch:
+        """A launch that can be made again and again. The kernel gets those of the records that it takes."""
         signature, given = self.kernels[name], {type(record).__name__: record for record in records}
         arguments = [given[record] for record in signature.records]
         kernel, blocks = self._loaded[name]
-        self._driver.launch(
-            kernel, blocks, self._threads, signature.shared_bytes, self._stream.handle, arguments
-        )
+        pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        shape = blocks, self._threads, signature.shared_bytes, (stream or self._stream).handle
+        return partial(self._launch, kernel, shape, pointers, arguments)
+
+    def launch(self, name: str, *records: Record) -> None:
+        self.bind(name, *records)()
+
+    def _launch(
+        self, kernel: int, shape: tuple[int, int, int, int], pointers: Any, _alive: list[Record]
+    ) -> None:
+        self._driver.launch(kernel, *shape, ctypes.addressof(pointers))
 
     def _cubin(self) -> bytes:
         """Compiling takes seconds, so the result is kept on disk if that can be done."""

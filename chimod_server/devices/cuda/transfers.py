@@ -44,7 +44,8 @@ class Stream:
         self._driver.finish(self.handle)
 
     def fill(self, array: DeviceArray, byte: int = 0) -> None:
-        self._driver.fill(array.address, byte, array.nbytes, self.handle)
+        if array.nbytes:
+            self._driver.fill(array.address, byte, array.nbytes, self.handle)
 
     def upload(self, to: DeviceArray, values: Array) -> None:
         """Start to send values. The caller may change them as soon as this returns."""
@@ -55,10 +56,6 @@ class Stream:
         out = np.empty(source.shape, source.dtype) if out is None else out
         self._copy(source, out, up=False)
         return out
-
-    def mirror(self, source: DeviceArray, pinned: Array) -> None:
-        """Start to fetch an array straight into pinned memory."""
-        self._driver.copy(pinned.ctypes.data, source.address, source.nbytes, self.handle)
 
     def _copy(self, device: DeviceArray, host: Array, up: bool) -> None:
         if host.nbytes != device.nbytes:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from chimod_server.modules.ml_kmeans.kernels.cuda import CENTROID_BYTES, ONE_PASS, ROW_OVERHEAD
+from chimod_server.modules.ml_kmeans.kernels.cuda import predicts_on_card
 from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import Ranker, row_size_of
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric, metric_for
 from chimod_server.modules.ml_kmeans.predict import ranker_for
@@ -82,10 +82,9 @@ class PreparedCentroids:
 
     def _suits_a_pass(self, form: _Form, rows: int, seconds: float, resources: Resources) -> bool:
         size, device = self._centers.size, resources.device
-        if device and form.is_dense and self._metric.squared:
-            work = ONE_PASS * rows * self._k * (self._dims + ROW_OVERHEAD)
-            if device.card_for(work, size * CENTROID_BYTES):
-                return True
+        has_kernels = form.is_dense and self._metric.squared
+        if device and has_kernels and predicts_on_card(device, rows, self._centers, resources.threads):
+            return True
         repays = seconds > 4 * (PASS_SECONDS + size * PASS_VALUE_SECONDS)
         return repays and (not form.is_dense or self._dims <= NARROW_DIMS)
 

@@ -1,13 +1,14 @@
 """Greedy k-means++: draw a few rows by their distance from the centres, and keep the one that helps most."""
 
 import math
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.team import team_for
-from chimod_server.modules.ml_kmeans.kernels.cuda import seeds_on_card
+from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_seeder
 from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
 from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import FINISHED, decide, scale_for
 from chimod_server.modules.ml_kmeans.kernels.seeding.growth import ROW_BYTES, grow, new_growth
@@ -80,7 +81,7 @@ def plus_plus(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
 
 @dataclass(frozen=True, slots=True)
 class _AllAtOnce:
-    """The same centres from one compiled loop, or None unless a pass over all the rows is one block."""
+    """The same centres from a loop on the card, or a compiled one if a pass is one block. Otherwise None."""
 
     k: int
     seed: int
@@ -88,9 +89,13 @@ class _AllAtOnce:
     def run(self, shard: Shard) -> Steps[Array | None]:
         n, budget = shard.whole.rows, shard.resources.budget
         seconds = n * panel_seconds(shard.info.dims)
-        if shard.info.rows < n or seconds > LONGEST_BLOCK * shard.workers or not shard.at_hand:
+        if shard.info.rows < n:
             return None
-        if (seconds > BRIEF_PASS and seeds_on_card(shard)) or not budget.take(n * ROW_BYTES):
+        if (seconds > BRIEF_PASS or shard.source.on_card) and (seeder := cuda_seeder(shard)):
+            with closing(seeder):
+                first = yield from first_centre(shard, self.seed)
+                return (yield from seeder.grow(first, self.k, self.seed, self._progress))
+        if seconds > LONGEST_BLOCK * shard.workers or not shard.at_hand or not budget.take(n * ROW_BYTES):
             return None
         try:
             return (yield from self._grown(shard, seconds))
@@ -99,6 +104,9 @@ class _AllAtOnce:
 
     def merge(self, first: Array | None, second: Array | None) -> Array | None:
         return second if first is None else first
+
+    def _progress(self, count: int) -> Event:
+        return Event(count, 0, stage=STAGE, total=self.k)
 
     def _grown(self, shard: Shard, seconds: float) -> Steps[Array]:
         n, team = shard.info.rows, team_for(seconds, shard.workers)
@@ -114,5 +122,5 @@ class _AllAtOnce:
                 step, count, drawn, scale = grow(
                     team, rows, weights, self.seed, goal, (step, count, drawn, scale), room
                 )
-            yield Event(count, 0, stage=STAGE, total=self.k)
+            yield self._progress(count)
         return room.centres[:count]

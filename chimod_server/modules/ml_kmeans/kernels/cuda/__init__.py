@@ -1,64 +1,49 @@
-"""K-means on an NVIDIA card. docs/gpu.md describes a pass and derives the filter's error bound.
+"""K-means on an NVIDIA card. docs/gpu.md describes a pass and derives the filter's error bound."""
 
-The rest of this package is imported only once there is a card to use.
-"""
-
-from typing import TYPE_CHECKING
-
+from chimod_server.devices.cuda.gpu import ANY_WORK, Demand, GpuShare
 from chimod_server.modules.ml_kmeans.kernels.assigner import Assigner
-from chimod_server.modules.ml_kmeans.kernels.seeder import Seeder, measuring_type
+from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
 from chimod_server.passes.shard import Shard
 from clio_client.contract.blocks import Array
-
-if TYPE_CHECKING:
-    from chimod_server.passes.device_rows import DeviceRows
+lazy from chimod_server.modules.ml_kmeans.kernels.cuda.assigner import CudaAssigner
+lazy from chimod_server.modules.ml_kmeans.kernels.cuda.seeder import ROW_BYTES, CudaSeeder
+lazy from chimod_server.passes.device_rows import DeviceRows
 
 CENTROID_BYTES = 48  # on the card for each value of a centroid, about: its forms and its cluster's sums
 ROW_OVERHEAD = 16  # what a score costs beyond its columns, in multiply-adds
-MOST_ROWS = (
-    2**31
-)  # of a shard: the card adds all its distances into one accumulator, which has room for no more
-# What the card saves a prediction beside a fit, and a seeding beside a fit with one centroid.
-ONE_PASS, SEEDING = 0.1, 64
+MOST_ROWS = 2**31  # of a shard: the card adds all its distances into one accumulator, which holds no more
+FIT_PASSES = 10  # full passes that a fit is worth, about, once bounds have skipped what they can
+SEEDING_PASSES, SEEDING_POINTS = 64, 8  # the same for k-means++, and the points that each pass tries
 
 
 def cuda_assigner(shard: Shard, first: Array, repeated: bool) -> Assigner | None:
     """None: the CPU should do it."""
-    if (rows := _on_card(shard, len(first), 1 if repeated else ONE_PASS)) is None:
-        return None
-    from chimod_server.modules.ml_kmeans.kernels.cuda.assigner import CudaAssigner
-
-    return CudaAssigner(rows, first, repeated)
+    rows = _on_card(shard, len(first), FIT_PASSES if repeated else 1)
+    return None if rows is None else CudaAssigner(rows, first, repeated)
 
 
-def predicts_on_card(shard: Shard, k: int) -> bool:
-    return _on_card(shard, k, ONE_PASS) is not None
+def predicts_on_card(device: GpuShare, rows: int, centroids: Array, threads: int) -> bool:
+    k, dims = centroids.shape
+    return device.card_for(_demand(rows, dims, centroids.itemsize, k, 1, threads)) is not None
 
 
-def cuda_seeder(shard: Shard) -> Seeder | None:
-    if (rows := seeds_on_card(shard)) is None:
-        return None
-    from chimod_server.modules.ml_kmeans.kernels.cuda.seeder import CudaSeeder
-
-    return CudaSeeder(rows)
-
-
-def seeds_on_card(shard: Shard) -> DeviceRows | None:
+def cuda_seeder(shard: Shard) -> CudaSeeder | None:
     """None also if float32 rows must be measured in float64, or the card has no room for the state."""
-    if measuring_type(shard.whole) != shard.info.dtype or (rows := _on_card(shard, 1, SEEDING)) is None:
+    if measuring_type(shard.whole) != shard.info.dtype:
         return None
-    from chimod_server.modules.ml_kmeans.kernels.cuda.seeder import ROW_BYTES
+    rows = _on_card(shard, SEEDING_POINTS, SEEDING_PASSES)
+    return CudaSeeder(rows) if rows is not None and shard.info.rows * ROW_BYTES <= rows.spare else None
 
-    return rows if shard.info.rows * ROW_BYTES <= rows.spare else None
 
-
-def _on_card(shard: Shard, k: int, worth: float) -> DeviceRows | None:
+def _on_card(shard: Shard, k: int, passes: int) -> DeviceRows | None:
     device, info = shard.resources.device, shard.info
     if device is None or info.nonzeros is not None or not 0 < info.rows <= MOST_ROWS:
         return None
-    card = device.card_for(worth * info.rows * k * (info.dims + ROW_OVERHEAD), k * info.dims * CENTROID_BYTES)
-    if card is None:
-        return None
-    from chimod_server.passes.device_rows import DeviceRows
+    demand = _demand(info.rows, info.dims, info.stored_dtype.itemsize, k, passes, shard.workers)
+    card = device.card_for(ANY_WORK if shard.source.on_card else demand)
+    return None if card is None else DeviceRows.of(shard, card)
 
-    return DeviceRows.of(shard, card)
+
+def _demand(rows: int, dims: int, itemsize: int, k: int, passes: int, threads: int) -> Demand:
+    work = rows * k * (dims + ROW_OVERHEAD)
+    return Demand(work, k * dims * CENTROID_BYTES, rows * dims * itemsize, passes, threads)

@@ -19,19 +19,38 @@ DEV double squared_distance(const Real* a, const Real* b, int dims) {
   return total;
 }
 
-// Split a value into limbs, and move those from one sum to another. `from` may be null.
-DEV void move_term(double value, const double* magic, int limbs, i64 stride, u64* from, u64* to) {
+// A warp writes a point at unit length, as normalize.py does. False, with nothing written, if the point is
+// so short or so long that it needs that file's rescaling, or is zero.
+DEV bool normalize(const Real* point, int dims, int lane, Real* out) {
+  double square = 0;
+  int nonzeros = 0;
+  for (int column = 0; column < dims; column++) {
+    square = plus_square(square, point[column], 0);
+    nonzeros += point[column] != 0;
+  }
+  square = across(square, 1);  // all have read the point before any writes it
+  if (!(square >= 0x1p-900 && square < INF)) return false;
+  double gap = fabs(square - 1), slack = sizeof(Real) == 4 ? 0x1p-21 : 0;
+  bool unit = gap <= slack || (gap < 0x1p-30 && gap <= (nonzeros + 4) * 0x1p-52);
+  double length = unit ? 1 : sqrt(square);
+  for (int column = lane; column < dims; column += 32) out[column] = point[column] / length;
+  return true;
+}
+
+// Split a value into limbs, and move those from one sum to another by add(sum, part). `from` may be null.
+template <class Add>
+DEV void move_term(double value, const double* magic, int limbs, i64 stride, u64* from, u64* to, Add add) {
   for (int limb = limbs - 1; limb >= 0 && value != 0; limb--) {
     double shifted = value + magic[limb];
     u64 part = __double_as_longlong(shifted) - __double_as_longlong(magic[limb]);
     value -= shifted - magic[limb];
     if (!part) continue;
-    atomicAdd(to + limb * stride, part);
-    if (from) atomicAdd(from + limb * stride, 0 - part);
+    add(to + limb * stride, part);
+    if (from) add(from + limb * stride, 0 - part);
   }
 }
 
-// A sum over a divisor, rounded to float64 and then to T, as in means.py. NaN where twice float64's
+// A sum over a divisor, rounded to float64 and then to T, as in quotients.py. NaN where twice float64's
 // precision cannot decide.
 template <class T>
 DEV T quotient(const u64* sum, const double* magic, int limbs, i64 stride, double divisor) {

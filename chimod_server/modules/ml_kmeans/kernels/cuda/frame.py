@@ -12,7 +12,8 @@ WIDEST = 1 << 15  # beyond this the error of a sum leaves too few rows decided
 SAMPLE = 64
 # A typical largest coordinate lands near 2 ** 4, which leaves fp16 twelve doublings above and eighteen below.
 TYPICAL_EXPONENT = 4
-HALF_ERROR = 2.0**-12  # of rounding to fp16, relative and typical; it only tunes the bound
+# Of rounding to one half and to two, relative and typical. They only tune the bound.
+HALF_ERROR, SPLIT_ERROR = 2.0**-12, 2.0**-23
 
 
 def filter_pays(k: int, dims: int) -> bool:
@@ -28,13 +29,15 @@ def place(centroids: Array, largest: float) -> tuple[Array, float]:
     return origin, math.ldexp(1.0, max(-500, min(exponent, 500)))
 
 
-def error_terms(dims: int) -> dict[str, float]:
-    """The fields of a Frame that bound errors."""
-    # Beyond the tensor cores' own: a score's last four bits, and the roundings of its starting value.
-    accumulation = error.tensor_cores(dims) + 64 * error.ROUNDOFF
+def error_terms(dims: int, chunk: int) -> dict[str, float]:
+    """The fields of a Frame that bound errors. `chunk` is the least width of a rounded point."""
+    parts, rounding = (3, SPLIT_ERROR) if 3 * dims <= chunk else (1, HALF_ERROR)
+    # Beyond the tensor cores' own: the roundings of a score's starting value, and low times low.
+    accumulation = error.tensor_cores(parts * dims) + 16 * error.ROUNDOFF
     return {
+        "parts": parts,
         "accumulation": accumulation,
-        "balance": (HALF_ERROR * (HALF_ERROR + accumulation)) ** -0.5,
+        "balance": (rounding * (rounding + accumulation)) ** -0.5,
         "relative": error.reference(dims),
         "underflow": error.UNDERFLOW,
     }

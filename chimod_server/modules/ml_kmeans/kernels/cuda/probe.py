@@ -24,14 +24,14 @@ from clio_client.errors import DeviceError
 
 SOURCE = Path(__file__).with_name("probe.cu")
 # Type, columns, centroids and size of values: each way through the kernels, and subnormals.
-FITS = [(np.float32, 130, 66, 1.0), (np.float64, 70, 40, 1.0), (np.float32, 3, 5, 1e-41)]
+FITS = [(np.float32, 200, 66, 1.0), (np.float64, 20, 40, 1.0), (np.float32, 3, 5, 1e-41)]
 
 
 def probe(device: GpuShare, reference: Callable[[Array, Array, int], KMeansResult]) -> None:
-    card, resources = device.card_for(np.inf, 0), Resources(device=device)
+    card, resources = device.card_for(), Resources(device=device)
     assert card is not None
     random = np.random.default_rng(0)
-    for depth in (16, 256):
+    for depth in (64, 256):
         _check_tensor_cores(card, random, depth)
     for dtype, dims, k, size in FITS:
         rows = random.normal(size=(3 * k, dims))
@@ -76,12 +76,15 @@ def _reproduces(card: Card, resources: Resources, rows: Array, first: Array, kno
 
 def _check_tensor_cores(card: Card, random: np.random.Generator, depth: int) -> None:
     """PTX leaves their rounding open. Terms of one sign, far below the sum's last bit, lose the most."""
-    sizes = 2.0 ** -np.arange(16)[:, None, None]
-    left, right = (random.uniform(1, 2, (16, lines, depth)).astype(np.float16) for lines in (16, 8))
-    start = (random.uniform(1, 2, (16, 16, 8)) / sizes**2).astype(np.float32)
-    products = left.astype(np.float64) @ right.astype(np.float64).transpose(0, 2, 1)
+    with card.turn():
+        program = card.program(SOURCE, np.dtype(np.float32))
+    lines = program.constants["TILE"]
+    left, right = random.uniform(1, 2, (2, lines, depth)).astype(np.float16)
+    sizes = 4.0 ** (np.arange(lines)[:, None] % 16)
+    start = (random.uniform(1, 2, (lines, lines)) * sizes).astype(np.float32)
+    products = left.astype(np.float64) @ right.astype(np.float64).T
     with card.turn(), closing(Workspace(card.arena, card.arena.pool.share(""))) as space:
-        program, arrays = card.program(SOURCE, start.dtype), {}
+        arrays = {}
         for name, values in (
             ("left", left.view(np.uint16)),
             ("right", right.view(np.uint16)),
@@ -89,7 +92,7 @@ def _check_tensor_cores(card: Card, random: np.random.Generator, depth: int) -> 
         ):
             arrays[name] = space.array(values.dtype, *values.shape)
             card.compute.upload(arrays[name], values)
-        program.launch("multiply", program.record("Products", **arrays, count=len(start), depth=depth))
+        program.launch("multiply", program.record("Factors", **arrays, depth=depth))
         sums = card.compute.download(arrays["sums"])
     worst = np.abs(sums / (start + products) - 1).max()
     if not worst <= error.tensor_cores(depth):

@@ -7,6 +7,7 @@ struct Frame {
   const double* origin;  // (dims,)
   double scale;          // a power of two
   i64 chunks;            // of CHUNK halves in a rounded point; 0 when there is no filter
+  i64 parts;             // 3 if each value is split into two halves, for three products; otherwise 1
   double accumulation;   // relative error of a score, beyond the rounding of its inputs
   double balance;        // sets the two terms of the bound against each other
   double relative;       // error of a float64 squared distance, with room to spare
@@ -14,8 +15,9 @@ struct Frame {
 };
 
 struct Centroids {
-  const Real* values;  // (count, dims)
-  const Real* before;  // those of the last pass
+  Real* values;        // (count, dims) those of this pass
+  Real* before;        // those of the last
+  Real* next;          // those of the next: the host's, or the means
   double* shifts;      // (count,) how far each has moved, at most
   u16* halves;         // (whole tiles, chunks, CHUNK) negated
   float* terms;        // (whole tiles, 2) the least half square, and the centroid's factor of the bound
@@ -44,24 +46,36 @@ struct Work {
   u32* lengths;  // (LISTS,)
   int* rows;     // (LISTS, room)
   float* cuts;   // beside UNSURE: only a centroid that scores this or less can be the nearest
+  u32* found;    // beside UNSURE: how many do
+  int* candidates;  // beside UNSURE, (room, CANDIDATES): the first of those
   int* left;     // beside MOVED: the label that the row had
   i64 room;
 };
+constexpr int CANDIDATES = 32;
 
-// Zeroed before each pass.
+// What the host reads when it waits. It is zero at the start of a pass.
 struct Report {
-  u64* lengths;        // (LISTS,) over the whole pass
-  u64* largest_shift;  // the bits of a double
-  u64* changed;        // (k,)
-  u64* accumulator;          // the objective
-  u64* doubts;         // not 0 if some mean is too near a tie for `divide_sums`
+  u64* lengths;      // (LISTS,) over the whole pass
+  u64* maxima;       // (MAXIMA,) over the centroids, as the bits of doubles
+  u64* undecided;    // not 0 if some mean is left for the host to work out
+  u64* empty;        // not 0 if some cluster has no row
+  double* shift;     // the squared distances from the centroids to the means, added in any order
+  u64* stopped;      // not 0 once the host must look: the passes that are still queued then do nothing
 };
+enum Maximum { SHIFT, FACTOR, SLACK, MAXIMA };
+
+// Doubles that are not negative order as their bits do.
+DEV void note_maximum(const Report& report, Maximum which, double value) {
+  u64 bits = __double_as_longlong(value);
+  if (bits > report.maxima[which]) atomicMax(report.maxima + which, bits);
+}
+DEV double largest(const Report& report, Maximum which) { return __longlong_as_double(report.maxima[which]); }
 
 struct Sums {
   u64* counts;  // (k,)
   u64* values;  // (k, limbs, dims)
   u64* mass;    // (k, mass_limbs)
-  Real* means;  // (k, dims)
+  u32* changed;  // (k,) not 0 if the cluster has gained or lost a row in this pass
   const double* magic;
   const double* mass_magic;
   i64 limbs;
@@ -77,12 +91,14 @@ DEV u32 push(const Work& work, List list, int row) {
 }
 
 // Bounds on a true distance from its computed square, or on a computed square's root from the true square.
-DEV double above(const Frame& frame, double square) {
-  return sqrt(square * (1 + frame.relative) + frame.underflow);
+DEV double above_square(const Frame& frame, double square) {
+  return square * (1 + frame.relative) + frame.underflow;
 }
-DEV double below(const Frame& frame, double square) {
-  return sqrt(fmax(square * (1 - frame.relative) - frame.underflow, 0.0));
+DEV double below_square(const Frame& frame, double square) {
+  return fmax(square * (1 - frame.relative) - frame.underflow, 0.0);
 }
+DEV double above(const Frame& frame, double square) { return sqrt(above_square(frame, square)); }
+DEV double below(const Frame& frame, double square) { return sqrt(below_square(frame, square)); }
 
 // Give a row its label, with squared distances that its own centroid is within and all others are beyond.
 DEV void decide(const Frame& frame, const State& state, const Work& work, int row, int label, double within,
@@ -104,6 +120,13 @@ struct Nearest {
   DEV void see(T value, int whose) {
     second = fmin(second, fmax(best, value));
     if (value < best || (value == best && whose < label)) best = value, label = whose;
+  }
+
+  // For labels that only ascend.
+  DEV void see_later(T value, int whose) {
+    second = fmin(second, fmax(best, value));
+    if (value < best) label = whose;
+    best = fmin(best, value);
   }
 
   DEV void merge_lanes(int lanes) {

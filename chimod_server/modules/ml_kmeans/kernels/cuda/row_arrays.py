@@ -7,11 +7,12 @@ import numpy as np
 
 from chimod_server.devices.cuda.arena import Workspace
 from chimod_server.devices.cuda.arrays import DeviceArray
-from chimod_server.passes.device_rows import DeviceRows, Span
+from chimod_server.passes.device_rows import DeviceRows
+from chimod_server.passes.device_uploads import Span
 from chimod_server.passes.row_state import RowState
 from clio_client.contract.blocks import Array
 
-STATE_BYTES = 20
+STATE_BYTES = 21
 
 
 class RowArrays:
@@ -51,6 +52,7 @@ class Labels:
             upper=space.array(np.float64, length),
             lower=space.array(np.float64, length),
         )
+        self.marks = space.array(np.uint8, count) if kept and repeated else None
         self._host = (
             RowState(rows.shard.resources.budget, (count,), np.int32) if repeated and not kept else None
         )
@@ -71,6 +73,11 @@ class Labels:
                 stream.upload(state["labels"], labels)
             yield state
             stream.download(state["labels"], labels)
+
+    @property
+    def whole(self) -> dict[str, DeviceArray]:
+        """The fields of a State for all the rows, if there are `marks`."""
+        return self._arrays.of(slice(0, len(self.marks or ())))
 
     def read(self, start: int, stop: int) -> Array:
         if self._host is None:

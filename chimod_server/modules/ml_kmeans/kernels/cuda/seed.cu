@@ -1,13 +1,13 @@
 // One step of greedy k-means++. seeder.py, one folder up, defines its distances and its units.
-#include "prelude.cuh"
+#include "growth.cuh"
 
 constexpr int POINTS = 16;  // a new centre, and the candidates for the next
 constexpr int RUN = 1024;   // rows that share a subtotal
 
 struct Trial {
-  const Real* points;  // (count, dims): a centre, and then candidates
-  i64 count;
-  double scale;
+  Real* points;  // (count, dims): a centre, and then candidates
+  u64* count;    // 0 once there is nothing left to do
+  double* scale;
   u64* outcome;  // (POINTS + 1,): the total, each candidate's gain, and last the bits of the peak
 };
 
@@ -21,12 +21,12 @@ struct Seeding {
 
 // The row is read once for all the points, WIDTH columns to a load.
 template <int WIDTH>
-DEV void distances_to(const Real* row, const Trial& trial, int dims, Real* distances) {
+DEV void distances_to(const Real* row, const Real* points, int count, int dims, Real* distances) {
   for (int column = 0; column < dims; column += WIDTH) {
     Columns<WIDTH> ours = *(const Columns<WIDTH>*)(row + column);
     UNROLL for (int point = 0; point < POINTS; point++) {
-      if (point >= trial.count) break;
-      Columns<WIDTH> theirs = *(const Columns<WIDTH>*)(trial.points + point * dims + column);
+      if (point >= count) break;
+      Columns<WIDTH> theirs = *(const Columns<WIDTH>*)(points + point * dims + column);
       UNROLL for (int i = 0; i < WIDTH; i++) {
         Real gap = ours.value[i] - theirs.value[i];
         distances[point] = fma(gap, gap, distances[point]);
@@ -42,23 +42,26 @@ DEV void add_warp(u64* total, u64 part) {
 
 // Bring `nearest` up to date with the centre, and add up what each candidate would take off it.
 KERNEL(4) try_points(Rows rows, Trial trial, Seeding seeding) {
+  int count = *trial.count;
+  if (!count) return;
   u64 sums[POINTS] = {};
-  double peak = 0;
+  double peak = 0, scale = *trial.scale;
   each_item(rows.count, 1, [&](i64 row, int, bool live) {
     Real distances[POINTS] = {};
-    if (rows.dims % PACK) distances_to<1>(rows.values + row * rows.dims, trial, rows.dims, distances);
-    else distances_to<PACK>(rows.values + row * rows.dims, trial, rows.dims, distances);
+    const Real* values = rows.values + row * rows.dims;
+    if (rows.dims % PACK) distances_to<1>(values, trial.points, count, rows.dims, distances);
+    else distances_to<PACK>(values, trial.points, count, rows.dims, distances);
 
     i64 at = seeding.start + row;
     double weight = rows.weights ? rows.weights[row] : 1;
     Real nearest = live ? fmin(seeding.nearest[at], distances[0]) : 0;
-    auto units_of = [&](Real distance) { return (u64)llrint(distance * weight * trial.scale); };
+    auto units_of = [&](Real distance) { return (u64)llrint(distance * weight * scale); };
     u64 units = units_of(nearest);
     if (live) seeding.nearest[at] = nearest, seeding.units[at] = units;
     peak = fmax(peak, nearest * weight);
     sums[0] += units;
     UNROLL for (int point = 1; point < POINTS; point++)
-      if (point < trial.count && distances[point] < nearest)
+      if (point < count && distances[point] < nearest)
         sums[point] += units_of(nearest - distances[point]);
 
     i64 run = (seeding.start + row / 32 * 32) / RUN;  // a warp's rows lie in this run and the next
@@ -102,4 +105,44 @@ KERNEL(1) locate(Seeding seeding, Targets targets) {
     i64 row = start + first_beyond(seeding.units + start, min(seeding.count - start, (i64)RUN), target);
     if (!lane) targets.values[item] = row;
   });
+}
+
+struct Growth {
+  Real* centres;  // (k, dims)
+  u64* found;     // centres so far
+  u64* step;
+  i64 k;
+  i64 dims;
+  i64 seed;
+};
+
+// After a trial, one block makes the winner a centre, and draws the targets of the next candidates.
+KERNEL(1) choose_centre(Trial trial, Growth growth, Seeding seeding, Targets targets) {
+  if (blockIdx.x || !*trial.count) return;
+  u64 total = trial.outcome[0], found = *growth.found, step = *growth.step + 1;
+  double next_scale = scale_for(__longlong_as_double(trial.outcome[POINTS]), seeding.count);
+  Decision decision = decide(total, trial.outcome + 1, *trial.count - 1, *trial.scale, next_scale, found);
+  __syncthreads();  // all have read what is overwritten below
+  if (decision.winner >= 0) {
+    const Real* winner = trial.points + (1 + decision.winner) * growth.dims;
+    for (int column = threadIdx.x; column < growth.dims; column += THREADS)
+      growth.centres[found * growth.dims + column] = trial.points[column] = winner[column];
+    found++;
+  }
+  if (threadIdx.x <= POINTS) trial.outcome[threadIdx.x] = 0;
+  if (threadIdx.x < targets.count)
+    targets.values[threadIdx.x] = total ? draw_target(derived(growth.seed, step), threadIdx.x, total) : 0;
+  if (threadIdx.x) return;
+  *growth.found = found, *growth.step = step, *trial.scale = next_scale;
+  *trial.count = decision.wanted == FINISHED || found == growth.k ? 0 : 1 + decision.wanted;
+}
+
+// The located rows that are among those at hand become the next candidates.
+KERNEL(1) take_candidates(Rows rows, Trial trial, Seeding seeding, Targets targets) {
+  for (int candidate = blockIdx.x; candidate + 1 < *trial.count; candidate += gridDim.x) {
+    i64 row = targets.values[candidate] - seeding.start;
+    if (row < 0 || row >= rows.count) continue;
+    for (int column = threadIdx.x; column < rows.dims; column += THREADS)
+      trial.points[(1 + candidate) * rows.dims + column] = rows.values[row * rows.dims + column];
+  }
 }

@@ -1,98 +1,147 @@
-// A block scores a batch of rows against every centroid on the tensor cores, a tile at a time.
+// Blocks score listed rows against every centroid on the tensor cores, a tile of each at a time.
 //
 // A centroid's true score is |c|^2 / 2 - x.c in the frame, which orders centroids as their distances do. The
-// accumulators start from |c|^2 / 2 less the whole error bound, so what comes out is never above that.
+// sums start from |c|^2 / 2 less the whole error bound, so what comes out is never above that.
 #pragma once
 #include "rounding.cuh"
 
-constexpr int PIECES = CHUNK / 8;  // of 16 bytes
-constexpr int OWN_COLUMNS = TILE / 4;
+constexpr int STAGES = 3;  // one is multiplied while two are filled
+constexpr int MOST_SLICES = 8;
 
-// One chunk of one point. Pieces are permuted by the line's number, so that a column meets every bank.
-struct __align__(16) Line { u16 halves[PIECES][8]; };
-DEV u16* piece_of(Line* lines, int line, int piece) { return lines[line].halves[piece ^ (line % 8)]; }
+// The centroids are cut into slices, and neighbouring blocks take the same rows against one slice each.
+// Wide rows, which a block reads again for each tile of centroids, then stay in the L2 cache between those
+// reads; and a short list still fills the card.
+struct Slicing {
+  i64 least;   // slices
+  i64 blocks;  // that fill the card
+};
 
-// The centroid within a tile of this thread's i-th score. The four lanes of a quad share each row.
-DEV int own_column(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+// A block's unit of work: a tile of a list's rows, against one slice.
+struct Item { int start, slice, first_tile, end_tile; };
 
-// Lives in shared memory. Each warp takes STRIPS strips of 16 rows.
-template <int STRIPS>
-struct Batch {
-  static constexpr int ROWS = THREADS / 32 * 16 * STRIPS, OWN_ROWS = 2 * STRIPS;
-  typedef float Scores[STRIPS][TILE / 8][4];
+struct Items {
+  int length, tiles, slices, count;
 
-  Line row_lines[2][ROWS], centroid_lines[2][TILE];  // one stage is multiplied while the other is filled
-  int rows[ROWS];
-
-  static DEV int warp_slot() { return threadIdx.x / 32 * 16 * STRIPS; }
-  static DEV int own_slot(int r) { return warp_slot() + r * 8 + threadIdx.x % 32 / 4; }
-  static DEV float& score_of(Scores& scores, int r, int i) { return scores[r / 2][i / 2][r % 2 * 2 + i % 2]; }
-
-  // Take the rows of a list from `start`. Spare slots repeat its last row.
-  DEV void take(const int* list, i64 start, i64 length) {
-    __syncthreads();  // the last batch is finished with
-    for (int slot = threadIdx.x; slot < ROWS; slot += THREADS)
-      rows[slot] = list[min(start + slot, length - 1)];
-    __syncthreads();  // every thread sees the new rows
+  DEV Items(const Slicing& slicing, const Centroids& centroids, int rows) : length(rows) {
+    int batches = (rows + TILE - 1) / TILE;
+    tiles = (centroids.count + TILE - 1) / TILE;
+    slices = min(max((int)slicing.least, (int)slicing.blocks / max(batches, 1)), min(tiles, MOST_SLICES));
+    count = batches * slices;
   }
 
-  DEV void fetch(const u16* row_halves, const u16* centroid_halves, int chunks, int tile, int chunk,
-                 int stage) {
-    int first = threadIdx.x / PIECES, piece = threadIdx.x % PIECES, pitch = chunks * CHUNK;
-    int column = chunk * CHUNK + piece * 8;
-    UNROLL for (int skip = 0; skip < TILE; skip += THREADS / PIECES)
-      start_copy(piece_of(centroid_lines[stage] + skip, first, piece),
-                 centroid_halves + (i64)(tile + skip + first) * pitch + column);
-    if (tile > 0 && chunks <= 2) return;  // the two stages hold these rows whole
-    UNROLL for (int skip = 0; skip < ROWS; skip += THREADS / PIECES)
-      start_copy(piece_of(row_lines[stage] + skip, first, piece),
-                 row_halves + (i64)rows[skip + first] * pitch + column);
+  DEV Item operator[](int number) const {
+    int slice = number % slices;
+    return {number / slices * TILE, slice, slice * tiles / slices, (slice + 1) * tiles / slices};
   }
 
-  static DEV void multiply(Scores& scores, Line* row_chunk, Line* centroid_chunk) {
-    int lane = threadIdx.x % 32;
-    UNROLL for (int piece = 0; piece < PIECES; piece += 2) {
-      u32 a[STRIPS][4];
-      UNROLL for (int strip = 0; strip < STRIPS; strip++)
-        load_matrices(a[strip], piece_of(row_chunk + warp_slot() + 16 * strip, lane % 16, piece + lane / 16));
-      UNROLL for (int n = 0; n < TILE / 8; n += 2) {
-        u32 b[4];
-        load_matrices(b, piece_of(centroid_chunk + 8 * n, lane / 16 * 8 + lane % 8, piece + lane / 8 % 2));
-        UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-          multiply_add(scores[strip][n], a[strip], b);
-          multiply_add(scores[strip][n + 1], a[strip], b + 2);
-        }
-      }
+  // The spare lines of the last tile repeat the list's last row.
+  DEV int place(const Item& item, int line) const { return min(item.start + line, length - 1); }
+};
+
+struct Stages {
+  Tile rows[STAGES], centroids[STAGES];
+  float terms[STAGES][2 * TILE];
+};
+
+DEV int next_stage(int stage) { return stage == STAGES - 1 ? 0 : stage + 1; }
+
+// Rows that fit in the stages whole are fetched once for all the centroids of an item.
+DEV bool rows_stay(int chunks) { return chunks <= STAGES; }
+
+// Walks through a block's items ahead of the products, and fetches one chunk at each step.
+struct Prefetcher {
+  const Items& items;
+  const int* list;
+  int chunks, number = blockIdx.x, tile, end_tile, chunk = 0, stage = 0, row_stage = 0;
+  bool with_rows;
+  int rows[OWN_LINES];
+
+  DEV Prefetcher(const Items& all, const int* listed, int width) : items(all), list(listed), chunks(width) {
+    begin_item();
+  }
+
+  DEV void begin_item() {
+    Item item = items[number];
+    tile = item.first_tile, end_tile = item.end_tile, with_rows = true;
+    UNROLL for (int i = 0; i < OWN_LINES; i++) rows[i] = list[items.place(item, own_line(i))];
+  }
+
+  DEV void step(Stages& stages, const Rounded& rounded, const Centroids& centroids) {
+    if (number < items.count) {
+      fetch(stages, rounded, centroids);
+      advance();
     }
+    group_copies();
   }
 
-  // Call visit(scores, first centroid) for each tile.
-  template <class Visit>
-  DEV void sweep(const Frame& frame, const Rounded& rounded, const Centroids& centroids, Visit visit) {
-    int chunks = frame.chunks, k = centroids.count, stage = 0;
-    fetch(rounded.halves, centroids.halves, chunks, 0, 0, stage);
-    float factors[OWN_ROWS];
-    UNROLL for (int r = 0; r < OWN_ROWS; r++) factors[r] = rounded.factors[rows[own_slot(r)]];
+  DEV void fetch(Stages& stages, const Rounded& rounded, const Centroids& centroids) {
+    int pitch = chunks * CHUNK;
+    const u16* first = centroids.halves + (i64)tile * TILE * pitch + chunk * CHUNK;
+    start_filling(stages.centroids[stage], [&](int i) { return first + own_line(i) * pitch; });
+    if (!chunk && threadIdx.x < TILE / 2)
+      start_copy(stages.terms[stage] + 4 * threadIdx.x, centroids.terms + 2 * TILE * tile + 4 * threadIdx.x);
+    stage = next_stage(stage);
+    if (!with_rows) return;
+    const u16* column = rounded.halves + chunk * CHUNK;
+    start_filling(stages.rows[row_stage], [&](int i) { return column + (i64)rows[i] * pitch; });
+    row_stage = next_stage(row_stage);
+  }
 
-    for (int tile = 0; tile < k; tile += TILE) {
-      Scores scores;
-      UNROLL for (int i = 0; i < OWN_COLUMNS; i += 2) {
-        float4 terms = *(const float4*)(centroids.terms + 2 * (tile + own_column(i)));
-        UNROLL for (int r = 0; r < OWN_ROWS; r++) {
-          score_of(scores, r, i) = fmaf(-factors[r], terms.y, terms.x);
-          score_of(scores, r, i + 1) = fmaf(-factors[r], terms.w, terms.z);
-        }
-      }
-      _Pragma("unroll 1")
-      for (int chunk = 0; chunk < chunks; chunk++, stage ^= 1) {
-        finish_copies();
-        __syncthreads();  // this stage is full, and nobody still reads the other
-        bool last = chunk + 1 == chunks;
-        int next = last ? tile + TILE : tile;
-        if (next < k) fetch(rounded.halves, centroids.halves, chunks, next, last ? 0 : chunk + 1, stage ^ 1);
-        multiply(scores, row_lines[chunks == 1 ? 0 : stage], centroid_lines[stage]);
-      }
-      visit(scores, tile);
-    }
+  DEV void advance() {
+    if (++chunk < chunks) return;
+    chunk = 0, with_rows = !rows_stay(chunks);
+    if (++tile < end_tile) return;
+    number += gridDim.x;
+    if (number < items.count) begin_item();
   }
 };
+
+DEV void start_scores(Products& scores, const float* factors, const float* terms) {
+  UNROLL for (int i = 0; i < OWN_COLUMNS; i += 2) {
+    float4 pair = *(const float4*)(terms + 2 * own_column(i));
+    UNROLL for (int r = 0; r < OWN_ROWS; r++) {
+      scores.at(r, i) = fmaf(-factors[r], pair.y, pair.x);
+      scores.at(r, i + 1) = fmaf(-factors[r], pair.w, pair.z);
+    }
+  }
+}
+
+DEV void await_stage() {
+  finish_older_copies();
+  __syncthreads();  // this stage is full, and nobody still reads the last
+}
+
+// For each of the block's items, begin(item) makes a reader. That gets see(scores, first centroid) for each
+// tile of centroids, and then finish().
+template <class Begin>
+DEV void sweep(Stages& stages, const Items& items, const int* list, int chunks, const Rounded& rounded,
+               const Centroids& centroids, Begin begin) {
+  if (blockIdx.x >= items.count) return;
+  Prefetcher prefetcher(items, list, chunks);
+  auto prefetch = [&] { prefetcher.step(stages, rounded, centroids); };
+  _Pragma("unroll 1")
+  for (int ahead = 1; ahead < STAGES; ahead++) prefetch();
+
+  int stage = 0, row_stage = 0;
+  for (int number = blockIdx.x; number < items.count; number += gridDim.x) {
+    Item item = items[number];
+    float factors[OWN_ROWS];
+    UNROLL for (int r = 0; r < OWN_ROWS; r++) factors[r] = rounded.factors[list[items.place(item, own_row(r))]];
+    auto reader = begin(item);
+    int first_row_stage = row_stage;
+    for (int tile = item.first_tile; tile < item.end_tile; tile++) {
+      if (rows_stay(chunks)) row_stage = first_row_stage;
+      Products scores;
+      await_stage();
+      start_scores(scores, factors, stages.terms[stage]);
+      _Pragma("unroll 1")
+      for (int chunk = 0; chunk < chunks; chunk++) {
+        if (chunk) await_stage();
+        scores.add(stages.rows[row_stage], stages.centroids[stage], prefetch);
+        stage = next_stage(stage), row_stage = next_stage(row_stage);
+      }
+      reader.see(scores, tile * TILE);
+    }
+    reader.finish();
+  }
+}

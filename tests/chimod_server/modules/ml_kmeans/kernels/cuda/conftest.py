@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from chimod_server.devices.cuda import Gpu
+from chimod_server.devices.cuda import Gpu, driver
 from tests.chimod_server.modules.ml_kmeans.kernels.cuda import emulator
 
 ON_CARD = bool(os.environ.get("CLIO_TEST_CARD"))  # set by scripts/gpu-check
@@ -22,11 +22,17 @@ def twin(emulate):
     return emulate()
 
 
-@pytest.fixture
-def open_gpu(request):
+# On a real card: as it is; held to two blocks, which so take many tiles each; and with sm_80's products.
+@pytest.fixture(params=["whole", "two_blocks", "portable"] if ON_CARD else ["emulated"])
+def open_gpu(request, monkeypatch):
     """Opens the real card under scripts/gpu-check, and otherwise the emulated one."""
-    if not ON_CARD:
+    if request.param == "emulated":
         request.getfixturevalue("twin")
+    elif request.param == "two_blocks":
+        kernel = driver.Driver.kernel
+        monkeypatch.setattr(driver.Driver, "kernel", lambda *args: (kernel(*args)[0], 2))
+    elif request.param == "portable":
+        monkeypatch.setattr(driver, "HOPPER", None)
     opened = []
 
     def open_one(memory=None, probes=()):

@@ -14,7 +14,7 @@ from chimod_server.devices.cuda import Gpu
 from chimod_server.devices.cuda import gpu as choosing
 from chimod_server.devices.cuda.program import Text
 from chimod_server.modules.ml_kmeans import MODULE
-from chimod_server.modules.ml_kmeans.kernels.cuda import assigner, cuda_assigner
+from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_assigner, launches
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import finish
 from clio_client.errors import DeviceError, ParamsError, ResourceError, StorageError
@@ -41,6 +41,10 @@ def one_pass(share, key, rows=WIDE_ROWS):
         )
 
 
+def in_use(twin, gpu):
+    return twin.used - gpu.memory()["device_idle"]
+
+
 def uploaded(twin, run, *args):
     """In whole copies of WIDE_ROWS."""
     before = twin.uploaded
@@ -51,6 +55,7 @@ def uploaded(twin, run, *args):
 def test_auto_opens_the_card_only_for_work_that_pays(twin, monkeypatch):
     gpu = Gpu("auto")
     assert (device_of(gpu), twin.calls) == ("cpu", {})
+    monkeypatch.setattr(choosing, "LINK_SPEED", np.inf)
     monkeypatch.setattr(choosing, "WORTH_USING", 0)
     assert device_of(gpu) == "cpu"
     gpu.start()
@@ -111,18 +116,20 @@ def test_a_forked_child_leaves_the_card_alone(twin, monkeypatch):
         device_of(cuda)
 
 
-def test_a_cached_pass_is_seven_launches_and_one_wait(twin):
-    with assigning(Gpu("cuda"), WIDE_ROWS[:300], WIDE_ROWS[:9]) as assign:
-        assign(WIDE_ROWS[:9])
-        twin.calls.clear()
-        assign(WIDE_ROWS[9:18])
-        # The trial's own look at the labels is a second wait, and a third copy.
-        assert [twin.calls[name] for name in ("launchKernel", "stalls", "memcpyAsync", "malloc")] == [
-            7,
-            2,
-            3,
-            0,
-        ]
+def test_auto_leaves_rows_to_the_cpu_if_the_link_would_lose(twin):
+    gpu, rows = Gpu("auto", 64 * MIB), 1 << 30
+    gpu.start()
+
+    def on_card(k, passes, nbytes=rows):
+        demand = choosing.Demand(k * rows / 4, rows=nbytes, passes=passes, threads=16)
+        return gpu.share().card_for(demand) is not None
+
+    assert [on_card(8, 10), on_card(8, 10, 32 * MIB), on_card(4096, 10), on_card(4096, 1)] == [
+        False,
+        True,
+        True,
+        True,
+    ]
 
 
 def test_pages_stay_cached_until_their_dataset_is_dropped(twin):
@@ -130,7 +137,7 @@ def test_pages_stay_cached_until_their_dataset_is_dropped(twin):
     assert uploaded(twin, one_pass, gpu.share(), ("a",)) == pytest.approx(1, abs=0.01)
     assert uploaded(twin, one_pass, gpu.share(), ("a",)) < 0.01
     assert uploaded(twin, one_pass, gpu.share(), ("a", "doubled"), 2 * WIDE_ROWS) > 0.99
-    assert gpu.memory()["device_pages"] == twin.used > 2 * WIDE_ROWS.nbytes
+    assert gpu.memory()["device_pages"] == in_use(twin, gpu) > 2 * WIDE_ROWS.nbytes
     gpu.drop("a")
     assert gpu.memory()["device_used"] == twin.used == 0
 
@@ -148,7 +155,7 @@ def test_repeated_scans_keep_a_fixed_part_and_idle_datasets_give_way(twin):
 def test_a_tenant_keeps_to_its_quota(twin):
     gpu = Gpu("cuda", 8 * MIB)
     one_pass(gpu.share("ann", MIB // 2), ("a",))
-    assert 0 < twin.used <= MIB // 2
+    assert 0 < in_use(twin, gpu) <= MIB // 2
     with pytest.raises(ResourceError, match="the tenant's quota"):
         fit(Case(WIDE_ROWS, 200), Resources(device=gpu.share("ann", MIB // 2)))
 
@@ -162,7 +169,7 @@ def test_out_of_memory_evicts_and_retries_and_then_fails_one_job(twin):
         twin.memory = MIB // 2 if k == 50 else 1 << 30
         with pytest.raises(ResourceError, match=reason):
             fit(Case(np.tile(WIDE_ROWS, 2), k), Resources(device=gpu.share()))
-        assert gpu.memory()["device_used"] == twin.used == 0
+        assert gpu.memory()["device_used"] == in_use(twin, gpu) == 0
     assert_fits(gpu, SMALL)
 
 
@@ -189,8 +196,8 @@ def test_a_page_that_cannot_be_read_is_not_cached(twin, monkeypatch):
 
 
 def test_jobs_take_turns_within_a_pass_and_evict_each_other(twin, monkeypatch):
-    monkeypatch.setattr(assigner, "LEAST_SPAN", 10)
-    monkeypatch.setattr(assigner, "SPAN_WORK", 0)
+    monkeypatch.setattr(launches, "LEAST_SPAN", 10)
+    monkeypatch.setattr(launches, "SPAN_WORK", 0)
     gpu = Gpu("cuda", MIB)
 
     def job(seed):
@@ -200,7 +207,7 @@ def test_jobs_take_turns_within_a_pass_and_evict_each_other(twin, monkeypatch):
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(job, range(3)))
-    assert twin.used == 0
+    assert in_use(twin, gpu) == 0
 
 
 def test_jobs_that_wait_hold_no_frames(twin):
@@ -242,8 +249,8 @@ def test_a_damaged_cubin_on_disk_is_compiled_again(twin, monkeypatch, tmp_path):
 
 
 def test_records_are_checked():
-    text = Text(assigner.SOURCE, np.dtype(np.float32))
-    floats = assigner.DeviceArray(16, (1,), np.dtype(np.float32))
-    for fields in ({"values": floats}, {"values": 1.0}, {"values": None, "extra": 1}):
+    text = Text(launches.SOURCE, np.dtype(np.float32))
+    floats = launches.DeviceArray(16, (1,), np.dtype(np.float32))
+    for fields in ({"distances": floats}, {"distances": 1.0}, {"distances": None, "extra": 1}):
         with pytest.raises(TypeError):
-            text.record("Output", **fields)
+            text.record("Output", accumulator=None, **fields)

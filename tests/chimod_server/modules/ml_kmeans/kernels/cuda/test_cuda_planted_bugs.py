@@ -13,6 +13,8 @@ from tests.chimod_server.modules.ml_kmeans.kernels.cuda import trials
 RECHECKS, BOUND = trials.few_rows_are_rechecked, trials.the_bound_is_needed_in_full
 SKIPS, TIES = trials.settled_rows_are_skipped, trials.the_lowest_label_wins_a_tie
 SUMS, PAGES = trials.sums_and_means_are_exact, trials.pages_stream_past_the_cache
+SLICES, NARROW = trials.slices_of_centroids_are_merged, trials.narrow_rows_get_two_halves
+STOPS = trials.iterations_stop_where_the_host_would
 
 # A text in the kernels, what it becomes (BUG is true when the bug is on), and the trial that catches it.
 KERNEL_BUGS = {
@@ -21,33 +23,69 @@ KERNEL_BUGS = {
         "if (!BUG) __syncthreads(); //",
         RECHECKS,
     ),
-    "no barrier between batches": ("__syncthreads();  // the last", "if (!BUG) __syncthreads(); //", BOUND),
     "barrier in a branch": (
-        "__syncthreads();  // every",
-        "if (!BUG || threadIdx.x < 64) __syncthreads(); //",
+        "__syncthreads();  // the sums are whole",
+        "if (!BUG || threadIdx.x < 64) __syncthreads();",
         TIES,
     ),
-    "copies not awaited": ("  finish_copies();", "if (!BUG) finish_copies();", RECHECKS),
-    "wide rows not fetched again": ("chunks <= 2", "chunks <= (BUG ? 4 : 2)", RECHECKS),
+    "copies not awaited": (
+        "await_stage() {\n  finish_older_copies();",
+        "await_stage() { if (!BUG) finish_older_copies();",
+        RECHECKS,
+    ),
+    "wide rows not fetched again": ("chunks <= STAGES;", "chunks <= STAGES + BUG;", RECHECKS),
     "fragments swapped": ("a[strip], b + 2", "a[strip], b + (BUG ? 0 : 2)", RECHECKS),
     "read past a list": (
-        "min(start + slot, length - 1)",
-        "BUG ? start + slot : min(start + slot, length - 1)",
+        "min(item.start + line, length - 1)",
+        "BUG ? item.start + line : min(item.start + line, length - 1)",
         TIES,
     ),
+    "second least missed across groups": (
+        "nearest.second = fminf(nearest.second, groups",
+        "if (!BUG) nearest.second = fminf(nearest.second, groups",
+        trials.close_pairs_are_seen_wherever_they_lie,
+    ),
+    "a slice not merged": (
+        "part < items.slices * work.room",
+        "part < (BUG ? 1 : items.slices) * work.room",
+        SLICES,
+    ),
+    "low halves swapped": ("frame.scale, 2, lane", "frame.scale, 2 - BUG, lane", NARROW),
+    "carry lost": ("+ (before + low < low)", "+ (!BUG && before + low < low)", SUMS),
+    "slab sent to the wrong columns": (
+        "rows.dims + first + at % width",
+        "rows.dims + !BUG * first + at % width",
+        SUMS,
+    ),
+    "empty cluster overlooked": (
+        "(iteration.filled && *report",
+        "(!BUG && iteration.filled && *report",
+        STOPS,
+    ),
+    "small shift overlooked": (
+        "ANY_ORDER > iteration.shift",
+        "ANY_ORDER > (BUG ? -1 : iteration.shift)",
+        STOPS,
+    ),
+    "means not normalized": ("if (iteration.unit &&", "if (!BUG && iteration.unit &&", STOPS),
+    "open row not sent": ("marks.open[row] = !", "marks.open[row] = !(BUG && row % 2) && !", PAGES),
     "bound halved": ("* (1 + 2 * frame.accumulation)", "* (BUG ? 0.7 : 1 + 2 * frame.accumulation)", BOUND),
     "bound far too wide": ("+ 2 * bound", "+ (BUG ? 40 : 2) * bound", RECHECKS),
     "tie rule flipped": ("whose < label", "(BUG ? whose > label : whose < label)", TIES),
-    "full shortlist trusted": ("> CANDIDATES) {", "> (BUG ? 999 : CANDIDATES)) {", TIES),
-    "others' shifts ignored": ("- largest_shift", "- (BUG ? 0 : largest_shift)", SKIPS),
+    "full shortlist trusted": ("found > CANDIDATES;", "found > (BUG ? 999 : CANDIDATES);", TIES),
+    "others' shifts ignored": ("- largest(report, SHIFT)", "- !BUG * largest(report, SHIFT)", SKIPS),
     "own shift ignored": ("+ centroids.shifts[", "+ !BUG * centroids.shifts[", SKIPS),
-    "nothing skipped": ("if (lower > 0)", "if (!BUG && lower > 0)", SKIPS),
-    "moved rows not subtracted": ("if (from) atomicAdd", "if (!BUG && from) atomicAdd", SUMS),
+    "nothing skipped": ("if (!(lower > 0))", "if (BUG || !(lower > 0))", SKIPS),
+    "moved rows not subtracted": ("if (from) add", "if (!BUG && from) add", SUMS),
     "lowest limb dropped": ("limb >= 0 &&", "limb >= BUG &&", SUMS),
     "doubtful mean trusted": ("double doubt = size ?", "double doubt = !BUG && size ?", SUMS),
     "objective loses a digit": ("first + 2 : 0;", "first + 2 - BUG : 0;", SUMS),
     "draw one row early": ("running <= target", "running + BUG <= target", None),
-    "tensor cores too coarse": ("sums[0] = c[0],", "sums[0] = c[0] * (BUG ? 1.00002f : 1),", None),
+    "tensor cores too coarse": (
+        "] = products.at(r, i);",
+        "] = products.at(r, i) * (BUG ? 1.00003f : 1);",
+        None,
+    ),
     "distances fused": ("return total + (a", "return BUG ? fma(a - b, a - b, total) : total + (a", None),
 }
 EDITS = [

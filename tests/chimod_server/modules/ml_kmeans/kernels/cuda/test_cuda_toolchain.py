@@ -72,7 +72,7 @@ def test_codes_are_cudas(cuda):
     assert {cudaError_t.cudaErrorIllegalAddress, cudaError_t.cudaErrorLaunchFailure} < driver.STICKY
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", SOURCES)
 def test_nvrtc_builds_what_the_host_launches(compile_with_nvrtc, name, dtype, architecture):
@@ -86,6 +86,7 @@ def test_nvrtc_builds_what_the_host_launches(compile_with_nvrtc, name, dtype, ar
     assert cubin.startswith(b"\x7fELF")
     assert len(cubin) >= sections + entry_size * entries  # the table at its end is whole
     assert "warning" not in log
+    assert "Performance Loss" not in log  # ptxas has made the tensor cores wait for each product
     spills = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log)
     assert len(spills) >= len(text.kernels)
     assert set(spills) == {("0", "0")}
@@ -100,10 +101,12 @@ def test_nvrtc_builds_what_the_host_launches(compile_with_nvrtc, name, dtype, ar
     }
     assert all(signature.shared_bytes <= 99 << 10 for signature in text.kernels.values())  # sm_86 has least
     assert ".ftz" not in ptx
-    assert not re.search(r"\b(add|sub|mul)\.f64", ptx)  # without .rn, the assembler may fuse them
+    assert not re.search(r"\s(add|sub|mul)\.f64", ptx)  # without .rn, the assembler may fuse them
     if "move_rows" in text.kernels:  # the emulator runs one thread at a time, and would miss a plain +=
         moving = ptx.split(".entry move_rows")[1].split(".entry")[0]
         assert len(re.findall(r"atom\.global\.add\.u64", moving)) >= 6
+        gathering = ptx.split(".entry gather_rows")[1].split(".entry")[0]
+        assert len(re.findall(r"atom\.shared\.add\.u32", gathering)) >= 12
 
 
 def test_a_compile_error_is_reported(compile_with_nvrtc):
@@ -116,7 +119,8 @@ def test_assembly_takes_its_operands_in_order():
     statements = re.findall(
         r"asm(?: volatile)?\((.*?)\);", Path(driver.__file__).with_name("ptx.cuh").read_text(), re.S
     )
-    assert len(statements) == 7
+    assert len(statements) == 13
     for statement in statements:
+        statement = statement.replace(": SIXTY_FOUR(c) : ", '"+f"(' * 64)
         mentioned = list(dict.fromkeys(map(int, re.findall(r"%(\d+)", statement))))
         assert mentioned == list(range(len(re.findall(r'"[=+]?[rlfh]"\(', statement))))

@@ -7,8 +7,10 @@ import numpy as np
 from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_assigner
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import finish
+from clio_client.contract.results import Event
 from tests import oracle
 from tests.chimod_server.modules.ml_kmeans.cases import Case, fit, rows_of, shard_of
+from tests.chimod_server.modules.scattered import run
 
 
 def assert_fits(gpu, case, **resources):
@@ -44,16 +46,57 @@ def few_rows_are_rechecked(open_gpu):
             assert assign(centroids).rechecked < 0.08 * n
 
 
-def the_bound_is_needed_in_full(open_gpu):
-    """In a plane, and on a bisector, rounding errors line up as the bound assumes they can."""
+def near_bisectors(dims, noise):
+    """Rows and centroids in a plane, within so many columns."""
     rng = np.random.default_rng(0)
     centroids = rng.normal(size=(130, 2)).astype(np.float32)
     gaps = np.linalg.norm(centroids[:, None] - centroids, axis=2)
     first = rng.integers(130, size=1500)
     second = gaps.argsort(axis=1)[first, 1]
-    rows = (centroids[first] + centroids[second]) / 2 + rng.normal(size=(1500, 2)) * 1e-3
-    with assigning(open_gpu(), rows.astype(np.float32), centroids) as assign:
+    rows = (centroids[first] + centroids[second]) / 2 + rng.normal(size=(1500, 2)) * noise
+    return (np.pad(points.astype(np.float32), ((0, 0), (0, dims - 2))) for points in (rows, centroids))
+
+
+def the_bound_is_needed_in_full(open_gpu):
+    """In a plane, and on a bisector, rounding errors line up as the bound assumes they can."""
+    rows, centroids = near_bisectors(24, 1e-3)
+    with assigning(open_gpu(), rows, centroids) as assign:
         assert assign(centroids).rechecked > 1000
+
+
+def narrow_rows_get_two_halves(open_gpu):
+    rows, centroids = near_bisectors(2, 1e-3)
+    with assigning(open_gpu(), rows, centroids) as assign:
+        assert assign(centroids).rechecked < 600
+
+
+def slices_of_centroids_are_merged(open_gpu):
+    """One tile of rows on a card of two blocks."""
+    rows, centroids = rows_of("noise", 100, 24), rows_of("noise", 300, 24, seed=1)
+    centroids[200:] = centroids[:100]
+    with assigning(open_gpu(), rows, centroids) as assign:
+        assert 30 < assign(centroids).rechecked < 90
+
+
+def close_pairs_are_seen_wherever_they_lie(open_gpu):
+    """In one thread's group of scores, at one place in two groups, in two threads, and in two tiles."""
+    rows = rows_of("noise", 40, 24)
+    for apart in (1, 2, 32, 128):
+        pairs = np.repeat(rows_of("noise", 128, 24, seed=1).reshape(-1, 1, apart, 24), 2, axis=1)
+        centroids = pairs.reshape(256, 24) + np.float32(1e-5) * rows_of("noise", 256, 24, seed=2)
+        with assigning(open_gpu(), rows, centroids) as assign:
+            assert assign(centroids).rechecked == len(rows)
+
+
+def iterations_stop_where_the_host_would(open_gpu):
+    rows = rows_of("blobs", 300, 5) + np.float32(2)
+    start = np.r_[rows[:6], [[50] * 5]].astype(np.float32)
+    for options in ({}, {"tol": 0.05}, {"on_empty": "farthest"}, {"metric": "cosine"}):
+        places = shard_of(rows), shard_of(rows, None, Resources(device=open_gpu().share()))
+        known, found = (run(place, k=7, iters=40, init_centroids=start, **options) for place in places)
+        oracle.assert_same(found[0], known[0])
+        moves = [[step.moved for step in steps if isinstance(step, Event)] for _, steps in (found, known)]
+        assert moves[0] == moves[1]
 
 
 def settled_rows_are_skipped(open_gpu):
@@ -91,6 +134,8 @@ def pages_stream_past_the_cache(open_gpu):
 def sums_and_means_are_exact(open_gpu):
     """Means that lie on a tie between two floats are left to the host; others are not."""
     assert_fits(open_gpu(), Case(rows_of("mixed scales", 60, 3), 4))
+    assert_fits(open_gpu(), Case(rows_of("mixed scales", 90, 200), 8, 2, np.arange(90.0)))  # in slabs
+    assert_fits(open_gpu(), Case(rows_of("mixed scales", 300, 9), 140, 2))  # too many sums for a block
     for rows, divided in (([[1], [2], [7]], True), ([[2], [2], [2.0**-22], [2.0**-51]], False)):
         rows = np.float32(rows)
         assert_fits(open_gpu(), Case(rows, 1, 1))
@@ -103,6 +148,10 @@ TRIALS = {
     for trial in (
         few_rows_are_rechecked,
         the_bound_is_needed_in_full,
+        narrow_rows_get_two_halves,
+        slices_of_centroids_are_merged,
+        close_pairs_are_seen_wherever_they_lie,
+        iterations_stop_where_the_host_would,
         settled_rows_are_skipped,
         the_lowest_label_wins_a_tie,
         a_poor_first_frame_is_replaced,

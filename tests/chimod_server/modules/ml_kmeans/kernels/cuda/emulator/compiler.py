@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 HERE = Path(__file__).parent
-BUILDS = HERE.parents[2] / ".emulator_cache"
+BUILDS = HERE.parents[6] / ".emulator_cache"
 OWN_FILES = {path.name: path.read_text() for path in sorted(HERE.glob("*.[ch]*")) if path.is_file()}
 
 
@@ -58,8 +58,9 @@ class Nvrtc:
         self._files["kernels.cpp"] = src
         for old, new in self._edits:
             self._files = {name: text.replace(old, new) for name, text in self._files.items()}
+        included = [src, *map(self._files.get, re.findall(r'#include "(.+)"', src))]
         self._files["kernels.cpp"] += "".join(
-            f"EXPORT({name})\n" for name in re.findall(r"KERNEL\(\d\) (\w+)", src)
+            f"EXPORT({name})\n" for name in re.findall(r"KERNEL\(\d\) (\w+)", "".join(included))
         )
         return 1
 

@@ -21,7 +21,12 @@ inline double __longlong_as_double(long long value) { return machine::bits<doubl
 inline long long __double_as_longlong(double value) { return machine::bits<long long>(value); }
 inline float __double2float_ru(double value) { return (float)value < value ? nextafterf(value, INFINITY) : value; }
 
-template <class T> T atomicAdd(T* at, T value) { return __atomic_fetch_add(at, value, __ATOMIC_RELAXED); }
+template <class T> T atomicAdd(T* at, T value) {
+  machine::count_atomic(sizeof(T));
+  T before = *at;
+  *at += value;
+  return before;
+}
 template <class T> void atomicMax(T* at, T value) { *at = max(*at, value); }
 
 template <class T>

@@ -16,8 +16,11 @@
 Dim threadIdx, blockIdx, gridDim;
 
 namespace machine {
-alignas(128) unsigned char shared[100 << 10];
+alignas(1024) unsigned char shared[100 << 10];
 int bug;
+extern "C" {
+long wide_atomics, copied_bytes, products;  // for tests to read; the first counts 64-bit ones, which are global
+}
 
 namespace {
 enum Status { OK = 0, BAD_ADDRESS = 700, BAD_INSTRUCTION = 715, MISALIGNED = 716 };  // CUDA's own codes
@@ -53,6 +56,7 @@ struct Thread {
   void* out;
   const void *a, *b;
   std::vector<std::pair<void*, const void*>> copies;
+  size_t grouped, older;  // how many of those are in any group, and in one that is not the newest
   alignas(64) char stack[STACK];
 } threads[MOST_THREADS], *running;
 
@@ -81,6 +85,7 @@ float power_below(float value) { return bits<float>(bits<uint32_t>(value) & 0x7f
 // The fragments of mma.m16n8k16 in the PTX ISA, summed as Khattak and Mikaitis (arXiv 2512.07004) found
 // Hopper to: terms are aligned to the largest exponent, cut to 25 bits, added, and the sum is truncated.
 void multiply_add(Thread* warp) {
+  products += 16 * 8 * 16;
   uint32_t any = 0;
   for (int lane = 0; lane < 32; lane++)
     for (int i = 0; i < 4; i++) any |= ((const uint32_t*)warp[lane].a)[i];
@@ -155,6 +160,7 @@ void run_block(unsigned size) {
   memset(shared, 0xff, shared_bytes);
   for (Thread* thread = threads; thread < threads + size; thread++) {
     thread->copies.clear();
+    thread->grouped = thread->older = 0;
     prepare(&thread->context, thread->stack, [] { kernel(arguments), pause(DONE, 0); });
   }
   do {
@@ -176,12 +182,19 @@ void start_copy(void* to, const void* from) {
   if ((uintptr_t)from % 16) fail(MISALIGNED);
   memset(to, 0xff, 16);
   running->copies.push_back({to, from});
+  copied_bytes += 16;
 }
 
-void finish_copies() {
-  for (auto [to, from] : running->copies) memcpy(to, from, 16);
-  running->copies.clear();
+void group_copies() { running->older = running->grouped, running->grouped = running->copies.size(); }
+
+void finish_older_copies() {
+  auto first = running->copies.begin(), end = first + running->older;
+  for (auto copy = first; copy < end; copy++) memcpy(copy->first, copy->second, 16);
+  running->copies.erase(first, end);
+  running->grouped -= running->older, running->older = 0;
 }
+
+void count_atomic(int bytes) { wide_atomics += bytes == 8; }
 
 // Returns CUDA's status. Allocations end at a forbidden page, so an overrun is a signal, as it is on a card.
 extern "C" int launch(void (*body)(void**), void** args, unsigned blocks, unsigned size, size_t bytes, int planted) {

@@ -15,7 +15,9 @@ void barrier(int line);
 // Runs once all 32 lanes have come to it.
 void warp_wide(Instruction instruction, void* out, const void* a, const void* b);
 void start_copy(void* to, const void* from);
-void finish_copies();
+void group_copies();
+void finish_older_copies();
+void count_atomic(int bytes);
 
 template <class To, class From>
 To bits(From from) {

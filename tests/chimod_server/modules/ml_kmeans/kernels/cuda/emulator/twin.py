@@ -11,6 +11,8 @@ from collections import Counter, deque
 from functools import wraps
 from itertools import count, takewhile
 
+import numpy as np
+
 from tests.chimod_server.modules.ml_kmeans.kernels.cuda.emulator.compiler import BUILDS, machine
 
 INVALID_VALUE, OUT_OF_MEMORY, NO_CONTEXT, BAD_ADDRESS = 1, 2, 201, 700
@@ -71,7 +73,7 @@ class Twin:
     def __init__(self, memory=256 << 20, major=9, quick_copies=False):
         """With `quick_copies`, a stream that has no kernels runs ahead, rather than lag."""
         self.memory, self.major, self.quick_copies = memory, major, quick_copies
-        self.fault = self.bug = self.uploaded = 0
+        self.fault = self.bug = self.uploaded = self.downloaded = 0
         self.calls, self.allocations = Counter(), {}
         self._handles = [None]
         self._thread = threading.local()
@@ -80,6 +82,13 @@ class Twin:
     @property
     def used(self):
         return sum(each.size for each in self.allocations.values() if not each.pinned)
+
+    def lend(self, values):
+        """A copy of an array in the card's memory, as another library would hold it."""
+        memory = (ctypes.c_char * values.nbytes).from_address(self._allocate(values.nbytes, pinned=False))
+        copy = np.frombuffer(memory, values.dtype).reshape(values.shape)
+        copy[:] = values
+        return copy
 
     def _handle(self, thing):
         self._handles.append(thing)
@@ -143,9 +152,21 @@ class Twin:
         return self._handle(lambda: None)
 
     @api
+    def streamDestroy(self, stream):
+        self._handles[stream] = None
+
+    @api
+    def eventDestroy(self, event):
+        self._handles[event] = None
+
+    @api
+    def moduleUnload(self, module):
+        self._handles[module] = None
+
+    @api
     def memcpyAsync(self, dst, src, size, kind, stream):
         def copy():
-            self._holder(dst, size)
+            self.downloaded += size * self._holder(dst, size).pinned
             self.uploaded += size * self._holder(src, size).pinned
             ctypes.memmove(dst, src, size)
 
