@@ -5,16 +5,22 @@ import gc
 import logging
 import os
 import signal
+import threading
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from chimod_server.config import part
+from chimod_server.engine.warm import warm
 from chimod_server.heap import recycle_memory
-from chimod_server.monitoring import serving_metrics, start_logging
+from chimod_server.monitoring import histogram, serving_metrics, start_logging
+from chimod_server.rpc.certificates import Certificates
+from chimod_server.rpc.gate import Gate
 from chimod_server.rpc.listening import Listening
 from chimod_server.rpc.server import Server
+from chimod_server.runtime.metrics import Metric
 from chimod_server.runtime.runtime import Runtime
 from chimod_server.runtime.settings import Settings
 from clio_client.contract.options import Params
@@ -23,7 +29,7 @@ from clio_client.scope import SECONDS
 
 log = logging.getLogger(__name__)
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+CERTIFICATE_SECONDS = 6 * 3600  # between warnings that a certificate will expire
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,7 @@ class Operation:
     metrics: str | None = None
     log_level: str = "info"
     drain_seconds: float = 10.0
+    no_warm: bool = False
 
     def __post_init__(self) -> None:
         SECONDS.accept("drain_seconds", self.drain_seconds)
@@ -51,20 +58,24 @@ async def _serve(settings: Settings, listening: Listening, operation: Operation)
         loop.call_soon_threadsafe(stopping.set)
 
     recycle_memory(loop)
-    for number in _SIGNALS:
+    for number in signal.SIGTERM, signal.SIGINT:
         loop.add_signal_handler(number, stop)
+    certificates = listening.certificates
+    loop.add_signal_handler(signal.SIGHUP, certificates.reload if certificates else lambda: None)
+    if certificates:
+        _keep_warning(loop, certificates)
     # The data directory's lock comes first, so that a second server cannot disturb the first one's socket.
     with Runtime(settings, on_fatal=stop) as runtime, ExitStack() as extras:
         listening.check_access(runtime.tenants.required())
         server = Server(runtime, list(_load_modules(runtime)))
         if operation.metrics:
-            extras.enter_context(
-                serving_metrics(operation.metrics, lambda: [*runtime.metrics(), *server.gate.metrics()])
-            )
+            extras.enter_context(_metrics(operation.metrics, runtime, server.gate, certificates))
         address = await server.start(listening)
         gc.freeze()  # or every full collection would walk all of Numba, with calls waiting
         log.info("serving", extra={"fields": {"address": address, "data_dir": settings.data_dir}})
         print(f"listening on {address}", flush=True)
+        if not operation.no_warm:
+            extras.enter_context(_warming())
 
         await stopping.wait()
         log.info("draining", extra={"fields": {"fault": runtime.fault}})
@@ -73,6 +84,48 @@ async def _serve(settings: Settings, listening: Listening, operation: Operation)
     log.info("stopped")
     if runtime.fault:
         raise runtime.fault
+
+
+def _keep_warning(loop: asyncio.AbstractEventLoop, certificates: Certificates) -> None:
+    certificates.warn_of_expiry()
+    loop.call_later(CERTIFICATE_SECONDS, _keep_warning, loop, certificates)
+
+
+def _metrics(
+    where: str, runtime: Runtime, gate: Gate, certificates: Certificates | None
+) -> AbstractContextManager[None]:
+    def measure() -> Iterator[Metric]:
+        yield from runtime.metrics()
+        yield from gate.metrics()
+        for path, end in certificates.expiry.items() if certificates else ():
+            name, text = "clio_certificate_expiry_timestamp_seconds", "When a certificate expires."
+            yield Metric(name, "gauge", text, end.timestamp(), {"file": path.name})
+
+    gate.on_call = histogram("clio_rpc_duration_seconds", "How long calls took.", "method")
+    runtime.scheduler.on_wait = histogram(
+        "clio_queue_wait_seconds", "How long fits waited to start.", "tenant"
+    )
+    return serving_metrics(where, measure)
+
+
+@contextmanager
+def _warming() -> Iterator[None]:
+    """Compile or load the common kernels on a thread, while calls are already being served."""
+
+    def work() -> None:
+        began = time.monotonic()
+        warm(stop=stop)
+        if not stop.is_set():
+            log.info("kernels are warm", extra={"fields": {"seconds": round(time.monotonic() - began, 3)}})
+
+    stop = threading.Event()
+    thread = threading.Thread(target=work, name="chimod-warm")
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
 
 
 def _load_modules(runtime: Runtime) -> Iterator[type[Params]]:

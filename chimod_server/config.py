@@ -21,9 +21,12 @@ class Flag:
     metavar: str
     help: str
     choices: tuple[str, ...] = ()
+    unset: str | None = None  # the word that stands for None
 
     def value(self, name: str, given: Any, folder: Path) -> Any:
         """From the text of a flag or the value of a key. A relative path starts at `folder`."""
+        if given == self.unset:
+            return None
         try:
             if isinstance(given, bool) != (self.read is bool) or not isinstance(given, str | int | float):
                 raise ValueError
@@ -47,7 +50,7 @@ _WANTED: dict[object, str] = {
 SERVE = {
     "listen": Flag(str, "ADDR", "HOST:PORT or unix:PATH (default: a socket that only you can open)"),
     "data_dir": Flag(Path, "DIR", "where everything is stored (default: ~/.local/share/chimod)"),
-    "memory": Flag(parse_size, "SIZE", "for pages, per-row state and centroids (default: half of RAM)"),
+    "memory": Flag(parse_size, "SIZE", "for pages, jobs and calls (default: half of RAM)"),
     "device": Flag(str, "|".join(DEVICES), "where fits run (default: auto, a GPU if one works)", DEVICES),
     "device_memory": Flag(parse_size, "SIZE", "the most GPU memory to use"),
     "scheduler": Flag(str, "ADDR", "a Dask scheduler, whose workers take large fits (default: none)"),
@@ -57,6 +60,7 @@ SERVE = {
     "tls_key": Flag(Path, "FILE", "its private key, in PEM"),
     "tls_client_ca": Flag(Path, "FILE", "accept only clients with a certificate from this authority"),
     "allow_cleartext": Flag(bool, "", "listen beyond loopback without TLS, behind a proxy that provides it"),
+    "no_warm": Flag(bool, "", "do not compile the common kernels in the background at start"),
     "metrics": Flag(str, "HOST:PORT", "serve Prometheus metrics here, with no token (default: off)"),
     "log_level": Flag(str, "LEVEL", "debug (adds every call), info (default), warning or error", LOG_LEVELS),
     "drain_seconds": Flag(float, "N", "how long calls in progress get after SIGTERM (default: 10)"),
@@ -68,10 +72,13 @@ SERVE = {
 }
 QUOTA = {
     "disk": Flag(parse_size, "SIZE", "for datasets, models and jobs"),
-    "memory": Flag(parse_size, "SIZE", "for pages, per-row state and centroids"),
+    "memory": Flag(
+        parse_size, "SIZE", "of host memory, or `default` for a share of the server's", unset="default"
+    ),
     "device_memory": Flag(parse_size, "SIZE", "of GPU memory"),
     "jobs": Flag(int, "N", "fits running at once"),
     "queued": Flag(int, "N", "fits waiting to run"),
+    "job_seconds": Flag(float, "N", "how long one job may run, or `none`", unset="none"),
     "uploads": Flag(int, "N", "uploads at once"),
     "streams": Flag(int, "N", "streaming calls at once"),
     "weight": Flag(float, "W", "share of the cores and the cache, against other tenants'"),

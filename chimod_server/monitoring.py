@@ -7,9 +7,14 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any
 
+lazy import prometheus_client
+
 from chimod_server.runtime.metrics import Metric
 from clio_client.contract.address import Address
 from clio_client.errors import ConfigError
+
+# The upper ends of a histogram's buckets: from a small call to a long wait in the queue.
+BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120, 600, 3600)
 
 log = logging.getLogger(__name__)
 
@@ -42,19 +47,23 @@ class _Collector:
         self._measure = measure
 
     def collect(self) -> Iterable[Any]:
-        from prometheus_client import Metric as Family
-
-        families: dict[str, Family] = {}
+        families: dict[str, prometheus_client.Metric] = {}
         for name, kind, text, value, labels in self._measure():
-            family = families.setdefault(name, Family(name.removesuffix("_total"), text, kind))
+            family = families.setdefault(
+                name, prometheus_client.Metric(name.removesuffix("_total"), text, kind)
+            )
             family.add_sample(name, labels, value)
         return families.values()
 
 
+def histogram(name: str, text: str, label: str) -> Callable[[str, float], None]:
+    """Returns the way to record some seconds under a value of the label."""
+    family = prometheus_client.Histogram(name, text, [label], buckets=BUCKET_SECONDS)
+    return lambda value, seconds: family.labels(value).observe(seconds)
+
+
 @contextmanager
 def serving_metrics(where: str, measure: Callable[[], Iterable[Metric]]) -> Iterator[None]:
-    import prometheus_client  # slow to import, and most servers have no use for it
-
     address = Address.parse(where)
     if address.path:
         raise ConfigError(f"metrics are served on HOST:PORT, not on {where}")

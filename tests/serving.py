@@ -24,10 +24,10 @@ class ServerProcess:
     `start` also restarts it on the same data.
     """
 
-    def __init__(self, *flags, tenants=(), env=None):
+    def __init__(self, *flags, tenants=(), env=None, warm=False):
         self.folder = Path(tempfile.mkdtemp(prefix="clio-", dir="/tmp"))  # a socket's path must be short
         self.data_dir = self.folder / "data"
-        self.flags = ["--device", "cpu", *map(str, flags)]
+        self.flags = ["--device", "cpu", *([] if warm else ["--no-warm"]), *map(str, flags)]
         self.env = {"PYTHONPATH": str(ROOT), "XDG_RUNTIME_DIR": str(self.folder), **(env or {})}
         self.tokens = {}
         self.process = None
@@ -73,8 +73,11 @@ class ServerProcess:
         return self.tokens[name]
 
     def client(self, tenant=None, **options):
+        return self.client_with(self.tokens.get(tenant), **options)
+
+    def client_with(self, token, **options):
         """Closed when the server's context ends."""
-        return self._clients.enter_context(KMeansClient(self.address, self.tokens.get(tenant), **options))
+        return self._clients.enter_context(KMeansClient(self.address, token, **options))
 
     def log(self):
         return (self.folder / "log").read_text()

@@ -14,6 +14,7 @@ from chimod_server.distributed.connection import Connection
 from chimod_server.distributed.limits import WorkerLimits
 from chimod_server.distributed.rows import WorkerRows
 from chimod_server.distributed.sources import SentRows
+from chimod_server.passes.resources import Resources
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo, Source
 from chimod_server.passes.steps import Steps
@@ -44,13 +45,14 @@ class Exchange:
         rows: Source | Chunked,
         admit: Callable[[RowsInfo], WorkerLimits],
         work: Callable[[Rows], Steps[T]],
+        resources: Resources,
         free_cores: Callable[[], None] = lambda: None,
     ) -> Steps[T]:
         """Put the rows on the workers for as long as `work` lasts. `free_cores` is as for `Connection`."""
         free_cores()
         with closing(Connection(self.client(), self._timeout, free_cores)) as connection:
             source = (yield from chunks_of(connection, rows)) if isinstance(rows, Chunked) else SentRows(rows)
-            with closing(WorkerRows(connection, source, admit(source.info))) as placed:
+            with closing(WorkerRows(connection, source, admit(source.info), resources)) as placed:
                 return (yield from work(placed))
 
     def client(self) -> Client:

@@ -13,6 +13,7 @@ from chimod_server.distributed.limits import WorkerLimits
 from chimod_server.distributed.sources import ShardSource
 from chimod_server.distributed.tree import AgentAddress, Branch, as_tree, ask, merged_replies, packed
 from chimod_server.passes.fetch import fetched
+from chimod_server.passes.resources import Resources
 from chimod_server.passes.shard import Task
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
@@ -24,8 +25,11 @@ CLOSE_SECONDS = 1.0  # how long the end of a job waits to hear that the workers 
 class WorkerRows:
     """Shards keep their boundaries for the whole job, and may move from worker to worker."""
 
-    def __init__(self, connection: Connection, source: ShardSource, limits: WorkerLimits) -> None:
+    def __init__(
+        self, connection: Connection, source: ShardSource, limits: WorkerLimits, resources: Resources
+    ) -> None:
         self.info = source.info
+        self.resources = resources  # of the job's own process, for its work between passes
         self._connection, self._source, self._limits = connection, source, limits
         self._homes: dict[range, str] = {}  # where each shard belongs
         self._places: dict[range, str] = {}  # where it is, or is going: elsewhere while its home is lost

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from chimod_server.devices.cuda import GpuShare
 from chimod_server.engine import plain
-from chimod_server.engine.placement import fit_rows, predict_dtype, seed_of
+from chimod_server.engine.placement import fit_rows, predict_dtype, seed_of, threads_of
 from chimod_server.module import FitContext, Module
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.feature_source import feature_source
@@ -59,6 +59,7 @@ class Workers:
         rows: Source | Chunked,
         params: Params,
         context: FitContext,
+        resources: Resources,
         free_cores: Callable[[], None] = lambda: None,
     ) -> Steps[KMeansResult]:
         """`free_cores` is called whenever the job is about to wait for the workers."""
@@ -67,6 +68,7 @@ class Workers:
             rows,
             lambda info: replace(limits, need=module.admit(info, params)),
             lambda placed: fit_rows(module, placed, params, context),
+            resources,
             free_cores,
         )
 
@@ -76,7 +78,10 @@ class Workers:
         """On the caller's thread. `data` is the caller's own, or an open dataset."""
         module, context = plain.modules.get(params.module), FitContext(seed_of(params), labels)
         rows = _rows(data, weights, None)
-        result = plain.reported(self.fit_steps(module, rows, params, context), on_event)
+        steps = self.fit_steps(
+            module, rows, params, context, Resources(threads=threads_of(params), deadline=0.0)
+        )
+        result = plain.reported(steps, on_event)
         return result if isinstance(rows, Chunked) else replace(result, stats=rows.stats)
 
     def predict(self, model: Model, data: Any, top: int | None = None) -> Prediction:
@@ -84,7 +89,7 @@ class Workers:
         limits = replace(self.limits, need=module.admit_model(model))
         rows = _rows(data, None, model)
         steps = self.exchange.run(
-            rows, lambda _: limits, lambda placed: module.predictions(placed, model, top)
+            rows, lambda _: limits, lambda placed: module.predictions(placed, model, top), Resources()
         )
         return plain.reported(steps, None)
 

@@ -10,15 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
-import numpy as np
 
+from chimod_server.runtime.objects.ledger import Lease
+from chimod_server.runtime.objects.sizes import bytes_of
 from chimod_server.runtime.runtime import Runtime
-from chimod_server.runtime.settings import format_size
+from chimod_server.runtime.scheduling.job import Job
 from chimod_server.runtime.tenants import Tenant
+from chimod_server.storage.catalog import Kind
 from clio_client.contract.backend import check_name
 from clio_client.contract.options import Params
-from clio_client.contract.results import KMeansResult, Model
-from clio_client.errors import AuthError, InputError, ResourceError
+from clio_client.errors import AuthError, InputError
 from clio_client.wire.arrays import INLINE_BYTES
 from clio_client.wire.codec import Decoder, encode, parse
 from clio_client.wire.schema import CLIENT_KEY, TOKEN_KEY, Method
@@ -26,6 +27,16 @@ from clio_client.wire.schema import CLIENT_KEY, TOKEN_KEY, Method
 type Handler = Callable[["Call"], Awaitable[None]]
 
 THREADS, THREADS_PER_TENANT = 24, 8  # for disk work; fits run on the runtime's own
+UNCOUNTED_BYTES = 16 << 10  # a call that holds no more is never refused, so a tenant can always cancel
+RECEIVED_COPIES = 2  # of what a message carries inside it: protobuf's, and the arrays read from that
+SENT_COPIES = 3  # of a reply that waits for its reader: protobuf's message, its bytes, and gRPC's
+
+
+@dataclass
+class _Kept:
+    value: object
+    lease: Lease
+    calls: int = 0
 
 
 @dataclass
@@ -33,8 +44,7 @@ class Usage:
     """What one tenant's calls hold of the server. Only the event loop touches it."""
 
     unary_calls: int = 0
-    chunk_bytes: int = 0
-    held: dict[Call, tuple[int, int]] = field(default_factory=dict)  # the identity and size of what each has
+    kept: dict[int, _Kept] = field(default_factory=dict)  # what calls hold, by its identity
     threads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(THREADS_PER_TENANT))
     drops: OrderedDict[str, asyncio.Future[None]] = field(default_factory=OrderedDict)  # by request id
 
@@ -53,6 +63,8 @@ class Shared:
 
 
 class Call:
+    """All that a call receives or sends is counted in the ledger here, so a handler cannot forget to."""
+
     def __init__(self, shared: Shared, method: Method, context: Any) -> None:
         """Refuses a caller with no valid token, before a byte of the request is read."""
         self.runtime, self._shared = shared.runtime, shared
@@ -64,8 +76,11 @@ class Call:
         self.client: str = metadata.get(CLIENT_KEY, "")[:200]
         self.backend = shared.runtime.backend(tenant, self.client)
         self.usage = shared.usage.get(tenant.name) or shared.usage.setdefault(tenant.name, Usage())
-        self._chunk_bytes = self._messages = 0
-        self._most = min(tenant.quota.memory, shared.runtime.settings.memory)
+        self._messages = 0
+        self._lease = Lease(shared.runtime.ledger, tenant)
+        # Bytes. A handler may well keep its first message to the end, and any other until the next has come.
+        self._held = dict.fromkeys(("first", "previous", "latest", "reply"), 0)
+        self._kept: list[_Kept] = []
 
     def _authenticate(self) -> Tenant:
         if (tenant := self.runtime.tenants.authenticate(self._token)) is None:
@@ -80,14 +95,16 @@ class Call:
 
     async def receive(self) -> tuple[Any, Decoder] | None:
         """The next message and the way to read its parts, or None at the end of the stream."""
-        self._free_chunks()
-        decoder = Decoder(self._shared.params)
+        decoder, part = Decoder(self._shared.params), "latest" if self._messages else "first"
+        self._count({"previous": self._held["latest"], "latest": 0})
         while (raw := await self._context.read()) is not grpc.aio.EOF:
             self._count_message()
             message = parse(self._method.request, raw)
             if not decoder.absorb(message):
+                self._count({part: len(decoder.chunks) + RECEIVED_COPIES * len(raw)})
                 return message, decoder
-            self._charge(max(0, len(decoder.chunks) - INLINE_BYTES))  # one message could hold the rest
+            del raw, message  # or a caller who pauses would leave them here
+            self._count({part: len(decoder.chunks)})
         if decoder.chunks:
             raise InputError("the stream ended after chunks that belong to no message")
         return None
@@ -101,35 +118,50 @@ class Call:
         request, _ = await self.request()
         return check_name(request.name)
 
-    def _charge(self, nbytes: int) -> None:
-        self.usage.chunk_bytes += nbytes - self._chunk_bytes
-        self._chunk_bytes = nbytes
-        if self.usage.chunk_bytes > self._most:
-            raise self._too_much("the arrays being sent")
+    def _count(self, parts: dict[str, int], force: bool = False) -> None:
+        self._lease.resize(_counted(sum((self._held | parts).values())), force)
+        self._held |= parts
 
-    def hold(self, value: Model | KMeansResult) -> None:
-        """Count what stays in memory while the caller reads. Calls that share it pay once."""
-        nbytes = sum(part.nbytes for part in vars(value).values() if isinstance(part, np.ndarray))
-        self.usage.held[self] = id(value), nbytes
-        sizes = dict(self.usage.held.values())
-        if len(sizes) > 1 and sum(sizes.values()) > self._most:
-            raise self._too_much("the models and results of this tenant's open calls")
+    def discard_message(self) -> None:
+        """Say that the handler has let go of the latest message, and of all that it read from it."""
+        self._count({"previous": 0, "latest": 0})
 
-    def _too_much(self, what: str) -> ResourceError:
-        return ResourceError(f"{what} exceed the {format_size(self._most)} of memory allowed")
+    async def make_room(self, kind: Kind, name: str) -> None:
+        """Before a stored model or result is read into memory, to be sent or held."""
+        entry = await self.work(self.runtime.store.find, self.backend.tenant, kind, name)
+        self._count({"reply": _reply_bytes(entry.nbytes)})
+
+    def hold(self, value: object) -> None:
+        """Count what the handler keeps in use to the end of the call. Calls that share it pay once."""
+        self._count({"reply": 0})
+        if id(value) not in self.usage.kept:
+            lease, nbytes = Lease(self.runtime.ledger, self.backend.tenant), bytes_of(value)
+            lease.resize(_counted(nbytes))
+            self.usage.kept[id(value)] = _Kept(value, lease)
+        self._kept.append(self.usage.kept[id(value)])
+        self._kept[-1].calls += 1
+
+    def collect[T](self, job: Job[T]) -> T:
+        """The result of a job that has ended, to be sent next. Its memory passes from the job to the call."""
+        result = job.result()
+        self._count({"reply": _reply_bytes(bytes_of(result))}, force=True)
+        job.release()
+        return result
 
     def close(self) -> None:
-        self._free_chunks()
-        self.usage.held.pop(self, None)
-
-    def _free_chunks(self) -> None:
-        self.usage.chunk_bytes -= self._chunk_bytes
-        self._chunk_bytes = 0
+        self._lease.resize(0)
+        while self._kept:
+            kept = self._kept.pop()
+            kept.calls -= 1
+            if not kept.calls:
+                self.usage.kept.pop(id(kept.value)).lease.resize(0)
 
     async def send(self, content: Any = None, **fields: Any) -> None:
         self._count_message()
+        self._count({"reply": _reply_bytes(bytes_of(content or fields))})
         for raw in encode(self._method.reply, content or fields):
             await self._context.write(raw)
+        self._count({"reply": 0})
 
     async def decoded(self, decode: Decoder, message: Any) -> Any:
         """Small messages are read at once; checking a large one would hold up the loop."""
@@ -155,6 +187,15 @@ class Call:
         finally:
             if made:
                 await asyncio.shield(self.work(release, made[0]))
+
+
+def _counted(nbytes: int) -> int:
+    return nbytes if nbytes > UNCOUNTED_BYTES else 0
+
+
+def _reply_bytes(nbytes: int) -> int:
+    """What it takes to send a value of this size."""
+    return nbytes + SENT_COPIES * min(nbytes, INLINE_BYTES)
 
 
 def request_id(message: Any) -> str:

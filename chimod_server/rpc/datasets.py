@@ -38,6 +38,8 @@ async def _receive_rows(call: Call, upload: Upload) -> None:
 
     while (received := await call.receive()) and received[0].HasField("block"):
         total = await call.work(append, *received)
+        del received
+        call.discard_message()
     if not received or not received[0].HasField("finish"):
         raise DataError(f"the upload was cut after {checker.rows} rows, with no `finish`; nothing was stored")
     finish = received[0].finish

@@ -5,7 +5,7 @@ import logging
 import time
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ import grpc
 
 from chimod_server.rpc.call import Call, Handler, Shared, Usage
 from chimod_server.runtime.metrics import Metric
+from chimod_server.runtime.objects.sizes import clear_variables
 from clio_client.errors import ClioError, ResourceError, UnavailableError
 from clio_client.wire.errors import REASON_KEY, to_status
 from clio_client.wire.schema import Method
@@ -26,6 +27,7 @@ class Gate:
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
         self.accepting = True
+        self.on_call: Callable[[str, float], None] = lambda method, seconds: None  # told as each call ends
         self.idle = asyncio.Event()
         self.idle.set()
         self._active = 0
@@ -47,6 +49,7 @@ class Gate:
                 pass  # the caller has gone
             except Exception as error:
                 code = _report(error, method, context)
+                clear_variables(error)
             finally:
                 self._record(method, code, tenant, time.monotonic() - started)
 
@@ -70,6 +73,7 @@ class Gate:
     def _record(self, method: Method, code: grpc.StatusCode, tenant: str | None, seconds: float) -> None:
         self._outcomes[method.path, code.name] += 1
         self._seconds[method.path] += seconds
+        self.on_call(method.path, seconds)
         fields = {"method": method.path, "code": code.name, "tenant": tenant, "seconds": round(seconds, 6)}
         log.debug("call ended", extra={"fields": fields})
 

@@ -14,6 +14,7 @@ from clio_client.contract.results import KMeansResult
 from clio_client.errors import DeadlineError, InputError
 
 PROGRESS_SECONDS = 0.02  # events that come faster than this share a message
+MOST_EVENTS = 500  # in a message: encoding them holds up the loop
 
 
 async def _fit_request(call: Call) -> tuple[FitRequest, bool]:
@@ -31,7 +32,7 @@ async def _fit(call: Call) -> None:
     request, progress = await _fit_request(call)
     with released(call.backend.start(request)) as job:
         await (_send_events(call, job, 0, stages=True) if progress else until_ended(job))
-        await call.send(result=job.result())
+        await call.send(result=call.collect(job))
 
 
 async def _submit(call: Call) -> None:
@@ -42,9 +43,9 @@ async def _submit(call: Call) -> None:
 
 
 async def _found(call: Call, job_id: str) -> Job[KMeansResult]:
-    job = await call.work(call.backend.find, check_name(job_id))
-    if job.state == "done":
-        call.hold(job.result())
+    job: Job[KMeansResult] = await call.work(call.backend.find, check_name(job_id))
+    if job.ended:
+        call.hold(job.log)
     return job
 
 
@@ -53,8 +54,8 @@ async def _watch(call: Call) -> None:
     job = await _found(call, request.id)
     await call.send(cursor=request.cursor)
     await _send_events(call, job, request.cursor, stages=False)
-    if job.parked:
-        job.result()  # raises what tells the watcher to come back
+    if job.parked and job.error:
+        raise job.error  # which tells the watcher to come back
 
 
 async def _send_events(call: Call, job: Job[Any], cursor: int, stages: bool) -> None:
@@ -64,11 +65,13 @@ async def _send_events(call: Call, job: Job[Any], cursor: int, stages: bool) -> 
         while True:
             changed.clear()
             ended, latest = job.ended, job.progress
-            events, cursor = job.events_after(cursor)
+            events, cursor = job.log.after(cursor, MOST_EVENTS)
             if stages and latest and latest is not shown:
                 shown, events = latest, sorted([*events, latest], key=lambda event: event.elapsed)
             if events:
                 await call.send(events=events, cursor=cursor)
+            if cursor < job.log.count and len(events) >= MOST_EVENTS:
+                continue
             if ended:
                 return
             await changed.wait()
@@ -91,8 +94,9 @@ async def _result(call: Call) -> None:
     timeout = max(0.0, request.timeout) if request.HasField("timeout") else None
     if not await _ended_within(job, timeout):
         raise DeadlineError(f"job {job.id} is still {job.state}, and the timeout has passed")
-    call.hold(result := job.result())
-    await call.send(result=result)
+    if job.state == "done" and job.durable:
+        await call.make_room("job", job.id)
+    await call.send(result=await call.work(job.result))
 
 
 HANDLERS = {

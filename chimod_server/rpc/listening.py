@@ -2,15 +2,16 @@
 
 import logging
 import socket
-import ssl
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import grpc
 
+from chimod_server.rpc.certificates import Certificates
 from clio_client.contract.address import Address
 from clio_client.errors import ConfigError
-from clio_client.transport.settings import read_pem, target
+from clio_client.transport.settings import target
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,12 @@ class Listening:
     def address(self) -> Address:
         return Address.parse(self.listen)
 
+    @cached_property
+    def certificates(self) -> Certificates | None:
+        if self.tls_cert and self.tls_key:
+            return Certificates(self.tls_cert, self.tls_key, self.tls_client_ca)
+        return None
+
     def check_access(self, has_tenants: bool) -> None:
         address = self.address
         if not (has_tenants or address.path or self.no_auth):
@@ -56,8 +63,8 @@ class Listening:
         try:
             if address.path:
                 _refuse_if_served(address.path)
-            if self.tls_cert and self.tls_key:
-                port = server.add_secure_port(target(address), self._credentials(self.tls_cert, self.tls_key))
+            if self.certificates:
+                port = server.add_secure_port(target(address), self.certificates.credentials())
             else:
                 port = server.add_insecure_port(target(address))
         except RuntimeError:
@@ -67,16 +74,6 @@ class Listening:
         if address.path:
             address.path.chmod(0o600)
         return address if address.path else Address(None, address.host, port)
-
-    def _credentials(self, cert: Path, key: Path) -> grpc.ServerCredentials:
-        pair = read_pem(key), read_pem(cert)
-        clients = read_pem(self.tls_client_ca) if self.tls_client_ca else None
-        try:
-            # gRPC would say only that it failed to bind.
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
-        except ssl.SSLError as error:
-            raise ConfigError(f"{cert} and {key} are not a certificate and its key: {error}") from None
-        return grpc.ssl_server_credentials([pair], clients, require_client_auth=bool(clients))
 
 
 def _refuse_if_served(path: Path) -> None:

@@ -1,9 +1,12 @@
 """The figures that a runtime publishes."""
 
+import math
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from chimod_server.runtime.scheduling.job import Job
 from chimod_server.runtime.services import Services
+from chimod_server.runtime.tenants import Tenant
 
 
 class Metric(NamedTuple):
@@ -22,12 +25,37 @@ def _counter(name: str, help: str, value: float, **labels: str) -> Metric:
     return Metric(f"clio_{name}_total", "counter", help, value, labels)
 
 
-def measure(services: Services) -> Iterator[Metric]:
+def _quotas(services: Services, tenant: Tenant, jobs: list[Job[Any]]) -> Iterator[Metric]:
+    """Each quota beside its use."""
+    ledger, name = services.ledger, tenant.name
+    counts = services.scheduler.counts(tenant)
+    used = {
+        "disk": services.store.disk_used(tenant),
+        "memory": ledger.share(tenant).used,
+        "jobs": counts["running"],
+        "queued": counts["queued"],
+        "uploads": ledger.places[name, "uploads"],
+        "streams": ledger.places[name, "streams"],
+        "job_seconds": max((job.seconds for job in jobs if job.tenant.name == name), default=0),
+    }
+    limits = vars(tenant.quota) | {"memory": ledger.limit(tenant)}
+    for quota, value in used.items():
+        limit = math.inf if limits[quota] is None else limits[quota]
+        yield _gauge("quota_limit", "A tenant's quota.", limit, tenant=name, quota=quota)
+        yield _gauge("quota_used", "How much of it is in use.", value, tenant=name, quota=quota)
+
+
+def measure(services: Services, tenants: list[Tenant]) -> Iterator[Metric]:
     """Other threads change these tables, so each is copied before it is read."""
     memory, scheduler = services.ledger.figures(), services.scheduler
     yield _gauge("memory_limit_bytes", "Memory that the runtime may use.", memory["limit"])
-    for part in ("pages", "jobs", "row_state"):
+    for part in ("pages", "jobs", "row_state", "calls"):
         yield _gauge("memory_bytes", "Memory in use.", memory[part], part=part)
+    beyond = services.ledger.leased_beyond.copy().total()
+    yield _gauge("call_memory_bytes", "Memory that open calls hold beyond the limit.", beyond)
+    jobs = scheduler.jobs()
+    for each in tenants:
+        yield from _quotas(services, each, jobs)
     for figure, nbytes in services.gpu.memory().items():
         yield _gauge(f"{figure}_bytes", "The GPU's memory.", nbytes)
     for tenant, share in services.ledger.pool.shares.copy().items():

@@ -1,11 +1,8 @@
 """One process's share of a machine, and everything stored in its data directory."""
 
-import logging
 import os
 import shutil
 import tempfile
-import threading
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -22,20 +19,17 @@ from chimod_server.runtime.metrics import Metric, measure
 from chimod_server.runtime.objects.datasets import Datasets
 from chimod_server.runtime.objects.ledger import Ledger
 from chimod_server.runtime.objects.models import ModelCache
-from chimod_server.runtime.objects.store import DAY, Store
+from chimod_server.runtime.objects.store import Store
 from chimod_server.runtime.scheduling.scheduler import Scheduler
 from chimod_server.runtime.services import Services
 from chimod_server.runtime.settings import Settings
 from chimod_server.runtime.tenants import OWNER, Tenant, Tenants
+from chimod_server.runtime.upkeep import Upkeep
 from chimod_server.storage.catalog import Catalog
 from chimod_server.storage.database import Database
 from chimod_server.storage.directory import Directory
 from chimod_server.storage.faults import storing
-from clio_client.errors import ClioError, DeviceError
-
-EXPIRY_SECONDS = 1.0  # between looks for what has expired
-
-log = logging.getLogger(__name__)
+from clio_client.errors import DeviceError
 
 
 def _remove(directory: Path, maker: int) -> None:
@@ -70,7 +64,7 @@ class Runtime:
                 self._directory.sweep(self._catalog.ids())
             self.fits.resume(self.tenants)
             self.store.delete_dropped()
-            self._expirer.start()  # only now do jobs hold the datasets whose time ran out meanwhile
+            self.upkeep.start()  # only now do jobs hold the datasets whose time ran out meanwhile
             self._closers = closers.pop_all()
 
     def _open_storage(self, closers: ExitStack) -> None:
@@ -82,10 +76,10 @@ class Runtime:
             self._directory, database = Directory(temporary), Database(None)
         else:
             self._directory = Directory(Path(root))
-            self._directory.lock()
-            closers.callback(self._directory.unlock)
+            closers.enter_context(self._directory.serving())
             database = Database(self._directory)
         closers.callback(database.close)
+        self._directory.upgrade()
         self._catalog, self.tenants = Catalog(database), Tenants(database)
 
     def _begin(self) -> None:
@@ -109,8 +103,7 @@ class Runtime:
             ModelCache(self.store, self.ledger, self.modules),
             self.settings,
         )
-        self._closing = threading.Event()
-        self._expirer = threading.Thread(target=self._keep_expiring, name="chimod-expiry", daemon=True)
+        self.upkeep = Upkeep(self._services, self.tenants)
 
     def _faulted(self, reason: str) -> None:
         """The job that met the fault fails, so it cannot bring down the next server too. Others resume."""
@@ -123,7 +116,7 @@ class Runtime:
         """In a child, carry on with the parent's datasets but none of its jobs. For a temporary runtime."""
         self._begin()
         self.store.borrowed = self._catalog.ids()
-        self._expirer.start()
+        self.upkeep.start()
 
     def backend(self, tenant: Tenant = OWNER, client: str = "") -> TenantBackend:
         """`client` identifies the maker of unnamed datasets, which go when its backend is closed."""
@@ -134,34 +127,14 @@ class Runtime:
         return Resources(FixedBudget(self.settings.memory // 2), device=self.gpu.share())
 
     def metrics(self) -> list[Metric]:
-        return sorted(measure(self._services), key=lambda metric: metric.name)
-
-    def expire(self, now: float) -> None:
-        """Drop what has had its time and is not in use."""
-        for entry in self._catalog.expired(now):
-            if entry.client is not None and entry.id in self.datasets.used_at:
-                later = self.datasets.used_at.pop(entry.id) + entry.details["days"] * DAY
-                if later > now:
-                    self._catalog.update(entry.id, synced=False, expires=later)
-                    continue
-            if not self.store.in_use(entry):
-                self.store.drop(entry)
-
-    def _keep_expiring(self) -> None:
-        while not self._closing.wait(EXPIRY_SECONDS):
-            try:
-                self.expire(time.time())
-            except ClioError as error:
-                log.warning("expiry failed", extra={"fields": {"cause": str(error)}})
+        return sorted(measure(self._services, self.tenants.list()), key=lambda metric: metric.name)
 
     def drain(self, grace_seconds: float) -> None:
         """Refuse new work, checkpoint submitted jobs, and give callers who are waiting this long."""
         self.scheduler.drain(grace_seconds)
 
     def _end(self) -> None:
-        self._closing.set()
-        if self._expirer.is_alive():
-            self._expirer.join()
+        self.upkeep.stop()
         self.drain(0)
         self.datasets.close()
 

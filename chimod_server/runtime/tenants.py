@@ -9,31 +9,37 @@ import sqlite3
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from chimod_server.storage.database import Database
 from chimod_server.storage.directory import Directory
 from clio_client.errors import NameTakenError, NotFoundError, ParamsError
 
 UNLIMITED = sys.maxsize
+DEFAULT_MEMORY_SHARE = 0.75  # of the runtime's memory, for a tenant with no quota of its own
+
+# A removed tenant keeps a row with this for its quota, so that removing the last does not open the server.
+_REMOVED = "null"
 
 
 @dataclass(frozen=True)
 class Quota:
     disk: int = 64 << 30  # datasets, models, job records and spilled per-row state
-    memory: int = 8 << 30
+    memory: int | None = None  # None: `DEFAULT_MEMORY_SHARE` of the runtime's
     device_memory: int = 16 << 30
     jobs: int = 4  # fits running at once
     queued: int = 256  # fits waiting
     uploads: int = 8
     streams: int = 256
     weight: float = 1.0  # of its turns and of its share of the cache
+    job_seconds: float | None = None  # that one job may run; None: no limit
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if not (0 < value < math.inf or (name == "queued" and value == 0)):
+            if value is not None and not (0 < value < math.inf or (name == "queued" and value == 0)):
                 raise ParamsError(f"{name} must be above 0, not {value}")
 
 
@@ -42,10 +48,24 @@ class Tenant:
     name: str
     quota: Quota
     revoked: bool = False
+    removed: bool = False
 
 
 # The caller of a runtime that has no tenants. Each running job has a thread, so later ones queue.
 OWNER = Tenant("", Quota(UNLIMITED, UNLIMITED, UNLIMITED, 64, UNLIMITED, UNLIMITED, UNLIMITED))
+
+
+def _new_token() -> str:
+    return "clio_" + secrets.token_urlsafe(32)
+
+
+def _unknown(name: str) -> NotFoundError:
+    return NotFoundError(f"there is no tenant named {name!r:.80}")
+
+
+def _drop_objects(change: sqlite3.Connection, tenant: str) -> int:
+    drop = "UPDATE entries SET name = NULL WHERE tenant = ? AND name IS NOT NULL"
+    return change.execute(drop, (tenant,)).rowcount
 
 
 def _digest(token: str) -> bytes:
@@ -55,7 +75,7 @@ def _digest(token: str) -> bytes:
 
 @lru_cache(1024)
 def _tenant(name: str, quota: str, revoked: int) -> Tenant:
-    return Tenant(name, Quota(**json.loads(quota)), bool(revoked))
+    return Tenant(name, Quota(**json.loads(quota) or {}), bool(revoked), quota == _REMOVED)
 
 
 class Tenants:
@@ -66,32 +86,63 @@ class Tenants:
     @contextmanager
     def at(cls, data_dir: Path) -> Iterator[Tenants]:
         """For the operator's commands, whether or not a server is running there."""
-        with closing(Database(Directory(Path(data_dir)))) as database:
+        directory = Directory(Path(data_dir))
+        with closing(Database(directory)) as database:
+            directory.upgrade()
             yield cls(database)
 
     def add(self, name: str, quota: Quota | None = None) -> str:
         """Returns the token, which is stored nowhere. A revoked tenant that is added again keeps its data."""
         if not re.fullmatch(r"\w[\w.@-]{0,63}", name):
             raise ParamsError(f"a tenant's name is 1 to 64 letters, digits or _ . @ -, not {name!r:.80}")
-        token = "clio_" + secrets.token_urlsafe(32)
+        token = _new_token()
         with self._database.write() as change:
+            if change.execute("DELETE FROM tenants WHERE name = ? AND quota = ?", (name, _REMOVED)).rowcount:
+                _drop_objects(change, name)  # any that were being stored as it was removed
             change.execute("DELETE FROM tenants WHERE name = ? AND token_hash IS NULL", (name,))
             row = name, _digest(token), json.dumps(vars(quota or Quota()))
             if not change.execute("INSERT OR IGNORE INTO tenants VALUES (?, ?, ?)", row).rowcount:
-                raise NameTakenError(f"the tenant {name!r} exists; revoke it first to give it a new token")
+                raise NameTakenError(f"the tenant {name!r} exists; `tenant rotate` gives it a new token")
         return token
 
+    def find(self, name: str) -> Tenant | None:
+        """Even one that was removed."""
+        return OWNER if name == OWNER.name else next(iter(self._select("name = ?", name)), None)
+
     def get(self, name: str) -> Tenant:
-        found = [OWNER] if name == OWNER.name else self._select("name = ?", name)
-        if not found:
-            raise NotFoundError(f"there is no tenant named {name!r:.80}")
-        return found[0]
+        if (tenant := self.find(name)) is None or tenant.removed:
+            raise _unknown(name)
+        return tenant
+
+    def rotate(self, name: str) -> str:
+        """Returns a token that takes the place of the old one, or of a revoked one."""
+        token = _new_token()
+        with self._changing(name) as (change, _):
+            change.execute("UPDATE tenants SET token_hash = ? WHERE name = ?", (_digest(token), name))
+        return token
+
+    def set_quota(self, name: str, **changes: Any) -> None:
+        with self._changing(name) as (change, quota):
+            text = json.dumps(vars(replace(quota, **changes)))
+            change.execute("UPDATE tenants SET quota = ? WHERE name = ?", (text, name))
 
     def revoke(self, name: str) -> None:
-        """The row stays, so that revoking the last tenant does not open the server."""
+        with self._changing(name) as (change, _):
+            change.execute("UPDATE tenants SET token_hash = NULL WHERE name = ?", (name,))
+
+    def remove(self, name: str) -> int:
+        """Drop everything that it has stored too. Returns how many objects."""
+        with self._changing(name) as (change, _):
+            change.execute("UPDATE tenants SET token_hash = NULL, quota = ? WHERE name = ?", (_REMOVED, name))
+            return _drop_objects(change, name)
+
+    @contextmanager
+    def _changing(self, name: str) -> Iterator[tuple[sqlite3.Connection, Quota]]:
         with self._database.write() as change:
-            if not change.execute("UPDATE tenants SET token_hash = NULL WHERE name = ?", (name,)).rowcount:
-                raise NotFoundError(f"there is no tenant named {name!r:.80}")
+            query = "SELECT quota FROM tenants WHERE name = ? AND quota != ?"
+            if not (found := change.execute(query, (name, _REMOVED)).fetchone()):
+                raise _unknown(name)
+            yield change, Quota(**json.loads(found[0]))
 
     def assign(self, name: str) -> int:
         """Give a tenant everything that was stored before there were tenants. Returns how many objects."""
@@ -122,4 +173,4 @@ class Tenants:
         return [_tenant(*row) for row in self._database.read(query, *values)]
 
     def list(self) -> list[Tenant]:
-        return self._select("1")
+        return self._select("quota != ?", _REMOVED)

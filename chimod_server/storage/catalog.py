@@ -4,7 +4,7 @@ import json
 from typing import Any, Literal, NamedTuple
 
 from chimod_server.storage.database import Database
-from clio_client.errors import NameTakenError
+from clio_client.errors import NameTakenError, NotFoundError
 
 Kind = Literal["dataset", "model", "job"]
 
@@ -27,7 +27,7 @@ def name_taken(kind: Kind, name: str | None) -> NameTakenError:
 
 class Catalog:
     def __init__(self, database: Database) -> None:
-        self._database = database
+        self.database = database
 
     def find(self, **equal: str | None) -> list[Entry]:
         """The entries with these values in these fields, oldest first."""
@@ -41,29 +41,39 @@ class Catalog:
     def expired(self, now: float) -> list[Entry]:
         return self._select("expires <= ? AND name IS NOT NULL", now)
 
+    def open_jobs(self) -> list[Entry]:
+        """The submitted jobs that have not ended."""
+        return self._select("kind = 'job' AND expires IS NULL AND name IS NOT NULL")
+
+    def temporary(self, tenant: str, client: str) -> list[Entry]:
+        return self._select("tenant = ? AND client = ?", tenant, client)
+
     def _select(self, where: str, *values: object) -> list[Entry]:
-        rows = self._database.read(f"SELECT * FROM entries WHERE {where} ORDER BY +rowid", *values)
+        rows = self.database.read(f"SELECT * FROM entries WHERE {where} ORDER BY +rowid", *values)
         return [Entry._make((*row[:4], json.loads(row[4]), *row[5:])) for row in rows]
 
     def ids(self) -> set[str]:
-        return {row[0] for row in self._database.read("SELECT id FROM entries")}
+        return {row[0] for row in self.database.read("SELECT id FROM entries")}
 
     def disk_used(self, tenant: str) -> int:
-        """Every object fills at least one block, so a quota also bounds how many there are."""
-        query = "SELECT total(max(nbytes, 4096)) FROM entries WHERE tenant = ?"
-        return int(self._database.read(query, tenant)[0][0])
+        query = "SELECT total(nbytes) FROM totals WHERE tenant = ?"
+        return int(self.database.read(query, tenant)[0][0])
 
     def totals(self) -> list[tuple[str, Kind, int, int]]:
         """For each tenant and kind: how many entries, and how many bytes."""
-        return self._database.read("SELECT tenant, kind, count(name), sum(nbytes) FROM entries GROUP BY 1, 2")
+        return self.database.read("SELECT * FROM totals")
 
-    def add(self, entry: Entry, replace: bool, synced: bool) -> str | None:
-        """Returns the id of the entry that lost its name to this one."""
-        with self._database.write(synced) as change:
+    def add(self, entry: Entry, replace: bool | str, synced: bool) -> str | None:
+        """Returns the id of the entry that lost its name to this one. An id as `replace` allows only that."""
+        with self.database.write(synced) as change:
             old = change.execute(
                 "SELECT id FROM entries WHERE tenant = ? AND kind = ? AND name = ?",
                 (entry.tenant, entry.kind, entry.name),
             ).fetchone()
+            if isinstance(replace, str) and old != (replace,):
+                raise NotFoundError(
+                    f"the {entry.kind} {entry.name!r} was dropped or replaced meanwhile; nothing changed"
+                )
             if old and not replace:
                 raise name_taken(entry.kind, entry.name)
             if old:
@@ -75,9 +85,9 @@ class Catalog:
     def update(self, entry_id: str, synced: bool = True, **fields: Any) -> None:
         values = [json.dumps(value) if field == "details" else value for field, value in fields.items()]
         settings = ", ".join(f"{field} = ?" for field in fields)
-        with self._database.write(synced) as change:
+        with self.database.write(synced) as change:
             change.execute(f"UPDATE entries SET {settings} WHERE id = ?", (*values, entry_id))
 
     def delete(self, entry_id: str) -> None:
-        with self._database.write(synced=False) as change:
+        with self.database.write(synced=False) as change:
             change.execute("DELETE FROM entries WHERE id = ?", (entry_id,))

@@ -4,16 +4,28 @@ import os
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from chimod_server.storage.directory import Directory, sync
 from chimod_server.storage.faults import storing
 from clio_client.errors import StorageError
 
-_SCHEMA = """
+
+def _totalling(sign: str, row: str) -> str:
+    return f"""
+    INSERT INTO totals
+    VALUES ({row}.tenant, {row}.kind, {sign}({row}.name IS NOT NULL), {sign}max({row}.nbytes, 4096))
+    ON CONFLICT DO UPDATE SET named = named + excluded.named, nbytes = nbytes + excluded.nbytes;
+    """
+
+
+_SCHEMA_VERSION = 2
+# It makes a new database, or adds what an earlier one lacks. `totals` spares each call a sum over `entries`;
+# every object fills at least one block, so that a disk quota also bounds how many there are.
+_SCHEMA = f"""
 PRAGMA journal_mode = WAL;
-PRAGMA wal_autocheckpoint = 256;
+BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS tenants (name TEXT PRIMARY KEY, token_hash BLOB UNIQUE, quota TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS entries (
     id TEXT PRIMARY KEY, kind TEXT NOT NULL, tenant TEXT NOT NULL, name TEXT, details TEXT NOT NULL,
@@ -22,7 +34,24 @@ CREATE TABLE IF NOT EXISTS entries (
 );
 CREATE INDEX IF NOT EXISTS by_request ON entries (tenant, request_id) WHERE request_id IS NOT NULL;
 CREATE INDEX IF NOT EXISTS by_expiry ON entries (expires) WHERE expires IS NOT NULL;
-CREATE INDEX IF NOT EXISTS by_size ON entries (tenant, nbytes);
+CREATE INDEX IF NOT EXISTS by_client ON entries (tenant, client) WHERE client IS NOT NULL;
+DROP INDEX IF EXISTS by_size;
+
+CREATE TABLE IF NOT EXISTS orders (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, verb TEXT NOT NULL, subject TEXT NOT NULL, answer TEXT
+);
+
+CREATE TABLE IF NOT EXISTS totals (
+    tenant TEXT, kind TEXT, named INTEGER, nbytes INTEGER, PRIMARY KEY (tenant, kind)
+) WITHOUT ROWID;
+REPLACE INTO totals SELECT tenant, kind, count(name), sum(max(nbytes, 4096)) FROM entries GROUP BY 1, 2;
+CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON entries BEGIN {_totalling("+", "new")} END;
+CREATE TRIGGER IF NOT EXISTS deleted AFTER DELETE ON entries BEGIN {_totalling("-", "old")} END;
+CREATE TRIGGER IF NOT EXISTS changed AFTER UPDATE OF tenant, name, nbytes ON entries
+BEGIN {_totalling("-", "old")} {_totalling("+", "new")} END;
+
+PRAGMA user_version = {_SCHEMA_VERSION};
+COMMIT;
 """
 
 # A forked child gets its own copy of a database in memory, which must not be in mid-change.
@@ -52,7 +81,9 @@ class Database:
             self._reader, self._writer = _connect(directory.catalog), _connect(directory.catalog)
             self._reading, self._writing = threading.Lock(), threading.Lock()
             unless_opened.callback(self.close)
-            self._writer.executescript(_SCHEMA)
+            self._writer.execute("PRAGMA wal_autocheckpoint = 256")
+            if self._writer.execute("PRAGMA user_version").fetchone()[0] < _SCHEMA_VERSION:
+                self._writer.executescript(_SCHEMA)
             sync([directory.root / "FORMAT", directory.root])
             unless_opened.pop_all()
 
@@ -68,6 +99,11 @@ class Database:
             self._writer.execute("BEGIN IMMEDIATE")
             with self._writer:
                 yield self._writer
+
+    def reuse_log(self) -> None:
+        """Have the next changes overwrite the write-ahead log, which on a full disk cannot grow."""
+        with self._writing, suppress(sqlite3.Error):
+            self._writer.execute("PRAGMA wal_checkpoint(RESTART)")
 
     def close(self) -> None:
         with self._reading:

@@ -48,24 +48,20 @@ class PageCache:
         self._streaming: list[Frames] = []  # least recently used first
         self._load_pages = max(1, LOAD_BYTES * layout.pages // layout.nbytes[-1])
         self._overhang = False  # frames past the prefix may hold pages
-        self._users = 0
+        self.users = 0
         self._reader: PageReader | None = None
         self._lock = pool.lock
         self._changed = threading.Condition(pool.lock)
 
-    @property
-    def empty(self) -> bool:
-        return not (self._users or self._prefix.pages)
-
     def open(self) -> None:
         with self._lock:
-            self._users += 1
+            self.users += 1
             self._prefix.busy = True
 
     def close(self) -> None:
         with self._lock:
-            self._users -= 1
-            if not self._users:
+            self.users -= 1
+            if not self.users:
                 self._prefix.busy = False
                 self._streaming.clear()
                 if self._reader:

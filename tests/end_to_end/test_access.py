@@ -3,6 +3,7 @@
 import datetime
 import ipaddress
 import itertools
+import signal
 import stat
 from contextlib import suppress
 
@@ -14,6 +15,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from chimod_server.cli import main
+from chimod_server.rpc.certificates import Certificates
 from chimod_server.rpc.listening import Listening
 from chimod_server.rpc.server import SERVICES
 from clio_client import KMeansClient, KMeansParams, Model, errors
@@ -88,22 +90,25 @@ def test_a_fit_cannot_carry_enough_rows_to_hold_up_the_server(shared, tenant):
         shared.client(tenant())._backend.fit(request)
 
 
-def test_open_streams_cannot_keep_any_number_of_models_in_memory(shared, tenant):
-    client, row = shared.client(tenant(memory=32 << 20)), np.zeros((1, 1 << 17))  # 1 MiB
-    client.save_model(Model(row), "wide")
-    streams = [client.predict_stream("wide", itertools.repeat(row)) for _ in range(33)]
-    assert [next(stream).labels[0] for stream in streams[:32]] == [0] * 32
-    for call in (lambda: next(streams[32]), lambda: client.model("wide")):
-        with pytest.raises(errors.ResourceError, match="open calls exceed the 32 MiB"):
-            call()
+def test_open_streams_share_a_model_and_cannot_keep_any_number_in_memory(shared, tenant):
+    def stream_on(name):
+        streams.append(client.predict_stream(name, itertools.repeat(centers[:1])))
+        return next(streams[-1]).labels[0]
+
+    client, centers, streams = shared.client(tenant(memory=32 << 20)), np.zeros((1024, 256)), []  # 2 MiB
+    for number in range(30):
+        client.save_model(Model(centers), str(number))
+    assert [stream_on("0") for _ in range(30)] == [0] * 30
+    with pytest.raises(errors.ResourceError, match="of the 32 MiB allowed"):
+        [stream_on(str(number)) for number in range(30)]
     for stream in streams:
         stream.close()
 
     def model():
         with suppress(errors.ResourceError):  # until the server has seen a stream end
-            return client.model("wide")
+            return client.model("0")
 
-    assert eventually(model).centers.shape == row.shape
+    assert eventually(model).centers.shape == centers.shape
 
 
 def test_revoking_a_token_ends_its_open_streams(shared, tenant):
@@ -184,11 +189,13 @@ def test_a_token_is_not_sent_in_clear_text_beyond_this_machine():
         assert not ConnectionSettings(Address.parse(f"{host}:1"), "secret").tls
 
 
-def self_signed(folder, name):
-    """The paths of a certificate for the loopback address, and of its key."""
+def self_signed(folder, name, days=(-1, 90)):
+    """The paths of a certificate for the loopback address, valid between these days, and of its key."""
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
     subject, day = x509.Name.from_rfc4514_string(f"CN={name}"), datetime.timedelta(1)
-    draft = x509.CertificateBuilder(subject, subject, key.public_key(), 1, now - day, now + day)
+    draft = x509.CertificateBuilder(
+        subject, subject, key.public_key(), 1, *(now + day * each for each in days)
+    )
     draft = draft.add_extension(
         x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), False
     )
@@ -215,3 +222,29 @@ def test_tls(serve, tmp_path, mutual):
     for options in bad:
         with pytest.raises(errors.UnavailableError, match="TLS"):
             server.client("ada", retry_seconds=0, **options).status()
+
+
+def test_sighup_replaces_certificates_unless_the_new_ones_are_bad(serve, tmp_path):
+    def renew(days, logged):
+        before = len(server.records())
+        trusted = self_signed(tmp_path, "server", days)[0].read_bytes()
+        server.process.send_signal(signal.SIGHUP)
+        eventually(lambda: [each["message"] for each in server.records()[before:]] == logged)
+        return trusted
+
+    cert, key = self_signed(tmp_path, "server")
+    server = serve("--listen", "127.0.0.1:0", "--tls-cert", cert, "--tls-key", key, "--no-auth")
+    first = cert.read_bytes()
+    connected = server.client(tls_ca=first)
+    connected.register(X, name="d")
+    second = renew((-1, 3), ["certificates reloaded", "certificate expires soon"])
+    renew((-2, -1), ["certificates not reloaded"])
+    assert connected.dataset("d") == server.client(tls_ca=second).dataset("d")
+
+
+@pytest.mark.parametrize(("days", "message"), [((-2, -1), "expired on"), ((1, 2), "not valid until")])
+def test_a_certificate_that_is_not_valid_now_is_refused(tmp_path, days, message):
+    bad, good = self_signed(tmp_path, "bad", days), self_signed(tmp_path, "good")
+    for files in (*bad, None), (*good, bad[0]):
+        with pytest.raises(errors.ConfigError, match=f"bad.crt.* {message}"):
+            Certificates(*files)

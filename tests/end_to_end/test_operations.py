@@ -1,5 +1,6 @@
 """What an operator meets: flags, the config file, health, reflection, metrics and logs."""
 
+import signal
 import subprocess
 import urllib.request
 from dataclasses import fields
@@ -116,7 +117,12 @@ def test_metrics_and_logs_account_for_a_fit(shared, tenant):
     assert found["clio_jobs_ended_total", "done", name] == 1
     assert found["clio_rpc_total", "/clio.v1.Jobs/Fit", "OK"] >= 1
     assert found["clio_module_figure", "answer", "toy"] == 42
-    assert [record["code"] for record in shared.records() if record.get("tenant") == name] == ["OK"]
+    assert found["clio_queue_wait_seconds_bucket", "+Inf", name] == 1
+    assert found["clio_rpc_duration_seconds_count", "/clio.v1.Jobs/Fit"] >= 1
+    assert (found["clio_quota_limit", "jobs", name], found["clio_quota_used", "jobs", name]) == (4, 0)
+    assert found["clio_quota_limit", "memory", name] == 192 << 20
+    logged = [record["message"] for record in shared.records() if record.get("tenant") == name]
+    assert logged == ["job started", "job ended", "call ended"]
 
 
 def test_an_internal_error_is_logged_and_not_sent(shared, tenant):
@@ -124,3 +130,8 @@ def test_an_internal_error_is_logged_and_not_sent(shared, tenant):
         shared.client(tenant()).fit(X, ToyParams(tag="crash"))
     assert "secret" not in str(caught.value)
     assert any("a secret" in record.get("traceback", "") for record in shared.records())
+
+
+def test_sighup_does_not_stop_a_server(shared):
+    shared.process.send_signal(signal.SIGHUP)
+    assert shared.client("first", retry_seconds=0).status().devices == ("cpu",)

@@ -191,7 +191,7 @@ def test_malformed_requests_are_refused(call):
 
 def test_oversized_messages_are_refused(call):
     assert call.refusal(call.jobs.Fit, FitCall(chunk=bytes(5 << 20))).code() == Code.RESOURCE_EXHAUSTED
-    assert "8 MiB" in call.refusal(call.jobs.Fit, *[FitCall(chunk=bytes(1 << 20))] * 12).details()
+    assert "8 MiB" in call.refusal(call.jobs.Fit, *[FitCall(chunk=bytes(1 << 20))] * 21).details()
     assert "no message" in call.refusal(call.jobs.Fit, *[FitCall(chunk=bytes(1 << 20))] * 8).details()
 
 

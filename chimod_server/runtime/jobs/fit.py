@@ -18,7 +18,7 @@ from chimod_server.runtime.objects.datasets import Datasets, Stored
 from chimod_server.runtime.scheduling.job import ANSWER_BYTES, Job
 from chimod_server.runtime.scheduling.scheduler import Scheduler
 from chimod_server.runtime.settings import Settings
-from chimod_server.runtime.tenants import Tenant
+from chimod_server.runtime.tenants import UNLIMITED, Tenant
 from clio_client.contract.backend import FitRequest, JobInfo
 from clio_client.contract.blocks import Array, Block
 from clio_client.contract.results import KMeansResult
@@ -51,11 +51,12 @@ class Fit(Job[KMeansResult]):
         self._services, self.request = services, request
         self._module = services.modules.get(request.params.module)
         self._rows: Stored | ArraySource
-        if isinstance(rows, Block):
+        if isinstance(rows, Block):  # the caller holds them, and the rest of the request
             self._rows = ArraySource(rows.values, rows.weights, Resources(threads=1), columns=rows.columns)
-            need = rows.nbytes
+            need = 0
         else:
             self._rows, need = rows, services.datasets.need(tenant, rows)
+        limit = services.datasets.ledger.limit(tenant)
         least = self._module.admit(self._rows.info, request.params)
         need += least
         self._workers: Workers | None = None
@@ -65,29 +66,29 @@ class Fit(Job[KMeansResult]):
             and rows.describe().nbytes >= services.settings.spread_from
         ):
             with_workers = need + services.workers.overhead(least)
-            if with_workers <= services.datasets.ledger.limit(tenant):
+            if with_workers <= limit:
                 self._workers, need = _within_quota(services.workers, tenant), with_workers
         labels = ANSWER_BYTES * self._rows.info.rows * request.labels
-        if need + labels > services.datasets.ledger.limit(tenant) // 2:
+        if request.params.labels_by_predict and need + labels > limit // 2:
             labels = 0  # the caller streams them from `predict` instead
         super().__init__(services.scheduler, tenant, need + labels, job_id)
-        self.keeps, self._labels = labels, bool(labels)
+        self.label_bytes = labels
+        self._info = JobInfo(
+            self.id, request.params.module, request.dataset, self.state, 0, request.labels, bool(labels)
+        )
         self.seed = seed_of(request.params, request.request_id)
         self._resume: Mapping[str, Array] = {}
 
     def info(self) -> JobInfo:
-        request, module = self.request, self.request.params.module
-        return JobInfo(
-            self.id, module, request.dataset, self.state, self.iteration, request.labels, self._labels
-        )
+        return replace(self._info, state=self.state, iteration=self.log.last.iteration)
 
     def steps(self, resources: Resources) -> Steps[KMeansResult]:
-        params, context = self.request.params, FitContext(self.seed, self._labels, self._resume)
+        params, context = self.request.params, FitContext(self.seed, self._info.keeps_labels, self._resume)
         resources.threads = threads_of(params)
         with self._source() as source:
             if self._workers:
-                rest = partial(self._services.scheduler.turns.leave, self.seat)
-                steps = self._workers.fit_steps(self._module, source, params, context, rest)
+                free_cores = partial(self._services.scheduler.turns.leave, self.seat)
+                steps = self._workers.fit_steps(self._module, source, params, context, resources, free_cores)
             else:
                 steps = fit_steps(self._module, source, params, context, resources)
             result = replace((yield from steps), stats=source.stats)
@@ -102,14 +103,13 @@ class Fit(Job[KMeansResult]):
 
     def conclude(self, value: KMeansResult | None, error: BaseException | None) -> KMeansResult | None:
         try:
-            return self._settled(value, error)
+            return self._recorded(value, error)
         finally:
             if isinstance(self._rows, Stored) and not self.parked:
                 self._services.datasets.release(self._rows)
 
-    def _settled(self, value: KMeansResult | None, error: BaseException | None) -> KMeansResult | None:
-        save_as = self.request.save_as
-        if value is None or save_as is None:
+    def _recorded(self, value: KMeansResult | None, error: BaseException | None) -> KMeansResult | None:
+        if value is None or (save_as := self.request.save_as) is None:
             return value
         try:
             once = self.request.request_id or self.id
@@ -123,7 +123,7 @@ def _within_quota(workers: Workers, tenant: Tenant) -> Workers:
     quota = tenant.quota
     return workers.limited(
         tenant=tenant.name,
-        memory=quota.memory,
+        memory=quota.memory or UNLIMITED,
         disk=quota.disk,
         device_quota=quota.device_memory,
         weight=quota.weight,

@@ -40,13 +40,11 @@ class Fits:
             with self._handing_over(self._hold(tenant, request)) as stored:
                 job = SubmittedFit(self._services, tenant, request, stored)
                 self._accepted(job)
-                self._store.check_disk(tenant, job.keeps)
+                self._store.check_disk(tenant, job.label_bytes)
                 if stored.entry.client is not None:
                     self._store.sync(stored.entry.id, "dataset")
-                info = job.info()
-                job.journal = Journal.create(
-                    self._store, tenant, info, request, seed=job.seed, dataset_id=stored.entry.id
-                )
+                details = {"seed": job.seed, "dataset_id": stored.entry.id}
+                job.attach(Journal.create(self._store, tenant, job.info(), request, **details))
             self._services.scheduler.start(job)
             return job.info()
 
@@ -73,7 +71,7 @@ class Fits:
 
     def resume(self, tenants: Tenants) -> None:
         """Queue again every submitted job that had not ended."""
-        for entry in self._store.catalog.find(kind="job", expires=None):
+        for entry in self._store.catalog.open_jobs():
             tenant = tenants.get(entry.tenant)
             journal = Journal(self._store, tenant, entry)
             try:
@@ -86,9 +84,9 @@ class Fits:
                     self._services.datasets.ledger.check(tenant, job.need)
             except ClioError as error:
                 log.warning("job cannot resume", extra={"fields": {"job": entry.id, "cause": str(error)}})
-                journal.close(None, error, ([], 0), self._services.settings.job_days)
+                journal.close(None, error, journal.events(), self._services.settings.job_days)
                 continue
-            job.resume(journal)
+            job.attach(journal)
             self._jobs[job.id] = job
             self._services.scheduler.start(job)
 
@@ -116,11 +114,10 @@ class Fits:
 
     def infos(self, tenant: Tenant) -> list[JobInfo]:
         """Submitted jobs, oldest first, and then the fits that callers are waiting for."""
-        with self._lock:
-            jobs = list(self._jobs.values())
-        waited_for = [
-            job for job in jobs if job.tenant.name == tenant.name and not (job.durable or job.ended)
-        ]
+        own = (job for job in self._services.scheduler.jobs() if job.tenant.name == tenant.name)
+        waited_for = sorted(
+            (job for job in own if isinstance(job, Fit) and not job.durable), key=lambda job: job.queued_at
+        )
         stored = [self._info(tenant, entry) for entry in self._store.entries(tenant, "job")]
         return stored + [job.info() for job in waited_for]
 

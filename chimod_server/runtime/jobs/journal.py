@@ -1,18 +1,20 @@
 """What is stored about a submitted job: its request, its last checkpoint, and how it ended."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import fields
 from typing import Any
 
 from chimod_server.engine.modules import Modules
 from chimod_server.runtime.objects.store import Draft, Store, after
+from chimod_server.runtime.scheduling.events import EventLog
 from chimod_server.runtime.scheduling.job import final_state
 from chimod_server.runtime.tenants import Tenant
 from chimod_server.storage.catalog import Entry
 from chimod_server.storage.records import Record, read_record
 from clio_client.contract.backend import FitRequest, JobInfo, SaveAs
 from clio_client.contract.blocks import Array
-from clio_client.contract.results import Event, KMeansResult, Stats
+from clio_client.contract.results import KMeansResult, Stats
 from clio_client.errors import ClioError, JobCancelledError, StorageError
 
 
@@ -55,55 +57,61 @@ class Journal:
         save_as = kept["save_as"] and SaveAs(**kept["save_as"])
         return FitRequest(info.dataset, params, info.labels, save_as, self.entry.request_id or "")
 
-    def save_checkpoint(self, arrays: Mapping[str, Array], events: Sequence[Event], logged: int) -> None:
-        self._write("checkpoint", arrays, events, logged)
+    def save_checkpoint(self, arrays: Mapping[str, Array], log: EventLog, events: int) -> None:
+        """`events` is how many the log had at the checkpoint."""
+        self._write("checkpoint", {"value": arrays, **log.stored(events)})
 
-    def checkpoint(self) -> tuple[Mapping[str, Array], list[Event], int]:
+    def checkpoint(self) -> tuple[Mapping[str, Array], EventLog]:
         try:
-            return self._read_with_log("checkpoint")
+            kept = self._read("checkpoint")
         except StorageError:  # there is none, or it is damaged: starting again gives the same answer
-            return {}, [], 0
+            return {}, EventLog()
+        return kept["value"], EventLog.from_stored(kept)
+
+    def events(self) -> EventLog:
+        try:
+            kept = self._read("checkpoint" if self.open else "outcome", only=("events", "logged"))
+        except StorageError:
+            if self.entry.details["state"] == "done":
+                raise
+            return EventLog()
+        return EventLog.from_stored(kept)
 
     def close(
-        self,
-        result: KMeansResult | None,
-        error: BaseException | None,
-        log: tuple[list[Event], int],
-        days: float,
+        self, result: KMeansResult | None, error: BaseException | None, log: EventLog, days: float
     ) -> None:
-        details = self.entry.details | {
-            "state": final_state(error),
-            "iteration": log[0][-1].iteration if log[0] else 0,
-        }
+        details = self.entry.details | {"state": final_state(error), "iteration": log.last.iteration}
         self._sizes.pop("checkpoint", None)
         if result is not None:
             details["result"] = type(result).__name__
-            self._write("outcome", vars(result) | {"stats": vars(result.stats)}, *log)
+            value = {each.name: getattr(result, each.name) for each in fields(result)}
+            self._write("outcome", {"value": value | {"stats": vars(result.stats)}, **log.stored(log.count)})
         else:
             details["error"] = getattr(error, "reason", JobCancelledError.reason), str(error)
             with suppress(ClioError):  # the end must be recorded even if there is no room for the events
-                self._write("outcome", {}, *log)
+                self._write("outcome", log.stored(log.count))
         self._store.directory.path(self.entry.id, "checkpoint").unlink(missing_ok=True)
         self._store.catalog.update(self.entry.id, self._store.durable, details=details, expires=after(days))
+        self.entry = self.entry._replace(details=details)
 
-    def outcome(self, modules: Modules) -> tuple[KMeansResult | None, ClioError | None, list[Event], int]:
+    def error(self) -> ClioError | None:
+        if "error" not in self.entry.details:
+            return None
+        reason, message = self.entry.details["error"]
+        return next((kind for kind in _family(ClioError) if kind.reason == reason), ClioError)(message)
+
+    def result(self, modules: Modules) -> KMeansResult:
+        """Of a job that has ended. Each call reads it again."""
+        if error := self.error():
+            raise error
         details = self.entry.details
-        if "error" in details:
-            reason, message = details["error"]
-            error = next((kind for kind in _family(ClioError) if kind.reason == reason), ClioError)(message)
-            with suppress(StorageError):
-                return None, error, *self._read_with_log("outcome")[1:]
-            return None, error, [], 0
         modules.get(details["module"])  # which imports its class of result
-        fields, events, logged = self._read_with_log("outcome")
         kind = next(kind for kind in _family(KMeansResult) if kind.__name__ == details["result"])
-        fields |= {"stats": Stats(**fields["stats"]), "module": details["module"]}
-        return kind(**fields), None, events, logged
+        value = self._read("outcome", only=("value",))["value"]
+        return kind(**value | {"stats": Stats(**value["stats"]), "module": details["module"]})
 
-    def _write(self, part: str, value: Mapping[str, Any], events: Sequence[Event], logged: int) -> None:
-        record = Record(
-            {"value": value, "events": [list(vars(event).values()) for event in events], "logged": logged}
-        )
+    def _write(self, part: str, content: Mapping[str, Any]) -> None:
+        record = Record(content)
         draft = Draft(self._store, self._tenant, self.entry.id)
         try:
             draft.charge(record.nbytes)
@@ -111,12 +119,8 @@ class Journal:
             self._sizes[part] = record.nbytes
             self._store.catalog.update(draft.id, synced=False, nbytes=sum(self._sizes.values()))
         finally:
-            draft.settle()
+            draft.close()
 
-    def _read(self, part: str) -> dict[str, Any]:
+    def _read(self, part: str, only: Collection[str] | None = None) -> dict[str, Any]:
         path = self._store.directory.path(self.entry.id, part)
-        return read_record(path, f"the {part} of job {self.entry.id}")
-
-    def _read_with_log(self, part: str) -> tuple[dict[str, Any], list[Event], int]:
-        kept = self._read(part)
-        return kept["value"], [Event(*event) for event in kept["events"]], kept["logged"]
+        return read_record(path, f"the {part} of job {self.entry.id}", only)

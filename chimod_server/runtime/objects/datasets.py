@@ -1,5 +1,6 @@
 """Stored datasets: their descriptions, and their page caches."""
 
+import json
 import threading
 import time
 from collections import Counter
@@ -8,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+
+from xxhash import xxh3_64_intdigest
 
 from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.engine.placement import predict_dtype
@@ -23,6 +26,8 @@ from chimod_server.storage.page_files import Written, read_layout
 from clio_client.contract.backend import Dataset
 from clio_client.contract.results import Model
 from clio_client.errors import StorageError
+
+IDLE_CACHES = 256  # the most that keep pages while no job reads them; each has some uncounted overhead
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,29 @@ class Stored:
 
 
 def details_of(info: RowsInfo, written: Written, cache_pages: int | None) -> dict[str, Any]:
-    return info.details() | {"cache_pages": cache_pages, "written": written._asdict()}
+    details = info.details() | {"cache_pages": cache_pages, "written": written._asdict()}
+    return details | {"digest": _digest(details)}
+
+
+def _digest(details: dict[str, Any]) -> int:
+    """Of all that a fit trusts. The pages' own checksums cannot tell if it has changed."""
+    trusted = {key: value for key, value in details.items() if key not in ("digest", "days")}
+    return xxh3_64_intdigest(json.dumps(trusted, sort_keys=True).encode())
+
+
+def _intact(entry: Entry) -> Entry:
+    """An entry of format 1 has no digest, and is only compared with the dataset's table of pages."""
+    if "digest" in entry.details and entry.details["digest"] != _digest(entry.details):
+        raise _damaged(entry)
+    return entry
+
+
+def _named(entry: Entry) -> str:
+    return f"dataset {entry.name!r}" if entry.name else "a dropped dataset"
+
+
+def _damaged(entry: Entry) -> StorageError:
+    return StorageError(f"the catalog's entry for {_named(entry)} is damaged; register the data again")
 
 
 class Datasets:
@@ -71,17 +98,19 @@ class Datasets:
         self.used_at: dict[str, float] = {}  # by id; a temporary dataset expires only when unused
         self.page_counts: Counter[str] = Counter()
         self._lock = threading.Lock()
-        self._caches: dict[tuple[str, str], PageCache] = {}  # by id and tenant, who can change
+        self._caches: dict[tuple[str, str], PageCache] = {}  # by id and tenant; oldest use first
         store.on_delete.append(self._forget)
 
     def hold(self, tenant: Tenant, name: str, dataset_id: str) -> Stored:
-        return Stored.of(self.store.hold(partial(self.store.find, tenant, "dataset", name, dataset_id)))
+        return Stored.of(
+            self.store.hold(lambda: _intact(self.store.find(tenant, "dataset", name, dataset_id)))
+        )
 
     def hold_by_id(self, dataset_id: str) -> Stored:
         """For a job that resumes: its dataset may have lost its name."""
         if not (found := self.store.catalog.find(id=dataset_id)):
             raise StorageError("the job's dataset is no longer stored")
-        return Stored.of(self.store.hold(found.pop))
+        return Stored.of(self.store.hold(lambda: _intact(found[0])))
 
     def release(self, stored: Stored) -> None:
         self.used_at[stored.entry.id] = time.time()
@@ -104,11 +133,12 @@ class Datasets:
         """A held dataset as a job's source: all of it as stored, or some rows in a wider type."""
         key, counts = (stored.entry.id, tenant.name), Counts()
         with self._lock:
-            if key not in self._caches:
-                self._caches = {other: cache for other, cache in self._caches.items() if not cache.empty}
-                self._caches[key] = self._new_cache(tenant, stored)
-            cache = self._caches[key]
+            cache = self._caches.pop(key) if key in self._caches else self._new_cache(tenant, stored)
+            self._caches[key] = cache
             cache.open()
+            if len(self._caches) > IDLE_CACHES:
+                for other in [other for other, each in self._caches.items() if not each.users][:-IDLE_CACHES]:
+                    self._caches.pop(other).clear()
         try:
             if rows is None:
                 yield PagedSource(cache, stored.info, counts, cache_key=(stored.entry.id,))
@@ -134,8 +164,11 @@ class Datasets:
 
     def _new_cache(self, tenant: Tenant, stored: Stored) -> PageCache:
         paths = partial(self.store.directory.path, stored.entry.id)
-        what = f"dataset {stored.entry.name!r}" if stored.entry.name else "a dropped dataset"
+        what = _named(stored.entry)
         layout = read_layout(paths, stored.form, stored.written.checksum, what)
+        listed = stored.info.rows, stored.info.nonzeros or 0, stored.written.pages, stored.written.frame_bytes
+        if listed != (layout.rows[-1], layout.nonzeros[-1], layout.pages, sum(layout.largest())):
+            raise _damaged(stored.entry)
         most, spare = stored.cache_pages or layout.pages, self._spare_frames(tenant, stored)
         return PageCache(paths, layout, what, self.ledger.pool, self.ledger.share(tenant), most, spare)
 

@@ -1,29 +1,51 @@
-"""The one account of host memory: what jobs need, what they cache, and pages in whatever is left."""
+"""The one account of host memory: what jobs need and cache, what calls hold, and pages in what is left."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO, Literal
+from typing import IO, Literal, NamedTuple
 
 from chimod_server.runtime.objects.store import Store
 from chimod_server.runtime.settings import format_size
-from chimod_server.runtime.tenants import OWNER, Tenant
+from chimod_server.runtime.tenants import DEFAULT_MEMORY_SHARE, OWNER, Tenant
 from chimod_server.storage.eviction import Pool, Share
 from clio_client.errors import ResourceError
+
+# Long jobs may fill the memory. So that a small one need not wait for them, a few tenants may go beyond the
+# limit, as long as each holds no more than this in all, and no more than this part of the limit.
+LIGHT_BYTES, LIGHT_SHARE, LIGHT_TENANTS = 4 << 20, 1 / 16, 8
+
+# Calls must get through while jobs fill the memory, so they first use some bytes beyond its limit.
+CALL_BYTES = 64 << 20  # for all tenants' calls together; one tenant gets at most half
+TENANT_CALL_BYTES = 4 << 20  # for a tenant that finds those in use
+
+type Place = Literal["uploads", "streams"]
+
+
+class Shortfall(NamedTuple):
+    """The bytes that are lacking. A negative number is room to spare."""
+
+    server: int
+    quota: int
 
 
 class Ledger:
     def __init__(self, limit: int, store: Store) -> None:
         self.pool = Pool(limit)
         self.store = store
-        self.cached: Counter[str] = Counter()  # by tenant: what jobs hold beyond their need
-        self._places: Counter[tuple[str, str]] = Counter()
+        self.on_room: Callable[[], None] = lambda: None  # called when a lease has made room for jobs
+        # These are by tenant, and change under the pool's lock.
+        self.cached: Counter[str] = Counter()  # what jobs hold beyond their need
+        self.leased: Counter[str] = Counter()  # what calls hold within the limit
+        self.leased_beyond: Counter[str] = Counter()
+        self.places: Counter[tuple[str, Place]] = Counter()
 
     def share(self, tenant: Tenant) -> Share:
-        return self.pool.share(tenant.name, tenant.quota.memory, tenant.quota.weight)
+        return self.pool.share(tenant.name, self.limit(tenant), tenant.quota.weight)
 
     def limit(self, tenant: Tenant) -> int:
-        return min(self.pool.limit, tenant.quota.memory)
+        """The tenant's memory quota on this runtime."""
+        return min(self.pool.limit, tenant.quota.memory or int(self.pool.limit * DEFAULT_MEMORY_SHARE))
 
     def check(self, tenant: Tenant, need: int) -> None:
         """Refuse work that would not fit even alone."""
@@ -35,39 +57,46 @@ class Ledger:
                 f"{format_size(limit)} ({limit} bytes)"
             )
 
-    def within_quota(self, tenant: Tenant, need: int) -> bool:
-        return self.share(tenant).charged + need <= tenant.quota.memory
+    def shortfall(self, tenant: Tenant, need: int) -> Shortfall:
+        """What keeps the tenant from having `need` more bytes now. Pages do not, as they can be evicted."""
+        with self.pool.lock:
+            own, limit = self.share(tenant).charged + need, self.pool.limit
+            total = sum(share.charged for share in self.pool.shares.values()) + need
+            light = int(min(LIGHT_BYTES, limit * LIGHT_SHARE))
+            if own <= light:
+                limit += LIGHT_TENANTS * light
+            return Shortfall(total - limit, own - self.limit(tenant))
 
     def open(self, tenant: Tenant, need: int) -> Account | None:
         """Set a job's need aside, evicting pages if that makes room. None if it must wait."""
         with self.pool.lock:
-            charged = sum(share.charged for share in self.pool.shares.values())
-            if charged + need > self.pool.limit or not self.within_quota(tenant, need):
-                return None
-            return Account(self, tenant, need)
+            return None if max(self.shortfall(tenant, need)) > 0 else Account(self, tenant, need)
 
     @contextmanager
-    def place(self, tenant: Tenant, kind: Literal["uploads", "streams"]) -> Iterator[None]:
+    def place(self, tenant: Tenant, kind: Place) -> Iterator[None]:
         """Count an upload or a stream against the tenant's quota of them."""
         most: int = getattr(tenant.quota, kind)
         with self.pool.lock:
-            if self._places[tenant.name, kind] >= most:
+            if self.places[tenant.name, kind] >= most:
                 raise ResourceError(f"this tenant has {most} {kind} open, which is its quota")
-            self._places[tenant.name, kind] += 1
+            self.places[tenant.name, kind] += 1
         try:
             yield
         finally:
             with self.pool.lock:
-                self._places[tenant.name, kind] -= 1
+                self.places[tenant.name, kind] -= 1
 
     def figures(self, tenant: Tenant = OWNER) -> dict[str, int]:
         """A tenant sees only its own use."""
         with self.pool.lock:
             shares = self.pool.shares.values() if tenant is OWNER else [self.share(tenant)]
-            cached = self.cached.total() if tenant is OWNER else self.cached[tenant.name]
             pages, charged = sum(each.paged for each in shares), sum(each.charged for each in shares)
-        used = {"used": pages + charged, "pages": pages, "jobs": charged - cached, "row_state": cached}
-        return {"limit": self.limit(tenant), **used}
+            cached, calls = (
+                table.total() if tenant is OWNER else table[tenant.name]
+                for table in (self.cached, self.leased)
+            )
+        parts = {"pages": pages, "jobs": charged - cached - calls, "row_state": cached, "calls": calls}
+        return {"limit": self.limit(tenant), "used": pages + charged, **parts}
 
 
 class Account:
@@ -84,13 +113,16 @@ class Account:
         self._pool.charge(self._share, need)
 
     @property
+    def nbytes(self) -> int:
+        return self._need + self._cached
+
+    @property
     def spare(self) -> int:
         with self._pool.lock:
-            own = self._ledger.cached[self._tenant.name]
+            own, limit = self._ledger.cached[self._tenant.name], self._ledger.limit(self._tenant)
             left = self._pool.limit // 2 - (self._ledger.cached.total() - own)
-            allowed = left if self._tenant is OWNER else min(left, self._tenant.quota.memory) // 2
-            headroom = self._ledger.limit(self._tenant) // 8
-            return max(0, min(allowed - own, self._pool.room(self._share) - headroom))
+            allowed = left if self._tenant is OWNER else min(left, limit) // 2
+            return max(0, min(allowed - own, self._pool.room(self._share) - limit // 8))
 
     def take(self, nbytes: int) -> bool:
         with self._pool.lock:
@@ -114,3 +146,47 @@ class Account:
             keep = min(keep, self._need)
             self._pool.charge(self._share, keep - self._need)
             self._need = keep
+
+
+class Lease:
+    """The memory that one call holds: what it has received, and what it has yet to send."""
+
+    def __init__(self, ledger: Ledger, tenant: Tenant) -> None:
+        self._ledger, self._tenant = ledger, tenant
+        self._within = self._beyond = 0  # bytes within the runtime's limit, and beyond it
+
+    def resize(self, nbytes: int, force: bool = False) -> None:
+        """Refuses to grow if there is no room. `force` is for what belongs to an admitted job."""
+        more = nbytes - self._within - self._beyond
+        if not more:
+            return
+        ledger, name = self._ledger, self._tenant.name
+        with ledger.pool.lock:
+            within = max(more - self._room_beyond(), 0) if more > 0 else max(more, -self._within)
+            if within > 0 and not force:
+                self._check(within, nbytes)
+            self._within += within
+            self._beyond += more - within
+            ledger.leased[name] += within
+            ledger.leased_beyond[name] += more - within
+            if within:
+                ledger.pool.charge(ledger.share(self._tenant), within)
+        if within < 0:
+            ledger.on_room()
+
+    def _room_beyond(self) -> int:
+        leased = self._ledger.leased_beyond
+        own = leased[self._tenant.name]
+        most = CALL_BYTES if self._tenant is OWNER else CALL_BYTES // 2
+        most = min(most, self._ledger.limit(self._tenant) + TENANT_CALL_BYTES)
+        return max(min(most - own, CALL_BYTES - leased.total()), TENANT_CALL_BYTES - own, 0)
+
+    def _check(self, more: int, nbytes: int) -> None:
+        """Several calls together get only half of a tenant's memory, so that its jobs can still start."""
+        leased, limit = self._ledger.leased[self._tenant.name], self._ledger.limit(self._tenant)
+        too_many = leased > self._within and leased + more > limit // 2
+        if too_many or max(self._ledger.shortfall(self._tenant, more)) > 0:
+            raise ResourceError(
+                f"this call needs at least {format_size(nbytes)} of memory, and jobs and other open calls "
+                f"leave less than that of the {format_size(limit)} allowed"
+            )

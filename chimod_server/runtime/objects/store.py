@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -42,6 +43,7 @@ class Store:
         self._lock = threading.Lock()
         self._holds: Counter[str] = Counter()
         self._dropped: set[str] = set()  # those that are still held
+        self._deferred: dict[str, Kind] = {}  # those whose files a backup is keeping
         self._drafted: Counter[str] = Counter()  # bytes by tenant that the catalog does not know of
 
     def find(self, tenant: Tenant, kind: Kind, name: str, object_id: str = "") -> Entry:
@@ -84,7 +86,7 @@ class Store:
 
     def check_disk(self, tenant: Tenant, nbytes: int) -> None:
         if tenant.quota.disk != UNLIMITED:
-            used = self.catalog.disk_used(tenant.name) + self._drafted[tenant.name]
+            used = self.disk_used(tenant)
             if used + nbytes > tenant.quota.disk:
                 raise ResourceError(
                     f"this needs {format_size(nbytes)} more of disk, and {format_size(used)} of the "
@@ -98,11 +100,13 @@ class Store:
                 self.check_disk(tenant, nbytes)
             self._drafted[tenant.name] += nbytes
 
-    def publish(self, entry: Entry, replace: bool = False, synced: bool = True) -> None:
+    def publish(self, entry: Entry, replace: bool | str = False, synced: bool = True) -> None:
         if old := self.catalog.add(entry, replace, synced and self.durable):
             self._delete_when_free(old, entry.kind)
 
-    def add(self, tenant: Tenant, entry: Entry, part: str, record: Record, replace: bool = False) -> None:
+    def add(
+        self, tenant: Tenant, entry: Entry, part: str, record: Record, replace: bool | str = False
+    ) -> None:
         """Write and publish an object that is a single record."""
         draft = Draft(self, tenant, entry.id)
         draft.charge(record.nbytes)
@@ -113,7 +117,7 @@ class Store:
             self.delete_files(entry.id, entry.kind)
             raise
         finally:
-            draft.settle()
+            draft.close()
 
     def sync(self, object_id: str, kind: Kind) -> None:
         if self.durable:
@@ -122,7 +126,15 @@ class Store:
 
     def drop(self, entry: Entry) -> None:
         """The name is free at once; the files go when no job holds them."""
-        self.catalog.update(entry.id, self.durable and entry.client is None, name=None)
+        free_name = partial(self.catalog.update, entry.id, self.durable and entry.client is None, name=None)
+        try:
+            free_name()
+        except ClioError:  # on a full disk even that needs room, which only the files can give
+            with self._lock, self.directory.deleting_files() as allowed:
+                if allowed and entry.id not in self._holds:
+                    self.delete_files(entry.id, entry.kind)
+            self.catalog.database.reuse_log()
+            free_name()
         self._delete_when_free(entry.id, entry.kind)
 
     def _delete_when_free(self, object_id: str, kind: Kind) -> None:
@@ -135,11 +147,25 @@ class Store:
             self._dropped.discard(object_id)
         for forget in self.on_delete:
             forget(object_id)
+        self._delete(object_id, kind)
+
+    def _delete(self, object_id: str, kind: Kind) -> bool:
+        """Returns False if it is put off."""
         try:
-            self.delete_files(object_id, kind)
-            self.catalog.delete(object_id)
+            with storing(f"delete a {kind}"), self.directory.deleting_files() as allowed:
+                if not allowed:
+                    self._deferred[object_id] = kind
+                    return False
+                self.delete_files(object_id, kind)
+                self.catalog.delete(object_id)
         except ClioError:
             log.exception("a dropped object is left for the next start to sweep")
+        return True
+
+    def delete_deferred(self) -> None:
+        """What was dropped during a backup, if that has ended."""
+        while self._deferred and self._delete(*self._deferred.popitem()):
+            pass
 
     def delete_files(self, object_id: str, kind: Kind) -> None:
         if object_id not in self.borrowed:
@@ -155,6 +181,16 @@ class Store:
         for entry in self.catalog.find(name=None):
             self._delete_when_free(entry.id, entry.kind)
 
+    def drop_all(self, tenant: str) -> None:
+        for entry in self.catalog.find(tenant=tenant):
+            if entry.name is None:
+                self._delete_when_free(entry.id, entry.kind)
+            else:
+                self.drop(entry)
+
+    def disk_used(self, tenant: Tenant) -> int:
+        return self.catalog.disk_used(tenant.name) + self._drafted[tenant.name]
+
     def spill_file(self, tenant: Tenant, nbytes: int) -> IO[bytes]:
         draft = Draft(self, tenant)
         draft.charge(nbytes)
@@ -162,7 +198,7 @@ class Store:
             with storing("make a file for per-row state"):
                 return _Spill(draft)
         except BaseException:
-            draft.settle()
+            draft.close()
             raise
 
 
@@ -181,9 +217,11 @@ class Draft:
         self._store.charge(self._tenant, nbytes)
         self.nbytes += nbytes
 
-    def settle(self) -> None:
+    def close(self) -> None:
         """The files are gone, or the catalog counts them now."""
         self.charge(-self.nbytes)
+
+    settle = close
 
 
 class _Spill(io.FileIO):
@@ -195,4 +233,4 @@ class _Spill(io.FileIO):
     def close(self) -> None:
         if not self.closed:
             super().close()
-            self._draft.settle()
+            self._draft.close()

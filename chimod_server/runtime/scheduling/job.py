@@ -2,23 +2,21 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice
 from time import monotonic
 from typing import Any, Protocol
 
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Checkpoint, Steps
 from chimod_server.runtime.objects.ledger import Account
+from chimod_server.runtime.scheduling.events import EventLog
 from chimod_server.runtime.scheduling.turns import Seat
 from chimod_server.runtime.tenants import Tenant
 from chimod_server.storage.directory import new_id
 from clio_client.contract.results import MAIN_STAGE, Event
 from clio_client.errors import JobCancelledError
 
-LOG_LENGTH = 10_000
 ANSWER_BYTES = 12  # a row's label and distance
 
 
@@ -37,7 +35,6 @@ class Job[T](ABC):
     def __init__(self, scheduler: Supervisor, tenant: Tenant, need: int, job_id: str = "") -> None:
         self.id = job_id or new_id()
         self.tenant, self.need = tenant, need
-        self.keeps = 0  # the part of `need` that its result holds until `release`
         self.state = "queued"
         self.ended = False
         self.progress: Event | None = None  # the latest event of a stage that is not logged
@@ -46,11 +43,12 @@ class Job[T](ABC):
         self.seat = Seat(tenant, Resources())
         self.account: Account | None = None
         self.parked = False  # stopped by a shutdown, to resume after it
-        self.logged = 0  # events, counting those that the log has let go
-        self._started = 0.0
+        self.released = False  # its caller has its result, or has gone
+        self.log = EventLog()
+        self.queued_at = monotonic()
+        self._started: float | None = None
         self._scheduler = scheduler
         self._value: T | None = None
-        self._log: deque[Event] = deque(maxlen=LOG_LENGTH)
         self._lock = threading.Lock()
         self._watchers: dict[Callable[[], None], bool] = {}
 
@@ -69,22 +67,23 @@ class Job[T](ABC):
         return value
 
     @property
-    def iteration(self) -> int:
-        return self._log[-1].iteration if self._log else 0
+    def memory(self) -> int:
+        return self.account.nbytes if self.account else 0
 
-    def restore_log(self, events: list[Event], logged: int) -> None:
-        self._log.extend(events)
-        self.logged = logged
+    @property
+    def seconds(self) -> float:
+        """For which it has been running, before any restart too."""
+        return self.log.last.elapsed if self._started is None else monotonic() - self._started
 
     def begin(self) -> None:
-        self._started = monotonic() - (self._log[-1].elapsed if self._log else 0)
+        """The first work after admission, outside the job's turn."""
+        self._started = monotonic() - self.seconds
 
     def record(self, event: Event) -> Event:
-        event = replace(event, elapsed=monotonic() - self._started)
+        event = replace(event, elapsed=self.seconds)
         with self._lock:
             if event.stage == MAIN_STAGE:
-                self._log.append(event)
-                self.logged += 1
+                self.log.append(event)
             else:
                 self.progress = event
             watchers = [watcher for watcher, wants_events in self._watchers.items() if wants_events]
@@ -113,9 +112,7 @@ class Job[T](ABC):
 
     def events_after(self, cursor: int) -> tuple[list[Event], int]:
         """Those after the first `cursor`, as far as the log still has them, and the next cursor."""
-        with self._lock:
-            newest_first = list(islice(reversed(self._log), max(0, self.logged - cursor)))
-            return newest_first[::-1], max(cursor, self.logged)
+        return self.log.after(cursor)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Returns whether the job has ended."""

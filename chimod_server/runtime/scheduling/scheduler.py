@@ -11,15 +11,18 @@ from typing import Any
 from chimod_server.devices.cuda import Gpu
 from chimod_server.passes.steps import Checkpoint, Steps
 from chimod_server.runtime.objects.ledger import Ledger
+from chimod_server.runtime.objects.sizes import bytes_of, clear_variables
+from chimod_server.runtime.scheduling.admission import Admission
 from chimod_server.runtime.scheduling.job import Job, final_state
 from chimod_server.runtime.scheduling.turns import Turns
+from chimod_server.runtime.settings import format_size
 from chimod_server.runtime.tenants import Tenant
 from clio_client.contract.results import Event
 from clio_client.errors import ClioError, ResourceError, UnavailableError
 
 OnEvent = Callable[[Event], None] | None
 
-SMALL = 16  # a job that needs no more than one part in so many may pass one that waits for memory
+STUCK_SECONDS = 5.0  # how long a caller waits for memory that only other open calls can free
 STOP_SECONDS = 10.0  # how long a drain waits for a job that it has told to stop
 
 log = logging.getLogger(__name__)
@@ -30,10 +33,19 @@ class Scheduler:
         self.ledger, self._gpu = ledger, gpu
         self.turns = Turns()
         self.outcomes: Counter[tuple[str, str]] = Counter()  # of fits, by tenant and final state
+        self.on_wait: Callable[[str, float], None] = lambda tenant, seconds: None  # told as each fit starts
         self._lock = threading.RLock()
-        self._queue: dict[Job[Any], Callable[[], None]] = {}  # each with what sets it going
-        self._running: set[Job[Any]] = set()
-        self._draining = False
+        self._admission = Admission(ledger)
+        self._running = self._admission.running
+        self._queued: dict[Job[Any], Callable[[], None]] = {}  # each with what sets it going
+        self._stuck_since: dict[Job[Any], float] = {}
+        self._started = self._draining = False
+        ledger.on_room = self._admit
+
+    def open(self) -> None:
+        """Until now jobs only queue, so that those that resume after a restart get fair turns."""
+        self._started = True
+        self._admit()
 
     def check_open(self) -> None:
         if self._draining:
@@ -44,7 +56,7 @@ class Scheduler:
         self.check_open()
         self.ledger.check(job.tenant, job.need)
         quota = job.tenant.quota
-        if not job.counted or quota.queued > len(self._queue) + len(self._running):
+        if not job.counted or quota.queued > len(self._queued) + len(self._running):
             return
         counts = self.counts(job.tenant)
         if sum(counts.values()) >= quota.jobs + quota.queued:
@@ -57,12 +69,17 @@ class Scheduler:
         with self._lock:
             return {
                 state: sum(job.counted and (not tenant or job.tenant.name == tenant.name) for job in jobs)
-                for state, jobs in (("running", self._running), ("queued", self._queue))
+                for state, jobs in (("running", self._running), ("queued", self._queued))
             }
+
+    def jobs(self) -> list[Job[Any]]:
+        """All that have not ended, the queued ones first."""
+        with self._lock:
+            return [*self._queued, *self._running]
 
     def start[J: Job[Any]](self, job: J) -> J:
         """Run a job that passed `check` on a thread of its own, once it is admitted."""
-        thread = threading.Thread(target=self._run, args=(job, None), name="chimod-job", daemon=True)
+        thread = threading.Thread(target=self._run_detached, args=(job,), name="chimod-job", daemon=True)
         self._enqueue(job, thread.start)
         return job
 
@@ -85,33 +102,47 @@ class Scheduler:
 
     def _enqueue(self, job: Job[Any], go: Callable[[], None]) -> None:
         with self._lock:
-            self._queue[job] = go
+            self._queued[job] = go
+            self._admission.add(job)
             self._admit()
         if self._draining:
             self._shut_down(job)
 
     def _admit(self) -> None:
-        """First come, first served, except that nobody waits behind another tenant's quota."""
-        if not self._queue or self._draining:
-            return
-        running = Counter(job.tenant.name for job in self._running if job.counted)
-        short: set[str | None] = set()  # tenants with a job that waits for memory; None for all
-        for job in list(self._queue):
-            tenant = job.tenant
-            if job.counted and running[tenant.name] >= tenant.quota.jobs:
-                continue
-            if short & {tenant.name, None} and job.need * SMALL > self.ledger.limit(tenant):
-                continue
-            job.account = self.ledger.open(tenant, job.need)
-            if job.account is None:
-                short.add(None if self.ledger.within_quota(tenant, job.need) else tenant.name)
-                continue
-            running[tenant.name] += job.counted
-            job.seat.resources.budget, job.state = job.account, "running"
-            self._running.add(job)
-            self._queue.pop(job)()
+        with self._lock:
+            while self._started and not self._draining and (job := self._admission.admit_next()):
+                assert job.account
+                job.seat.resources.budget, job.state = job.account, "running"
+                self._queued.pop(job)()
+
+    def enforce(self) -> None:
+        """Call every so often: stops jobs that are past their time, and turns away callers who are stuck."""
+        self._admit()  # a running job may have given back a cache
+        now = monotonic()
+        with self._lock:
+            running = list(self._running)
+            stuck = (job for job in self._queued if not job.durable and self._admission.is_stuck(job))
+            self._stuck_since = {job: self._stuck_since.get(job, now) for job in stuck}
+        for job in running:
+            if (most := job.tenant.quota.job_seconds) and job.seconds > most:
+                self.stop(job, ResourceError(f"job {job.id} ran for longer than the quota of {most:g} s"))
+        for job, since in self._stuck_since.items():
+            if now - since > STUCK_SECONDS and job.account is None:
+                message = (
+                    f"this needs {format_size(job.need)} of memory, which open calls hold: results that "
+                    "are not being read, or requests that wait"
+                )
+                self.stop(job, ResourceError(message))
+
+    def _run_detached(self, job: Job[Any]) -> None:
+        self._run(job, None)
+        clear_variables(job.error)
 
     def _run[T](self, job: Job[T], on_event: OnEvent) -> None:
+        if job.counted:
+            waited = monotonic() - job.queued_at
+            self.on_wait(job.tenant.name, waited)
+            _log_job("job started", job, waited=round(waited, 6), memory=job.need)
         value, error = None, None
         try:
             value = self._drive(job, on_event)
@@ -122,10 +153,10 @@ class Scheduler:
         self._end(job, value, error)
 
     def _drive[T](self, job: Job[T], on_event: OnEvent) -> T:
-        job.begin()
         quota = job.tenant.quota
         job.seat.resources.device = self._gpu.share(job.tenant.name, quota.device_memory, quota.weight)
-        with closing(_explained(job, job.steps(job.seat.resources))) as steps:
+        with closing(_explained(job)) as steps:
+            next(steps)
             while True:
                 self.turns.take(job.seat)
                 if job.stopping is not None:
@@ -150,28 +181,32 @@ class Scheduler:
             value, error = None, _public(job, raised) if isinstance(raised, Exception) else raised
         with self._lock:
             if job.account:
-                job.account.close(0 if error or job.durable else job.keeps)
+                job.account.close(keep=0 if job.released else bytes_of(value))
             self._running.discard(job)
             if job.counted and not job.parked:
                 self.outcomes[job.tenant.name, final_state(error)] += 1
             self._admit()
+        if job.counted:
+            state = "parked" if job.parked else final_state(error)
+            _log_job("job ended", job, state=state, seconds=round(job.seconds, 6), cause=error)
         job.end(value, error)
 
     def stop(self, job: Job[Any], error: BaseException, park: bool = False) -> None:
         """End a job with this error: now if it is queued, otherwise at its next step."""
         with self._lock:
-            if job.stopping is not None or not (job in self._queue or job in self._running):
+            if job.stopping is not None or not (job in self._queued or job in self._running):
                 return
             job.parked, job.stopping, job.seat.urgent = park, error, True
             job.seat.resources.deadline = monotonic()
-            if self._queue.pop(job, None) is None:
+            if self._queued.pop(job, None) is None:
                 return
+            self._admission.remove(job)
         self._end(job, None, error)
 
     def release(self, job: Job[Any]) -> None:
         with self._lock:
-            keeps, job.keeps = job.keeps, 0
-            if keeps and job.account and job not in self._running:
+            job.released = True
+            if job.account and job.memory and job not in self._running:
                 job.account.close()
                 self._admit()
         if not job.ended:
@@ -181,7 +216,7 @@ class Scheduler:
         """Admit no more, and stop the submitted jobs that are not in mid-turn. Returns every job."""
         with self._lock:
             self._draining = True
-            jobs = [*self._queue, *self._running]
+        jobs = self.jobs()
         for job in jobs:
             if job.durable and job.seat.since is None:
                 self._shut_down(job)
@@ -204,15 +239,22 @@ class Scheduler:
         self.stop(job, error, park=job.durable)
 
 
+def _log_job(message: str, job: Job[Any], **fields: object) -> None:
+    log.info(message, extra={"fields": {"job": job.id, "tenant": job.tenant.name, **fields}})
+
+
 def _wait_for(jobs: list[Job[Any]], seconds: float) -> None:
     deadline = monotonic() + seconds
     for job in jobs:
         job.wait(max(0, deadline - monotonic()))
 
 
-def _explained[T](job: Job[T], steps: Steps[T]) -> Steps[T]:
+def _explained[T](job: Job[T]) -> Steps[T]:
+    """Its first step is the job's `begin`."""
     try:
-        return (yield from steps)
+        job.begin()
+        yield None
+        return (yield from job.steps(job.seat.resources))
     except Exception as error:
         raise _public(job, error) from (error.__cause__ if isinstance(error, ClioError) else error)
 

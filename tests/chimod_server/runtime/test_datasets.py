@@ -131,7 +131,7 @@ def test_a_job_keeps_a_dropped_dataset_to_its_end(owner, toy, files):
 
 def test_things_expire_but_not_while_in_use(runtime, owner, toy, files):
     def left_after(days):
-        runtime.expire(time.time() + days * DAY)
+        runtime.upkeep.expire(time.time() + days * DAY)
         return [each.name[:3] for each in owner.datasets() + owner.models()], len(owner.jobs())
 
     owner.register(X, "for ever")
@@ -152,7 +152,7 @@ def test_use_puts_off_the_expiry_of_an_unnamed_dataset(runtime, owner):
     used, _ = owner.register(X), owner.register(X)
     a_day_after_both = time.time() + DAY
     owner.fit(used, PARAMS)
-    runtime.expire(a_day_after_both)
+    runtime.upkeep.expire(a_day_after_both)
     assert owner.datasets() == [used]
 
 
@@ -175,3 +175,37 @@ def test_dropping_returns_memory_to_the_system(owner):
     owner.drop(dataset)
     assert owner.status().memory["used"] == 0
     assert held - psutil.Process().memory_info().rss > 30 << 20
+
+
+@pytest.mark.parametrize(
+    ("changes", "has_digest"),
+    [({"rows": 600}, True), ({"values": [1e-3, 1e-3]}, True), ({"rows": 600}, False), ({"dims": 4}, False)],
+)
+def test_a_changed_catalog_entry_is_damage(runtime, owner, files, changes, has_digest):
+    (entry,) = runtime.store.catalog.find(id=owner.register(X, "rows").id)
+    details = {key: value for key, value in entry.details.items() if has_digest or key != "digest"}
+    runtime.store.catalog.update(entry.id, details=details | changes)
+    with pytest.raises(StorageError, match="entry for dataset 'rows' is damaged"):
+        owner.fit("rows", ToyParams())
+    owner.drop("rows")
+    assert not files()
+
+
+def test_drop_works_when_no_file_can_grow(runtime, owner, files):
+    for name in "abcd":
+        owner.register(X, name)
+    limits, log = resource.getrlimit(resource.RLIMIT_FSIZE), runtime.settings.data_dir / "catalog.sqlite-wal"
+    resource.setrlimit(resource.RLIMIT_FSIZE, (log.stat().st_size, limits[1]))
+    try:
+        for name in "abcd":
+            owner.drop(name)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (files(), owner.datasets(), runtime.store.catalog.disk_used("")) == ([], [], 0)
+
+
+def test_only_so_many_idle_datasets_keep_pages(owner, monkeypatch):
+    monkeypatch.setattr("chimod_server.runtime.objects.datasets.IDLE_CACHES", 2)
+    datasets = [owner.register(X) for _ in range(4)]
+    faults = [owner.fit(datasets[at], ToyParams()).stats.faults for at in (0, 1, 2, 3, 1, 0)]
+    assert faults == [1, 1, 1, 1, 0, 1]

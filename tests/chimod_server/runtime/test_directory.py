@@ -95,7 +95,7 @@ def test_leftovers_are_swept_and_other_peoples_files_are_not(start, runtime, fil
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("FORMAT", "2\n", "has format 2"),
+        ("FORMAT", "3\n", "has format 3"),
         ("catalog.sqlite", "", "missing or empty"),
         ("catalog.sqlite", "x" * 999, "catalog"),
     ],

@@ -43,17 +43,25 @@ def test_a_submitted_fit_replays_its_events_and_result_after_a_restart(start, ru
     oracle.assert_same(job.result(), expected)
 
 
-def test_the_log_is_bounded_and_has_only_iterations(runtime, owner, monkeypatch):
-    monkeypatch.setattr(job_module, "LOG_LENGTH", 10)
+def test_the_log_has_only_iterations_and_replays_from_the_first(start, runtime, owner):
     seen = []
     owner.fit(X, ToyParams(steps=2), progress=seen.append)
     assert [event.stage for event in seen] == ["warming up", MAIN_STAGE, MAIN_STAGE]
+    job = owner.submit(X, ToyParams(steps=12_000))
+    job.result()
+    runtime.close()
+    assert [event.iteration for event in start().backend().events(job.id)] == list(range(1, 12_001))
+
+
+def test_a_full_log_lets_go_of_its_middle(runtime, owner, monkeypatch):
+    monkeypatch.setattr("chimod_server.runtime.scheduling.events.FIRST_EVENTS", 3)
+    monkeypatch.setattr("chimod_server.runtime.scheduling.events.LATEST_EVENTS", 4)
     submitted = owner.submit(X, ToyParams(steps=25))
     submitted.result()
     job = runtime.backend().find(submitted.id)
-    for cursor, first in (0, 16), (20, 21), (25, 26):
+    for cursor, kept in (0, [1, 2, 3, *range(20, 26)]), (10, range(20, 26)), (22, [23, 24, 25]), (25, []):
         events, after = job.events_after(cursor)
-        assert ([event.iteration for event in events], after) == (list(range(first, 26)), 25)
+        assert ([event.iteration for event in events], after) == (list(kept), 25)
 
 
 def test_one_request_id_makes_one_job_and_one_model(runtime, owner):
@@ -135,7 +143,7 @@ def test_a_parked_fit_with_a_drawn_seed_resumes_to_the_same_bits(
     start, runtime, owner, monkeypatch, stop_after
 ):
     def record_and_park(job, event):
-        if job.logged == stop_after:
+        if job.log.count == stop_after:
             runtime.scheduler.stop(job, UnavailableError(), park=True)
         return record(job, event)
 
@@ -162,7 +170,7 @@ def test_a_dataset_whose_time_ran_out_during_an_outage_is_kept_for_its_job(
     runtime.close()
     later, resume = time.time() + 2 * DAY, Fits.resume
     monkeypatch.setattr(time, "time", lambda: later)
-    monkeypatch.setattr("chimod_server.runtime.runtime.EXPIRY_SECONDS", 0.001)
+    monkeypatch.setattr("chimod_server.runtime.upkeep.SERVER_SECONDS", 0.001)
     monkeypatch.setattr(Fits, "resume", lambda *arguments: (time.sleep(0.05), resume(*arguments)))
     again = start()
     again.modules.get("toy").gate.set()

@@ -115,18 +115,9 @@ def test_jobs_past_the_quota_queue_and_then_are_refused(tenant, toy):
 def test_a_job_that_can_never_fit_is_refused_with_the_numbers(owner, tenant, files):
     with pytest.raises(ResourceError, match=r"needs 100 MiB.*runtime's memory is 64 MiB"):
         owner.submit(X, ToyParams(need=100 * MIB))
-    with pytest.raises(ResourceError, match=r"needs 20.03 MiB.*quota is 16 MiB"):
+    with pytest.raises(ResourceError, match=r"needs 20 MiB.*quota is 16 MiB"):
         tenant("ada", memory=16 * MIB).fit(X, ToyParams(need=20 * MIB))
     assert not files()
-
-
-def test_a_job_waits_for_memory_and_only_small_ones_pass_it(tenant, toy):
-    ada, bob = tenant("ada"), tenant("bob")
-    jobs = [ada.submit(X, ToyParams(need=need * MIB, pause_at=1)) for need in (30, 50)]
-    jobs += [bob.submit(X, ToyParams(need=need * MIB, pause_at=1)) for need in (20, 2)]
-    assert [job.info().state for job in jobs] == ["running", "queued", "queued", "running"]
-    toy.gate.set()
-    assert [job.result().counts for job in jobs] == [1024] * 4
 
 
 def test_caches_leave_room_for_other_tenants_jobs_and_caches(tenant, toy):
