@@ -11,7 +11,7 @@ from typing import Any
 
 from clio_client.errors import ClioError, ClioWarning, InputError
 from clio_ml.cli import clustering, manage, pai
-from clio_ml.cli.flags import Parser
+from clio_ml.cli.flags import Parser, ShowVersion
 from clio_ml.cli.report import printable
 
 
@@ -20,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         _own_the_process()
     parser = Parser(prog="clio", description="Cluster a table, in this process or on a server.")
+    parser.add_argument("--version", action=ShowVersion)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (clustering, pai, manage):
         module.add_commands(commands)
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 class _Unneeded:
-    """Arrow imports pandas, and Numba SciPy, if they are installed. That takes longer than a small job."""
+    """Arrow imports pandas, and Numba SciPy, if they are installed. That takes as long as a small job."""
 
     @staticmethod
     def find_spec(name: str, *_: Any, **__: Any) -> None:
@@ -58,11 +59,9 @@ class _Unneeded:
 
 def _own_the_process() -> None:
     sys.meta_path.insert(0, _Unneeded())
-    # Once glibc has freed a block this large, it reuses smaller ones instead of faulting each in anew.
-    bytes(30 << 20)
     gc.set_threshold(200_000)  # imports make many objects and little garbage
     atexit.register(gc.freeze)
-    for stop in (signal.SIGTERM, signal.SIGHUP):
+    for stop in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         if signal.getsignal(stop) == signal.SIG_DFL:
             signal.signal(stop, signal.default_int_handler)  # so that temporary files are removed
     stdout: Any = sys.stdout

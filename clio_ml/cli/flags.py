@@ -4,6 +4,9 @@ import argparse
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NoReturn
+lazy from importlib.metadata import PackageNotFoundError, version
+
+import numpy as np
 
 from clio_client.contract.options import Params
 from clio_client.errors import ParamsError
@@ -19,6 +22,20 @@ class Parser(argparse.ArgumentParser):
         raise ParamsError(f"{message} (see `{self.prog} --help`)")
 
 
+class ShowVersion(argparse.Action):
+    """As argparse's own, but the version is looked up only if it is asked for."""
+
+    def __init__(self, **details: Any) -> None:
+        super().__init__(**details, nargs=0, help="print the version")
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        try:
+            print(f"clio {version('clio-ml')}")
+        except PackageNotFoundError:
+            print("clio, not installed")
+        parser.exit()
+
+
 def add_command(
     commands: Any, name: str, help: str, run: Callable[..., None], usage: str | None = None
 ) -> Parser:
@@ -32,7 +49,7 @@ def whole_numbers(text: str) -> list[int]:
     return [int(each) for each in text.split(",")]
 
 
-# Arrays have no general form on a command line.
+# Arrays have no general form on a command line, so any other has no flag.
 _ARRAYS: dict[str, dict[str, Any]] = {
     "init_centroids": {"metavar": "FILE", "help": "a table of the centres to start from"},
     "init_rows": {"metavar": "ROWS", "type": whole_numbers},
@@ -49,11 +66,11 @@ def add_flags(
 ) -> None:
     group = parser.add_argument_group(title)
     for name, rule in kind.options().items():
-        if only is not None and name not in only:
+        if (only is not None and name not in only) or (rule.kind is np.ndarray and name not in _ARRAYS):
             continue
         default = (defaults or {}).get(name, getattr(kind, name, None))
         shown = "" if default is None or default is False or default == () else f" (default: {default})"
-        details: dict[str, Any] = {"help": rule.help + shown}
+        details: dict[str, Any] = {"help": (rule.help + shown).replace("%", "%%")}
         if name in _ARRAYS:
             details |= _ARRAYS[name]
         elif rule.kind is bool:

@@ -1,4 +1,4 @@
-"""The commands that look after a server."""
+"""The commands that look after a server, or after this installation."""
 
 import json as json_text
 from collections.abc import Callable
@@ -10,7 +10,8 @@ from clio_client import KMeansClient
 from clio_ml.cli.flags import add_command, add_flags
 from clio_ml.cli.report import aligned, printable
 from clio_ml.tables.execution import connected
-from clio_ml.tables.options import Execution
+from clio_ml.tables.options import SERVER_OPTIONS, Execution
+lazy from chimod_server.engine.warm import warm
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,13 @@ def add_commands(commands: Any) -> None:
     parsers.append(add_command(commands, "status", "show a server's version, memory and queue", _status))
     for parser in parsers:
         parser.add_argument("--json", action="store_true", help="print JSON")
-        add_flags(parser, Execution, "the server", {"server": "local"}, only=("server", "token", "tls_ca"))
+        add_flags(parser, Execution, "the server", {"server": "local"}, only=("server", *SERVER_OPTIONS))
         parser.set_defaults(server="local")
+    add_command(commands, "warm", "compile the kernels now, so that no job waits for them", _warm)
+
+
+def _warm() -> None:
+    warm(everything=True, on_step=lambda step: print(f"Compiling {step}", flush=True))
 
 
 def _list(name: str, ending: str | None = None, json: bool = False, **execution: Any) -> None:

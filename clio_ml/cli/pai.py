@@ -12,6 +12,7 @@ from clio_ml.cli.flags import add_command, add_flags, add_report_flags
 from clio_ml.cli.report import reporting
 from clio_ml.tables.options import EVERY_NUMBER, Execution
 from clio_ml.tables.wording import suggestion
+lazy from clio_ml.tables.readers.sources import table_stem
 
 _STARTS = {"random": "random", "topk": "first", "uniform": "uniform", "kmpp": "kmeans++", "external": None}
 
@@ -98,8 +99,6 @@ def _parsed(given: list[str]) -> dict[str, Any]:
 
 
 def _found(folder: Path, name: str) -> Path:
-    from clio_ml.tables.readers.sources import table_stem
-
     paths = sorted(path for path in folder.glob(f"{name}*") if name in (path.name, table_stem(path)))
     if not paths:
         raise NotFoundError(f"there is no table {name!r} in {folder.absolute()}, such as {name}.csv")

@@ -5,7 +5,9 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from clio_ml.tables.wording import listed
+from clio_ml.tables.wording import counted, listed, rounded
+
+MOST_CLUSTERS = 20  # that are described
 
 
 def reporting(work: Callable[..., dict[str, Any]]) -> Callable[..., None]:
@@ -34,29 +36,58 @@ def _shown(value: Any) -> str:
     return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def _trait(trait: Mapping[str, Any]) -> str:
+    if "category" in trait:
+        shares = f"{trait['share']:.0%}, overall {trait['overall_share']:.0%}"
+        return f"{trait['column']} = {trait['category']:.40} ({shares})"
+    mean, overall = rounded(trait["mean"]), rounded(trait["overall_mean"])
+    return f"{'high' if trait['difference'] > 0 else 'low'} {trait['column']} ({mean}, overall {overall})"
+
+
+def _clusters(summary: dict[str, Any]) -> Iterator[str]:
+    if not any(cluster["traits"] for cluster in summary["clusters"]):
+        return
+    for cluster in summary["clusters"][:MOST_CLUSTERS]:
+        size = (
+            f"{counted(cluster['cluster_count'], 'row')} ({cluster['cluster_count'] / summary['rows']:.0%})"
+        )
+        traits = "; ".join(map(_trait, cluster["traits"])) or "no column stands out"
+        yield f"  Cluster {cluster['cluster_index']}, {size}: {traits}"
+    if summary["k"] > MOST_CLUSTERS:
+        yield f"  The profile has the other {summary['k'] - MOST_CLUSTERS:,}"
 
 
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
     yield from summary.get("remarks", ())
     if columns := summary.get("columns"):
-        yield f"Columns used{' (standardized)' if summary.get('standardized') else ''}: {listed(columns)}"
+        kinds = dict.fromkeys(summary["log"], " (log)") | dict.fromkeys(summary["categorical"], " (one-hot)")
+        names = listed([name + kinds.get(name, "") for name in columns])
+        yield f"Columns used{' (standardized)' if summary.get('standardized') else ''}: {names}"
+    if weight := summary.get("weight_column"):
+        yield f"Column of weights: {weight}"
+    if appended := summary.get("appended"):
+        yield f"Columns appended: {listed(appended)}"
     if left_out := summary.get("left_out"):
         yield f"Columns left out: {listed(left_out)}"
     if dropped := summary.get("dropped_rows"):
-        yield f"Dropped {_counted(dropped, 'row')} with missing values"
+        yield f"Dropped {counted(dropped, 'row')} with missing values, which have no cluster"
+    if totals := summary.get("total_rows"):
+        yield f"Dropped {counted(totals, 'row')} of totals, which have no cluster"
     if filled := summary.get("filled_values"):
-        yield f"Filled {_counted(filled, 'missing value')} with the column's mean"
+        yield f"Filled {counted(filled, 'missing value')} with the column's mean"
     if "counts" in summary:
         sizes = listed(list(map(str, summary["counts"])))
-        yield f"{_counted(summary['rows'], 'row')} in {_counted(summary['k'], 'cluster')}, of sizes {sizes}"
+        yield f"{counted(summary['rows'], 'row')} in {counted(summary['k'], 'cluster')}, of sizes {sizes}"
+    if "clusters" in summary:
+        yield from _clusters(summary)
     if "objective" in summary:
         stop = "reached the limit of" if summary["stop_reason"] == "iters" else "converged in"
-        stop += f" {_counted(summary['iterations'], 'iteration')}"
+        stop += f" {counted(summary['iterations'], 'iteration')}"
         if summary["refined"] and summary["stop_reason"] != "iters":
             stop = "refined and converged"  # it counts only the iterations after refinement
         yield f"Objective {summary['objective']:.6g}; {stop}; seed {summary['seed']}"
+    if "bic" in summary:
+        yield "Log-likelihood {log_likelihood:.6g}; BIC {bic:.6g}; AIC {aic:.6g}".format_map(summary)
     if "medoids" in summary:
         yield f"The medoids are the rows {listed(list(map(str, summary['medoids'])))}, counting from 0"
     if "scores" in summary:

@@ -1,38 +1,49 @@
-"""From a batch of cells to a block of numbers, with the place of any cell that will not do."""
+"""From a batch of cells to numbers, with the place of any cell that will not do."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clio_client.contract.blocks import Array, Block, Csr, compute_dtype
+from clio_client.contract.blocks import Array, Csr, compute_dtype, stored_dtype
 from clio_client.errors import DataError
-from clio_ml.tables.numbers import PLAIN, NotANumberError, is_missing, mostly_numeric, to_numbers
+from clio_ml.tables.categories import local_codes
+from clio_ml.tables.features import Feature, spans
+from clio_ml.tables.numbers import (
+    PLAIN,
+    SHEET_ERROR,
+    NotANumberError,
+    is_missing,
+    meant_as_numbers,
+    to_numbers,
+)
 from clio_ml.tables.pairs import Pairs
 from clio_ml.tables.readers.sources import reading_errors
-from clio_ml.tables.readers.table import Batch, Part, Table
+from clio_ml.tables.readers.table import Batch, Part, Places, Table
+from clio_ml.tables.readers.workbook import NOT_CALCULATED
+from clio_ml.tables.vectors import as_lists
+
+WATCHED_CELLS = 100  # of each batch
+TOP_LINES = 10  # where a word among numbers may be the true header
 
 
 @dataclass(frozen=True)
 class Piece:
-    block: Block
-    appended: pa.RecordBatch | None
-    dropped: list[int]  # the places of the rows that were left out
-    gaps: int  # missing values that are still in the block, as NaN
+    """Consecutive rows of one table, those that will be left out too."""
 
-
-def dtype_of(table: Table, name: str) -> np.dtype[Any]:
-    """Narrow numbers are clustered as float32, as they are in an array."""
-    kind = table.columns[name].type
-    if pa.types.is_floating(kind) or pa.types.is_integer(kind):
-        return compute_dtype(np.dtype(f"{'f' if pa.types.is_floating(kind) else 'i'}{kind.byte_width}"))
-    if pa.types.is_string(kind) or pa.types.is_decimal(kind) or pa.types.is_boolean(kind):
-        return np.dtype(np.float64)
-    raise DataError(f"{table.name}, column {name!r} holds {kind}, not numbers")
+    table: Table
+    places: Places
+    values: Array | Csr  # NaN where missing
+    dtype: np.dtype[Any]  # in which the rows that are kept are clustered
+    weights: Array | None
+    appended: dict[str, pa.Array]
+    kept: Array  # (rows,) bool
+    categories: dict[int, list[str]]  # by column of `values`: what its codes stand for in this piece
 
 
 @dataclass(frozen=True)
@@ -40,18 +51,46 @@ class Converter:
     """Turns the batches of one table into pieces. Names are as that table spells them."""
 
     table: Table
-    features: list[str]
+    features: list[Feature]
     weight: str | None
     appended: dict[str, str]  # by the name in the output
-    watched: list[str]
+    watched: list[
+        str
+    ]  # columns with no values at the top, which must not be passed over if they have numbers
+    known: set[str] | None  # the only keys that may first come further down; None if any may
     styles: dict[str, str]
     pairs: Pairs | None
     missing: str
-    dtype: np.dtype[Any]
 
-    @property
-    def others(self) -> list[str]:
-        return list(dict.fromkeys([*self.appended.values(), *self.watched, *filter(None, [self.weight])]))
+    def parts(self) -> Iterator[Part]:
+        numbers = {each.name: self.styles.get(each.name, PLAIN) for each in self.features if each.is_amount}
+        if self.table.is_matrix:
+            has_categories = any(each.kind == "category" for each in self.features)
+            numbers = {} if has_categories else {each.name: PLAIN for each in self.features}
+        others = [each.name for each in self.features if each.name not in numbers]
+        others += [*self.appended.values(), *self.watched, *filter(None, [self.weight])]
+        return self.table.parts(
+            numbers, [name for name in dict.fromkeys(others) if name in self.table.columns]
+        )
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """Narrow numbers of one type stay so, as they do in an array."""
+        dtypes = {self._dtype_of(each) for each in self.features if each.kind != "category"}
+        if len(dtypes) == 1 and all(each.kind in ("number", "vector") for each in self.features):
+            return compute_dtype(dtypes.pop()) if self.missing == "mean" else stored_dtype(dtypes.pop())
+        return max(map(compute_dtype, dtypes), default=np.dtype(np.float64))
+
+    def _dtype_of(self, feature: Feature) -> np.dtype[Any]:
+        kind = self.table.columns[feature.name].type
+        if feature.kind == "vector":
+            kind = getattr(kind, "value_type", kind)
+        if pa.types.is_floating(kind) or pa.types.is_integer(kind):
+            family = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
+            return np.dtype(f"{family}{kind.byte_width}")
+        if pa.types.is_string(kind) or pa.types.is_decimal(kind) or pa.types.is_boolean(kind):
+            return np.dtype(np.float64)
+        raise DataError(f"{self.table.name}, column {feature.name!r} holds {kind}, not numbers")
 
     def convert(self, part: Part) -> Piece:
         with reading_errors(self.table.name):
@@ -59,85 +98,129 @@ class Converter:
             for name, value in self.table.partition.items():
                 batch.cells[name] = pa.repeat(value, len(batch.places))
             self._watch(batch)
-            values = self._values(batch)
-        weights = self._numbers(batch, self.weight) if self.weight else None
-        columns = {name: batch.cells[found] for name, found in self.appended.items()}
-        appended = pa.record_batch(columns) if columns else None
-        gaps = np.zeros((len(values), 0), bool) if isinstance(values, Csr) else self._gaps(batch, values)
-        drop = gaps.any(axis=1) if self.missing == "drop" else np.zeros(len(values), bool)
+            categories: dict[int, list[str]] = {}
+            values = self._values(batch, categories)
+        kept = np.ones(len(values), bool) if isinstance(values, Csr) else self._complete(batch, values)
+        weights = self._weights(batch, self.weight) if self.weight else None
         if weights is not None:
-            drop |= self._weight_gaps(batch, weights)
-        if not drop.any():
-            return Piece(Block(values, weights), appended, [], int(np.count_nonzero(gaps)))
-        kept = np.asarray(~drop)
-        block = Block(selected(values, kept), None if weights is None else weights[kept])
-        dropped = [batch.places[row] for row in np.flatnonzero(drop).tolist()]
-        return Piece(block, None if appended is None else appended.filter(kept), dropped, 0)
+            kept &= ~np.isnan(weights)
+        appended = {name: batch.cells[found] for name, found in self.appended.items()}
+        places = self.table.numbered(batch.places)
+        return Piece(self.table, places, values, self.dtype, weights, appended, kept, categories)
 
     def _where(self, batch: Batch, row: int, column: str) -> str:
-        return self.table.where(batch.places[row], column)
+        place = self.table.numbered(batch.places)[row]
+        return f"{self.table.name}, {self.table.unit} {place}, column {column!r}"
 
-    def _values(self, batch: Batch) -> Array | Csr:
+    def _values(self, batch: Batch, categories: dict[int, list[str]]) -> Array | Csr:
+        """In `dtype`, unless that cannot hold a gap that they have."""
         if isinstance(batch.features, Csr):
             return batch.features
         if self.pairs:
-            columns = {name: batch.cells[name] for name in self.features}
+            columns = {each.name: batch.cells[each.name] for each in self.features}
             return self.pairs.parse(columns, partial(self._where, batch))
         if batch.features is not None:
             return np.ascontiguousarray(batch.features, self.dtype)
-        return np.stack([self._numbers(batch, name) for name in self.features], axis=1, dtype=self.dtype)
+        dtype, parts = self.dtype, []
+        for feature, read, _ in spans(self.features):
+            if feature.kind == "vector":
+                parts.append(self._vectors(batch, feature))
+            elif feature.kind == "category":
+                markers = self.table.markers.difference(feature.categories)
+                codes, categories[read.start] = local_codes(batch.cells[feature.name], markers)
+                parts.append(codes[:, None])
+            else:
+                parts.append(self._numbers(batch, feature.name)[:, None])
+        if dtype.kind != "f" and any(each.dtype.kind == "f" for each in parts):
+            dtype = compute_dtype(dtype)
+        if len(parts) == 1:
+            return parts[0].astype(dtype, copy=False)
+        return np.concatenate(parts, axis=1, dtype=dtype)
 
     def _numbers(self, batch: Batch, name: str) -> Array:
         try:
             return to_numbers(batch.cells[name], self.styles.get(name, PLAIN))
         except NotANumberError as error:
             cell = batch.cells[name][error.row].as_py()
-            hint = "correct it, or leave the column out with --columns"
-            if re.fullmatch(r"[-+\d\s]*[.,][\d\s.,]+", cell):
-                hint = "correct it, or give the decimal mark with --decimal"
-            elif (
-                self.table.unit == "line"
-                and batch.places[error.row] < 10
-                and not error.row
-                and cell.isalpha()
-            ):
-                hint += "; if the header is on this line, see --skip-rows"
-            raise DataError(
-                f"{self._where(batch, error.row, name)}: {cell!r:.60} is not a number; {hint}"
-            ) from None
+            fault = _fault(cell)
+            if self.table.unit == "line" and not error.row and batch.places[0] < TOP_LINES and cell.isalpha():
+                fault += "; if the header is on this line, see --skip-rows"
+            raise DataError(f"{self._where(batch, error.row, name)}: {fault}") from None
 
-    def _gaps(self, batch: Batch, values: Array) -> Array:
-        """Where values are missing, if that is allowed."""
-        finite = np.isfinite(values)
-        if finite.all():
-            return finite[:, :0]
+    def _vectors(self, batch: Batch, feature: Feature) -> Array:
+        lists = as_lists(batch.cells[feature.name])
+        lengths = pc.list_value_length(lists)
+        if (row := pc.index(pc.not_equal(lengths, feature.width), True).as_py()) >= 0:
+            where = self._where(batch, row, feature.name)
+            raise DataError(
+                f"{where}: the vector has {lengths[row]} values, where others have {feature.width}"
+            )
+        items, present = lists.flatten(), np.asarray(lists.is_valid())
+        try:
+            values = to_numbers(items).reshape(-1, feature.width)
+        except NotANumberError as error:
+            where = self._where(batch, np.flatnonzero(present)[error.row // feature.width], feature.name)
+            raise DataError(
+                f"{where}: the vector has {items[error.row].as_py()!r:.60}, not a number"
+            ) from None
+        if present.all():
+            return values
+        padded = np.full((len(lists), feature.width), np.nan, compute_dtype(values.dtype))
+        padded[present] = values
+        return padded
+
+    def _complete(self, batch: Batch, values: Array) -> Array:
+        """Which rows can be kept. Refuses a value that cannot be clustered, dropped or filled in."""
+        if values.dtype.kind != "f" or (finite := np.isfinite(values)).all():
+            return np.ones(len(values), bool)
         refused = ~finite if self.missing == "error" else np.isinf(values)
         if refused.any():
             row, column = divmod(int(refused.argmax()), values.shape[1])
-            why = "is missing; give --missing drop or --missing mean, or leave the column out with --columns"
+            name = next(each.name for each, read, _ in spans(self.features) if column < read.stop)
+            why = "is missing; give --missing drop or --missing mean, or leave the column out with --exclude"
             why = why if np.isnan(values[row, column]) else "is infinite"
-            raise DataError(f"{self._where(batch, row, self.features[column])}: the value {why}")
-        return ~finite
+            raise DataError(f"{self._where(batch, row, name)}: the value {why}")
+        return np.asarray(finite.all(axis=1)) if self.missing == "drop" else np.ones(len(values), bool)
 
-    def _weight_gaps(self, batch: Batch, weights: Array) -> Array:
+    def _weights(self, batch: Batch, name: str) -> Array:
+        if name in self.table.columns:
+            self._dtype_of(Feature(name))  # refuses what is not numbers
+        weights = self._numbers(batch, name).astype(np.float64)
         gaps = np.isnan(weights)
         refused = (weights < 0) | np.isinf(weights) | (gaps & (self.missing != "drop"))
         if refused.any():
             row = int(refused.argmax())
             why = "is missing; give --missing drop" if gaps[row] else "must be finite and not negative"
-            raise DataError(f"{self._where(batch, row, str(self.weight))}: the weight {why}")
-        return gaps
+            raise DataError(f"{self._where(batch, row, name)}: the weight {why}")
+        return weights
 
     def _watch(self, batch: Batch) -> None:
-        for name in self.watched:
-            distinct = pc.unique(batch.cells[name]).drop_null()[:100].to_pylist()
-            cells = [str(cell) for cell in distinct if not is_missing(str(cell))]
-            if mostly_numeric(cells):
-                row = pc.index(batch.cells[name].cast(pa.string()), cells[0]).as_py()
+        advice = "use it with --columns and --missing, or leave it out with --exclude"
+        for name, line in batch.late.items():
+            if self.known is not None and name not in self.known:
                 raise DataError(
-                    f"{self._where(batch, row, name)} has numbers, but its first rows are all missing; "
-                    "say whether to use it with --columns, and see --missing"
+                    f"{self.table.name}, line {line}: the first rows have no key {name!r}; {advice}"
                 )
+        self.table.late_columns.update(batch.late)
+        for name in self.watched:
+            distinct = pc.unique(batch.cells[name]).drop_null()[:WATCHED_CELLS].to_pylist()
+            if meant_as_numbers(cells := [cell for cell in distinct if not is_missing(cell)]):
+                where = self._where(batch, pc.index(batch.cells[name], cells[0]).as_py(), name)
+                raise DataError(f"{where} has numbers, but its first rows are all missing; {advice}")
+
+
+def _fault(cell: str) -> str:
+    """What is wrong with a cell that is not a number, and what would mend it."""
+    leave_out = "or leave the column out with --exclude"
+    if cell == NOT_CALCULATED:
+        return f"its formula was never calculated; open and save the file in a spreadsheet, {leave_out}"
+    if SHEET_ERROR(cell):
+        return f"{cell!r} is a spreadsheet's error, not a number; correct it, {leave_out}"
+    if re.fullmatch(r"[-+\d\s]*[.,][\d\s.,]+", cell):
+        return f"{cell!r:.60} is not a number; correct it, or give the decimal mark with --decimal"
+    if re.search(r"\d", cell):
+        return f"{cell!r:.60} is not a number; write it without units or signs, {leave_out}"
+    return f"{cell!r:.60} is not a number; correct it, name the column in --categorical, {leave_out}"
 
 
 def selected(values: Array | Csr, rows: Array) -> Array | Csr:

@@ -1,43 +1,43 @@
 """One call from a table to its clusters' tables."""
 
 import os
-import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from clio_client import MAIN_STAGE, ClioWarning, Dataset, Event, KMeansClient, KMeansResult
-from clio_client.contract.blocks import MAX_DIMS, Array
+from clio_client import MAIN_STAGE, Dataset, Event, KMeansClient, KMeansResult, Prediction
+from clio_client.contract.blocks import MAX_DIMS, Array, Block
 from clio_client.contract.options import Params
 from clio_client.errors import NameTakenError, ParamsError
 from clio_client.progress import Listener, listener
-from clio_ml.tables import plots
+from clio_ml.tables import plots, spreadsheet
+from clio_ml.tables.assignments import Assignments
 from clio_ml.tables.execution import connected, on_server
-from clio_ml.tables.input import Input, open_input
+from clio_ml.tables.features import Feature
+from clio_ml.tables.input import Input, Origin, open_input
 from clio_ml.tables.options import Execution, Method, Reading, Roles, sorted_out
-from clio_ml.tables.output import Outputs
+from clio_ml.tables.output import WORKBOOK, Outputs
 from clio_ml.tables.pairs import Pairs
 from clio_ml.tables.preprocessing import Preprocessing
+from clio_ml.tables.profile import Profile, dominance, traits
 from clio_ml.tables.readers.table import made_up_names
-from clio_ml.tables.results import (
-    INDEX,
-    Assignments,
-    Out,
-    TableResult,
-    center_table,
-    table_paths,
-    write_communities,
-)
+from clio_ml.tables.results import INDEX, Out, TableResult, center_table, table_paths, write_communities
 from clio_ml.tables.sample import Sample
-from clio_ml.tables.starts import centers_in, rows_with
-from clio_ml.tables.streams import spool
-from clio_ml.tables.upload import uploaded
+from clio_ml.tables.starts import centers_in, is_table, rows_with
+from clio_ml.tables.upload import Upload, uploaded
 
-File = str | os.PathLike[str] | None
+type File = str | os.PathLike[str] | None
+
+MOST_HELD_LABELS = 2_000_000  # of more rows, a fit leaves its labels to a prediction, which streams them
+ORIGIN_ROWS = 1 << 16  # of a dataset, written at a time
+# The fields of a result that its summary has too, where the method has them.
+REPORTED = (
+    *("objective", "iterations", "stop_reason", "seed", "metric", "device"),
+    *("medoids", "sample_rows", "log_likelihood", "bic", "aic", "covariance", "m"),
+)
 
 
 def fit_table(
@@ -49,70 +49,81 @@ def fit_table(
     method: str = "kmeans",
     format: str = "csv",
     force: bool = False,
+    source: bool = False,
+    nearest: int | None = None,
     save_model: File = None,
     plot: File = None,
     communities: File = None,
     progress: bool | Listener = False,
     **options: Any,
 ) -> TableResult:
-    """Cluster a file, a folder, a data frame or an array; or `dataset`, which is already registered.
+    """Cluster files, folders, a data frame or an array; or `dataset`, which is already registered.
 
-    The tables are written in the folder `out`, if one is given. `options` are the fields of the method's
-    params and of `Reading`, `Roles` and `Execution`; `init_centroids` may be a table too.
+    The tables are written in the folder `out`, if one is given. With `source`, the assignments name each
+    row's file and position; `nearest` asks for a table of that many rows closest to each centre. `options`
+    are the fields of the method's params and of `Reading`, `Roles` and `Execution`; `init_centroids` may be
+    a table too.
     """
     job = _Job(*sorted_out(method, {"k": k, **options}))
     job.check(data, dataset, communities)
     stored_as = str(save_model) if on_server(save_model, job.execution) else None
     extras = {"model": None if stored_as else save_model, "plot": plot, "communities": communities}
-    paths = table_paths(out, format, "assignments", "counts", "centers")
+    paths = table_paths(out, format, nearest, "assignments", "counts", "centers", "profile")
     sample = Sample(plots.SAMPLE_ROWS) if plot and dataset is None else None
     if plot:
         plots.check(plot)
     with Outputs(paths | extras, force, data) as outputs, ExitStack() as stack:
         reader = None if data is None else stack.enter_context(open_input(data, job.reading, job.roles))
-        pairs = reader.pairs if reader else None
         params = job.params(reader)
-        client = stack.enter_context(connected(job.execution, _centroid_values(params, reader)))
+        client = stack.enter_context(
+            connected(job.execution, params.k * (reader.dims if reader else MAX_DIMS))
+        )
         if stored_as and not force and stored_as in (model.name for model in client.models()):
             raise NameTakenError(f"the server has a model called {stored_as!r}; give --force to replace it")
-        appended = stack.enter_context(spool())
         if reader:
-            upload = uploaded(client, reader, progress, sample, appended.append, means=bool(save_model))
-            rows, preprocessing = stack.enter_context(upload)
+            uploading = uploaded(client, reader, progress, sample, profile=True, means=bool(save_model))
+            rows, upload = stack.enter_context(uploading)
         else:
             rows = client.dataset(dataset or "")
-            pairs = Pairs(job.reading.item_delimiter, job.reading.kv_delimiter) if rows.sparse else None
-            preprocessing = Preprocessing(["features"] if pairs else made_up_names(rows.dims), rows.sparse)
+            upload = _as_uploaded(rows)
+        if WORKBOOK in paths:
+            spreadsheet.check_rows(rows.rows)
 
-        params = job.started(params, preprocessing, appended)
-        result, curve = _fit(client, rows, params, progress)
-        refined = getattr(params, "refine", False)
+        result, predictions, moved = _fit(client, rows, job.started(params, upload), job.method, progress)
 
-        model = preprocessing.noted_in(result.model) if reader else result.model
-        assigner = Assignments(len(result.centers), appended if reader and reader.appended else None)
+        profile, assignments = Profile(params.k, upload), Assignments(params.k, source, nearest)
         hold = out is None or communities is not None
-        assignments = assigner.deliver(client.predict_stream(result, rows), outputs, hold)
-        centers = center_table(preprocessing.unscaled(result.centers), preprocessing.columns, pairs)
-        if "centers" in outputs.paths:
-            outputs.write("centers", [centers])
-        if communities and assignments is not None:
-            ids, labels = assignments.column(0).combine_chunks(), assignments[INDEX].to_numpy()
-            write_communities(outputs, ids, labels, len(centers))
+        tables = assignments.deliver(profile.watch(predictions), upload.origins, outputs, hold)
+        tables["centers"] = center_table(result.centers, upload.preprocessing, job.pairs(reader, rows))
+        tables["profile"] = profile.table()
+        for name in ("centers", "profile"):
+            outputs.write(name, [tables[name]])
+        if communities:
+            ids, labels = tables["assignments"].column(0), tables["assignments"][INDEX]
+            write_communities(outputs, ids.combine_chunks(), labels.to_numpy(), params.k)
         if plot:
-            view = _view(client, sample, result, preprocessing) if sample else None
-            curve = _unrefined(client, rows, params, result) if refined else curve
+            view = _view(client, sample, result, upload.preprocessing) if sample else None
             with outputs.draft("plot") as draft:
-                plots.plot_fit(draft, view, assigner.counts, curve)
+                plots.plot_fit(draft, view, assignments.counts, tables["profile"], moved)
+
+        model = result.model
+        if reader:
+            model = replace(upload.preprocessing, usual_distance=assignments.usual_distance).stored_in(model)
         if stored_as:
             client.save_model(model, stored_as, replace=force)
         elif save_model:
             with outputs.draft("model") as draft:
                 model.save(draft)
-    summary = (reader.summary() if reader else {}) | _summary(result, preprocessing, assigner.counts)
-    summary |= {"refined": refined, "files": outputs.names}
-    kept = assignments if out is None else None
-    found = TableResult(kept, assigner.count_table(), centers, model, summary, result)
-    return found.framed(reader.kept_index()) if reader else found
+    summary = reader.summary() if reader else {"remarks": []}
+    summary |= _summary(result, upload, assignments.counts)
+    summary["remarks"] += [*dominance(upload), *job.remarks(params)]
+    summary["clusters"] = traits(tables["profile"], summary["counts"])
+    summary |= {"refined": getattr(params, "refine", False), "files": outputs.names}
+    if out is not None:
+        tables["assignments"] = None
+    return TableResult(**tables, model=model, summary=summary, result=result).framed(
+        reader and reader.table.index
+    )
 
 
 @dataclass(frozen=True)
@@ -134,8 +145,10 @@ class _Job:
             raise ParamsError("this method cannot start from given rows, so it takes no start ids")
         if self.roles.start_ids and "init_rows" in self.given:
             raise ParamsError("give one start, not both start_ids and init_rows")
+        if self.roles.categorical and not is_table(self.given.get("init_centroids", {})):
+            raise ParamsError("with categorical columns, init_centroids must be a table that has them")
 
-    def params(self, reader: Input | None) -> Params:
+    def params(self, reader: Input | None) -> Any:
         """Checked before any row is read. A start of known length stands in for a missing k."""
         given = dict(self.given)
         if ids := self.roles.start_ids:
@@ -143,37 +156,56 @@ class _Job:
                 raise ParamsError(f"there are {len(ids)} start ids, but k is {given['k']}")
             given["init_rows"] = np.arange(len(ids))  # until the ids have been found
         if "init_centroids" in given:
-            features = reader.features if reader and reader.table.named else None
-            centers = centers_in(
-                given["init_centroids"], features, reader.pairs if reader else None, self.reading
-            )
-            given["init_centroids"] = centers
+            by_name = reader and (reader.table.named or self.roles.categorical)
+            features, pairs = reader.features if reader and by_name else [], reader.pairs if reader else None
+            given["init_centroids"] = centers_in(given["init_centroids"], features, pairs, self.reading)
         for name, ndim in (("init_rows", 1), ("init_centroids", 2)):
             if "k" not in given and np.ndim(given.get(name, 0)) == ndim:
                 given["k"] = len(given[name])
         return self.method.params(**self.method.settings(given))
 
-    def started(
-        self, params: Any, preprocessing: Preprocessing, appended: Iterable[pa.RecordBatch]
-    ) -> Params:
+    def started(self, params: Any, upload: Upload) -> Any:
         """The params, with their start in the terms of the uploaded rows."""
-        start = {}
+        preprocessing = upload.preprocessing
         if self.roles.start_ids:
-            start["init_rows"] = rows_with(self.roles.start_ids, appended)
-        elif "init_centroids" in self.given and params.init_centroids.shape[1] == len(preprocessing.columns):
-            start["init_centroids"] = preprocessing.scaled(params.init_centroids)
-        started: Params = replace(params, **start)
-        return started
+            return replace(params, init_rows=rows_with(self.roles.start_ids, upload.origins))
+        if "init_centroids" not in self.given or preprocessing.sparse:
+            return params
+        centers = params.init_centroids
+        if self.roles.categorical:  # only now are the categories numbered
+            centers = centers_in(self.given["init_centroids"], preprocessing.features, None, self.reading)
+        if centers.shape[1] != sum(feature.width for feature in preprocessing.features):
+            return params  # for the module to refuse
+        blocks = preprocessing.applied([Block(centers)])
+        return replace(params, init_centroids=np.concatenate([block.array for block in blocks]))
+
+    def pairs(self, reader: Input | None, rows: Dataset) -> Pairs | None:
+        if reader:
+            return reader.pairs
+        return Pairs(self.reading.item_delimiter, self.reading.kv_delimiter) if rows.sparse else None
+
+    def remarks(self, params: Any) -> list[str]:
+        if self.given.keys() & {"k", "init_centroids", "init_rows"} or self.roles.start_ids:
+            return []
+        return [f"No --k was given, so {params.k} was assumed; `clio choose-k` compares numbers of clusters"]
 
 
-def _centroid_values(params: Any, reader: Input | None) -> int:
-    return int(params.k) * (len(reader.features) if reader and not reader.pairs else MAX_DIMS)
+def _as_uploaded(dataset: Dataset) -> Upload:
+    def origins() -> Iterator[Origin]:
+        for start in range(0, dataset.rows, ORIGIN_ROWS):
+            places = range(start, min(start + ORIGIN_ROWS, dataset.rows))
+            yield Origin(dataset.name, "row", places, start, start, np.ones(len(places), bool), {})
+
+    features = [Feature("features", "pairs")] if dataset.sparse else map(Feature, made_up_names(dataset.dims))
+    return Upload(Preprocessing(list(features)), origins())
 
 
 def _fit(
-    client: KMeansClient, rows: Dataset, params: Params, progress: bool | Listener
-) -> tuple[KMeansResult, plots.Curve]:
+    client: KMeansClient, rows: Dataset, params: Params, method: Method, progress: bool | Listener
+) -> tuple[KMeansResult, Iterable[Prediction], list[int]]:
+    """The result, what it says of each row, and how many rows moved in each iteration."""
     moved = []
+    labels = not params.labels_by_predict or (rows.rows <= MOST_HELD_LABELS and not method.is_soft)
     with listener(progress) as show:
 
         def on_event(event: Event) -> None:
@@ -182,44 +214,36 @@ def _fit(
             if show:
                 show(event)
 
-        return client.fit(rows, params, progress=on_event), plots.Curve(moved)
-
-
-def _unrefined(client: KMeansClient, rows: Dataset, params: Any, result: KMeansResult) -> plots.Curve:
-    """A refined fit reports only its last iterations, so the descent before them is run again."""
-    with warnings.catch_warnings(action="ignore", category=ClioWarning):
-        plain, curve = _fit(client, rows, replace(params, refine=False, seed=result.seed), False)
-    return replace(curve, gain=1 - result.objective / plain.objective if plain.objective else 0.0)
+        result = client.fit(rows, params, labels=labels, progress=on_event)
+    if result.labels is None or result.distances is None:
+        return result, client.predict_stream(result, rows), moved
+    return result, [Prediction(result.labels, result.distances)], moved
 
 
 def _view(
     client: KMeansClient, sample: Sample, result: KMeansResult, preprocessing: Preprocessing
 ) -> plots.View:
     rows, columns, points = sample.finish()
-    labels, centers = client.predict(result, rows).labels, result.centers[:, columns]
+    labels = client.predict(result, rows).labels if result.labels is None else result.labels[sample.positions]
+    points, centers = points.astype(np.float64), result.centers[:, columns]
     if result.metric == "cosine":  # only directions count: each centre is drawn among its unit rows
-        points = points / np.linalg.norm(points, axis=1, keepdims=True)
+        points /= np.linalg.norm(points, axis=1, keepdims=True).clip(np.finfo(float).tiny)
         lengths = np.bincount(labels, (points * centers[labels]).sum(axis=1), len(centers))
         centers = centers * (lengths / np.bincount(labels, minlength=len(centers)).clip(1))[:, None]
     if preprocessing.sparse or len(columns) > 2 or result.metric == "cosine":
         return plots.projected(points, labels, centers)
-    points, centers, names = (
-        preprocessing.unscaled(points),
-        preprocessing.unscaled(centers),
-        preprocessing.columns,
-    )
+    points, centers = preprocessing.unscaled(points), preprocessing.unscaled(centers)
     if len(columns) == 1:
         points, centers = np.column_stack([points, labels]), np.column_stack([centers, range(len(centers))])
-    return plots.View(points, labels, centers, [*names, "cluster"][:2])
+    return plots.View(points, labels, centers, [*preprocessing.names(), "cluster"][:2])
 
 
-def _summary(result: KMeansResult, preprocessing: Preprocessing, counts: Array) -> dict[str, Any]:
-    reported = "objective", "iterations", "stop_reason", "seed", "metric", "device", "medoids", "sample_rows"
+def _summary(result: KMeansResult, upload: Upload, counts: Array) -> dict[str, Any]:
     return {
         "rows": int(counts.sum()),
         "k": len(counts),
         "counts": counts.tolist(),
-        "standardized": preprocessing.scales is not None,
-        **{name: np.asarray(getattr(result, name)).tolist() for name in reported if hasattr(result, name)},
+        "standardized": upload.preprocessing.scales is not None,
+        **{name: np.asarray(getattr(result, name)).tolist() for name in REPORTED if hasattr(result, name)},
         "warnings": list(result.warnings),
     }

@@ -1,5 +1,6 @@
 """Numbers as people write them: with either decimal mark, with thousands grouped, or missing."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -23,13 +24,22 @@ _MINUS = "\N{MINUS SIGN}"
 
 def _digits(style: str) -> str:
     mark, whole = f"[{style or '.'}]", rf"\d+|[1-9]\d{{0,2}}(?:[{_GROUPERS[style]}]\d{{3}})+"
+    if style == ".":
+        whole += r"|[1-9]\d?(?:,\d\d)+,\d{3}"  # lakhs and crores
     return rf"(?:(?:{whole})(?:{mark}\d*)?|{mark}\d+)(?:[eE][-+]?\d+)?"
 
 
 NUMBER = rf"[-+]?(?:{_digits('.')}|{_digits(',')})"
 _FITS = {style: re.compile(rf"[-+{_MINUS}]?{_digits(style)}").fullmatch for style in ".,"}
 # Money, percentages and accountants' negatives are not read, but their column is plainly meant as numbers.
-_MEANT = re.compile(rf"[-+({_MINUS}$€£¥]*\s?(?:{NUMBER}|(?i:inf|infinity))\s?[-)%$€£¥]*").fullmatch
+_MONEY = "$£¥¢฿\u20a0-\u20c0"  # the range is that of currency symbols
+_MEANT = re.compile(rf"[-+({_MINUS}{_MONEY}]*\s?(?:{NUMBER}|(?i:inf|infinity))\s?[-)%{_MONEY}]*").fullmatch
+# So is one of numbers after a currency's code or a bound, or before a unit.
+_PREFIX = rf"[A-Z]{{3}}\s|USD|EUR|GBP|CHF|INR|(?:R[sMp]?|kr|Fr)\.?\s|[A-Z]{{1,2}}[{_MONEY}]\s?|[<>~≤≥]=?\s?"
+_UNIT = r"(?!(?:st|nd|rd|th)$)[^\d\s.,:;_#-][^\d\s]{0,11}(?:(?<=m)[23])?"
+_AMOUNT = re.compile(rf"[-+]?({_PREFIX})?[{_MONEY}]?{NUMBER}\s?({_UNIT})?").fullmatch
+MOST_UNITS = 6  # in one column; with more, they are the words of addresses or the letters of codes
+SHEET_ERROR = re.compile(r"#[A-Z][A-Z0/ _]+[!?]|#{3,}|Err:5\d\d").fullmatch  # as #DIV/0!
 
 
 class NotANumberError(Exception):
@@ -45,11 +55,29 @@ def looks_numeric(cell: str) -> bool:
     return _MEANT(cell.strip()) is not None
 
 
-def mostly_numeric(cells: Sequence[str]) -> bool:
-    return bool(cells) and 2 * sum(map(looks_numeric, cells)) >= len(cells)
+def meant_as_numbers(cells: Sequence[str]) -> bool:
+    """Whether at least half of these cells, or of the different ones, are numbers or amounts."""
+    distinct = set(cells)
+    numbers = {cell for cell in distinct if _MEANT(cell) or SHEET_ERROR(cell)}
+    amounts = {cell: found.groups() for cell in distinct - numbers if (found := _AMOUNT(cell))}
+    if len(set(amounts.values())) <= MOST_UNITS:
+        numbers |= amounts.keys()
+    if len(numbers) > max(2, len(distinct) / 2):
+        return True
+    return bool(cells) and 2 * sum(cell in numbers for cell in cells) >= len(cells)
 
 
-def styles_of(samples: Mapping[str, Sequence[str]], usual: str, source: str, typed: bool) -> dict[str, str]:
+def rough_value(cell: str) -> float:
+    """For comparing cells before their style is known. NaN if it is not a plain number."""
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return math.nan
+
+
+def styles_of(
+    samples: Mapping[str, Sequence[str]], usual: str | None, source: str, typed: bool
+) -> dict[str, str]:
     """Each column's style, from its own cells or else from the others'. `usual` is the format's own mark.
 
     With `typed`, a cell may have been a true number, whose point never groups thousands.
@@ -61,7 +89,7 @@ def styles_of(samples: Mapping[str, Sequence[str]], usual: str, source: str, typ
             if "," in cell or "." in cell:
                 point, comma = bool(_FITS["."](cell)), bool(_FITS[","](cell))
                 votes += point - comma
-                if point and comma and (name not in doubts or usual not in cell):
+                if point and comma and (name not in doubts or (usual or ".") not in cell):
                     doubts[name] = cell
         if votes:
             styles[name] = "." if votes > 0 else ","
@@ -70,8 +98,10 @@ def styles_of(samples: Mapping[str, Sequence[str]], usual: str, source: str, typ
         doubt = doubts.get(name, "")
         if name not in styles and len(shown) == 1:
             styles[name] = min(shown)
-        elif name not in styles and (not doubt or usual in doubt):
-            styles[name] = usual if doubt else PLAIN
+        elif name not in styles and not doubt:
+            styles[name] = PLAIN
+        elif name not in styles and usual and usual in doubt and not _looks_grouped(samples[name], usual):
+            styles[name] = usual
         if name not in styles or (typed and styles[name] == "," and "." in doubt):
             raise DataError(
                 f"{source}, column {name!r}: {doubt!r} could have decimals or thousands; "
@@ -80,8 +110,16 @@ def styles_of(samples: Mapping[str, Sequence[str]], usual: str, source: str, typ
     return styles
 
 
+def _looks_grouped(cells: Sequence[str], mark: str) -> bool:
+    """As 1.200 does beside 950: a program writes either 1.2 and 950, or 1.200 and 950.000."""
+    padded = any(mark in cell and cell.endswith("0") for cell in cells)
+    return padded and any(cell.isdecimal() and len(cell) == 3 for cell in cells)
+
+
 def to_numbers(cells: pa.Array, style: str = PLAIN) -> Array:
-    """Float64, with NaN for what is missing."""
+    """Float64 with NaN for what is missing; but numbers that are all present keep their type."""
+    if (pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type)) and not cells.null_count:
+        return np.asarray(cells.to_numpy())
     if not pa.types.is_string(cells.type):
         return _floats(cells)
     with suppress(pa.ArrowInvalid):

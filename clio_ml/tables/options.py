@@ -9,12 +9,14 @@ from clio_client.contract.bisecting import BisectingParams
 from clio_client.contract.kmedoids import KMedoidsParams
 from clio_client.contract.options import Option, Params, option
 from clio_client.contract.params import KMeansParams
+from clio_client.contract.soft import FuzzyParams, GaussianMixtureParams
 from clio_client.errors import ParamsError
 from clio_ml.tables.wording import suggestion
 
-INPUT_FORMATS = ("csv", "parquet", "jsonl", "xlsx", "npy", "npz", "libsvm")
-EVERY_NUMBER = ("*",)  # as `columns`: the numeric ones, even if they are appended
-PREDICTION_ROLES = ("columns", "append", "id_column", "sparse", "missing")
+INPUT_FORMATS = ("csv", "parquet", "feather", "jsonl", "xlsx", "npy", "npz", "libsvm")
+OUTPUT_FORMATS = ("csv", "parquet", "xlsx")
+EVERY_NUMBER = "*"  # among `columns`: the numeric ones, even if they are appended
+PREDICTION_ROLES = ("columns", "exclude", "append", "id_column", "sparse", "missing")
 
 
 @dataclass(frozen=True)
@@ -23,26 +25,24 @@ class Method:
 
     params: type[Params]
     help: str
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-    search: Mapping[str, Any] = field(default_factory=dict)  # more defaults, unless the caller picks a start
+    defaults: Mapping[str, Any] = frozendict()
+    start: Mapping[str, Any] = frozendict()  # more defaults, unless the caller gives a start
+    is_soft: bool = False  # whether a prediction has memberships, which a fit's labels lack
 
     def settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        starts = given.keys() & {"init", "init_centroids", "init_rows"}
-        searching = all(name == "init" and given[name] == self.search.get(name) for name in starts)
-        return {**self.defaults, **(self.search if searching else {}), **given}
+        has_start = given.keys() & {"init", "init_centroids", "init_rows"}
+        return {**self.defaults, **({} if has_start else self.start), **given}
 
 
+# Each is a subcommand of `clio`, with a flag for each of its params' options.
 METHODS = {
-    "kmeans": Method(
-        KMeansParams,
-        "cluster a table with k-means",
-        {"iters": 1000, "tol": 0.0},
-        {"init": "kmeans++", "refine": True},
-    ),
+    "kmeans": Method(KMeansParams, "cluster a table with k-means", start={"init": "auto"}),
     "bisecting": Method(
         BisectingParams, "cluster a table by splitting clusters in two", {"final_iters": 1000}
     ),
     "kmedoids": Method(KMedoidsParams, "cluster a table around k of its own rows"),
+    "mixture": Method(GaussianMixtureParams, "fit a Gaussian mixture to a table", is_soft=True),
+    "fuzzy": Method(FuzzyParams, "cluster a table by fuzzy c-means", is_soft=True),
 }
 
 
@@ -70,6 +70,12 @@ class Reading(Params):
     header: bool | None = option(None, bool, "whether the first row names the columns; detected by default")
     skip_rows: int | None = option(None, int, "lines above the table; detected by default")
     footer: int | None = option(None, int, "rows to leave out at the end, such as totals")
+    totals: str = option(
+        "error",
+        str,
+        "on rows that add up other rows: stop, leave them out, or cluster them",
+        choices=("error", "drop", "keep"),
+    )
     sheet: str | None = option(None, str, "the sheet of a workbook")
     partitions: tuple[str, ...] = _list(
         "the partitions of a folder to read, as in year=2024/month=1,year=2025"
@@ -96,6 +102,9 @@ class Roles(Params):
     """What the columns are for."""
 
     columns: tuple[str, ...] = _list("the columns to cluster; by default the numeric ones with no other role")
+    exclude: tuple[str, ...] = _list("columns not to cluster")
+    categorical: tuple[str, ...] = _list("columns of categories or booleans, to cluster as one-hot columns")
+    log: tuple[str, ...] = _list("columns of skewed amounts, to cluster as log(1 + x)")
     append: tuple[str, ...] = _list("columns to copy into the assignments")
     id_column: str | None = option(None, str, "the column that identifies a row; it is appended too")
     weight_column: str | None = option(None, str, "the column of row weights")
@@ -120,8 +129,13 @@ class Execution(Params):
     server: str | None = option(None, str, "HOST:PORT, unix:PATH, or 'local' for this user's own server")
     token: str | None = option(None, str, "a tenant's token; by default $CLIO_TOKEN")
     tls_ca: str | None = option(None, str, "the certificate to trust; by default $CLIO_TLS_CA")
+    tls_cert: str | None = option(None, str, "this client's certificate, for a server that asks for one")
+    tls_key: str | None = option(None, str, "that certificate's private key")
     memory: str | None = option(None, str, "memory for rows in this process, such as 4GiB; by default 512MiB")
     device: str = option("auto", str, "the device in this process", choices=("auto", "cpu", "cuda"))
+
+
+SERVER_OPTIONS = ("token", "tls_ca", "tls_cert", "tls_key")
 
 
 def taken[P: Params](kind: type[P], options: dict[str, Any]) -> P:

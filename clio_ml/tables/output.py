@@ -1,9 +1,8 @@
 """Writing tables, so that a job's files appear whole or not at all."""
 
-import json
 import os
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, takewhile
@@ -11,15 +10,15 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 import pyarrow as pa
-import pyarrow.compute as pc
+lazy import pyarrow.parquet as pq
 
 from clio_client.errors import DataError, InputError, NameTakenError, ParamsError
-from clio_ml.tables.numbers import NUMBER, text_bytes
-from clio_ml.tables.readers.sources import table_stem
+from clio_ml.tables.readers.sources import is_pattern, names_in, paths_in, table_stem
+from clio_ml.tables.spreadsheet import as_sheet, write_workbook
 from clio_ml.tables.streams import in_order
+from clio_ml.tables.text import csv_fields, csv_lines
 
-_FORMULA = r"(?s)^(?:[\t\r]|\s*[-+=@].)"
-_SPECIAL = '[",;\t\r\n]|^ | $'  # a spreadsheet may split on a semicolon or a tab, whatever we meant
+WORKBOOK = "workbook"  # the output that has every table as a sheet
 
 
 class Outputs:
@@ -31,14 +30,18 @@ class Outputs:
         self._force = force
         self._drafts: dict[Path, Path] = {}
         self._made: list[Path] = []
-        read = Path(os.path.realpath(source)) if isinstance(source, str | os.PathLike) else None
+        self._sheets: dict[str, pa.Table] = {}
+        read = {Path(os.path.realpath(path)) for path in paths_in(source)}
+        patterns = [os.path.realpath(name) for name in names_in(source) if is_pattern(name)]
         real = [Path(os.path.realpath(path)) for path in self.paths.values()]
         for path, location in zip(self.paths.values(), real, strict=True):
             if real.count(location) > 1:
                 raise ParamsError(f"two outputs would both be written to {path}")
-            if read == location:
+            if location in read:
                 raise ParamsError(f"{path} is the input; write the result somewhere else")
-            if read in location.parents and table_stem(location):
+            if any(map(location.full_match, patterns)):
+                raise ParamsError(f"{path} would match the input's pattern; write it somewhere else")
+            if read.intersection(location.parents) and table_stem(location):
                 raise ParamsError(f"{path} would be a table of the input's folder; write it somewhere else")
         self._check()
 
@@ -59,6 +62,9 @@ class Outputs:
     def __exit__(self, failure: object, *_: object) -> None:
         try:
             if failure is None:
+                if self._sheets:
+                    with self.draft(WORKBOOK) as draft:
+                        write_workbook(draft, self._sheets)
                 self._check()
                 try:
                     self._publish()
@@ -86,11 +92,15 @@ class Outputs:
             path.parent.mkdir(parents=True, exist_ok=True)
             draft = self._drafts[path] = path.with_name(f".{uuid.uuid4().hex}.part")
             yield draft
-            with draft.open("rb") as file:
+            with draft.open("rb+") as file:
                 os.fsync(file.fileno())
 
     def write(self, kind: str, tables: Iterable[pa.Table]) -> None:
-        """One file from one or more tables: Parquet if its name says so, and otherwise CSV."""
+        """If it is wanted, one file from one or more tables: Parquet if its name says so, or else CSV."""
+        if kind not in self.paths:
+            if WORKBOOK in self.paths:
+                self._sheets[kind] = as_sheet(tables)
+            return
         write = _write_parquet if self.is_parquet(kind) else _write_csv
         with self.draft(kind) as draft, draft.open("xb") as file:
             rest = iter(tables)
@@ -114,8 +124,6 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def _write_parquet(file: BinaryIO, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    import pyarrow.parquet as pq
-
     repeating = [name for name in schema.names if name != "distance"]
     with pq.ParquetWriter(file, schema, use_dictionary=repeating) as writer:
         for table in tables:
@@ -123,38 +131,8 @@ def _write_parquet(file: BinaryIO, schema: pa.Schema, tables: Iterable[pa.Table]
 
 
 def _write_csv(file: BinaryIO, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    file.write((",".join(_fields(pa.array(schema.names)).to_pylist()) + "\n").encode())
-    for lines in in_order(partial(_lines, batch) for table in tables for batch in table.to_batches(1 << 16)):
+    file.write((",".join(csv_fields(pa.array(schema.names)).to_pylist()) + "\n").encode())
+    for lines in in_order(
+        partial(csv_lines, batch) for table in tables for batch in table.to_batches(1 << 16)
+    ):
         file.write(lines)
-
-
-def _lines(batch: pa.RecordBatch) -> memoryview:
-    *fields, last = map(_fields, batch.columns)
-    last = pc.binary_join_element_wise(last, "\n", "")
-    return text_bytes(pc.binary_join_element_wise(*fields, last, ","))
-
-
-def _fields(column: pa.Array) -> pa.Array:
-    text = as_text(column)
-    if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
-        return text
-    data = bytes(text_bytes(text))
-    if any(sign in data for sign in b"-+=@\t\r"):
-        formula = pc.match_substring_regex(text, _FORMULA)
-        if formula.true_count:
-            formula = pc.and_not(formula, pc.match_substring_regex(text, f"^ *{NUMBER} *$"))
-            text = pc.if_else(formula, pc.binary_join_element_wise("'", text, ""), text)
-    return quoted(text) if any(special in data for special in b'",;\t\r\n ') else text
-
-
-def quoted(text: pa.Array) -> pa.Array:
-    """Each cell as a field of CSV."""
-    wrapped = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
-    return pc.if_else(pc.match_substring_regex(text, _SPECIAL), wrapped, text)
-
-
-def as_text(column: pa.Array) -> pa.Array:
-    if pa.types.is_nested(column.type):
-        values: Sequence[Any] = column.to_pylist()
-        column = pa.array([None if v is None else json.dumps(v, default=str) for v in values], pa.string())
-    return column.cast(pa.string()).fill_null("")

@@ -3,33 +3,83 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from clio_client.contract.blocks import Array, Block
+from clio_client.contract.blocks import Array, Block, compute_dtype
+from clio_client.contract.model_file import TABLE_NOTE
 from clio_client.contract.results import Model
 from clio_client.errors import DataError
-from clio_ml.tables.streams import Rebatcher
+from clio_ml.tables.features import Feature, spans
+from clio_ml.tables.moments import Moments
+from clio_ml.tables.readers.table import BATCH_BYTES
 
-NOTE, VERSION = "table", 1
-RUN_VALUES = 1 << 17
+VERSION = 2  # of the note
+
+
+def signed_log(values: Array) -> Array:
+    """log(1 + x), and its mirror image for negative x, so that every amount has one."""
+    return np.asarray(np.copysign(np.log1p(np.abs(values)), values))
 
 
 @dataclass(frozen=True, eq=False)
 class Preprocessing:
-    columns: list[str]
-    sparse: bool = False
-    means: Array | None = None  # of the values that are present
-    scales: Array | None = None  # if the columns are standardized
+    """Rows are encoded (logarithms, one-hot columns), then filled in with the means, then scaled."""
 
-    def scaled(self, values: Array) -> Array:
-        return values if self.scales is None else (values - self.means) / self.scales
+    features: list[Feature]
+    means: Array | None = None  # (dims,) of the encoded values that are present
+    scales: Array | None = None  # (dims,) if the columns are standardized
+    named: bool = True  # whether the table named its columns
+    id_column: str | None = None
+    usual_distance: float = 0.0  # the root mean square of the fit's distances; 0 if it is not known
 
-    def unscaled(self, values: Array) -> Array:
-        return values if self.scales is None else values * self.scales + self.means
+    @property
+    def sparse(self) -> bool:
+        return any(feature.kind == "pairs" for feature in self.features)
+
+    @cached_property
+    def dims(self) -> int:
+        return sum(feature.dims for feature in self.features)
+
+    @cached_property
+    def encodes(self) -> bool:
+        return any(feature.kind in ("log", "category") for feature in self.features)
+
+    def names(self) -> list[str]:
+        """Of the encoded columns."""
+        names = []
+        for feature in self.features:
+            if feature.kind == "vector":
+                names += [f"{feature.name}[{at}]" for at in range(feature.width)]
+            elif feature.kind == "category":
+                names += [f"{feature.name}={category}" for category in feature.categories]
+            else:
+                names.append(feature.name)
+        return names
+
+    def encoded(self, blocks: Iterable[Block]) -> Iterator[Block]:
+        for block in blocks:
+            if not self.encodes:
+                yield block
+                continue
+            step = max(1, BATCH_BYTES // (8 * self.dims))  # one-hot columns can be many
+            for start in range(0, len(block), step):
+                rows = block[start : start + step]
+                yield Block(self._encoded(rows.array), rows.weights)
+
+    def _encoded(self, values: Array) -> Array:
+        encoded = np.empty((len(values), self.dims), compute_dtype(values.dtype))
+        for feature, read, clustered in spans(self.features):
+            columns = values[:, read]
+            if feature.kind == "category":
+                columns = np.where(np.isnan(columns), np.nan, columns == np.arange(feature.dims))
+            encoded[:, clustered] = signed_log(columns) if feature.kind == "log" else columns
+        return encoded
 
     def applied(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        for block in blocks:
+        for block in self.encoded(blocks):
             if self.means is not None:
                 values = block.array
                 if (gaps := np.isnan(values)).any():
@@ -37,69 +87,96 @@ class Preprocessing:
                 block = Block(self.scaled(values), block.weights)
             yield block
 
-    def noted_in(self, model: Model) -> Model:
-        means, scales = (None if each is None else each.tolist() for each in (self.means, self.scales))
-        note = {"version": VERSION, "columns": self.columns, "sparse": self.sparse}
+    def scaled(self, values: Array) -> Array:
+        return values if self.scales is None else (values - self.means) / self.scales
+
+    def unscaled(self, values: Array) -> Array:
+        return values if self.scales is None else values * self.scales + self.means
+
+    def decoded(self, values: Array) -> Iterator[tuple[Feature, Array]]:
+        """Each feature of these clustered rows, in the input's terms. A category is the commonest."""
+        values = self.unscaled(values)
+        for feature, _, clustered in spans(self.features):
+            columns = values[:, clustered]
+            if feature.kind == "category":
+                yield feature, np.array(feature.categories, object)[columns.argmax(axis=1)]
+            elif feature.kind == "log":
+                yield feature, np.copysign(np.expm1(np.abs(columns[:, 0])), columns[:, 0])
+            else:
+                yield feature, columns if feature.kind == "vector" else columns[:, 0]
+
+    def measured(self, moments: Moments, standardize: bool) -> Preprocessing:
+        """With the means and scales of these encoded rows. One-hot and constant columns are not stretched."""
+        means, spreads = moments.means, moments.spreads
+        if (faulty := (moments.counts == 0) | ~np.isfinite(spreads)).any():
+            why = (
+                "its values are too large"
+                if moments.counts[faulty.argmax()]
+                else "all its values are missing"
+            )
+            raise DataError(f"column {self.names()[faulty.argmax()]!r} has no mean and spread: {why}")
+        scales = np.where(spreads > 0, spreads, np.maximum(1, np.abs(means)))
+        for feature, _, clustered in spans(self.features):
+            if feature.kind == "category":
+                scales[clustered] = 1
+        return replace(self, means=means, scales=scales if standardize else None)
+
+    def stored_in(self, model: Model) -> Model:
+        note = {
+            "version": VERSION,
+            "columns": [feature.name for feature in self.features],
+            "sparse": self.sparse,
+            "vectors": {each.name: each.width for each in self.features if each.kind == "vector"},
+            "named": self.named,
+            "id_column": self.id_column,
+            "usual_distance": self.usual_distance,
+        }
+        steps = {
+            "log": [each.name for each in self.features if each.kind == "log"],
+            "one-hot": {each.name: each.categories for each in self.features if each.kind == "category"},
+        }
+        has_names = self.named and not self.sparse and not note["vectors"]
         return replace(
-            model, notes={**model.notes, NOTE: json.dumps(note | {"means": means, "scales": scales})}
+            model,
+            notes={**model.notes, TABLE_NOTE: json.dumps(note)},
+            columns=tuple(self.names()) if has_names else None,
+            column_means=self.means,
+            column_scales=self.scales,
+            preprocessing={name: json.dumps(step) for name, step in steps.items() if step},
         )
 
     @classmethod
-    def of(cls, model: Model) -> Preprocessing | None:
-        """None for a model that was not fitted to a table."""
-        if NOTE not in model.notes:
-            return None
+    def of(cls, model: Model) -> Preprocessing:
+        """It has no features if the model's columns have no names."""
+        plain = cls(list(map(Feature, model.columns or ())), model.column_means, model.column_scales)
+        if unknown := model.preprocessing.keys() - {"log", "one-hot"}:
+            raise DataError(f"the model has the step {min(unknown)!r}, which this release does not know")
+        if TABLE_NOTE not in model.notes:
+            return plain
         try:
-            note = json.loads(model.notes[NOTE])
+            note = json.loads(model.notes[TABLE_NOTE])
             if note["version"] <= VERSION:
-                dims = model.centers.shape[1]
-                means, scales = (
-                    None if note[key] is None else np.array(note[key], float).reshape(dims)
-                    for key in ("means", "scales")
+                steps = {name: json.loads(step) for name, step in model.preprocessing.items()}
+                found = replace(
+                    plain,
+                    features=[_feature(str(name), note, steps) for name in note["columns"]],
+                    named=bool(note.get("named", note["columns"][0] != "f0")),
+                    id_column=note.get("id_column"),
+                    usual_distance=float(note.get("usual_distance", 0)),
                 )
-                return cls(list(map(str, note["columns"])), bool(note["sparse"]), means, scales)
-        except ValueError, TypeError, KeyError:
+                if found.sparse or found.dims == model.centers.shape[1]:
+                    return found
+                raise ValueError(found.dims)
+        except ValueError, TypeError, LookupError, AttributeError:
             raise DataError("the model's record of its columns is damaged") from None
         raise DataError(f"the model's columns are in version {note['version']}; this release reads {VERSION}")
 
 
-class Moments:
-    """Each column's mean and spread. Rows are summed in equal runs, so that formats agree to the bit."""
-
-    def __init__(self, columns: list[str]) -> None:
-        self._columns, self._rows = columns, 0
-        self._origin = np.full(len(columns), np.nan)  # a value of each, so that a constant column is exact
-        self._counts, self._means, self._squares = np.zeros((3, len(columns)))
-
-    def watch(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        rebatcher = Rebatcher(blocks)
-        while run := rebatcher.take(max(1, RUN_VALUES // len(self._columns))):
-            with np.errstate(over="ignore", invalid="ignore"):
-                self._add(np.concatenate([block.array for block in run], dtype=np.float64))
-            yield from run
-
-    def _add(self, values: Array) -> None:
-        gaps = np.isnan(values)
-        if np.isnan(self._origin).any():
-            self._origin = np.where(np.isnan(self._origin), np.fmin.reduce(values), self._origin)
-        values -= self._origin
-        values[gaps] = 0
-        counts = len(values) - (gaps.sum(axis=0) if gaps.any() else np.zeros(gaps.shape[1]))
-        means = values.sum(axis=0) / np.maximum(counts, 1)
-        values -= means
-        values[gaps] = 0
-        shift, share = means - self._means, counts / np.maximum(self._counts + counts, 1)
-        self._squares += np.square(values, out=values).sum(axis=0) + shift**2 * self._counts * share
-        self._means += shift * share
-        self._counts += counts
-        self._rows += len(values)
-
-    def preprocessing(self, standardize: bool) -> Preprocessing:
-        """A missing value counts as the mean, and a constant column is not scaled."""
-        for column, count, squares in zip(self._columns, self._counts, self._squares, strict=True):
-            if not count or not np.isfinite(squares):
-                why = "its values are too large" if count else "all its values are missing"
-                raise DataError(f"column {column!r} has no mean and spread: {why}")
-        spreads = np.sqrt(self._squares / self._rows)
-        scales = np.where(spreads > 0, spreads, 1.0) if standardize else None
-        return Preprocessing(self._columns, False, self._origin + self._means, scales)
+def _feature(name: str, note: dict[str, Any], steps: dict[str, Any]) -> Feature:
+    if note["sparse"]:
+        return Feature(name, "pairs")
+    if name in note.get("vectors", ()):
+        return Feature(name, "vector", int(note["vectors"][name]))
+    if name in steps.get("one-hot", ()):
+        return Feature(name, "category", categories=tuple(map(str, steps["one-hot"][name])))
+    return Feature(name, "log" if name in steps.get("log", ()) else "number")

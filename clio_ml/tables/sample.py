@@ -1,4 +1,4 @@
-"""A uniform sample of the rows, kept as they go by, for plots and silhouettes."""
+"""A uniform sample of the rows, kept as they go by, for plots."""
 
 from collections.abc import Iterable, Iterator
 
@@ -19,9 +19,11 @@ class Sample:
         self._most = rows
         self._random = np.random.default_rng(0)
         self._tickets = np.empty(0)
+        self.positions = np.empty(0, np.int64)  # of the rows that are kept
         self._kept: list[Array | Csr] = []
 
     def watch(self, blocks: Iterable[Block]) -> Iterator[Block]:
+        start = 0
         for block in blocks:
             if not isinstance(block.values, Csr):
                 self._most = self._affordable(block.values.shape[1])
@@ -30,7 +32,9 @@ class Sample:
             if lower.any():
                 self._kept.append(selected(block.values, lower))
                 self._tickets = np.concatenate([self._tickets, tickets[lower]])
+                self.positions = np.concatenate([self.positions, start + np.flatnonzero(lower)])
                 self._thin()
+            start += len(block)
             yield block
 
     def finish(self) -> tuple[Array | Csr, Array, Array]:
@@ -52,3 +56,4 @@ class Sample:
     def _thin(self) -> None:
         lowest = self._tickets <= np.sort(self._tickets)[: self._most][-1]
         self._kept, self._tickets = [selected(in_place(self._kept)[0], lowest)], self._tickets[lowest]
+        self.positions = self.positions[lowest]

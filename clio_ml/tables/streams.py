@@ -7,11 +7,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import IO, Any
 
+from clio_client.contract.blocks import Block
 from clio_client.errors import ResourceError
 
-THREADS = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+THREADS = min(8, os.process_cpu_count() or 1)
+RUN_VALUES = 1 << 16  # which stay in the processor's cache
+LEAST_RUN_ROWS = 256
 SPOOL_BYTES = 16 << 20  # kept in memory; more goes to a temporary file with no name
 
 
@@ -34,17 +38,24 @@ class Rebatcher:
         self._pieces = iter(pieces)
         self._rest: Any = ()
 
+    def peek(self) -> Any:
+        """Wait for more rows, and give the piece that has them; an empty one at the end."""
+        while not len(self._rest) and (piece := next(self._pieces, None)) is not None:
+            self._rest = piece
+        return self._rest
+
     def take(self, rows: int) -> list[Any]:
         """Slices with this many rows in all, or fewer at the end."""
         slices = []
-        while rows:
-            if not len(self._rest) and (piece := next(self._pieces, None)) is not None:
-                self._rest = piece
-            if not (count := min(rows, len(self._rest))):
-                break
+        while rows and (count := min(rows, len(self.peek()))):
             slices.append(self._rest[:count])
             self._rest, rows = self._rest[count:], rows - count
         return slices
+
+
+def equal_runs(blocks: Iterable[Block], width: int) -> Iterator[list[Block]]:
+    """The same rows in each run, whatever the sizes of the blocks."""
+    return iter(partial(Rebatcher(blocks).take, max(LEAST_RUN_ROWS, RUN_VALUES // width)), [])
 
 
 class Spool[T]:

@@ -1,4 +1,4 @@
-"""Names in messages."""
+"""Names and numbers in messages."""
 
 import difflib
 from collections.abc import Sequence
@@ -11,3 +11,11 @@ def listed(names: Sequence[str], most: int = 20) -> str:
 def suggestion(name: str, names: Sequence[str]) -> str:
     close = difflib.get_close_matches(name, names[:10_000], n=1)
     return f"did you mean {close[0]!r}?" if close else f"choose from {listed(names)}"
+
+
+def rounded(number: float) -> str:
+    return f"{number:,.0f}" if 1e3 <= abs(number) < 1e15 else f"{number:.3g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

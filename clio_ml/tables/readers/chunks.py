@@ -4,8 +4,10 @@ import bz2
 import codecs
 import gzip
 import lzma
+import re
 import zipfile
 from collections.abc import Callable, Iterator
+from compression import zstd
 from dataclasses import dataclass
 from io import BufferedReader
 from typing import Any
@@ -40,21 +42,29 @@ def _only_member(file: BufferedReader) -> Any:
 
 
 _UNPACKERS: dict[bytes, Callable[[BufferedReader], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-    b"PK\x03\x04": _only_member,
-    b"\x28\xb5\x2f\xfd": lambda file: pa.CompressedInputStream(file, "zstd"),
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"PK\x03\x04": _only_member,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.open,  # pzstd begins with a skippable frame
 }
 
 
-def chunks(file: BufferedReader, name: str, encoding: str, quoted: bool = False) -> Iterator[Chunk]:
-    """At least one chunk. With `quoted`, none ends between a pair of double quotes."""
+def as_utf8(file: BufferedReader, encoding: str) -> BufferedReader:
+    """The file's text, unpacked and without a byte-order mark."""
     magic = file.peek(8)
-    stream = next((unpack(file) for start, unpack in _UNPACKERS.items() if magic.startswith(start)), file)
+    stream = next((unpack(file) for start, unpack in _UNPACKERS.items() if re.match(start, magic)), file)
     if codecs.lookup(encoding).name != "utf-8":
         stream = pa.transcoding_input_stream(pa.PythonFile(stream, "r"), encoding, "utf-8")
-    data, line = stream.read(BATCH_BYTES).removeprefix(codecs.BOM_UTF8), 1
+    text = file if stream is file else BufferedReader(stream)
+    if text.peek(3).startswith(codecs.BOM_UTF8):
+        text.read(3)
+    return text
+
+
+def chunks(stream: BufferedReader, name: str, quoted: bool = False) -> Iterator[Chunk]:
+    """At least one chunk. With `quoted`, none ends between a pair of double quotes."""
+    data, line = stream.read(BATCH_BYTES), 1
     if data.count(0, 0, 4096) > 4:
         raise DataError(f"{name} {NOT_UTF8}")
     # A short end joins the chunk before it, so that a footer is never split.

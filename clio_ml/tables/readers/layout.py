@@ -1,72 +1,46 @@
 """Where the table lies in a delimited file: its delimiter, its header, and what is above and below it."""
 
-import csv
-import io
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice, zip_longest
+from itertools import islice, pairwise, zip_longest
 from statistics import median_high, median_low
-from typing import NamedTuple
 
 from clio_client.errors import DataError
-from clio_ml.tables.numbers import is_missing, looks_numeric
+from clio_ml.tables.numbers import is_missing, looks_numeric, rough_value
 from clio_ml.tables.options import Reading
-from clio_ml.tables.readers.chunks import line_start
+from clio_ml.tables.readers.chunks import Chunk, count_lines, line_start
+from clio_ml.tables.readers.fields import Row, records_of
 
 DELIMITERS = "\t;|,"  # a comma loses a tie, since it may be a decimal mark
 TOP_ROWS = 100  # that decide the delimiter and the header
 MOST_NOTES = 5  # rows below the totals
+LONG_SERIES = 8  # numbers that are not in order by chance
+FAR_OUTSIDE = 5  # times a column's range
 
-_PAIR = re.compile(r"\d+:[-+.\d]").match
+_SEVERAL = re.compile(r"\d+:[-+.\d]|\[\s*[-+.\d]").match  # key:value pairs, or a vector
 _NO_UNIT = re.compile(r"[#<>~≤≥]|[-+]?\d(?!/|0\^|000s)").match  # but 1/s, 10^3 and 1000s are units
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|(sum|average):?", re.IGNORECASE).fullmatch
 
-csv.field_size_limit(2**31 - 1)  # one cell of key:value pairs can pass the default
 
-
-class Row(NamedTuple):
-    line: int
-    end: int  # its last line
-    cells: list[str]
-
-
-def rows_of(text: str, delimiter: str, line: int = 1, strict: str | None = None) -> Iterator[Row]:
-    """The rows that are not blank, without spaces outside quotes. `strict` names the file in errors."""
-    stop = re.escape(delimiter) + r"\r\n"
-    if delimiter != " " and re.search(f" (?![^{stop}])| (?<![^{stop}] )", text):
-        cell = f'"[^"]*(?:""[^"]*)*"|(?:[^{stop}]*[^{stop} ])?'
-        text = re.sub(f"(?<![^{stop}]) *+({cell}) *(?![^{stop}])", lambda found: found[1], text)
-    lines = io.StringIO(text, newline="")
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict is not None)
-    done = 0
-    try:
-        for cells in reader:
-            if "".join(cells).strip():
-                yield Row(line + done, line + reader.line_num - 1, cells)
-            done = reader.line_num
-    except csv.Error:
-        raise DataError(f"{strict}, line {line + done}: a quoted value does not end with its field") from None
-
-
-def find_delimiter(text: str) -> str:
-    """The one that splits the most rows into the same number of fields."""
-    top = "".join(islice(io.StringIO(text, newline=""), TOP_ROWS))
-
-    def agreement(delimiter: str) -> int:
-        rows = [row.cells for row in rows_of(top, delimiter)]
-        widths = Counter(map(len, reversed(rows))).most_common(1)
-        if not widths or widths[0][0] == 1:
-            return 0
-        return widths[0][1] if delimiter != " " else any(map(looks_numeric, rows[-1]))
-
-    best = max(DELIMITERS + " ", key=agreement)
-    return best if agreement(best) else ","
+def find_delimiter(top: bytes, given: str | None) -> tuple[str, int]:
+    """The one that splits the most of these lines into the same number of fields, and that number."""
+    text = top.decode(errors="replace")
+    best, most_rows = (given or ",", 1), 0
+    for delimiter in filter(text.__contains__, given or DELIMITERS + " "):
+        if delimiter == " " and most_rows:
+            break
+        records = records_of(text, delimiter)
+        for width, rows in Counter(records.widths[::-1].tolist()).most_common(1):
+            if delimiter == " " and not any(map(looks_numeric, list(records.rows())[-1].cells)):
+                continue
+            if width > 1 and rows > most_rows:
+                best, most_rows = (delimiter, width), rows
+    return best
 
 
 def find_header(rows: list[Row], name: str, reading: Reading) -> tuple[int, int]:
     """The positions among these of the table's first row, and of its first row of data."""
-    rows = rows[:TOP_ROWS]
     body = [row.cells for row in rows[len(rows) // 2 :]]
     fields, width = median_low(map(len, body)), median_high(sum(map(bool, cells)) for cells in body)
     columns = [[cell for cell in cells if not is_missing(cell)] for cells in zip_longest(*body, fillvalue="")]
@@ -86,7 +60,7 @@ def find_header(rows: list[Row], name: str, reading: Reading) -> tuple[int, int]
     first = 0
     while reading.skip_rows is None and first < len(rows) - 1 and is_title(rows[first].cells):
         first += 1
-    named = _names_columns(rows[first], body, numeric, name) if reading.header is None else reading.header
+    named = _names_columns(rows[first:], numeric, name) if reading.header is None else reading.header
     if first and not named and reading.header is None:
         raise DataError(
             f"{name}, line {rows[first - 1].line}: this line does not name all the columns of line "
@@ -106,53 +80,80 @@ def _is_units(row: list[str], numeric: list[int]) -> bool:
 
 
 def _is_value(cell: str) -> bool:
-    return looks_numeric(cell) or _PAIR(cell) is not None
+    return looks_numeric(cell) or _SEVERAL(cell) is not None
 
 
-def _names_columns(row: Row, body: list[list[str]], numeric: list[int], name: str) -> bool:
-    cells = [row.cells[at].strip() for at in numeric if at < len(row.cells)]
-    values = [cell for cell in cells if _is_value(cell)]
+def _names_columns(rows: list[Row], numeric: list[int], name: str) -> bool:
+    """Whether the first of these rows is a header."""
+    top, *body = ([row.cells[at].strip() if at < len(row.cells) else "" for at in numeric] for row in rows)
+    values = [cell for cell in top if _is_value(cell)]
     if not values:
         return True
     whole = [int(cell) for cell in values if cell.isdecimal() and len(cell) < 9]
-    if any(not _is_value(cell) and not is_missing(cell) for cell in cells):
+    if any(not _is_value(cell) and not is_missing(cell) for cell in top):
         if len(whole) == len(values):
             return True
-    elif len(whole) < max(len(values), 2):
+    elif len(values) > 1 and whole == list(range(len(values))):  # as a data frame names nameless columns
+        return len(whole) > 3 or not rows[0].cells[0] or any("." in cell for cell in rows[-1].cells)
+    elif not _stands_apart(list(map(rough_value, top)), [list(map(rough_value, row)) for row in body]):
         return False
-    elif whole == list(range(len(whole))):  # as a data frame names columns that have no names
-        return len(whole) > 3 or not row.cells[0] or any("." in cell for cell in body[-1])
-    elif not (whole == sorted(set(whole)) and whole[0] >= 1900 and whole[-1] <= 2100):  # years
-        return False
-    raise DataError(f"{name}, line {row.line}: this could be names or data; give --header or --no-header")
+    raise DataError(f"{name}, line {rows[0].line}: this could be names or data; give --header or --no-header")
 
 
-def without_footer(data: bytes, delimiter: str, name: str, footer: int | None) -> bytes:
+def _stands_apart(top: list[float], body: list[list[float]]) -> bool:
+    """Whether a row of numbers could name its columns, as periods, sizes and wavelengths do."""
+    if not body or len(set(top)) < len(top):
+        return False
+    if _is_series(top) and 2 * sum(map(_is_series, body)) <= len(body):
+        return True
+    outside = 0
+    for value, *others in zip(top, *body, strict=True):
+        if len(others := [each for each in others if each == each]) > 1:
+            margin = FAR_OUTSIDE * (max(others) - min(others))
+            outside += not min(others) - margin <= value <= max(others) + margin
+    return outside == len(top)
+
+
+def _is_series(values: list[float]) -> bool:
+    steps = [after - before for before, after in pairwise(values)]
+    if not steps or not (all(step > 0 for step in steps) or all(step < 0 for step in steps)):
+        return False
+    even = len(steps) > 1 and max(steps) - min(steps) <= 1e-6 * abs(steps[0])
+    dates = all(map(float.is_integer, values)) and min(values) >= max(1000, 0.9 * max(values))
+    return even or dates or len(values) >= LONG_SERIES
+
+
+def without_footer(data: bytes, delimiter: str, footer: int) -> bytes:
     """The last chunk, less its blank rows at the end and `footer` other rows."""
-    if footer is None:
-        _refuse_totals(data, delimiter, name)
     return data[: next((stop for stop, _ in islice(_backwards(data, delimiter), footer, None)), 0)]
 
 
-def _refuse_totals(data: bytes, delimiter: str, name: str) -> None:
-    """In the last row that has numbers. Those below it may be notes."""
-    for count, (_, cells) in enumerate(islice(_backwards(data, delimiter), MOST_NOTES + 1), 1):
-        if _TOTAL(label := next(filter(None, cells), "")):
-            raise DataError(
-                f"{name}: the row {label!r} at the end looks like totals; "
-                f"give --footer {count} to leave it out, or --footer 0 to cluster it"
-            )
+def labelled_total(chunk: Chunk, delimiter: str, name: str, refuse: bool) -> int | None:
+    """The line of the last row with numbers, if it calls itself a total. Those below it may be notes.
+
+    Totals are found by their arithmetic; an average, or a total of rows since removed, has only its label.
+    """
+    for count, (stop, text) in enumerate(islice(_backwards(chunk.data, delimiter), MOST_NOTES + 1), 1):
+        cells = [cell for row in records_of(text, delimiter).rows() for cell in row.cells if cell]
+        if cells and _TOTAL(cells[0]):
+            line = chunk.lines[count_lines(chunk.data[:stop]) - 1]
+            if refuse:
+                raise DataError(
+                    f"{name}, line {line}: the row {cells[0]!r} looks like totals; "
+                    f"give --footer {count} to leave it out, or --totals keep to cluster it"
+                )
+            return line
         if any(map(_is_value, cells)):
-            return
+            break
+    return None
 
 
-def _backwards(data: bytes, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The end and the cells of each line that is not blank, from the last."""
+def _backwards(data: bytes, delimiter: str) -> Iterator[tuple[int, str]]:
+    """The end and the text of each line that is not blank, from the last."""
     stop = len(data)
     while stop:
         start = line_start(data, stop - 1)
         text = data[start:stop].decode(errors="replace").removeprefix("```")  # a pasted code fence
-        row = next(rows_of(text, delimiter), None)
-        if row or text.count('"') % 2:
-            yield stop, row.cells if row else []
+        if text.replace('""', "").replace(delimiter, "").strip():
+            yield stop, text
         stop = start

@@ -1,14 +1,15 @@
-"""Formats with one row on each line: JSON Lines and libsvm."""
+"""Formats with one row on each line: JSON Lines and libsvm. A JSON array is read likewise."""
 
 import json
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+import re
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from io import BufferedReader
 from itertools import chain
 from operator import methodcaller
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from clio_client.errors import DataError
@@ -16,29 +17,64 @@ from clio_ml.tables.options import Reading
 from clio_ml.tables.readers.chunks import Chunk, chunks
 from clio_ml.tables.readers.table import NOT_UTF8, Batch, Column, Part, Table
 
-Record = dict[str, Any]
+type Record = dict[str, Any]
+type Records = list[tuple[int, Record]]  # each with its line
+
+_SPACE, _COMMA, _ARRAY_END = (re.compile(each).match for each in (r"\s*", r"\s*,\s*", r"\s*\]\s*\Z"))
 
 
 def read_jsonl(file: BufferedReader, name: str, reading: Reading) -> Table:
     # Numbers stay as they were written, so that an appended one passes through.
     fraction = methodcaller("replace", ".", reading.decimal or ".")
-    decode = json.JSONDecoder(parse_float=fraction, parse_int=str, parse_constant=str).decode
-    return replace(_read(file, name, reading, partial(_json_record, decode)), typed=True)
+    as_written = json.JSONDecoder(parse_float=fraction, parse_int=str, parse_constant=str)
 
+    def record_at(text: str, start: int) -> tuple[Record, int]:
+        record, stop = as_written.raw_decode(text, start)
+        if not isinstance(record, dict):
+            raise ValueError("it holds an array or a single value")
+        if nested := [key for key, value in record.items() if isinstance(value, list | dict)]:
+            plain = json.loads(text[start:stop])  # numbers within a nested value must not become strings
+            record |= {key: plain[key] for key in nested}
+        return record, stop
 
-def read_libsvm(file: BufferedReader, name: str, reading: Reading) -> Table:
-    table = _read(file, name, reading, _libsvm_record)
-    table.item_delimiter, table.labels = " ", ("label", "qid")
+    def whole_line(line: str) -> Record:
+        record, stop = record_at(line := line.strip(), 0)
+        if stop < len(line):
+            raise ValueError("more follows the object")
+        return record
+
+    if file.peek().lstrip().startswith(b"["):
+        table = _table(name, _array_items(file.read(), name, record_at))
+    else:
+        table = _read(file, name, whole_line)
+    table.typed = True
     return table
 
 
-def _json_record(decode: Callable[[str], Any], line: str) -> Record:
-    record = decode(line)
-    if not isinstance(record, dict):
-        raise ValueError(f"it is a {type(record).__name__}")
-    if "[" in line or line.count("{") > 1:  # numbers within a nested value must not become strings
-        record |= {key: value for key, value in json.loads(line).items() if isinstance(value, list | dict)}
-    return record
+def read_libsvm(file: BufferedReader, name: str, reading: Reading) -> Table:
+    table = _read(file, name, _libsvm_record)
+    table.item_delimiter, table.labels, table.open_ended = " ", ("label", "qid"), False
+    return table
+
+
+def _array_items(data: bytes, name: str, record_at: Callable[[str, int], tuple[Record, int]]) -> Records:
+    try:
+        text = data.decode()
+    except UnicodeError:
+        raise DataError(f"{name} {NOT_UTF8}") from None
+    records: Records = []
+    line, start, stop = 1, 0, text.index("[") + 1
+    try:
+        while not _ARRAY_END(text, stop):
+            if not (gap := (_COMMA if records else _SPACE)(text, stop)):
+                raise ValueError("a comma or the closing bracket is missing")
+            line, start = line + text.count("\n", start, gap.end()), gap.end()
+            record, stop = record_at(text, start)
+            records.append((line, record))
+    except (ValueError, RecursionError) as error:
+        reason = getattr(error, "msg", error)
+        raise DataError(f"{name}, line {line}: this is not a JSON array of objects: {reason}") from None
+    return records
 
 
 def _libsvm_record(line: str) -> Record | None:
@@ -52,13 +88,13 @@ def _libsvm_record(line: str) -> Record | None:
     return record | {"features": rest}
 
 
-def _read(file: BufferedReader, name: str, reading: Reading, parse: Callable[[str], Record | None]) -> Table:
-    def records_of(chunk: Chunk) -> dict[int, Record]:
-        records = {}
+def _read(file: BufferedReader, name: str, parse: Callable[[str], Record | None]) -> Table:
+    def records_of(chunk: Chunk) -> Records:
+        records = []
         for number, line in zip(chunk.lines, chunk.data.splitlines(), strict=True):
             try:
                 if line.strip() and (record := parse(line.decode())) is not None:
-                    records[number] = record
+                    records.append((number, record))
             except UnicodeError:
                 raise DataError(f"{name}, line {number} {NOT_UTF8}") from None
             except (ValueError, RecursionError) as error:
@@ -68,20 +104,36 @@ def _read(file: BufferedReader, name: str, reading: Reading, parse: Callable[[st
                 ) from None
         return records
 
-    def batch(chunk: Chunk, wanted: list[str]) -> Batch:
-        records = head if chunk is top else records_of(chunk)
-        return Batch({key: pa.array(_cells(records, key), pa.string()) for key in wanted}, list(records))
-
-    def parts(features: list[str], others: list[str], styles: dict[str, str]) -> Iterator[Part]:
-        return (partial(batch, chunk, features + others) for chunk in chain([top], rest))
-
-    rest = chunks(file, name, reading.encoding)
-    head = records_of(top := next(rest))
-    keys = dict.fromkeys(chain.from_iterable(head.values()))
-    columns = {key: Column.of_text(_cells(head, key), len(keys)) for key in keys}
-    return Table(name=name, columns=columns, parts=parts)
+    rest = chunks(file, name)
+    top = next(rest)
+    table = _table(name, records_of(top), (partial(records_of, chunk) for chunk in rest))
+    table.open_ended = not top.last
+    return table
 
 
-def _cells(records: dict[int, Record], key: str) -> list[str | None]:
-    values = (record.get(key) for record in records.values())
-    return [each if each is None or type(each) is str else json.dumps(each) for each in values]
+def _table(name: str, head: Records, rest: Iterable[Callable[[], Records]] = ()) -> Table:
+    keys = dict.fromkeys(key for _, record in head for key in record)
+
+    def batch(read: Callable[[], Records], wanted: list[str]) -> Batch:
+        records = read()
+        late = {
+            key: line
+            for line, record in reversed(records)
+            for key in record.keys() - keys.keys()
+            if record[key] is not None
+        }
+        lines = np.array([line for line, _ in records], np.int64)
+        return Batch({key: _cells(records, key) for key in wanted}, lines, late=late)
+
+    def parts(numbers: dict[str, str], others: list[str]) -> Iterator[Part]:
+        return (partial(batch, read, [*numbers, *others]) for read in chain([lambda: head], rest))
+
+    return Table(
+        name=name, columns={key: Column.of(_cells(head, key), len(keys)) for key in keys}, parts=parts
+    )
+
+
+def _cells(records: Records, key: str) -> pa.Array:
+    values = (record.get(key) for _, record in records)
+    cells = [each if each is None or type(each) is str else json.dumps(each) for each in values]
+    return pa.array(cells, pa.string())

@@ -1,5 +1,6 @@
-"""From what the user names (a file, a folder, standard input, a data frame) to tables."""
+"""From what the user names (files, folders, patterns, standard input, a data frame) to tables."""
 
+import glob
 import lzma
 import os
 import re
@@ -7,6 +8,7 @@ import sys
 import zipfile
 import zlib
 from collections.abc import Generator, Iterator
+from compression import zstd
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
@@ -17,10 +19,11 @@ import pyarrow as pa
 
 from clio_client.errors import ClioError, DataError, InputError, ParamsError
 from clio_ml.tables.options import Reading
+from clio_ml.tables.readers.chunks import as_utf8
 from clio_ml.tables.readers.delimited import read_delimited
 from clio_ml.tables.readers.lines import read_jsonl, read_libsvm
 from clio_ml.tables.readers.table import Table, folded
-from clio_ml.tables.readers.typed import read_npy, read_npz, read_object, read_parquet
+from clio_ml.tables.readers.typed import read_feather, read_npy, read_npz, read_object, read_parquet
 from clio_ml.tables.readers.workbook import read_workbook
 from clio_ml.tables.wording import listed
 
@@ -29,6 +32,7 @@ _READERS = {
     "jsonl": (read_jsonl, ".jsonl .ndjson .json"),
     "libsvm": (read_libsvm, ".libsvm .svm .svmlight"),
     "parquet": (read_parquet, ".parquet .pq"),
+    "feather": (read_feather, ".feather .arrow .arrows .ipc"),
     "xlsx": (read_workbook, ".xlsx .xlsm .xls .ods"),
     "npy": (read_npy, ".npy"),
     "npz": (read_npz, ".npz"),
@@ -36,25 +40,50 @@ _READERS = {
 _STREAMED = ("csv", "jsonl", "libsvm")
 _LAID_OUT = ("csv", "xlsx")
 _FORMATS = {suffix: kind for kind, (_, suffixes) in _READERS.items() for suffix in suffixes.split()}
-_BEGINNINGS = {"parquet": rb"PAR1\x15", "jsonl": rb'\{\s*"', "libsvm": rb"[-+.\d]+( +\d+:[-+.\deE]+){2}"}
-_DAMAGE = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
+# How a file begins, for one whose name does not say what it is.
+_BINARY_BEGINNINGS = {"parquet": rb"PAR1\x15", "feather": rb"ARROW1\0"}
+_TEXT_BEGINNINGS = {"jsonl": rb'\s*(\[\s*)?\{\s*"', "libsvm": rb"[-+.\d]+( +\d+:[-+.\deE]+){2}"}
+_UNPACKING = EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile
+_DAMAGE = OSError, ValueError, pa.ArrowException, *_UNPACKING
+
+
+def names_in(source: Any) -> list[Path]:
+    """The files, folders and patterns that this names; none if it is itself the data."""
+    names = source if isinstance(source, list | tuple) else [source]
+    return list(map(Path, names)) if all(isinstance(name, str | os.PathLike) for name in names) else []
+
+
+def paths_in(source: Any) -> list[Path]:
+    paths = []
+    for path in names_in(source):
+        if not is_pattern(path):
+            paths.append(path)
+        elif matches := glob.glob(str(path), recursive=True):
+            paths += sorted(map(Path, matches), key=_natural)
+        else:
+            raise InputError(f"no file matches {path}")
+    return paths
+
+
+def is_pattern(path: Path) -> bool:
+    return re.search(r"[*?[]", str(path)) is not None and not os.path.lexists(path)
 
 
 def tables_of(source: Any, reading: Reading) -> Generator[Table]:
     """One table for each file that has rows. A file stays open until the next table is asked for."""
-    is_path = isinstance(source, str | os.PathLike)
-    if reading.partitions and not (is_path and os.path.isdir(source)):
+    paths = paths_in(source)
+    if reading.partitions and not (paths and all(map(os.path.isdir, paths))):
         raise ParamsError(
             "--partitions chooses among the name=value folders of a folder, but this is not one"
         )
     found = False
-    for table in _opened(Path(source), reading) if is_path else _in_memory(source):
+    for table in _opened(paths, reading) if paths else _in_memory(source):
         if table.columns:
             found = True
             yield table
     if not found:
         raise DataError(
-            f"{_called(Path(source)) if is_path else 'the table'} is empty: it has no rows of data"
+            f"{listed(list(map(_called, paths))) or 'the table'} is empty: it has no rows of data"
         )
 
 
@@ -90,9 +119,13 @@ def _in_memory(data: Any) -> Iterator[Table]:
         yield read_object(data)
 
 
-def _opened(source: Path, reading: Reading) -> Iterator[Table]:
-    files = _partitioned(source, reading.partitions) if os.path.isdir(source) else [(source, {})]
-    for path, partition in files:
+def _opened(paths: list[Path], reading: Reading) -> Iterator[Table]:
+    files: dict[str, tuple[Path, dict[str, str]]] = {}
+    for named in paths:
+        found = _partitioned(named, reading.partitions) if os.path.isdir(named) else [(named, {})]
+        for path, partition in found:
+            files.setdefault(os.path.abspath(path), (path, partition))  # one that is named twice is read once
+    for path, partition in files.values():
         with reading_errors(_called(path)):
             piped = str(path) == "-"
             with open(sys.stdin.fileno() if piped else path, "rb", closefd=not piped) as file:
@@ -104,13 +137,21 @@ def _opened(source: Path, reading: Reading) -> Iterator[Table]:
 
 def _read(file: BufferedReader, path: Path, reading: Reading) -> Table:
     kind = reading.input_format or _FORMATS.get(_uncompressed(path).suffix.lower(), "csv")
-    if kind == "csv" and not reading.input_format:
-        kind = next((each for each, start in _BEGINNINGS.items() if re.match(start, file.peek(256))), kind)
+    is_guess = kind == "csv" and not reading.input_format
+    if is_guess:
+        kind = _format_by(_BINARY_BEGINNINGS, file)
+    if kind in _STREAMED:
+        file = as_utf8(file, reading.encoding)
+        kind = _format_by(_TEXT_BEGINNINGS, file) if is_guess else kind
     if kind not in _STREAMED and (str(path) == "-" or not file.seekable()):
         raise InputError(f"{kind} cannot be read from a pipe; save it as a file first")
     if kind not in _LAID_OUT and (reading.skip_rows or reading.footer):
         raise ParamsError(f"--skip-rows and --footer are for CSV and workbooks, not for {kind}")
     return _READERS[kind][0](file, _called(path), reading)
+
+
+def _format_by(beginnings: dict[str, bytes], file: BufferedReader) -> str:
+    return next((kind for kind, start in beginnings.items() if re.match(start, file.peek())), "csv")
 
 
 def _partitioned(folder: Path, wanted: tuple[str, ...]) -> list[tuple[Path, dict[str, str]]]:

@@ -7,32 +7,38 @@ from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from clio_client.contract.blocks import Array, Csr
 from clio_client.errors import DataError, ParamsError
-from clio_ml.tables.numbers import is_missing, mostly_numeric
+from clio_ml.tables.numbers import is_missing, meant_as_numbers
 from clio_ml.tables.wording import suggestion
 
 BATCH_BYTES = 4 << 20
 SAMPLE_CELLS = 20_000  # over all columns, though each has at least LEAST_CELLS
 LEAST_CELLS = 20
+UNREADABLE = "\N{REPLACEMENT CHARACTER}"  # what bytes that are not UTF-8 become
 NOT_UTF8 = "is not UTF-8 text; give the file's encoding, as in --encoding cp1252 or --encoding utf-16"
 
 
 @dataclass(frozen=True)
 class Column:
     type: pa.DataType
+    head: pa.Array | None = None  # its first rows; none for a column of a matrix
     cells: Sequence[str] = ()  # of a text column, a sample of the values that are not missing
 
     @classmethod
-    def of_text(cls, cells: Iterable[str | None], columns: int) -> Column:
-        filled = [cell for cell in cells if cell]
+    def of(cls, head: pa.Array, columns: int) -> Column:
+        """`columns` is how many the table has."""
+        if not pa.types.is_string(head.type):
+            return cls(head.type, head)
+        filled = [cell for cell in head.to_pylist() if cell]
         step = 1 + len(filled) // max(LEAST_CELLS, SAMPLE_CELLS // columns)
         # A step may fall on missing values alone in a column that has few others.
         for sample in (filled[::step], filled):
             if present := [cell.strip() for cell in sample if not is_missing(cell)]:
                 break
-        return cls(pa.string(), present)
+        return cls(head.type, head, present)
 
     @property
     def is_text(self) -> bool:
@@ -42,32 +48,42 @@ class Column:
     def is_empty(self) -> bool:
         return self.is_text and not self.cells
 
-    @property
+    @cached_property
     def is_numeric(self) -> bool:
         kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
-        return any(kind(self.type) for kind in kinds) or mostly_numeric(self.cells)
+        return any(kind(self.type) for kind in kinds) or meant_as_numbers(self.cells)
+
+
+type Places = range | Array
 
 
 @dataclass(frozen=True)
 class Batch:
     cells: dict[str, pa.Array]
-    places: Sequence[int]  # of each row, in the table's `unit`
+    places: Places  # of each row, in the table's `unit`
     features: Array | Csr | None = None  # if the reader has them as numbers already; then not in `cells`
+    late: dict[str, int] = field(default_factory=dict)  # keys that the first rows lacked, and their places
 
 
 # Reading a batch is put off, so that several threads can share the work.
 type Part = Callable[[], Batch]
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class Table:
     name: str
     columns: dict[str, Column]  # none if the table has no rows
-    parts: Callable[[list[str], list[str], dict[str, str]], Iterator[Part]]  # (features, others, styles)
+    # Takes the columns to be read as numbers, with their styles, and those to be left as they are.
+    parts: Callable[[dict[str, str], list[str]], Iterator[Part]]
     unit: str = "line"  # lines count from 1, and rows from 0
-    numbered: Callable[[int], int] = int  # from a place to the number by which the user knows it
+    numbered: Callable[[Places], Places] = lambda places: places  # as the user knows them
     named: bool = True  # whether the input names its columns
-    usual_mark: str = "."
+    is_matrix: bool = False  # whether it is nothing but numbers, with no ids or totals among them
+    open_ended: bool = False  # whether rows further down may have more columns
+    late_columns: set[str] = field(default_factory=set)  # those that have come so far
+    assumed_columns: set[str] = field(default_factory=set)  # those that were asked for, and may yet come
+    total_line: int | None = None  # of a row that calls itself a total; known once all the rows are read
+    usual_mark: str | None = "."  # the decimal mark that goes with the format, if one does
     typed: bool = False  # whether true numbers were made text, with the mark of --decimal or else a point
     index: Any = None  # of a data frame
     item_delimiter: str | None = None  # if the format has its own, and is always sparse
@@ -75,8 +91,15 @@ class Table:
     partition: dict[str, str] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
 
-    def where(self, place: int, column: str) -> str:
-        return f"{self.name}, {self.unit} {self.numbered(place)}, column {column!r}"
+    @cached_property
+    def markers(self) -> frozenset[str]:
+        """How the numeric columns mark a missing value. Elsewhere NA may be a region, and None a plan."""
+        heads = [each.head for each in self.columns.values() if each.cells and each.is_numeric]
+        distinct = (cell.strip() for head in heads for cell in pc.unique(head).drop_null().to_pylist())
+        return frozenset(filter(is_missing, distinct))
+
+    def has(self, name: str) -> bool:
+        return folded(name) in self._folded
 
     def find(self, name: str) -> str:
         """The column of this name; failing that, the one that differs only in case or spacing."""
@@ -87,8 +110,12 @@ class Table:
             return found[0]
         if found:
             raise ParamsError(f"{self.name} has both {found[0]!r} and {found[1]!r}; spell {name!r} exactly")
+        if self.open_ended:
+            self.columns[name] = Column(pa.string())
+            self.assumed_columns.add(name)
+            return name
         names = [*self.columns, *self.partition]
-        if any("\N{REPLACEMENT CHARACTER}" in each for each in names):
+        if any(UNREADABLE in each for each in names):
             raise DataError(f"{self.name} has no column {name!r}, and its header {NOT_UTF8}")
         raise ParamsError(f"{self.name} has no column {name!r}; {suggestion(name, names)}")
 

@@ -1,4 +1,4 @@
-"""Inputs whose columns have types: Parquet, data frames and arrays."""
+"""Inputs whose columns have types: Parquet, Feather, data frames and arrays."""
 
 import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+lazy import pyarrow.parquet as pq
 
 from clio_client.contract.blocks import Block, Csr, compute_dtype
 from clio_client.contract.inputs import in_place
@@ -16,24 +17,31 @@ from clio_ml.tables.options import Reading
 from clio_ml.tables.readers.table import BATCH_BYTES, Batch, Column, Part, Table, made_up_names, unique_names
 
 HEAD_ROWS = 4096
+PROBE_ROWS = 64  # that show how large a row is
 _CSR_PARTS = {"format", "data", "indices", "indptr", "shape"}
 
 
 def read_parquet(file: BufferedReader, name: str, reading: Reading) -> Table:
-    import pyarrow.parquet as pq
-
     parquet = pq.ParquetFile(file, buffer_size=64 << 10, pre_buffer=False)
-    schema = parquet.schema_arrow
-    if len(set(schema.names)) < len(schema):
-        raise DataError(f"{name} has two columns of one name")
-    table = _arrow(
-        name,
-        schema if parquet.metadata.num_rows else pa.schema([]),
-        lambda columns, rows: parquet.iter_batches(rows, columns=columns),
+    return _arrow(
+        name, parquet.schema_arrow, lambda columns, rows: parquet.iter_batches(rows, columns=columns)
     )
-    index = (schema.pandas_metadata or {}).get("index_columns", ())
-    table.labels = tuple(each for each in index if isinstance(each, str))
-    return table
+
+
+def read_feather(file: BufferedReader, name: str, reading: Reading) -> Table:
+    """Arrow's own format, as a file or as a saved stream."""
+    is_file = file.peek().startswith(b"ARROW1")
+
+    def opened() -> Any:
+        file.seek(0)
+        return pa.ipc.open_file(file) if is_file else pa.ipc.open_stream(file)
+
+    def batches(columns: list[str], rows: int) -> Iterator[pa.RecordBatch]:
+        reader = opened()
+        for stored in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
+            yield from pa.table(stored).select(columns).to_batches(rows)
+
+    return _arrow(name, opened().schema, batches)
 
 
 def read_npy(file: BufferedReader, name: str, reading: Reading) -> Table:
@@ -65,9 +73,8 @@ def read_object(data: Any, name: str = "the table") -> Table:
     items = zip(data.column_names, data.columns, strict=True) if isinstance(data, pa.Table) else data.items()
     columns = [(key, _column(key, values)) for key, values in items]
     frame = pa.table([values for _, values in columns], unique_names(key for key, _ in columns))
-    schema = frame.schema if len(frame) else pa.schema([])
-    table = _arrow(name, schema, lambda columns, rows: frame.select(columns).to_batches(rows))
-    table.labels, table.index = tuple(map(str, index)), frame_index
+    table = _arrow(name, frame.schema, lambda columns, rows: frame.select(columns).to_batches(rows))
+    table.labels, table.index = (*table.labels, *map(str, index)), frame_index
     return table
 
 
@@ -76,6 +83,8 @@ def _column(name: object, values: Any) -> Any:
         raise DataError(f"column {name!r} is one value, not a list of them")
     if isinstance(values, pa.ChunkedArray):
         return values
+    if isinstance(values, np.ndarray) and values.ndim == 2:
+        return pa.FixedSizeListArray.from_arrays(values.reshape(-1), values.shape[1])
     try:
         return pa.array(values, from_pandas=True)
     except pa.ArrowException, OverflowError:  # values of several types, such as a word among numbers
@@ -84,27 +93,46 @@ def _column(name: object, values: Any) -> Any:
 
 def _plain_type(kind: pa.DataType) -> pa.DataType:
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    kind = kind.storage_type if isinstance(kind, pa.FixedShapeTensorType) else kind
     return pa.string() if kind in (pa.large_string(), pa.string_view(), pa.null()) else kind
 
 
 def _arrow(name: str, schema: pa.Schema, batches: Callable[[list[str], int], Iterable[Any]]) -> Table:
-    columns = {field.name: Column(_plain_type(field.type)) for field in schema}
+    """`batches` gives some columns, about so many rows at a time."""
+    types = {field.name: _plain_type(field.type) for field in schema}
+    if len(types) < len(schema):
+        raise DataError(f"{name} has two columns of one name")
+
+    def cells_of(rows: pa.RecordBatch | pa.Table) -> dict[str, pa.Array]:
+        return {key: rows[key].cast(types[key]) for key in rows.schema.names}
 
     def batch(rows: pa.RecordBatch, start: int) -> Batch:
-        cells = {key: rows[key].cast(columns[key].type) for key in rows.schema.names}
-        return Batch(cells, range(start, start + len(rows)))
+        return Batch(cells_of(rows), range(start, start + len(rows)))
 
-    def parts(features: list[str], others: list[str], styles: dict[str, str]) -> Iterator[Part]:
-        wanted, start = list(dict.fromkeys(features + others)), 0
-        size = HEAD_ROWS if columns[wanted[0]].is_text else max(1024, BATCH_BYTES // 8 // len(wanted))
-        for rows in batches(wanted, size):
+    def parts(numbers: dict[str, str], others: list[str]) -> Iterator[Part]:
+        wanted, start = list(dict.fromkeys([*numbers, *others])), 0
+        row_bytes = 1 + head.select(wanted).nbytes // len(head)
+        for rows in batches(wanted, max(PROBE_ROWS, BATCH_BYTES // row_bytes)):
             yield partial(batch, rows, start)
             start += len(rows)
 
-    if texts := [key for key, column in columns.items() if column.is_text]:
-        head = next(rows for rows in batches(texts, HEAD_ROWS) if len(rows))
-        columns |= {key: Column.of_text(head[key].to_pylist(), len(texts)) for key in texts}
-    return Table(name=name, columns=columns, parts=parts, unit="row")
+    head = _head(schema, batches(list(types), PROBE_ROWS))
+    columns = {
+        key: Column.of(cells.chunk(0), len(types)) for key, cells in cells_of(head).items() if len(head)
+    }
+    index = (schema.pandas_metadata or {}).get("index_columns", ())
+    labels = tuple(each for each in index if isinstance(each, str))
+    return Table(name=name, columns=columns, parts=parts, unit="row", labels=labels)
+
+
+def _head(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.Table:
+    taken, rows, size = [], 0, 0
+    for batch in batches:
+        taken.append(batch)
+        rows, size = rows + len(batch), size + batch.nbytes
+        if rows >= HEAD_ROWS or size >= BATCH_BYTES:
+            break
+    return pa.Table.from_batches(taken, schema).combine_chunks()
 
 
 def _matrix(data: Any, name: str, mapping: Any = None) -> Table:
@@ -112,7 +140,8 @@ def _matrix(data: Any, name: str, mapping: Any = None) -> Table:
     if isinstance(values, Csr):
         columns = {"features": Column(pa.string())}
     else:
-        dtype = compute_dtype(values.dtype)
+        dtype = values.dtype.newbyteorder("=") if values.dtype.kind in "iuf" else compute_dtype(values.dtype)
+        dtype = dtype if dtype.itemsize <= 8 else np.dtype(np.float64)
         columns = dict.fromkeys(made_up_names(values.shape[1]), Column(pa.from_numpy_dtype(dtype)))
 
     def batch(rows: Any, start: int, features: list[int], others: list[str]) -> Batch:
@@ -120,18 +149,26 @@ def _matrix(data: Any, name: str, mapping: Any = None) -> Table:
         if isinstance(rows, Csr):
             return Batch({}, places, rows)
         cells = {key: pa.array(rows[:, int(key[1:])].astype(rows.dtype.newbyteorder("="))) for key in others}
-        batch = Batch(cells, places, np.take(rows, features, axis=1))
-        if mapping:
+        batch = Batch(cells, places, np.take(rows, features, axis=1) if features else None)
+        if mapping and hasattr(mapping, "madvise"):
             mapping.madvise(mmap.MADV_DONTNEED)  # or the whole file would come to count as our memory
         return batch
 
-    def parts(features: list[str], others: list[str], styles: dict[str, str]) -> Iterator[Part]:
+    def parts(numbers: dict[str, str], others: list[str]) -> Iterator[Part]:
         if isinstance(values, Csr) and others:
             raise DataError(f"{name} is a sparse matrix, and has no column to append or to weigh by")
-        positions, start = [] if isinstance(values, Csr) else [int(key[1:]) for key in features], 0
+        positions, start = [] if isinstance(values, Csr) else [int(key[1:]) for key in numbers], 0
         for piece in Block(values).pieces(BATCH_BYTES):
             yield partial(batch, piece.values, start, positions, others)
             start += len(piece)
 
     delimiter = "," if isinstance(values, Csr) else None
-    return Table(name=name, columns=columns, parts=parts, unit="row", named=False, item_delimiter=delimiter)
+    return Table(
+        name=name,
+        columns=columns,
+        parts=parts,
+        unit="row",
+        named=False,
+        is_matrix=True,
+        item_delimiter=delimiter,
+    )

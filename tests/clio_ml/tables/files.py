@@ -29,10 +29,11 @@ def read(source, name="t.csv", **options):
     if isinstance(source, str | bytes):
         Path(name).write_bytes(source.encode() if isinstance(source, str) else source)
         source = name
-    batches = []
+    origins = []
     with open_input(source, taken(Reading, options), Roles(**options)) as reader:
-        values = Block(in_place(reader.blocks(batches.append))[0]).array
+        values = Block(in_place(reader.blocks(origins.append))[0]).array
     appended = {
-        key: [cell for batch in batches for cell in batch[key].to_pylist()] for key in reader.appended
+        key: [cell for origin in origins for cell in origin.appended[key].to_pylist()]
+        for key in reader.appended
     }
-    return reader.features, values.tolist(), appended
+    return reader.columns, values.tolist(), appended

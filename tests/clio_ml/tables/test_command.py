@@ -18,7 +18,7 @@ from tests.clio_ml.tables.files import columns_of, grouped_rows, numbers_of
 START = "--k 3 --init first --iters 5"
 
 
-def test_the_three_tables_are_the_oracles(clio, points):
+def test_the_tables_are_the_oracles(clio, points):
     summary = json.loads(clio(f"kmeans points.csv {START} --append name --out out --json"))
     expected = oracle.fit(points, points[:3], 5)
     assignments = columns_of("out/assignments.csv")
@@ -34,7 +34,7 @@ def test_the_three_tables_are_the_oracles(clio, points):
 
 def test_the_defaults_are_the_best_answer(clio, points):
     printed = clio("kmeans points.csv --k 3 --seed 4 --out out --plot out/p.png")
-    best = cm.fit_kmeans(points, k=3, init="kmeans++", refine=True, tol=0, iters=1000, seed=4)
+    best = cm.fit_kmeans(points, k=3, seed=4)
     assert (numbers_of("out/centers.csv", "x", "y") == best.centers).all()
     assert "Columns used: x, y\nColumns left out: name, remark\n60 rows in 3 clusters" in printed
     assert Path("out/p.png").read_bytes().startswith(b"\x89PNG")
@@ -60,8 +60,8 @@ def test_standardized_centres_are_in_the_inputs_units_and_predict_reuses_the_sca
 
 
 def test_a_model_from_a_later_release_is_refused(clio, points):
-    cm.Model(points[:2], notes={"table": '{"version": 2}'}).save("m.model")
-    assert "version 2" in clio("predict points.csv --model m.model --out out", 2)
+    cm.Model(points[:2], notes={"table": '{"version": 3}'}).save("m.model")
+    assert "version 3" in clio("predict points.csv --model m.model --out out", 2)
 
 
 def test_missing_values_and_weights(clio):
@@ -69,7 +69,11 @@ def test_missing_values_and_weights(clio):
     assert "Dropped 1 row " in clio(
         "kmeans t.csv --k 1 --missing drop --weight-column w --append n --out drop"
     )
-    assert columns_of("drop/assignments.csv")["n"] == ["a", "c"]
+    assert columns_of("drop/assignments.csv") == {
+        "n": ["a", "b", "c"],
+        "cluster_index": ["0", "", "0"],
+        "distance": ["3", "", "1"],
+    }
     assert columns_of("drop/centers.csv") == {"cluster_index": ["0"], "x": ["4"], "c": ["7"]}
     assert "Filled 1 missing value " in clio(
         "kmeans t.csv --k 1 --missing mean --columns x,c --standardize -o mean"
@@ -197,14 +201,26 @@ def test_other_methods(clio, points, method):
         assert (numbers_of("out/centers.csv", "x", "y") == points[summary["medoids"]]).all()
 
 
+@pytest.mark.parametrize("method", ["mixture", "fuzzy"])
+def test_soft_methods_write_memberships(clio, points, method):
+    clio(f"{method} points.csv --k 3 --out out --save-model m")
+    clio("predict points.csv --model m --out new")
+    found = pd.read_csv("out/assignments.csv")
+    assert (found.filter(like="membership_") == cm.predict(cm.Model.load("m"), points).memberships).all(
+        axis=None
+    )
+    assert ("log_density" in found) == (method == "mixture")
+    assert found.equals(pd.read_csv("new/assignments.csv"))
+
+
 def test_bisecting_takes_no_start_ids(clio, points):
     assert "no start ids" in clio("bisecting points.csv --id-column name --start-ids p1,p2 --out out", 2)
 
 
-def test_a_frames_index_follows_its_rows_when_some_are_dropped():
+def test_a_frames_dropped_rows_have_no_cluster():
     column = pd.Series([1, None, 9, 10], name="x")
     found = cm.fit_table(column.to_frame(), init_centroids={"x": [0, 9]}, missing="drop")
-    assert found.assignments["cluster_index"].to_dict() == {0: 0, 2: 1, 3: 1}
+    assert found.assignments["cluster_index"].to_dict() == {0: 0, 1: None, 2: 1, 3: 1}
     assert cm.predict_table(found, column, missing="drop", append=None).assignments.equals(found.assignments)
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from clio_client.errors import InputError
-from clio_ml.tables.readers import chunks, decimals, delimited
+from clio_ml.tables.readers import chunks, delimited
 from tests.clio_ml.tables.files import read
 
 CLEAN = 'code,name,x,y\n007,Ann,1.5,-2\n1E5,"Bob, Jr",0.25,3000\n009,José,-7,1250000\n'
@@ -189,13 +189,12 @@ def small_chunks(monkeypatch):
 @pytest.mark.parametrize(
     ("delimiter", "mark", "end"), [(",", ".", "\n"), (";", ",", "\r\n"), ("\t", ".", "\r")]
 )
-def test_every_parser_agrees_with_python(monkeypatch, delimiter, mark, end):
+def test_regular_and_irregular_chunks_agree_with_python(monkeypatch, delimiter, mark, end):
     taken = []
 
     def counted(function):
         return lambda *given: (batch := function(*given)) and (taken.append(function.__name__) or batch)
 
-    monkeypatch.setattr(decimals, "parse_decimals", counted(decimals.parse_decimals))
     monkeypatch.setattr(delimited._Parser, "_regular", counted(delimited._Parser._regular))
     monkeypatch.setattr(delimited._Parser, "_irregular", counted(delimited._Parser._irregular))
     rng = random.Random(0)
@@ -214,7 +213,7 @@ def test_every_parser_agrees_with_python(monkeypatch, delimiter, mark, end):
     _, values, appended = read(text.getvalue().replace("\r\n", end), columns="y,x", append="n")
     assert values == [[float(y), float(x)] for x, _, y in rows]
     assert appended == {"n": [row[1] for row in rows]}
-    assert len(set(taken)) == (2 if end == "\r" else 3)
+    assert len(set(taken)) == 2
 
 
 @pytest.mark.usefixtures("small_chunks")

@@ -67,11 +67,27 @@ def test_a_server_gives_the_same_tables(clio, points, server):
         flags = f"--k 5 --seed 3 --standardize --append name --out {out} --save-model {out}.m"
         clio(f"kmeans points.csv {flags} {place}")
         clio(f"predict points.csv --model {out}.m --append name --out {out}/new {place}")
-    for table in ("assignments.csv", "counts.csv", "centers.csv", "new/assignments.csv"):
+    for table in ("assignments.csv", "counts.csv", "centers.csv", "profile.csv", "new/assignments.csv"):
         assert Path("here", table).read_bytes() == Path("there", table).read_bytes()
     Path("bad.csv").write_text("x,y\n1,2\n3,oops\n4,5\n")
     for command in ("kmeans bad.csv --k 1", "predict bad.csv --model here.m"):
         assert "line 3, column 'y'" in clio(f"{command} --out bad --server {server.address}", 2)
+
+
+WITHOUT_POSIX = """
+import mmap, os, signal, sys
+del signal.SIGHUP, os.fork, os.getuid, os.register_at_fork, os.sched_getaffinity, mmap.MADV_DONTNEED
+sys.modules["fcntl"] = sys.modules["numba"] = None
+from clio_ml.cli import main
+sys.exit(main())
+"""
+
+
+def test_a_server_can_be_used_without_posix(points, server):
+    command = f"kmeans points.csv --k 3 --init first --out out --server {server.address}".split()
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-c", WITHOUT_POSIX, *command], env=environment, check=True)
+    assert columns_of("out/counts.csv")["cluster_count"] == ["20"] * 3
 
 
 def test_looking_after_a_server(clio, points):

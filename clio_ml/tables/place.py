@@ -1,3 +1,0 @@
-from clio_ml.tables.execution import connected
-
-__all__ = ["connected"]

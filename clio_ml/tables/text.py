@@ -1,0 +1,48 @@
+"""Columns as text, and as the fields of CSV."""
+
+import json
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from clio_ml.tables.numbers import NUMBER, text_bytes
+
+_FORMULA = r"(?s)^(?:[\t\r]|\s*[-+=@].)"
+_SPECIAL = '[",;\t\r\n]|^ | $'  # a spreadsheet may split on a semicolon or a tab, whatever we meant
+
+
+def csv_lines(batch: pa.RecordBatch) -> memoryview:
+    *fields, last = map(csv_fields, batch.columns)
+    last = pc.binary_join_element_wise(last, "\n", "")
+    return text_bytes(pc.binary_join_element_wise(*fields, last, ","))
+
+
+def csv_fields(column: pa.Array) -> pa.Array:
+    """Text that a spreadsheet would run as a formula gets an apostrophe."""
+    text = as_text(column)
+    if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+        return text
+    data = bytes(text_bytes(text))
+    if any(sign in data for sign in b"-+=@\t\r"):
+        formula = pc.match_substring_regex(text, _FORMULA)
+        if formula.true_count:
+            formula = pc.and_not(formula, pc.match_substring_regex(text, f"^ *{NUMBER} *$"))
+            text = pc.if_else(formula, pc.binary_join_element_wise("'", text, ""), text)
+    return quoted(text) if any(special in data for special in b'",;\t\r\n ') else text
+
+
+def quoted(text: pa.Array) -> pa.Array:
+    """Each cell as a field of CSV."""
+    wrapped = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
+    return pc.if_else(pc.match_substring_regex(text, _SPECIAL), wrapped, text)
+
+
+def as_text(column: pa.Array) -> pa.Array:
+    """Nested values are JSON, and missing ones are empty."""
+    if hasattr(column.type, "value_field") and pa.types.is_floating(column.type.value_type):
+        items = pc.binary_join(column.cast(pa.list_(pa.string())), ", ")
+        column = pc.binary_join_element_wise("[", items, "]", "")
+    elif pa.types.is_nested(column.type):
+        values = column.to_pylist()
+        column = pa.array([None if v is None else json.dumps(v, default=str) for v in values], pa.string())
+    return column.cast(pa.string()).fill_null("")
