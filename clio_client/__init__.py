@@ -6,6 +6,8 @@ from clio_client.contract.bisecting import BisectingParams, BisectingResult
 from clio_client.contract.kmedoids import KMedoidsParams, KMedoidsResult
 from clio_client.contract.params import KMeansParams
 from clio_client.contract.results import MAIN_STAGE, Event, KMeansResult, Model, Prediction
+from clio_client.contract.silhouette import SilhouetteParams, SilhouetteResult
+from clio_client.contract.soft import FuzzyParams, FuzzyResult, GaussianMixtureParams, GaussianMixtureResult
 from clio_client.errors import ClioError, ClioWarning
 lazy from clio_client.aio import AsyncKMeansClient  # asyncio is slow to import
 
@@ -18,6 +20,10 @@ __all__ = [
     "ClioWarning",
     "Dataset",
     "Event",
+    "FuzzyParams",
+    "FuzzyResult",
+    "GaussianMixtureParams",
+    "GaussianMixtureResult",
     "Job",
     "JobInfo",
     "KMeansClient",
@@ -28,5 +34,7 @@ __all__ = [
     "Model",
     "ModelInfo",
     "Prediction",
+    "SilhouetteParams",
+    "SilhouetteResult",
     "Status",
 ]

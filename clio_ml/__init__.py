@@ -9,17 +9,25 @@ lazy from clio_client import (
     ClioError,
     ClioWarning,
     Dataset,
+    FuzzyParams,
+    FuzzyResult,
+    GaussianMixtureParams,
+    GaussianMixtureResult,
     KMeansParams,
     KMeansResult,
     KMedoidsParams,
     KMedoidsResult,
     Model,
     Prediction,
+    SilhouetteParams,
+    SilhouetteResult,
 )
 lazy from clio_ml._exchange import ClusterExchange
 lazy from clio_ml._fit import fit, fit_kmeans, fit_kmeans_reference, predict
 lazy from clio_ml._runtime import client, dataset, finalize, init
+lazy from clio_ml._scores import score_clusters, silhouette
 lazy from clio_ml._siblings import fit_bisecting_kmeans, fit_kmedoids
+lazy from clio_ml._soft import fit_fuzzy_cmeans, fit_gaussian_mixture
 lazy from clio_ml.graph import fit_graph
 lazy from clio_ml.tables.fit import fit_table
 lazy from clio_ml.tables.predict import predict_table
@@ -36,18 +44,26 @@ __all__ = [
     "ClioWarning",
     "ClusterExchange",
     "Dataset",
+    "FuzzyParams",
+    "FuzzyResult",
+    "GaussianMixtureParams",
+    "GaussianMixtureResult",
     "KMeansParams",
     "KMeansResult",
     "KMedoidsParams",
     "KMedoidsResult",
     "Model",
     "Prediction",
+    "SilhouetteParams",
+    "SilhouetteResult",
     "choose_k",
     "client",
     "dataset",
     "finalize",
     "fit",
     "fit_bisecting_kmeans",
+    "fit_fuzzy_cmeans",
+    "fit_gaussian_mixture",
     "fit_graph",
     "fit_kmeans",
     "fit_kmeans_reference",
@@ -56,4 +72,6 @@ __all__ = [
     "init",
     "predict",
     "predict_table",
+    "score_clusters",
+    "silhouette",
 ]

@@ -65,12 +65,12 @@ def fit_on(
     return result
 
 
-def predict_on(cluster: object, model: Model | ModelInfo | str, data: Any) -> Prediction:
+def predict_on(cluster: object, model: Model | ModelInfo | str, data: Any, top: int | None) -> Prediction:
     workers = _workers(cluster)
     if not isinstance(model, Model):
         model = client().model(model)
     with _opened(data, model) as rows:
-        return workers.predict(model, rows)
+        return workers.predict(model, rows, top)
 
 
 def _workers(cluster: object) -> Workers:

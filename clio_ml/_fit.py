@@ -16,10 +16,11 @@ lazy from chimod_server.engine import plain
 lazy from chimod_server.modules.ml_kmeans import checked_reference
 
 FIT_KEYWORDS = ("weights", "labels", "progress", "cluster")
+_STORED = Dataset | str
 
 
 def _is_plain(data: Any, now: Current | None) -> bool:
-    return not isinstance(data, Dataset | str) and (now is None or now.runtime is not None)
+    return not isinstance(data, _STORED) and (now is None or now.runtime is not None)
 
 
 def fit(
@@ -96,19 +97,21 @@ def fit_kmeans_reference(X: Any, init_centroids: Any, iters: int = 10) -> KMeans
     return checked_reference(in_place(X)[0], init_centroids, iters)
 
 
-def predict(model: Any, X: Any, *, cluster: ClusterExchange | None = None) -> Prediction:
-    """Each row's nearest centroid, and its distance from it.
+def predict(
+    model: Any, X: Any, *, top: int | None = None, cluster: ClusterExchange | None = None
+) -> Prediction:
+    """Each row's nearest centroid and its distance from it; with `top`, its so many nearest, in order.
 
     `model` is a `Model`, a result, a saved model's name, or just the k x dims centres.
     """
     if type(model) is not Model:
         model = _as_model(model, X)
     if cluster is not None:
-        return predict_on(cluster, model, X)
+        return predict_on(cluster, model, X, top)
     now = current()
-    if not (isinstance(model, Model) and _is_plain(X, now)):
-        return client().predict(model, X)
-    return plain.predict(model, X, now.runtime if now else None)
+    if isinstance(model, Model) and _is_plain(X, now):
+        return plain.predict(model, X, now.runtime if now else None, top)
+    return client().predict(model, X, top=top)
 
 
 def _as_model(model: Any, X: Any) -> Model | ModelInfo | str:

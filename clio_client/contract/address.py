@@ -6,6 +6,7 @@ import re
 import stat
 from dataclasses import dataclass
 from pathlib import Path
+lazy import tempfile
 
 from clio_client.errors import ConfigError
 
@@ -51,6 +52,8 @@ class Address:
 def _own_folder() -> Path:
     """Made by whichever end comes first, since anyone who owned it could pose as the server."""
     runtime = os.environ.get("XDG_RUNTIME_DIR")
+    if not hasattr(os, "getuid"):  # Windows, where each user has a temporary folder of their own
+        return Path(runtime or tempfile.gettempdir(), "chimod")
     folder = Path(runtime, "chimod") if runtime else Path(f"/tmp/chimod-{os.getuid()}")
     try:
         folder.mkdir(0o700, exist_ok=True)

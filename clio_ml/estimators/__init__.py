@@ -3,5 +3,6 @@
 from clio_ml.estimators._bisecting import BisectingKMeans
 from clio_ml.estimators._kmeans import KMeans
 from clio_ml.estimators._kmedoids import KMedoids
+from clio_ml.estimators._mixture import GaussianMixture
 
-__all__ = ["BisectingKMeans", "KMeans", "KMedoids"]
+__all__ = ["BisectingKMeans", "GaussianMixture", "KMeans", "KMedoids"]

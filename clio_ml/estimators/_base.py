@@ -1,6 +1,7 @@
 """What every estimator shares: scikit-learn's conventions, and its wording of errors and warnings."""
 
 import numbers
+import os
 import warnings
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
@@ -12,7 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
 from clio_client import KMeansResult, Model, Prediction
-from clio_client.contract.blocks import Array
+from clio_client.contract.blocks import Array, compute_dtype
 from clio_client.contract.checks import check_weight_values
 from clio_client.contract.inputs import check_weights, in_place
 from clio_client.contract.options import Params
@@ -21,6 +22,7 @@ from clio_client.errors import ParamsError
 from clio_ml.estimators._placed import FLOATS, Placed, thread_limits
 lazy from chimod_server.modules.ml_kmeans import all_distances  # a server's client need not load kernels
 
+HAS_KERNELS = hasattr(os, "register_at_fork")  # they need POSIX; elsewhere a server does all the work
 THEIR_NAMES = {"k": "n_clusters", "iters": "max_iter", "seed": "random_state"}
 
 # Kept outside the estimators, which predicting must not change, and which are pickled.
@@ -69,9 +71,14 @@ class Clusterer(Placed, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clust
         return self._prediction(X).labels
 
     def transform(self, X: Any) -> Array:
-        """Each row's distance to every centre, as (rows, n_clusters). Always worked out in this process."""
-        with thread_limits():
-            return all_distances(self._model(), in_place(self._rows(X))[0])
+        """Each row's distance to every centre, as (rows, n_clusters)."""
+        model, rows = self._model(), self._rows(X)
+        if self.server is None or HAS_KERNELS:
+            with thread_limits():
+                return all_distances(model, in_place(rows)[0])
+        ranked = self._predicted(model, rows, top=len(model.centers))
+        distances = np.take_along_axis(ranked.distances, ranked.labels.argsort(axis=1), axis=1)
+        return distances.astype(np.promote_types(compute_dtype(rows.dtype), model.centers.dtype))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the objective of these rows."""

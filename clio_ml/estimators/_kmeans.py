@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from sklearn.utils.validation import check_random_state
 
 from clio_client import KMeansParams, KMeansResult
 from clio_client.contract.blocks import Array
-from clio_client.contract.inputs import in_place, whole_block
+from clio_client.contract.inputs import check_weights, in_place, whole_block
 from clio_client.contract.options import Option
 from clio_client.contract.params import STARTS
 from clio_client.contract.results import MAIN_STAGE, Event
 from clio_client.errors import ParamsError
+from clio_client.progress import Listener
 from clio_ml._runtime import current
 from clio_ml.estimators._base import Clusterer
 from clio_ml.estimators._placed import thread_limits
@@ -22,6 +24,9 @@ lazy from chimod_server.modules.ml_kmeans import nearest_labels
 ALGORITHM = Option(str, "", choices=("lloyd", "elkan"))
 INIT = Option(str, "", choices=("k-means++", "k-means||", *STARTS))
 AUTO_RUNS = 10  # from a start that is cheap and often poor
+DEFAULT_TOL = 1e-4
+# The variance misleads if no more than FOOLED_SHARE of it is left without the farthest FEW_ROWS of the rows.
+FEW_ROWS, FOOLED_SHARE = 0.01, 0.25
 
 
 class KMeans(Clusterer):
@@ -59,7 +64,7 @@ class KMeans(Clusterer):
         init: Any = "k-means++",
         n_init: int | str = "auto",
         max_iter: int = 300,
-        tol: float = 1e-4,
+        tol: float = DEFAULT_TOL,
         verbose: int = 0,
         random_state: Any = None,
         copy_x: bool = True,
@@ -106,7 +111,7 @@ class KMeans(Clusterer):
         )
         self._n_init = params.n_init
         tries = [params] if init else (replace(params, init_centroids=start) for start in self._starts(X))
-        results = (self._run(X, each, weights, _report if self.verbose else False) for each in tries)
+        results = (self._converged(X, each, weights) for each in tries)
         best = min(results, key=lambda result: result.objective)
         if self.verbose:
             print(f"Iteration {best.iterations}, inertia {best.objective}.")
@@ -114,6 +119,30 @@ class KMeans(Clusterer):
                 reason = "center shift is within tolerance" if self.tol else "strict convergence"
                 print(f"Converged at iteration {best.iterations}: {reason}.")
         return best
+
+    def _converged(self, X: Any, params: KMeansParams, weights: Any) -> KMeansResult:
+        """`tol` is relative to the variance. If a few far rows make up most of that, go on without it."""
+        progress: bool | Listener = _report if self.verbose else False
+        first = self._run(X, params, weights, progress)
+        left = self.max_iter - first.iterations
+        if first.stop_reason != "tol" or self.tol != DEFAULT_TOL or self.metric != "euclidean" or not left:
+            return first
+        share = _variance_share(first, weights)
+        if share > FOOLED_SHARE:
+            return first
+        onward = replace(
+            params,
+            init=None,
+            init_centroids=first.centers,
+            n_init=1,
+            refine=False,
+            iters=left,
+            tol=self.tol * share,
+        )
+        second = self._run(X, onward, weights, progress)
+        if second.objective >= first.objective:
+            return first
+        return replace(second, iterations=first.iterations + second.iterations)
 
     def _starts(self, X: Any) -> Iterator[Any]:
         """The centres that `init` is or makes, for each run."""
@@ -136,6 +165,28 @@ class KMeans(Clusterer):
                         f"the number of {what} {count}."
                     )
             yield start
+
+
+def _variance_share(result: KMeansResult, weights: Any) -> float:
+    """The share of the variance that is left without the farthest clusters, so long as they have few rows."""
+    assert result.labels is not None
+    counts, centers = result.counts, result.centers.astype(np.float64)
+    few = max(1, FEW_ROWS * len(result.labels))
+    if counts.min() > few or not result.objective:
+        return 1.0
+    masses = counts if weights is None else np.bincount(result.labels, check_weights(weights), len(counts))
+
+    def squared_offsets(masses: Array) -> Array:
+        offsets: Array = np.square(centers - masses @ centers / masses.sum()).sum(axis=1)
+        return offsets
+
+    offsets = squared_offsets(masses)
+    farthest = np.argsort(-offsets)
+    kept = masses.copy()
+    kept[farthest[counts[farthest].cumsum() <= few]] = 0
+    if not kept.any():
+        return 1.0
+    return float((result.objective + kept @ squared_offsets(kept)) / (result.objective + masses @ offsets))
 
 
 def _warn(text: str) -> None:

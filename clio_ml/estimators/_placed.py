@@ -53,12 +53,12 @@ class Placed:
             with KMeansClient(self.server) as client:
                 return client.fit(X, params, weights=weights, labels=labels, progress=progress)
 
-    def _predicted(self, model: Model, rows: Any) -> Prediction:
+    def _predicted(self, model: Model, rows: Any, top: int | None = None) -> Prediction:
         if self.server is None:
             with thread_limits():
-                return clio_ml.predict(model, rows)
+                return clio_ml.predict(model, rows, top=top)
         with KMeansClient(self.server) as client:
-            return client.predict(model, rows)
+            return client.predict(model, rows, top=top)
 
 
 def thread_limits() -> AbstractContextManager[None]:

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -52,3 +55,33 @@ def test_a_column_of_vectors_is_rows():
     estimator = KMeans(3, init="auto").fit(pd.DataFrame({"embedding": list(X)}))
     assert estimator.n_features_in_ == 3
     assert np.array_equal(estimator.predict(pd.Series(list(X))), estimator.labels_)
+
+
+@pytest.mark.parametrize("far", [999_999, 9_999])
+def test_one_far_row_does_not_end_a_default_fit(far):
+    rows = np.append(np.random.default_rng(0).lognormal(size=(5000, 2)), [[far, 1]], axis=0)
+    default, converged = (KMeans(12, random_state=0, **more).fit(rows) for more in ({}, {"tol": 0}))
+    assert default.inertia_ < 1.01 * converged.inertia_
+    assert np.array_equal(default.labels_, default.predict(rows))
+
+
+WITHOUT_POSIX = """
+import os, signal, sys
+import grpc, numpy as np, sklearn.cluster
+del os.getuid, os.register_at_fork, os.sysconf, signal.SIGHUP
+sys.modules["fcntl"] = None
+from clio_client import KMeansClient
+from clio_ml.estimators import KMeans
+X = np.random.default_rng(0).normal(size=(60, 3))
+fitted = KMeans(3, server=sys.argv[1]).fit(X)
+assert np.array_equal(fitted.predict(X), fitted.labels_)
+assert np.allclose(fitted.transform(X), np.linalg.norm(X[:, None] - fitted.cluster_centers_, axis=2))
+assert np.isclose(fitted.score(X, sample_weight=2), -2 * fitted.inertia_)
+assert KMeansClient().status().modules
+"""
+
+
+def test_a_server_does_the_work_where_there_is_no_posix(server):
+    subprocess.run(
+        [sys.executable, "-c", WITHOUT_POSIX, server.address], env=os.environ | server.env, check=True
+    )
