@@ -76,7 +76,7 @@ def test_a_server_gives_the_same_tables(clio, points, server):
 
 WITHOUT_POSIX = """
 import mmap, os, signal, sys
-del signal.SIGHUP, os.fork, os.getuid, os.register_at_fork, os.sched_getaffinity, mmap.MADV_DONTNEED
+del signal.SIGHUP, os.fork, os.getuid, os.register_at_fork, mmap.MADV_DONTNEED
 sys.modules["fcntl"] = sys.modules["numba"] = None
 from clio_ml.cli import main
 sys.exit(main())
