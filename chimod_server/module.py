@@ -37,7 +37,10 @@ class PreparedModel(Protocol):
         """What it holds now, beyond the model. It may grow, within what `admit_model` returned."""
 
     def seconds(self, values: Array | Csr, top: int | None) -> float:
-        """About what `predict` will cost one core; infinite if it must first build or compile something."""
+        """About what the rows will cost one core; infinite if something must first be built or compiled."""
+
+    def at_once(self, values: Array | Csr, top: int | None, threads: int) -> Prediction | None:
+        """Like `predict`, but None unless that takes one short step and builds nothing."""
 
     def predict(self, values: Array | Csr, top: int | None, resources: Resources) -> Steps[Prediction | None]:
         """The module's own answer, bit for bit, or None to leave these rows to the module."""

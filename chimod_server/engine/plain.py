@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from functools import cache
 from time import monotonic
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -27,12 +26,8 @@ from clio_client.contract.inputs import whole_block
 from clio_client.contract.options import Params
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction
 
-FEW_VALUES = 1 << 20
-_FLOATS = np.dtype(np.float32), np.dtype(np.float64)
-
 modules = Modules()
 _gpu = Gpu("auto", probes=[modules.probe])
-_share_of = cache(Gpu.share)
 _ready: WeakKeyDictionary[Model, ReadyModel] = WeakKeyDictionary()
 
 
@@ -43,7 +38,7 @@ class Host(Protocol):
 
 
 def _resources(runtime: Host | None) -> Resources:
-    return Resources(device=_share_of(_gpu)) if runtime is None else runtime.resources()
+    return Resources(device=_gpu.share()) if runtime is None else runtime.resources()
 
 
 def fit(
@@ -96,13 +91,12 @@ def predict(model: Model, data: Any, runtime: Host | None, top: int | None = Non
     """`data` is whatever the user gave. The model is prepared once, for as long as it lives."""
     if (ready := _ready.get(model)) is None:
         ready = _ready[model] = ReadyModel(model, modules.get(model.module))
-    resources, top = _resources(runtime), check_top(top, model)
-    resources.threads = thread_limit.get()
+    top = None if top is None else check_top(top, model)
     # For a few rows, converting and checking them would take longer than all the rest.
-    if type(data) is np.ndarray and data.ndim == 2 and data.dtype in _FLOATS and 0 < data.size <= FEW_VALUES:
-        prepared = ready.takes_arrays and ready.prepared
-        if prepared and (found := finish(prepared.predict(data, top, resources))):
-            return found
+    is_array = type(data) is np.ndarray and data.ndim == 2 and data.size
+    if is_array and ready.for_arrays and (found := ready.for_arrays.at_once(data, top, thread_limit.get())):
+        return found
+    resources = _resources(runtime)
     if source := card_source(data, None, resources, compute_dtype(model.centers.dtype)):
         with closing(source):
             found = finish(predict_steps(ready.module, source, model, resources, top=top))

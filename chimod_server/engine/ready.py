@@ -1,6 +1,5 @@
 """A model that has been checked, with its module and whatever that keeps from one prediction to the next."""
 
-import sys
 from copy import copy
 from typing import Any
 
@@ -27,11 +26,8 @@ class ReadyModel:
         self.model, self.module = copy(model), module
         self.need = module.admit_model(model)  # bytes, for a prediction
         self.prepared = module.prepare(self.model.bare())
-        self.takes_arrays = model.column_scales is None and not model.preprocessing  # as they are
-
-    @property
-    def nbytes(self) -> int:
-        return nbytes_of(self.model) + (self.prepared.nbytes if self.prepared else 0)
+        # The same, if it can take a caller's array with no step in between.
+        self.for_arrays = self.prepared if model.column_scales is None and not model.preprocessing else None
 
     def answer_bytes(self, top: int | None) -> int:
         """For each row."""
@@ -62,10 +58,3 @@ class ReadyModel:
         dtype = predict_dtype(model, block.values.dtype)
         source = ArraySource(block.values, None, resources, first_row, dtype)
         return (yield from predict_steps(self.module, source, model, resources, first_row, top))
-
-
-def nbytes_of(model: Model) -> int:
-    """Its arrays and, about, its text."""
-    arrays = model.centers, model.column_means, model.column_scales, *model.arrays.values()
-    texts = *(model.columns or ()), *model.notes, *model.notes.values(), *model.preprocessing.values()
-    return sum(array.nbytes for array in arrays if array is not None) + sum(map(sys.getsizeof, texts))

@@ -22,13 +22,14 @@ from clio_client.wire.codec import Decoder
 async def _save(call: Call) -> None:
     request, decode = await call.request()
     save_as, model = decode(request.save_as), await call.decoded(decode, request.model)
+    call.hold(model)
     await call.send(await call.work(call.backend.save_model, model, save_as, request_id(request)))
 
 
 async def _get(call: Call) -> None:
-    model = await call.work(call.backend.model, await call.name())
-    call.hold(model)
-    await call.send(model=model)
+    name = await call.name()
+    await call.make_room("model", name)
+    await call.send(model=await call.work(call.backend.model, name))
 
 
 async def _predict(call: Call) -> None:
@@ -79,6 +80,7 @@ async def _predictor(call: Call, start: Any, decode: Decoder) -> Predictor:
     predictor = call.backend.cached_predictor(start.model_name, top) if named else None
     if predictor is None:
         predictor = await call.work(call.backend.predictor, await _model(call, start, decode), top)
+        call.hold(predictor.ready.model)
     return predictor
 
 
@@ -88,7 +90,8 @@ async def _model(call: Call, start: Any, decode: Decoder) -> Model | str:
     if start.HasField("model"):
         model: Model = await call.decoded(decode, start.model)
         return model
-    return check_name(start.model_name)
+    await call.make_room("model", check_name(start.model_name))
+    return str(start.model_name)
 
 
 def _top(start: Any) -> int | None:
@@ -107,8 +110,9 @@ async def _answer(call: Call, predictor: Predictor, jobs: Iterable[Job[Predictio
     for job in jobs:
         with released(predictor.start(job)):
             await until_ended(job)
-            prediction = job.result()
+            prediction = call.collect(job)
         await call.send(prediction=prediction)
+        del prediction  # or it would outlive its count while the next job waits
 
 
 HANDLERS = {

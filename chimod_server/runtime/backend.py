@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing
-from functools import cache, partial
-lazy from importlib import metadata
+from functools import partial
 
 from chimod_server.engine.ready import ReadyModel
+from chimod_server.release import release
 from chimod_server.runtime.jobs.fit import Fit
 from chimod_server.runtime.jobs.predictor import Predictor
 from chimod_server.runtime.jobs.submitted import PastFit
@@ -30,14 +30,6 @@ from clio_client.contract.results import Event, KMeansResult, Model, Prediction
 from clio_client.errors import DeadlineError
 
 CANCEL_SECONDS = 15.0  # a job stops within milliseconds, unless it is in the compiler
-
-
-@cache
-def _release() -> str:
-    try:
-        return metadata.version("clio-ml")
-    except metadata.PackageNotFoundError:
-        return "source"
 
 
 class TenantBackend:
@@ -181,9 +173,9 @@ class TenantBackend:
         services = self._services
         memory = services.ledger.figures(self.tenant) | services.gpu.memory()
         queue = services.scheduler.counts(None if self.tenant is OWNER else self.tenant)
-        return Status(_release(), services.modules.names(), services.gpu.names, memory, queue)
+        return Status(release(), services.modules.names(), services.gpu.names, memory, queue)
 
     def close(self) -> None:
         store = self._services.store
-        for entry in store.catalog.find(tenant=self.tenant.name, kind="dataset", client=self._client):
+        for entry in store.catalog.temporary(self.tenant.name, self._client):
             store.drop(entry)

@@ -67,7 +67,7 @@ def connect(request, shared, tenant):
     with ExitStack() as closers:
         if request.param == "embedded":
             runtime = closers.enter_context(Runtime(Settings(memory=MEMORY, device="cpu")))
-            me = runtime.tenants.authenticate(runtime.tenants.add("me", Quota()))
+            me = runtime.tenants.authenticate(runtime.tenants.add("me", Quota(memory=MEMORY)))
         else:
             token, loop = shared.tokens[tenant(memory=MEMORY)], closers.enter_context(running_loop())
         made = []

@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from chimod_server.devices.cpu.thread_pool import thread_limit
 from chimod_server.modules.ml_kmeans.kernels.cuda import predicts_on_card
+from chimod_server.modules.ml_kmeans.kernels.ranking.dense_ranker import DenseRanker
 from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import Ranker, row_size_of
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric, metric_for
 from chimod_server.modules.ml_kmeans.predict import ranker_for
 from chimod_server.numerics.normalize import normalize
+from chimod_server.numerics.norms import Euclidean
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Steps
 from chimod_server.passes.validation import magnitudes_of
@@ -21,13 +24,13 @@ from clio_client.contract.results import Model, Prediction
 
 # No limit of `limits.prepared` is near these, so within them there is nothing more to check.
 SMALLEST, LARGEST = 1e-100, 1e100
-LEAST_ROWS = 8  # fewer cost as much: the centroids must still be read
+LEAST_ROWS = 4  # fewer cost as much: the centroids must still be read
+TILE_ROWS = 16  # the least that a thread should have of a block
 BLOCK_SECONDS = 4e-3  # of each thread's work between two chances to yield
 CONVERTED_BYTES = 1 << 20  # in a block, unless one row is larger
 MOST_SPARSE_VALUES = 1 << 25  # in a sparse ranker's table; a pass makes one of only the columns in use
 # What it costs a pass to start, and to take in each value of a centroid.
 PASS_SECONDS, PASS_VALUE_SECONDS = 3e-4, 3e-9
-NARROW_DIMS = 16  # up to this width a pass is quicker once it has started, as it puts the rows in the lanes
 
 
 class PreparedCentroids:
@@ -44,49 +47,48 @@ class PreparedCentroids:
         return sum(form.nbytes for form in set(self._forms.values()) if form)
 
     def seconds(self, values: Array | Csr, top: int | None) -> float:
-        form = self._forms.get((values.dtype, type(values) is Csr))
-        if form is None or not form.ranker.is_ready(top or 1):
+        form, places = self._forms.get((values.dtype, type(values) is Csr)), top or 1
+        if form is None or not form.ranker.is_ready(places):
             return math.inf
-        return form.ranker.seconds(max(len(values), LEAST_ROWS), row_size_of(values), top or 1)
+        return form.ranker.seconds(max(len(values), LEAST_ROWS), row_size_of(values), places)
 
-    def predict(self, values: Array | Csr, top: int | None, resources: Resources) -> Steps[Prediction | None]:
-        (rows, dims), sparse, places = values.shape, type(values) is Csr, top or 1
-        if dims > self._dims or (dims < self._dims and not sparse):
+    def at_once(self, values: Array | Csr, top: int | None, threads: int) -> Prediction | None:
+        form, places = self._forms.get((values.dtype, type(values) is Csr)), top or 1
+        if form is None or not form.ranker.is_ready(places):
             return None
-        if (form := self._forms.get((values.dtype, sparse)) or self._form(values.dtype, sparse)) is None:
-            return None
-        seconds, threads = form.ranker.seconds(rows, row_size_of(values), places), resources.threads
-        if top is None and self._suits_a_pass(form, rows, seconds, resources):
+        if form.ranker.seconds(rows := len(values), row_size_of(values), places) > BLOCK_SECONDS:
             return None
         labels, distances = np.empty(rows * places, np.int32), np.empty(rows * places)
-        as_they_are = form.takes(values)
-        step = int(rows * BLOCK_SECONDS * threads / seconds) + 1
-        step = step if as_they_are else min(step, rows * CONVERTED_BYTES // values.nbytes + 1)
-        if as_they_are and step > rows:
-            if not form.ranker.rank(values, places, labels, distances, threads) < LARGEST:
+        if not form.rank(values, places, labels, distances, threads):
+            return None
+        return form.prediction(labels, distances, top)
+
+    def predict(self, values: Array | Csr, top: int | None, resources: Resources) -> Steps[Prediction | None]:
+        if (form := self._form(values.dtype, isinstance(values, Csr))) is None:
+            return None
+        rows, places, threads = len(values), top or 1, min(resources.threads, thread_limit.get())
+        row_seconds = form.ranker.seconds(1, row_size_of(values), places)
+        if top is None and self._suits_a_pass(form, rows, rows * row_seconds, resources):
+            return None
+        labels, distances = np.empty(rows * places, np.int32), np.empty(rows * places)
+        step = math.ceil(BLOCK_SECONDS / row_seconds / TILE_ROWS) * TILE_ROWS * threads
+        if not form.reads_in_place(values):
+            step = min(step, rows * CONVERTED_BYTES // values.nbytes + 1)
+        for start in range(0, rows, step):
+            out = slice(start * places, (start + step) * places)
+            if not form.rank(values[start : start + step], places, labels[out], distances[out], threads):
                 return None
-        else:
-            for start in range(0, rows, step):
-                block, out = values[start : start + step], slice(start * places, (start + step) * places)
-                checked = block if as_they_are else form.converted(block)
-                if checked is None:
-                    return None
-                if not form.ranker.rank(checked, places, labels[out], distances[out], threads) < LARGEST:
-                    return None
-                if monotonic() >= resources.deadline:
-                    yield None
-        distances = self._metric.reported(distances)
-        if top is None:
-            return Prediction(labels, distances)
-        return Prediction(labels.reshape(rows, top), distances.reshape(rows, top))
+            if monotonic() >= resources.deadline:
+                yield None
+        return form.prediction(labels, distances, top)
 
     def _suits_a_pass(self, form: _Form, rows: int, seconds: float, resources: Resources) -> bool:
         size, device = self._centers.size, resources.device
         has_kernels = form.is_dense and self._metric.squared
         if device and has_kernels and predicts_on_card(device, rows, self._centers, resources.threads):
             return True
-        repays = seconds > 4 * (PASS_SECONDS + size * PASS_VALUE_SECONDS)
-        return repays and (not form.is_dense or self._dims <= NARROW_DIMS)
+        # A sparse pass scores in float32, and so is quicker once it has repaid its start.
+        return not form.is_dense and seconds > 4 * (PASS_SECONDS + size * PASS_VALUE_SECONDS)
 
     def _form(self, rows: np.dtype[Any], sparse: bool) -> _Form | None:
         dtype = np.promote_types(compute_dtype(rows), self._centers.dtype)
@@ -101,8 +103,13 @@ class _Form:
     """The centroids for rows of one type and kind."""
 
     def __init__(self, metric: Metric, centroids: Array, sparse: bool, copied: int) -> None:
-        self.ranker: Ranker = ranker_for(metric, centroids, sparse)
         self.is_dense = metric.norm is not None and not sparse
+        self._rooted = self.is_dense and metric.name == "euclidean"
+        self.ranker: Ranker = (
+            DenseRanker(Euclidean(), centroids, roots=True)
+            if self._rooted
+            else ranker_for(metric, centroids, sparse)
+        )
         self._metric, self._dtype, self._dims = metric, centroids.dtype, centroids.shape[1]
         self._copied = copied
         # The dense kernel notices a value that is too large or not a number, by the distance that it makes.
@@ -125,15 +132,27 @@ class _Form:
     def nbytes(self) -> int:
         return self._copied + self.ranker.nbytes
 
-    def takes(self, values: Any) -> bool:
-        """Whether the ranker can read these rows where they lie."""
-        if not (self._checks_itself and values.dtype == self._dtype):
+    def rank(self, values: Array | Csr, top: int, labels: Array, distances: Array, threads: int) -> bool:
+        """Returns False if the rows need a closer look."""
+        rows = values if self.reads_in_place(values) else self._converted(values)
+        return rows is not None and self.ranker.rank(rows, top, labels, distances, threads) < LARGEST
+
+    def prediction(self, labels: Array, distances: Array, top: int | None) -> Prediction:
+        """From what `rank` has written."""
+        distances = distances if self._rooted else self._metric.reported(distances)
+        if top is None:
+            return Prediction(labels, distances)
+        return Prediction(labels.reshape(-1, top), distances.reshape(-1, top))
+
+    def reads_in_place(self, values: Any) -> bool:
+        if not (self._checks_itself and values.dtype == self._dtype and values.shape[1] == self._dims):
             return False
         flags = values.flags
         return bool(flags.c_contiguous and flags.aligned)
 
-    def converted(self, values: Array | Csr) -> Array | Csr | None:
-        """The rows as the ranker needs them, or None if they need a closer look."""
+    def _converted(self, values: Array | Csr) -> Array | Csr | None:
+        if values.shape[1] > self._dims or (values.shape[1] < self._dims and not isinstance(values, Csr)):
+            return None
         if isinstance(values, Csr):
             values = Csr(
                 values.data.astype(self._dtype, copy=False), values.indices, values.indptr, self._dims

@@ -10,7 +10,7 @@ from chimod_server.engine.placement import predict_dtype, predict_steps
 from chimod_server.engine.ready import ReadyModel
 from chimod_server.module import LABEL_BYTES
 from chimod_server.passes.resources import Resources
-from chimod_server.passes.steps import Steps, finish
+from chimod_server.passes.steps import Steps
 from chimod_server.runtime.objects.datasets import Datasets, Stored
 from chimod_server.runtime.scheduling.job import Job
 from chimod_server.runtime.scheduling.scheduler import Scheduler
@@ -78,7 +78,7 @@ class Predictor:
     def at_once(self, features: Array | Csr) -> Prediction | None:
         """On this thread alone. None: the rows need a job after all, which will say what is wrong."""
         assert self.ready.prepared
-        return finish(self.ready.prepared.predict(features, self.top, Resources(threads=1)))
+        return self.ready.prepared.at_once(features, self.top, threads=1)
 
     def block_jobs(self, block: Block) -> Iterator[Job[Prediction]]:
         """For the next block of rows that the caller sends: one job, unless its answer would be large."""

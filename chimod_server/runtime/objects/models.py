@@ -8,6 +8,7 @@ from typing import Any
 from chimod_server.engine.modules import Modules
 from chimod_server.engine.ready import ReadyModel
 from chimod_server.runtime.objects.ledger import Ledger
+from chimod_server.runtime.objects.sizes import bytes_of
 from chimod_server.runtime.objects.store import Store, after
 from chimod_server.runtime.tenants import Tenant
 from chimod_server.storage.catalog import Entry
@@ -114,7 +115,7 @@ class ModelCache:
 
     def keep(self, slot: Slot, ready: ReadyModel) -> None:
         """Count a model at its present size, if there is room; otherwise let it go."""
-        nbytes = ready.nbytes
+        nbytes = bytes_of(ready.model) + (ready.prepared.nbytes if ready.prepared else 0)
         with self._pool.lock:
             unchanged = slot.ready is ready and slot.room is not None and slot.room.nbytes == nbytes
             if unchanged or slot.entry.id not in self._by_id:

@@ -9,7 +9,7 @@ from chimod_server.devices.cpu.jit import kernel, part, typed_by
 from chimod_server.devices.cpu.lanes import LANES
 from chimod_server.devices.cpu.references import thread_part
 from chimod_server.devices.cpu.team import Team, parallel_for
-from chimod_server.devices.cpu.vector import F32, I1, I32, Buffer, Code, Value, vector_code
+from chimod_server.devices.cpu.vector import F32, F64, I1, I32, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.dense.encode import encode
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Quantizer
 from chimod_server.modules.ml_kmeans.kernels.dense.recheck import (
@@ -51,6 +51,7 @@ def rank_block(
     targets: Targets,
     scratches: Scratch,
     top: int,
+    roots: bool,
     labels: Array,
     distances: Array,
 ) -> tuple[float, float]:
@@ -98,15 +99,26 @@ def rank_block(
             )
         if top == 1:  # most rows had one candidate, and eight rows side by side fill the lanes
             _measure_each(norm, rows, centroids, labels[start:], distances[start:])
-        for at in range(start, start + len(rows)):
-            last = distances[at * top + top - 1]
-            tally[FARTHEST] = max(tally[FARTHEST], last if last == last else np.inf)
+        written = distances[start * top : (start + len(rows)) * top]
+        tally[FARTHEST] = max(tally[FARTHEST], _finish(written, roots))
     candidates = farthest = 0.0
     for thread in range(0 if team.call else team.size):
         tally = scratches.tally[thread]
         candidates, farthest = candidates + tally[CANDIDATES], max(farthest, tally[FARTHEST])
         tally[CANDIDATES] = tally[FARTHEST] = 0
     return candidates, farthest
+
+
+@vector_code(types.float64)
+def _finish(code: Code, distances: Buffer, roots: Value) -> Value:
+    """Take their square roots, if asked. Returns the greatest that there was, or infinity for a NaN."""
+    greatest = Variable(code.constant(F64, 0, SIDE))
+    for at, live in code.masked_strips(distances.shape[0], SIDE):
+        some = distances.load(at, SIDE, live)
+        greatest.value = some.min(np.inf).max(greatest.value)
+        with code.when(roots):
+            distances.store(at, some.call("sqrt"), live)
+    return greatest.value.folded(Value.max)
 
 
 @vector_code(types.boolean)

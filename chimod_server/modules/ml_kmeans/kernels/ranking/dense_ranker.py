@@ -9,7 +9,7 @@ from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.devices.cpu.team import ALONE, team_for
 from chimod_server.devices.cpu.thread_pool import CORES, thread_limit
-from chimod_server.devices.cpu.vector import HAS_BYTE_PRODUCTS
+from chimod_server.devices.cpu.vector import HAS_BYTE_PRODUCTS, VECTOR_BYTES
 from chimod_server.modules.ml_kmeans.kernels.dense.encode import code_words
 from chimod_server.modules.ml_kmeans.kernels.dense.filters import NO_CODES, Filter
 from chimod_server.modules.ml_kmeans.kernels.dense.plan import CODED_RANGE, INT8_DIMS
@@ -25,11 +25,12 @@ from chimod_server.passes.validation import magnitudes_of
 from clio_client.contract.blocks import Array, Csr
 
 # What a row costs one core, in seconds: for itself and for each of its columns or bytes.
-ROW_SECONDS = 6e-9
-SCORE_SECONDS, SCORE_BYTE_SECONDS = 2e-11, 2e-12  # for each centroid
-ENCODE_SECONDS, ENCODE_COLUMN_SECONDS = 2e-8, 6e-11
-PLACE_SECONDS, PLACE_COLUMN_SECONDS = 6e-9, 8e-11  # for each of the `top`
-CANDIDATE_SECONDS, CANDIDATE_COLUMN_SECONDS = 1e-8, 5e-11  # for each other that the filter leaves
+NANOSECOND = 1e-9 if VECTOR_BYTES >= 64 else 3e-9  # cores with narrower vectors are older too
+ROW_SECONDS = 6 * NANOSECOND
+SCORE_SECONDS, SCORE_BYTE_SECONDS = 0.04 * NANOSECOND, 0.0024 * NANOSECOND  # for each centroid
+ENCODE_SECONDS, ENCODE_COLUMN_SECONDS = 20 * NANOSECOND, 0.08 * NANOSECOND
+PLACE_SECONDS, PLACE_COLUMN_SECONDS = 6 * NANOSECOND, 0.08 * NANOSECOND  # for each of the `top`
+CANDIDATE_SECONDS, CANDIDATE_COLUMN_SECONDS = 10 * NANOSECOND, 0.05 * NANOSECOND  # for each that is not
 
 LEAST_CODED = 9  # centroids that can repay encoding a row
 INT8_CENTROIDS_A_PLACE = 96  # with fewer, its candidates cost more than its scores save
@@ -56,8 +57,9 @@ class _Choice:
 
 
 class DenseRanker:
-    def __init__(self, norm: Norm, centroids: Array) -> None:
-        self._norm, self._centroids = norm, frozen(centroids)
+    def __init__(self, norm: Norm, centroids: Array, roots: bool = False) -> None:
+        """With `roots`, it writes the distances' square roots, while they are in cache."""
+        self._norm, self._centroids, self._roots = norm, frozen(centroids), roots
         self._k, dims = centroids.shape
         self._choices = _choices(norm, centroids)
         self._place_seconds = PLACE_SECONDS + dims * PLACE_COLUMN_SECONDS
@@ -83,7 +85,7 @@ class DenseRanker:
         seconds = rows * (choice.score_seconds + top * self._place_seconds)
         team = team_for(seconds, min(threads, self._threads)) if rows > HEIGHT else ALONE
         targets, scratch = choice.targets or self._build(choice), self._scratch(team.size)
-        candidates, farthest = rank_block(team, frozen(values), targets, scratch, top, labels, distances)
+        candidates, farthest = rank_block(team, values, targets, scratch, top, self._roots, labels, distances)
         self._spare = [scratch]
         if choice.saving:
             lost = (candidates - rows * top) * self._candidate_seconds - rows * choice.saving
@@ -104,8 +106,8 @@ class DenseRanker:
         with self._building:
             if choice.targets is None:
                 targets = _targets(self._norm, choice.quantizer, self._centroids)
-                # No rows, only to compile the kernel before `is_ready` says so.
-                rank_block(ALONE, self._centroids[:0], targets, self._scratch(1), 1, *NO_ANSWERS)
+                # No rows, only to compile the kernel, for read-only ones, before `is_ready` says so.
+                rank_block(ALONE, self._centroids[:0], targets, self._scratch(1), 1, self._roots, *NO_ANSWERS)
                 choice.targets = targets
             return choice.targets
 
@@ -136,7 +138,7 @@ def _choices(norm: Norm, centroids: Array) -> list[_Choice]:
     choices = [_Choice(Direct(), scoring(centroids.itemsize))]
     codable = isinstance(norm, Euclidean) and len(centroids) >= LEAST_CODED
     if codable and CODED_RANGE[0] < magnitudes_of(centroids).largest < CODED_RANGE[1]:
-        coding = ENCODE_SECONDS + dims * ENCODE_COLUMN_SECONDS + slots * SCORE_SECONDS
+        coding = ENCODE_SECONDS + dims * ENCODE_COLUMN_SECONDS + slots * SCORE_SECONDS / 2
         coarser = [_Choice(Int16(), scoring(2) + coding)]
         if HAS_BYTE_PRODUCTS and INT8_LEAST_DIMS <= dims <= INT8_DIMS:
             coarser.append(_Choice(Int8(), scoring(1) + coding, INT8_CENTROIDS_A_PLACE))

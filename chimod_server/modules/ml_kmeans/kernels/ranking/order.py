@@ -31,12 +31,13 @@ def nth_least(code: Code, keys: Buffer, count: Value, n: Value) -> Value:
         halving, done = b.append_basic_block(), b.append_basic_block()
         b.branch(halving)
         b.position_at_end(halving)
-        middle, within = low.value + (high.value - low.value >> 1), Variable(code.index(0))
+        middle, counts = low.value + (high.value - low.value >> 1), Variable(code.constant(I32, 0, LANES))
         with code.loop(0, count, LANES) as at:
-            within.value += (keys.load(at, LANES) <= middle).mask_bits().call("ctpop")
-        low.value = (within.value < n).where(middle + 1, low.value)
-        high.value = (within.value < n).where(high.value, middle)
-        b.cbranch(((low.value < high.value) & ~within.value.equals(n)).ir, halving, done)
+            counts.value += (keys.load(at, LANES) <= middle).to(I32)
+        within = code.index(counts.value.total())
+        low.value = (within < n).where(middle + 1, low.value)
+        high.value = (within < n).where(high.value, middle)
+        b.cbranch(((low.value < high.value) & ~within.equals(n)).ir, halving, done)
         b.position_at_end(done)
     return high.value
 

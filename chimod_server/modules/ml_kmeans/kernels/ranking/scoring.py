@@ -18,6 +18,7 @@ from chimod_server.devices.cpu.vector import (
 )
 from chimod_server.modules.ml_kmeans.kernels.dense.errors import Errors
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct
+from chimod_server.modules.ml_kmeans.kernels.dense.recheck import lowest_bit
 from chimod_server.modules.ml_kmeans.kernels.dense.records import NORM, PANEL
 from chimod_server.modules.ml_kmeans.kernels.dense.scores import Scores, scores_of
 from chimod_server.modules.ml_kmeans.kernels.error import CEILING
@@ -25,6 +26,7 @@ from chimod_server.modules.ml_kmeans.kernels.ranking.order import nth_least
 from chimod_server.modules.ml_kmeans.kernels.ranking.records import NO_SCORE
 
 HEIGHT = 8  # the most rows that are scored together
+MOST_PANELS = 4  # that one row alone is scored against together
 LONGEST_SQUARED = 2.0**117  # of a row whose code and scores cannot overflow
 
 
@@ -32,33 +34,40 @@ LONGEST_SQUARED = 2.0**117  # of a row whose code and scores cannot overflow
 def score_tile(code: Code, view: Any, table: Buffer, minima: Buffer, buckets: Value) -> None:
     """Fill in `table`, and the `minima` of so many buckets. The last row may be scored again, to fill up."""
     scores, count = scores_of(view), view.rows.shape[0]
-    panels = scores.panels.shape[0]
-    # How many vectors of 16 totals fill half of the registers.
-    room = REGISTERS * VECTOR_BYTES // 2 // (LANES * scores.rows.item_bytes)
-    height = min(HEIGHT, room)
+    panels, bucket = scores.panels.shape[0], Variable(code.index(0))
     code.assume(~(scores.panels.shape[1] < 1))
-    with code.loop(0, count) as row, code.loop(0, buckets, LANES) as bucket:
-        minima[row].store(bucket, code.constant(I32, NO_SCORE, LANES))
-    bucket = Variable(code.index(0))
+    with code.loop(0, count) as row, code.loop(0, buckets, LANES) as place:
+        minima[row].store(place, code.constant(I32, NO_SCORE, LANES))
 
-    def sweep(first: Value, together: int) -> None:
+    def sweep(first: Value, width: int, height: int) -> None:
+        """Every row against `width` panels."""
         places = []
-        for panel in range(together):
+        for panel in range(width):
             places.append(((first + panel) * PANEL, bucket.value))
             bucket.value = (bucket.value + PANEL < buckets).where(bucket.value + PANEL, 0)
         with code.loop(0, count, height) as at:
             rows = [(at + i).min(count - 1) for i in range(height)]
-            for row, found in zip(rows, _scored(code, scores, rows, first, together), strict=True):
+            for row, found in zip(rows, _scored(code, scores, rows, first, width), strict=True):
                 for (slot, place), score in zip(places, found, strict=True):
                     table[row].store(slot, score)
                     minima[row].store(place, score.min(minima[row].load(place, PANEL)))
 
-    paired = panels & -2 if room >= 2 * height else code.index(0)
-    if room >= 2 * height:  # room to use each row's word twice
-        with code.loop(0, paired, 2) as first:
-            sweep(first, 2)
-    with code.loop(paired, panels) as first:
-        sweep(first, 1)
+    def cover(width: int, height: int) -> None:
+        whole = panels & -width
+        with code.loop(0, whole, width) as first:
+            sweep(first, width, height)
+        if width > 1:
+            with code.loop(whole, panels) as first:
+                sweep(first, 1, height)
+
+    # How many vectors of 16 totals fill half of the registers.
+    room = REGISTERS * VECTOR_BYTES // 2 // (LANES * scores.rows.item_bytes)
+    height = min(HEIGHT, room)
+    with code.either(count < max(2, height // 2)) as (few, many):
+        with few:
+            cover(min(room, MOST_PANELS), 1)
+        with many:
+            cover(room // height, height)
 
 
 def _scored(code: Code, scores: Scores, picks: list[Value], first: Value, count: int) -> list[list[Value]]:
@@ -104,15 +113,30 @@ def list_candidates(
 ) -> Value:
     """List in `lists[0]` the centroids whose scores are within `cutoff`, and return how many there are.
 
-    Neither loop has a branch that depends on a score, as the processor would often guess it wrong.
+    No branch depends on a single score, as the processor would often guess it wrong.
     """
-    firsts, hits, count = lists[1], Variable(code.index(0)), Variable(code.index(0))
-    with code.loop(0, buckets, PANEL) as bucket:
-        firsts.store(hits.value, bucket.to(I32))
-        hits.value += (minima.load(bucket, PANEL) <= cutoff).mask_bits().min(1)
-    with code.loop(0, ((k - 1).to(I32) / buckets.to(I32)) + 1) as turn, code.loop(0, hits.value) as hit:
-        slot = turn * buckets + code.index(firsts.load(hit))
-        live = code.counting(PANEL) < (k - slot).to(I32)
-        within = (scores.load(slot, PANEL, live) <= cutoff) & live
-        count.value = append_lanes(lists[0], count.value, within.mask_bits(), slot, code.index(1))
+    candidates, hits, count = lists[0], lists[1], Variable(code.index(0))
+    depth = (k - 1).to(I32) / buckets.to(I32) + 1  # scores in a bucket
+
+    def hits_from(bucket: Value | int) -> Value:
+        return (minima.load(bucket, LANES) <= cutoff).mask_bits()
+
+    def search(bucket: Value) -> None:
+        with code.loop(0, depth) as place:
+            slot = place * buckets + bucket
+            candidates.store(count.value, slot.to(I32))
+            count.value += code.index((scores.load(slot.min(k - 1)) <= cutoff) & (slot < k))
+
+    with code.either(buckets.equals(LANES)) as (few, many):
+        with few:  # nearly always one hit, which is not worth a list
+            bits = Variable(hits_from(0))
+            with code.loop(0, bits.value.call("ctpop")):
+                search(lowest_bit.emit(code, bits.value))
+                bits.value &= bits.value - 1
+        with many:
+            found = Variable(code.index(0))
+            with code.loop(0, buckets, LANES) as first:
+                found.value = append_lanes(hits, found.value, hits_from(first), first, code.index(1))
+            with code.loop(0, found.value) as hit:
+                search(code.index(hits.load(hit)))
     return count.value
