@@ -12,12 +12,15 @@ from clio_client.errors import ConfigError
 lazy from chimod_server.runtime.runtime import Runtime
 lazy from chimod_server.runtime.settings import Settings, parse_sizes
 
+# None: the work goes to a server. An alias, or `dataclass` would import the runtime to read it.
+type _Embedded = Runtime | None
+
 
 @dataclass
 class Current:
     arguments: dict[str, Any]
     client: KMeansClient
-    runtime: Runtime | None  # None: the work goes to a server
+    runtime: _Embedded
     pid: int = field(default_factory=os.getpid)
 
 

@@ -46,7 +46,7 @@ class Upload:
         self._lock = threading.RLock()
         self._open: ExitStack | None = ExitStack()
         self._open.enter_context(datasets.ledger.place(tenant, "uploads"))
-        self._open.callback(self._draft.settle)
+        self._open.callback(self._draft.close)
 
     @property
     def rows(self) -> int:
