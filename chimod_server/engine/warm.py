@@ -14,15 +14,23 @@ from chimod_server.module import FitContext
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Steps
+from clio_client.contract.bisecting import BisectingParams
 from clio_client.contract.blocks import Array, Csr
+from clio_client.contract.kmedoids import KMedoidsParams
 from clio_client.contract.options import Params
 from clio_client.contract.params import METRICS, STARTS, KMeansParams
+from clio_client.contract.soft import COVARIANCES, FuzzyParams, GaussianMixtureParams
 
 ROWS = 2000
 NARROW, WIDE = 4, 384  # columns: rows that are read as they are, and rows that are worth quantizing
 FEW, SOME, MANY = 4, 64, 256  # centroids: on wide rows, each number gets another filter
 FEW_ROWS = 4  # a prediction of so few needs no filter
-SIBLINGS = "ml_bisecting_kmeans", "ml_kmedoids"
+SIBLINGS: tuple[Params, ...] = (
+    BisectingParams(FEW),
+    KMedoidsParams(FEW),
+    *(GaussianMixtureParams(FEW, iters=1, covariance=covariance) for covariance in COVARIANCES),
+    *(FuzzyParams(FEW, iters=1, m=m) for m in (2, 3)),
+)
 
 type Job = Callable[[], Steps[None]]
 
@@ -58,13 +66,12 @@ def _jobs(modules: Modules, everything: bool) -> Iterator[tuple[str, Job]]:
         yield f"k-means on wide {name} rows", job(wide, _kmeans(SOME), _kmeans(MANY))
     for name, wide in tables.items() if everything else ():
         narrow, weights = wide[:, :NARROW].copy(), np.ones(ROWS)
-        starts = *(_kmeans(init=start) for start in STARTS), _kmeans(refine=True, on_empty="largest_sse")
-        yield f"other starts on {name} rows", job(narrow, *starts, weights=weights)
+        others = *(_kmeans(init=start) for start in STARTS), _kmeans(refine=True, on_empty="largest_sse")
+        yield f"other starts on {name} rows", job(narrow, *others, weights=weights)
         metrics = [_kmeans(metric=metric, init="kmeans++") for metric in METRICS]
         yield f"other metrics on {name} rows", job(narrow, *metrics)
         yield f"sparse {name} rows", job(_as_sparse(narrow), *metrics)
-        for module in SIBLINGS:
-            yield f"{module} on {name} rows", job(narrow, modules.get(module).params(FEW))
+        yield f"other methods on {name} rows", job(narrow, *SIBLINGS)
 
 
 def _kmeans(k: int = FEW, init: Any = "first", **options: Any) -> KMeansParams:

@@ -7,12 +7,12 @@ import numpy as np
 from numba import types
 
 from chimod_server.devices.cpu.jit import kernel
+from chimod_server.devices.cpu.lanes import WIDE_LANES
 from chimod_server.devices.cpu.team import ALONE, Team, parallel_for
 from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
 from chimod_server.numerics.limbs import LOWEST_BIT, Limbs
 from clio_client.contract.blocks import Array
 
-LANES = 8
 CLUSTERS = 8  # that a thread divides at a time
 
 
@@ -28,8 +28,8 @@ def quotients(sums: Array, limbs: Limbs, divisors: Array, out: Array, team: Team
 @vector_code(types.int64)
 def _quick_quotient(code: Code, sums: Buffer, magic: Buffer, divisor: Value, out: Buffer) -> Value:
     """Divide in twice float64's precision. Write NaN, and return non-zero, where that cannot decide."""
-    doubts, inverse = Variable(code.index(0)), code.constant(F64, 1) / divisor
-    for column, lanes in code.strips(out.shape[0], LANES):
+    undecided, inverse = Variable(code.index(0)), code.constant(F64, 1) / divisor
+    for column, lanes in code.strips(out.shape[0], WIDE_LANES):
         high, low, size = (Variable(code.constant(F64, 0, lanes)) for _ in range(3))
         with code.loop(0, sums.shape[0]) as limb:
             unit = (magic.load(limb).view(I64) & -(2**52)).view(F64) * 2.0**-52
@@ -43,27 +43,27 @@ def _quick_quotient(code: Code, sums: Buffer, magic: Buffer, divisor: Value, out
                 high.value = total
         first = high.value * inverse
         rest = (first.call("fma", divisor * -1, high.value) + low.value) * inverse
-        doubt = size.value.equals(0).where(size.value, (size.value * 2.0**-80 + 1e-300) * inverse + 1e-300)
-        rounded = first + (rest + doubt)
-        sure = rounded.equals(first + (rest - doubt))
+        error = size.value.equals(0).where(size.value, (size.value * 2.0**-80 + 1e-300) * inverse + 1e-300)
+        rounded = first + (rest + error)
+        sure = rounded.equals(first + (rest - error))
         out.store(column, sure.where(rounded, math.nan).to(out.kind))
-        doubts.value |= (~sure).mask_bits()
-    return doubts.value
+        undecided.value |= (~sure).mask_bits()
+    return undecided.value
 
 
 @kernel
 def quick_quotients(team: Team, sums: Array, magic: Array, divisors: Array, out: Array) -> bool:
-    """Returns whether that settled every quotient. A cluster in doubt has its divisor negated."""
+    """Returns whether that decided every quotient. A cluster where it did not has its divisor negated."""
     for first in parallel_for(team, len(out), CLUSTERS):
         for cluster in range(first, min(first + CLUSTERS, len(out))):
             if divisors[cluster] > 0 and _quick_quotient(
                 sums[cluster], magic, divisors[cluster], out[cluster]
             ):
                 divisors[cluster] *= -1
-    settled = True
+    decided = True
     for cluster in range(0 if team.call else len(out)):
-        settled &= divisors[cluster] >= 0
-    return settled
+        decided &= divisors[cluster] >= 0
+    return decided
 
 
 @kernel

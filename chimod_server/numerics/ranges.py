@@ -11,6 +11,8 @@ from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block, Csr
 
+ROW_SECONDS, VALUE_SECONDS = 3e-8, 5e-9  # what they cost NumPy
+
 
 @dataclass(frozen=True, slots=True)
 class Ranges:
@@ -33,7 +35,7 @@ class Ranges:
             with lock:
                 ends[:] = self.merge(ends, np.array(found))
 
-        yield from shard.scan(visit, 3e-8 + row_size(shard.info) * 5e-9)
+        yield from shard.scan(visit, ROW_SECONDS + row_size(shard.info) * VALUE_SECONDS)
         gaps = stored < shard.info.rows
         low[gaps], high[gaps] = np.minimum(low[gaps], 0), np.maximum(high[gaps], 0)
         return ends.astype(np.float64) + 0.0  # which sign of zero came first must not matter

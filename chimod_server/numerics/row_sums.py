@@ -1,8 +1,10 @@
 """Adding rows to exact sums. `limbs.py` defines their form."""
 
+from chimod_server.devices.cpu.lanes import WIDE_LANES
 from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
 
-LANES = 8  # the sums' columns are padded to this
+PADDING = WIDE_LANES  # the sums' columns are padded to this
+LANES = PADDING
 
 
 def add_values(
@@ -25,9 +27,9 @@ def add_values(
 def move_row(
     row: Buffer, weight: Value, magic: Buffer, sums: Buffer, new: Value, old: Value, ahead: Buffer
 ) -> None:
-    for column, mask in row.code.masked_strips(row.shape[0], LANES):
+    for column, mask in row.code.masked_strips(row.shape[0], PADDING):
         ahead.prefetch(column)
-        add_values(row.load(column, LANES, mask).to(F64) * weight, column, magic, sums, new, old)
+        add_values(row.load(column, PADDING, mask).to(F64) * weight, column, magic, sums, new, old)
 
 
 @vector_code()

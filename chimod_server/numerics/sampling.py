@@ -11,6 +11,8 @@ from chimod_server.passes.shard import MOST_ROWS, Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
 
+ROW_SECONDS, DRAWN_SECONDS = 2e-9, 2e-7  # for each row, and for each that is drawn
+
 
 @dataclass(frozen=True, slots=True)
 class Sample:
@@ -20,7 +22,7 @@ class Sample:
     count: int
 
     def run(self, shard: Shard) -> Steps[Array]:
-        heaps = np.full((shard.workers, self.count + 8, 3), math.inf)[:, : self.count]  # a cache line apart
+        heaps = np.full((shard.threads, self.count + 8, 3), math.inf)[:, : self.count]  # a cache line apart
 
         def visit(block: Block, start: int, thread: int) -> None:
             reservoir_sample(self.seed, shard.first_row + start, len(block), weights_of(block), heaps[thread])
@@ -30,11 +32,11 @@ class Sample:
                 visit(Block(np.empty((min(MOST_ROWS, shard.info.rows - start), 0))), start, 0)
                 yield None
         else:
-            yield from shard.scan(visit, 2e-9 + 2e-7 * self.count / shard.whole.rows)
+            yield from shard.scan(visit, ROW_SECONDS + DRAWN_SECONDS * self.count / shard.whole.rows)
         return self._earliest(heaps.reshape(-1, 3))
 
     def merge(self, first: Array, second: Array) -> Array:
         return self._earliest(np.concatenate([first, second]))
 
-    def _earliest(self, runners: Array) -> Array:
-        return runners[np.lexsort((runners[:, 1], runners[:, 0]))[: self.count]]
+    def _earliest(self, entries: Array) -> Array:
+        return entries[np.lexsort((entries[:, 1], entries[:, 0]))[: self.count]]

@@ -3,16 +3,17 @@
 import numpy as np
 
 from chimod_server.devices.cpu.jit import kernel
+from chimod_server.devices.cpu.lanes import WIDE_LANES
 from chimod_server.devices.cpu.vector import I64, Buffer, Code, Value, Variable, vector_code
 from chimod_server.numerics.csr_view import weights_of
 from chimod_server.numerics.limbs import LOWEST_BIT
 from clio_client.contract.blocks import Array, Block
 
-# An accumulator is an exact sum of float64 values of any size that are not negative, such as distances:
-# `sum(accumulator[i] * 2 ** (LOWEST_BIT + ACCUMULATOR_BITS * i))`. A value adds to three neighbouring digits.
+# An accumulator holds `sum(accumulator[i] * 2 ** (LOWEST_BIT + ACCUMULATOR_BITS * i))`. A value adds to three
+# neighbouring digits.
 ACCUMULATOR_BITS = 32
 ACCUMULATOR_DIGITS = 68
-LANES = 8
+ACCUMULATED_AT_ONCE = 1024  # values, so that they stay in cache and an outlier costs few of them
 
 
 def accumulated_units(accumulator: Array) -> int:
@@ -25,30 +26,30 @@ def rounded(units: int) -> float:
     return units / (1 << -LOWEST_BIT)  # Python rounds a quotient of integers correctly
 
 
-ACCUMULATED_AT_ONCE = 1024  # values at a time, so that they stay in cache and an outlier costs few of them
-
-
 def emit_accumulate(code: Code, values: Buffer, count: Value, weights: Buffer, accumulator: Buffer) -> None:
     """One digit at a time, from the lowest that any term reaches to the highest: seldom more than four."""
 
     def terms(at: Value, live: Value) -> tuple[Value, Value]:
         """The place of each term's last bit, and its significant bits."""
-        term = Variable(values.load(at, LANES, live))
+        term = Variable(values.load(at, WIDE_LANES, live))
         with code.when(~weights.shape[0].equals(0)):
-            term.value *= weights.load(at, LANES, live)
+            term.value *= weights.load(at, WIDE_LANES, live)
         bits = abs(term.value).view(I64)
         place = ((bits >> 52) - 1).max(0)
         return place, bits - (place << 52)
 
-    lowest, highest = Variable(code.constant(I64, 2047, LANES)), Variable(code.constant(I64, 0, LANES))
-    for at, live in code.padded_strips(count, LANES):
+    lowest, highest = (
+        Variable(code.constant(I64, 2047, WIDE_LANES)),
+        Variable(code.constant(I64, 0, WIDE_LANES)),
+    )
+    for at, live in code.padded_strips(count, WIDE_LANES):
         place, bits = terms(at, live)
         lowest.value = bits.equals(0).where(lowest.value, lowest.value.min(place))
         highest.value = highest.value.max(place)
     first, last = lowest.value.folded(Value.min), highest.value.folded(Value.max) + 52
     with code.loop(first / ACCUMULATOR_BITS, last / ACCUMULATOR_BITS + 1) as digit:
-        total = Variable(code.constant(I64, 0, LANES))
-        for at, live in code.padded_strips(count, LANES):
+        total = Variable(code.constant(I64, 0, WIDE_LANES))
+        for at, live in code.padded_strips(count, WIDE_LANES):
             place, bits = terms(at, live)
             shift = place - digit * ACCUMULATOR_BITS
             total.value += (shift < 0).where(

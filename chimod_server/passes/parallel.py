@@ -13,7 +13,7 @@ class ThreadMemory:
 
     def __init__(self, shard: Shard, nbytes: int) -> None:
         self._budget, self._nbytes, self.threads = shard.resources.budget, nbytes, 1
-        while self.threads < shard.workers and self._budget.take(nbytes):
+        while self.threads < shard.threads and self._budget.take(nbytes):
             self.threads += 1
 
     def close(self) -> None:
@@ -39,5 +39,5 @@ def parallel_ranges(
         left = False
 
     while left:
-        together(take_turn, min(shard.workers, -(-count // step)))
+        together(take_turn, min(shard.threads, -(-count // step)))
         yield None

@@ -34,6 +34,14 @@ class RowState:
             return nullcontext(self.array[start:stop])
         return self._spilled(start, stop, write)
 
+    def take(self, rows: Array) -> Array:
+        """The state of these rows, which have all been written, in the order given."""
+        if self.array is not None:
+            return self.array[rows]
+        assert self._file is not None
+        file, size = self._file.fileno(), self._row.itemsize
+        return np.frombuffer(b"".join([os.pread(file, size, row * size) for row in rows.tolist()]), self._row)
+
     @contextmanager
     def _spilled(self, start: int, stop: int, write: bool) -> Iterator[Array]:
         assert self._file is not None

@@ -1,6 +1,6 @@
 """What an algorithm sees of its data."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -20,6 +20,25 @@ class Rows(Protocol):
 
     def fetch(self, positions: Array) -> Steps[Array]:
         """The rows at these positions, dense, in the order given."""
+
+
+def once[R](rows: Rows, work: Callable[[Shard], Steps[R]]) -> Steps[R]:
+    """Run picklable work that needs a shard's threads but not its rows. The first shard does it all."""
+    (result,) = yield from rows.run(_Once(work))
+    return result
+
+
+@dataclass(frozen=True, slots=True)
+class _Once[R]:
+    work: Callable[[Shard], Steps[R]]
+
+    def run(self, shard: Shard) -> Steps[list[R]]:
+        if shard.first_row:
+            return []
+        return [(yield from self.work(shard))]
+
+    def merge(self, first: list[R], second: list[R]) -> list[R]:
+        return first + second
 
 
 @dataclass(frozen=True, slots=True)

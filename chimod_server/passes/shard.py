@@ -1,9 +1,14 @@
-"""The rows that one machine holds for one job, with that job's caches."""
+"""The rows that one machine holds for one job, with that job's caches.
+
+A job reaches the cores in two ways. A *team* shares one call of a kernel, and its helpers run no Python:
+`Shard.team` and `scan_in_team`. Or each thread of a pool runs Python on pieces of its own: `scan`, and
+`parallel_ranges` for things other than rows.
+"""
 
 import threading
 from collections.abc import Callable, Hashable
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -19,6 +24,8 @@ SHORTEST_BLOCK = 4e-4
 LONGEST_BLOCK = 8e-3
 MOST_ROWS = 1 << 18  # in a block, which bounds what a visit allocates for it
 SHORTEST_SHARE = 6e-5  # less than this is not worth waking a thread for
+LINE_ROWS = 16  # a block of a multiple of these keeps per-row state on cache lines
+NO_SCRAP = 1.25  # a block grows by up to this factor if it then takes all the rows that are left
 
 
 class Closeable(Protocol):
@@ -41,7 +48,7 @@ class Shard:
         self.info = source.info
         self.first_row = first_row  # the position of this shard among all the job's rows
         self.whole = whole or source.info
-        self.workers = max(1, min(resources.threads, thread_limit.get()))
+        self.threads = self.workers = max(1, min(resources.threads, thread_limit.get()))  # modules know both
         self._kept: dict[Hashable, Any] = {}
 
     def run[R](self, task: Task[R]) -> Steps[R]:
@@ -63,6 +70,10 @@ class Shard:
         """How long a kernel that starts now may run."""
         return min(max(self.resources.deadline - monotonic(), SHORTEST_BLOCK), LONGEST_BLOCK)
 
+    def team(self, seconds: float, threads: int | None = None) -> Team:
+        """For a call of a kernel that would take one core this long."""
+        return team_for(seconds, threads or self.threads)
+
     def scan_in_team(
         self, visit: TeamVisit, row_seconds: float, threads: int | None = None, spilled: bool = False
     ) -> Steps[None]:
@@ -74,12 +85,12 @@ class Shard:
             )
             return
         rows, start = self.info.rows, 0
-        team = team_for(rows * row_seconds, threads or self.workers)
+        team = self.team(rows * row_seconds, threads)
         row_seconds /= team.size
         while start < rows:
-            # A multiple of 64, so that per-row state stays on cache lines.
-            want = int(self.block_seconds / row_seconds) + 64 * team.size & -64
-            want = rows - start if rows - start < 1.25 * want else want
+            want = (int(self.block_seconds / row_seconds) // LINE_ROWS + team.size) * LINE_ROWS
+            if rows - start < NO_SCRAP * want:
+                want = rows - start
             stop = self.source.cut(start, want, want)
             with self.source.pin(start, stop) as block:
                 visit(block, start, team)
@@ -92,7 +103,7 @@ class Shard:
 
         `row_seconds` estimates the most that one row costs one core.
         """
-        cursor = _Cursor(self, row_seconds, min(threads or self.workers, self.source.max_pins))
+        cursor = _Cursor(self, row_seconds, min(threads or self.threads, self.source.max_pins))
 
         def work(thread: int) -> None:
             try:
@@ -167,7 +178,7 @@ class _Cursor:
             share = left if self.threads == 1 else left / (1.5 * self.threads)
             in_turn = (self._shard.resources.deadline - monotonic()) / self._row_seconds
             want = int(max(self._least, min(share, in_turn, self._most)))
-            if left < 1.25 * want:  # leave no scrap
+            if left < NO_SCRAP * want:
                 want = left
             self.at = self._shard.source.cut(start, min(want, self._most), min(self._most, left))
             return start, self.at
@@ -178,12 +189,21 @@ class _Cursor:
 
 
 class Task[R](Protocol):
-    """One pass: a picklable, pure function of a shard's rows, whose partial results can be merged.
-
-    One whose results merge in any order may say so with `commutes = True`, and so send less between workers.
-    """
+    """One pass: a picklable, pure function of a shard's rows, whose partial results can be merged."""
 
     def run(self, shard: Shard) -> Steps[R]: ...
 
     def merge(self, first: R, second: R) -> R:
         """Join the results of two neighbouring runs of rows, without changing either."""
+
+
+@runtime_checkable
+class MayCommute(Protocol):
+    """A task may say that its results merge in any order, and so send less between workers."""
+
+    @property
+    def commutes(self) -> bool: ...
+
+
+def commutes(task: Task[Any]) -> bool:
+    return isinstance(task, MayCommute) and task.commutes

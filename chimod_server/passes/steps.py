@@ -15,21 +15,24 @@ class Checkpoint:
     arrays: Mapping[str, Array]
 
 
+type Step = Event | Checkpoint | None
+
 # No page is pinned and no kernel is running at a yield. Closing the generator cancels the work.
-type Steps[T] = Generator[Event | Checkpoint | None, None, T]
+type Steps[T] = Generator[Step, None, T]
 
 
-def finish[T](steps: Steps[T]) -> T:
-    """Run to the end, ignoring what is yielded."""
+def finish[T](steps: Steps[T], on_step: Callable[[Step], None] | None = None) -> T:
+    """Run to the end on this thread. Whatever interrupts that cancels the work."""
     try:
         while True:
-            next(steps)
+            step = next(steps)
+            if on_step:
+                on_step(step)
     except StopIteration as stop:
         result: T = stop.value
         return result
-
-
-Step = Event | Checkpoint | None
+    finally:
+        steps.close()
 
 
 def silently[T](steps: Steps[T]) -> Steps[T]:

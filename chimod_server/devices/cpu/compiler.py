@@ -16,10 +16,15 @@ from typing import Any
 
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+
+from chimod_server.devices.cpu.forks import held_across_forks
 
 OPTIMIZATION = 2  # LLVM's level; 3 takes longer, and makes no kernel faster
 WRAPPER = "_ZN7cpython"  # how the names begin of the functions that unpack Python's arguments
+
+held_across_forks(global_compiler_lock._lock)
 
 
 @cache

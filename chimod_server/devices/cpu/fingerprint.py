@@ -18,7 +18,7 @@ from numba.core.extending import _Intrinsic
 
 # Code from these is known by its name alone. The caller adds their versions.
 LIBRARIES = sys.stdlib_module_names | {"llvmlite", "numba", "numpy"}
-PLAIN = type(None) | bool | int | float | complex | str | bytes | range | slice | np.generic | np.dtype
+PLAIN = type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype
 
 
 def fingerprint(*roots: object) -> str:

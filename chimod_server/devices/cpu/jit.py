@@ -29,7 +29,7 @@ def kernel[F: Callable[..., Any]](function: F) -> F:
     return cast(F, compiled)
 
 
-def typed_by[F: Callable[..., Any]](form: Callable[..., Any]) -> Callable[[F], F]:
+def typed_by(form: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """For a `kernel` with so many arrays that finding their types takes longer than a small call does.
 
     The types are found once for each value of `form(*arguments)`, which must determine them all.

@@ -10,7 +10,8 @@ from numba.core import cgutils
 from chimod_server.devices.cpu.vector import I1, I8, I32, VECTOR_BYTES, Buffer, Code, Value, Variable, called
 from clio_client.contract.blocks import Array
 
-LANES = 16
+LANES = 16  # 32-bit items in a cache line, and so in one vector with AVX-512
+WIDE_LANES = 8  # the same for 64-bit items
 FULL_WIDTH = VECTOR_BYTES == 4 * LANES
 PERMUTED_ITEMS = 256  # up to this length, permuting a whole table beats fetching an item for each lane
 

@@ -17,11 +17,10 @@ from numba import typeof, types
 from numba.core import cgutils
 from numba.core.imputils import RefType, iternext_impl
 from numba.extending import intrinsic, lower_builtin, register_model
-from numba.np.arrayobj import populate_array
 
 from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.memory import address_of, aligned
-from chimod_server.devices.cpu.thread_pool import CORES
+from chimod_server.devices.cpu.thread_pool import CORES, thread_limit
 from chimod_server.devices.cpu.vector import I8, I64, Code, Value, Variable, vector_code
 
 SHORTEST_SHARE = 8e-6  # seconds of work that are worth another core
@@ -75,7 +74,7 @@ os.register_at_fork(after_in_child=_helpers.__init__)  # type: ignore[misc]  # a
 
 def team_for(seconds: float, most: int) -> Team:
     """For work that would take one core this long."""
-    size = min(int(seconds / SHORTEST_SHARE), most, CORES, LARGEST) or 1
+    size = min(int(seconds / SHORTEST_SHARE), most, thread_limit.get(), LARGEST) or 1
     if size > len(_helpers.teams):
         _helpers.grow(size)
     return _helpers.teams[size - 1]
@@ -218,27 +217,3 @@ def _add(code: Code, address: Value, more: Value) -> Value:
 def _replace(code: Code, address: Value, old: Value, new: Value) -> Value:
     outcome = code.builder.cmpxchg(_word(address), old.ir, new.ir, "seq_cst")
     return address.made(code.builder.extract_value(outcome, 1))
-
-
-def _thread_part(_: Any, record: Any, thread: Any) -> Any:
-    """From a named tuple of arrays whose first axis is the threads, the same tuple of one thread's parts."""
-    kinds = [kind.copy(ndim=kind.ndim - 1) for kind in record]
-    result = types.BaseTuple.from_types(kinds, record.instance_class)
-
-    def generate(context: Any, b: Any, _: Any, values: Any) -> Any:
-        parts = []
-        for whole_kind, kind, value in zip(record, kinds, cgutils.unpack_tuple(b, values[0]), strict=True):
-            whole, mine = (
-                context.make_array(whole_kind)(context, b, value),
-                context.make_array(kind)(context, b),
-            )
-            shape, strides = (cgutils.unpack_tuple(b, each) for each in (whole.shape, whole.strides))
-            data = cgutils.pointer_add(b, whole.data, b.mul(strides[0], values[1]))
-            populate_array(mine, data, shape[1:], strides[1:], whole.itemsize, None)
-            parts.append(mine._getvalue())
-        return context.make_tuple(b, result, parts)
-
-    return result(record, types.int64), generate
-
-
-thread_part: Any = intrinsic(_thread_part)

@@ -1,17 +1,24 @@
+import threading
+
 import numpy as np
 import pytest
 
+from chimod_server.devices.cpu.team import team_for
+from chimod_server.devices.cpu.thread_pool import CORES, limited_to
 from chimod_server.passes import array_source
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.resources import FixedBudget, Resources
 from chimod_server.passes.row_state import RowState
+from chimod_server.passes.rows import once
 from chimod_server.passes.source import Magnitudes
 from chimod_server.passes.steps import finish
 from clio_client.contract.blocks import Csr
 from clio_client.errors import DataError
 from tests.chimod_server.modules.ml_kmeans.cases import shard_of
+from tests.chimod_server.modules.scattered import Scattered
 
 ROWS = np.arange(30_000, dtype=np.float32).reshape(-1, 3)
+CALLS = []
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -46,7 +53,7 @@ def test_an_array_in_order_is_read_in_place():
 
 
 def test_an_array_too_large_to_convert_is_converted_a_block_at_a_time(monkeypatch):
-    monkeypatch.setattr(array_source, "CONVERTED_BYTES", 1200)
+    monkeypatch.setattr(array_source, "WIDENED_BYTES", 1200)
     source = ArraySource(np.asfortranarray(ROWS.astype(">i2")), None, Resources(FixedBudget(0)))
     assert source.info.values == Magnitudes(29_999, 1)
     with source.pin(7, source.cut(7, 5000, 5000)) as block:
@@ -70,3 +77,22 @@ def test_row_state_starts_at_zero_and_keeps_what_is_written(spare):
         assert window.tolist() == [[0, 0], [1, 2], [3, 4], [0, 0], [0, 0]]
     state.close()
     assert budget.spare == spare
+
+
+def note_the_call(shard):
+    CALLS.append(shard.first_row)
+    yield
+    return "done"
+
+
+def test_work_that_needs_no_rows_runs_once_however_many_shards_there_are():
+    assert (finish(once(Scattered(ROWS), note_the_call)), CALLS) == ("done", [0])
+
+
+def test_a_limit_on_threads_holds_for_both_ways_to_use_the_cores():
+    threads = set()
+    with limited_to(1):
+        shard = shard_of(ROWS)
+        finish(shard.scan(lambda block, start, thread: threads.add(threading.get_ident()), 1e-5))
+        assert (threads, team_for(1.0, CORES).size) == ({threading.get_ident()}, 1)
+    assert shard_of(ROWS).threads == CORES

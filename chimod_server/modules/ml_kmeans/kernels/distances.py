@@ -9,9 +9,11 @@ from chimod_server.numerics.distances import exact_distances
 from chimod_server.numerics.norms import Norm
 from clio_client.contract.blocks import Array, Block
 
+ROW_SECONDS, COLUMN_SECONDS = 2e-9, 3e-10  # of an exact distance
+
 
 class ApproximateDistances(Protocol):
-    """Distances as the objective counts them before weights. Threads may share a approximate."""
+    """Distances as the objective counts them before weights. Threads may share one."""
 
     row_seconds: float  # about what a row costs for each centroid
 
@@ -20,7 +22,7 @@ class ApproximateDistances(Protocol):
 
 
 class ExactDistances(ApproximateDistances, Protocol):
-    """A approximate whose distances are the contract's, in float64."""
+    """Distances that are the contract's, in float64."""
 
     def own(self, block: Block, labels: Array) -> Array:
         """Each row's distance to the centroid of its label (int32)."""
@@ -29,7 +31,7 @@ class ExactDistances(ApproximateDistances, Protocol):
 class DenseDistances:
     def __init__(self, norm: Norm, centroids: Array) -> None:
         self._norm, self._centroids = norm, np.array(centroids, order="C")
-        self.row_seconds = 2e-9 + centroids.shape[1] * 3e-10
+        self.row_seconds = ROW_SECONDS + centroids.shape[1] * COLUMN_SECONDS
 
     def own(self, block: Block, labels: Array) -> Array:
         out = np.empty(len(block))

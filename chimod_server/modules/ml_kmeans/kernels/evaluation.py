@@ -1,4 +1,4 @@
-"""Adding up a `Evaluation` on the CPU, block by block."""
+"""Adding up an `Evaluation` on the CPU, block by block."""
 
 from collections.abc import Callable
 

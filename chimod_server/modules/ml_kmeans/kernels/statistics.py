@@ -4,11 +4,11 @@ import numpy as np
 from numba import types
 
 from chimod_server.devices.cpu.jit import kernel
+from chimod_server.devices.cpu.lanes import LANES
 from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable, vector_code
 from clio_client.contract.blocks import Array
 
-COST, MASS, RADIUS, ROW = range(4)  # the columns of a cluster_statistics
-LANES = 16
+COST, MASS, RADIUS, ROW = range(4)  # the columns of a table of cluster statistics
 
 
 @kernel

@@ -1,7 +1,5 @@
 """One pass over a block of rows: skip by bounds, filter, verify, and move the rows that changed cluster."""
 
-from collections.abc import Hashable
-
 import numpy as np
 
 from chimod_server.devices.cpu.jit import kernel
@@ -78,5 +76,7 @@ def assign_block(
             read_out(targets.norm, rows, weights, centroids, bounds.slot, answers, out.accumulator)
 
 
-def form_of(team: Team, block: BlockArrays, starts: Starts, targets: Targets, *_: object) -> Hashable:
+def form_of(
+    team: Team, block: BlockArrays, starts: Starts, targets: Targets, *_: object
+) -> tuple[object, ...]:
     return type(targets.norm), type(targets.quantizer), block.rows.itemsize

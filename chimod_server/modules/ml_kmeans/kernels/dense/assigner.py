@@ -44,7 +44,8 @@ NO_LIMBS = np.empty(0)
 NO_READOUT = Readout(np.empty(0, np.int32), np.empty(0))
 CENTROID_SECONDS = 2e-10  # about what each step between two passes costs, for each value of a centroid
 
-_assign_block, _iterate = map(typed_by(form_of), (assign_block, iterate))
+_assign_block = typed_by(form_of)(assign_block)
+_iterate = typed_by(form_of)(iterate)
 
 
 class DenseAssigner:
@@ -118,6 +119,8 @@ class DenseAssigner:
     ) -> Steps[int]:
         """Returns the objective if there is a `readout`, which has room for all the rows if `kept`."""
         shares, costs = self._shares, []
+        if self._fresh:
+            yield from self._bounds.touched(self._shard)
         new = fused.means if fused.means.size else centroids
         # A read-only array would have the kernel compiled a second time.
         move_to(self._between, self._norm, new if new.flags.carray else new.copy(), self._centroids)

@@ -18,7 +18,7 @@ from chimod_server.modules.ml_kmeans.kernels.dense.records import (
 )
 from chimod_server.modules.ml_kmeans.kernels.error import FLOOR, ROUNDOFF
 
-LANES = 32  # two vectors or more, so that one total does not wait for itself
+COLUMNS = 32  # at a time: two vectors or more, so that one total does not wait for itself
 
 
 def code_words(quantizer: Quantizer, dims: int) -> int:
@@ -54,23 +54,23 @@ def _encode(
         return
     dims, words = vector.shape[0], codes.words[at]
     squares, peak, code_sum, code_squares, residual_squares = (
-        Variable(code.constant(F32, 0, LANES)) for _ in range(5)
+        Variable(code.constant(F32, 0, COLUMNS)) for _ in range(5)
     )
 
     def centred(column: Value, mask: Value | None) -> Value:
-        return (vector.load(column, LANES, mask) - origin.load(column, LANES, mask)).to(F32)
+        return (vector.load(column, COLUMNS, mask) - origin.load(column, COLUMNS, mask)).to(F32)
 
     def add_square(total: Variable, value: Value) -> None:
         total.value = value.call("fmuladd", value, total.value)
 
-    for column, mask in code.masked_strips(dims, LANES):
+    for column, mask in code.masked_strips(dims, COLUMNS):
         add_square(squares, value := centred(column, mask))
         peak.value = peak.value.max(abs(value))
     norm = squares.value.total()
     length = norm.call("sqrt")
     scale = quantizer.scale(length.max(FLOOR), peak.value.folded(Value.max).max(FLOOR))
-    for column, mask in code.masked_strips(dims, LANES):
-        ahead.prefetch(column, LANES)
+    for column, mask in code.masked_strips(dims, COLUMNS):
+        ahead.prefetch(column, COLUMNS)
         scaled = centred(column, mask) * scale
         whole = scaled.call("rint")
         items = whole.to(I32) + 128 * isinstance(quantizer, Int8)

@@ -4,10 +4,10 @@ import numpy as np
 from numba import types
 
 from chimod_server.devices.cpu.jit import frozen, kernel
+from chimod_server.devices.cpu.lanes import WIDE_LANES
 from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable, vector_code
 from clio_client.contract.blocks import Array
 
-LANES = 8
 SKETCH_DIMS = 64  # wider points are summed down to this many columns
 SAMPLE = 64  # points that a direction is found from
 ROUNDS = 3  # of power iteration
@@ -17,7 +17,7 @@ def neighbours_together(points: Array, width: int) -> Array:
     k, groups = len(points), -(-len(points) // width)
     order = np.arange(k, dtype=np.int32)
     if groups > 1:
-        sketch = np.zeros((k + 3, min(SKETCH_DIMS, -(-points.shape[1] // LANES) * LANES)))
+        sketch = np.zeros((k + 3, min(SKETCH_DIMS, -(-points.shape[1] // WIDE_LANES) * WIDE_LANES)))
         keys = np.empty(k)
         for level in range((groups - 1).bit_length()):
             _rank(frozen(points), sketch, order, 1 << level, groups, width, keys)
@@ -53,40 +53,44 @@ def _project(code: Code, sketch: Buffer, members: Buffer, part: Value, keys: Buf
     """The last three rows of `sketch` are scratch space."""
     count, dims = members.shape[0], sketch.shape[1]
     mean, axis, turned = (sketch[sketch.shape[0] - i] for i in (1, 2, 3))
-    sampled, zero = count.min(SAMPLE), code.constant(F64, 0, LANES)
+    sampled, zero = count.min(SAMPLE), code.constant(F64, 0, WIDE_LANES)
 
     def sample(i: Value) -> Buffer:
         return sketch[members.load(i * count / sampled)]
 
     def along(point: Buffer, direction: Buffer) -> Value:
         total = Variable(zero)
-        with code.loop(0, dims, LANES) as at:
-            total.value += (point.load(at, LANES) - mean.load(at, LANES)) * direction.load(at, LANES)
+        with code.loop(0, dims, WIDE_LANES) as at:
+            total.value += (point.load(at, WIDE_LANES) - mean.load(at, WIDE_LANES)) * direction.load(
+                at, WIDE_LANES
+            )
         return total.value.total()
 
-    with code.loop(0, dims, LANES) as at:
+    with code.loop(0, dims, WIDE_LANES) as at:
         total = Variable(zero)
         with code.loop(0, sampled) as i:
-            total.value += sample(i).load(at, LANES)
+            total.value += sample(i).load(at, WIDE_LANES)
         mean.store(at, total.value / sampled.to(F64))
         axis.store(at, zero)
     with code.loop(0, ROUNDS + 1) as done:
-        with code.loop(0, dims, LANES) as at:
+        with code.loop(0, dims, WIDE_LANES) as at:
             turned.store(at, zero)
         with code.loop(0, sampled) as i:
             # The first round has no axis yet, and adds each point on the side where the sum so far lies.
             point = sample(i)
             side = (~(along(point, turned) < 0)).where(code.constant(F64, 1), -1)
             weight = done.equals(0).where(side, along(point, axis))
-            with code.loop(0, dims, LANES) as at:
+            with code.loop(0, dims, WIDE_LANES) as at:
                 turned.store(
-                    at, turned.load(at, LANES) + (point.load(at, LANES) - mean.load(at, LANES)) * weight
+                    at,
+                    turned.load(at, WIDE_LANES)
+                    + (point.load(at, WIDE_LANES) - mean.load(at, WIDE_LANES)) * weight,
                 )
         peak = Variable(zero + 1e-300)
-        with code.loop(0, dims, LANES) as at:
-            peak.value = abs(turned.load(at, LANES)).max(peak.value)
-        with code.loop(0, dims, LANES) as at:
-            axis.store(at, turned.load(at, LANES) / peak.value.folded(Value.max))
+        with code.loop(0, dims, WIDE_LANES) as at:
+            peak.value = abs(turned.load(at, WIDE_LANES)).max(peak.value)
+        with code.loop(0, dims, WIDE_LANES) as at:
+            axis.store(at, turned.load(at, WIDE_LANES) / peak.value.folded(Value.max))
     reach = Variable(code.constant(F64, 1e-300))
     with code.loop(0, count) as i:
         keys.store(i, key := along(sketch[members.load(i)], axis))

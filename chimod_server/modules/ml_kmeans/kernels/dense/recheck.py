@@ -18,7 +18,7 @@ from chimod_server.numerics.norms import Norm
 from clio_client.contract.blocks import Array
 
 CHAINS = 4  # independent totals, to hide the latency of an addition
-LANES = 32
+COLUMNS = 32  # of a rough distance at a time
 UNDERFLOW = FLOOR * FLOOR
 
 
@@ -55,10 +55,10 @@ def cutoff_at(code: Code, norm: Norm, tile: Any, row: Value, distance: Value) ->
 @vector_code(types.float64)
 def rough_distance(code: Code, norm: Norm, row: Buffer, centroid: Buffer, ahead: Buffer) -> Value:
     """In the rows' own type, with the columns dealt out among lanes. Meanwhile fetch the row `ahead`."""
-    total = Variable(code.constant(row.kind, 0, LANES))
-    for column, mask in code.masked_strips(row.shape[0], LANES):
-        ahead.prefetch(column, LANES)
-        gap = row.load(column, LANES, mask) - centroid.load(column, LANES, mask)
+    total = Variable(code.constant(row.kind, 0, COLUMNS))
+    for column, mask in code.masked_strips(row.shape[0], COLUMNS):
+        ahead.prefetch(column, COLUMNS)
+        gap = row.load(column, COLUMNS, mask) - centroid.load(column, COLUMNS, mask)
         total.value = norm.add_term(total.value, gap)
     return total.value.total().to(F64)
 
@@ -136,11 +136,3 @@ def settle(view: View, at: int, ahead: Array, tile: Tile) -> tuple[int, Any, int
                 upper = upper_bound(norm, high)
                 cutoff = min(cutoff, cutoff_at(norm, tile, at, upper) | centroids.width - 1)
     return winner, upper, steps
-
-
-_rough_distance, _rough_stretch, _upper_bound, _cutoff_at = (
-    rough_distance,
-    rough_stretch,
-    upper_bound,
-    cutoff_at,
-)

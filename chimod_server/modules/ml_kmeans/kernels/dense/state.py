@@ -1,5 +1,6 @@
 """Allocating what the kernels keep for each row and for each thread."""
 
+import mmap
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
@@ -16,13 +17,18 @@ from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     Sums,
     Tile,
 )
-from chimod_server.numerics.row_sums import LANES
+from chimod_server.numerics.row_sums import PADDING
 from chimod_server.numerics.superaccumulator import ACCUMULATOR_DIGITS
+from chimod_server.passes.parallel import parallel_ranges
 from chimod_server.passes.resources import Budget
 from chimod_server.passes.row_state import RowState
+from chimod_server.passes.shard import Shard
+from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 
 GAP_BYTES = 4096
+FEW_GROUPS = 64
+NEW_BYTE_SECONDS = 5e-10  # for memory that has never been written
 
 
 class RowBounds:
@@ -43,6 +49,15 @@ class RowBounds:
             slot, upper, lower = (state.array for state in self._states)
             if slot is not None and upper is not None and lower is not None:
                 self.whole = Bounds(slot, upper, lower.reshape(groups, rows))
+
+    def touched(self, shard: Shard) -> Steps[None]:
+        """A block writes to each group's bounds, so the first would wait for a new huge page for each."""
+        if self.whole is not None and len(lower := self.whole.lower) > FEW_GROUPS:
+
+            def touch(start: int, stop: int) -> None:
+                lower[start:stop, :: mmap.PAGESIZE // lower.itemsize] = 0
+
+            yield from parallel_ranges(shard, touch, len(lower), lower[0].nbytes * NEW_BYTE_SECONDS)
 
     def open(self, start: int, stop: int) -> AbstractContextManager[tuple[Bounds, int, int]]:
         """Bounds that cover these rows, and where the rows start in the slots and in the rest."""
@@ -83,11 +98,11 @@ def scratch_rows(threads: int, tile_rows: int) -> int:
 
 
 def new_shares(threads: int, k: int, dims: int, magic: Magic) -> Sums:
-    shape, gap = (len(magic.sums), -(-dims // LANES) * LANES), _gap(threads, 8)
+    shape, gap = (len(magic.sums), -(-dims // PADDING) * PADDING), _gap(threads, 8)
     return Sums(
         counts=np.zeros((threads, k + gap), np.int64),
         sums=aligned((threads, k + _gap(threads, 8 * shape[0] * shape[1]), *shape), np.int64),
-        mass=np.zeros((threads, k + gap // LANES, len(magic.mass), LANES), np.int64),
+        mass=np.zeros((threads, k + gap // PADDING, len(magic.mass), PADDING), np.int64),
         changed=np.zeros((threads, k + 8 * gap), np.bool_),
         work=np.zeros((threads, 24 + gap), np.int64),
         accumulator=np.zeros((threads, ACCUMULATOR_DIGITS + gap), np.int64),

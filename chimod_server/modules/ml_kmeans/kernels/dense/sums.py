@@ -7,7 +7,7 @@ from chimod_server.devices.cpu.references import thread_part
 from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.dense.records import WORK, Sums
-from chimod_server.numerics.row_sums import LANES, add_values, move_row
+from chimod_server.numerics.row_sums import PADDING, add_values, move_row
 
 DRAINED = 64  # clusters at a time: a cache line of `changed`
 
@@ -54,9 +54,9 @@ def move_rows(
 
 @vector_code()
 def _drain(code: Code, total: Buffer, part: Buffer) -> None:
-    with code.loop(0, part.shape[0] * part.shape[1], LANES) as at:
-        total.store(at, total.load(at, LANES) + part.load(at, LANES))
-        part.store(at, code.constant(I64, 0, LANES))
+    with code.loop(0, part.shape[0] * part.shape[1], PADDING) as at:
+        total.store(at, total.load(at, PADDING) + part.load(at, PADDING))
+        part.store(at, code.constant(I64, 0, PADDING))
 
 
 @kernel

@@ -12,12 +12,13 @@ import numpy as np
 from numba import types
 
 from chimod_server.devices.cpu.jit import kernel, part
+from chimod_server.devices.cpu.lanes import LANES
 from chimod_server.devices.cpu.vector import I8, I32, I64, Buffer, Code, Value, Variable, vector_code
-from chimod_server.modules.ml_kmeans.kernels.median.search import LANES, Bracket, any_lane, search
+from chimod_server.modules.ml_kmeans.kernels.median.search import Bracket, any_lane, search
 from clio_client.contract.blocks import Array
 
 AHEAD = 24  # rows that are asked for before they are needed
-UNDER, UPTO_LOW, UPTO_HIGH, FILLED = range(4)  # the items of `Pools.tallies`
+UNDER, UPTO_LOW, UPTO_HIGH, FILLED = range(4)  # the items of `Pools.totals`
 
 
 class Members(NamedTuple):
@@ -41,7 +42,7 @@ class Pools(NamedTuple):
     samples: Array  # (k,) int64: the rows to look at for a bracket
     shares: Array  # (k,) float64: how much of the weight it should hold on each side
     ends: Array  # (k * strips, 2, LANES): the brackets
-    tallies: Array  # (k * strips, 4, LANES) int32, or int64 if there are weights
+    totals: Array  # (k * strips, 4, LANES) int32, or int64 if there are weights
     ready: Array  # (k * strips,) bool
 
 
@@ -98,11 +99,11 @@ def _search_rows(
 
 @vector_code(types.boolean)
 def _search_pool(
-    code: Code, values: Buffer, weights: Buffer, ends: Buffer, tallies: Buffer, targets: Buffer, out: Buffer
+    code: Code, values: Buffer, weights: Buffer, ends: Buffer, totals: Buffer, targets: Buffer, out: Buffer
 ) -> Value:
     """False if an answer lies outside its bracket."""
     low, high = (ends[i].load(0, LANES) for i in range(2))
-    under, base, upto, filled = (tallies[i].load(0, LANES) for i in range(4))
+    under, base, upto, filled = (totals[i].load(0, LANES) for i in range(4))
     pair = [Bracket(targets.load(i), low, high, under, upto) for i in range(2)]
 
     def entries() -> Iterator[tuple[Value, Value]]:
@@ -126,13 +127,13 @@ def _enter(
     values: Buffer,
     weights: Buffer,
     ends: Buffer,
-    tallies: Buffer,
+    totals: Buffer,
     marks: Buffer,
 ) -> Value:
     """Enter rows in a pool. False if it has no room for them."""
-    rows, count, sign = _Strip(code, data, members, strip), members.shape[0], sign.to(tallies.kind)
+    rows, count, sign = _Strip(code, data, members, strip), members.shape[0], sign.to(totals.kind)
     low, high = (ends[i].load(0, LANES) for i in range(2))
-    sums = [Variable(tallies[i].load(0, LANES)) for i in (UNDER, UPTO_LOW, UPTO_HIGH)]
+    sums = [Variable(totals[i].load(0, LANES)) for i in (UNDER, UPTO_LOW, UPTO_HIGH)]
     longest = Variable(code.index(0))
     # A bit for each of 64 rows marks the values to keep, so that copying them takes few branches.
     with code.loop(0, count, 64) as first:
@@ -145,9 +146,9 @@ def _enter(
             bits.value |= ((low < value) & (value < high)).where(code.index(1) << at - first, 0)
         marks.store(0, bits.value)
         with code.loop(0, (data.rows.shape[1] - strip * LANES).min(LANES)) as lane:
-            left, start = Variable(marks.load(lane)), code.index(tallies[FILLED].load(lane))
+            left, start = Variable(marks.load(lane)), code.index(totals[FILLED].load(lane))
             stop = start + left.value.call("ctpop")
-            tallies[FILLED].store(lane, stop.to(tallies.kind))
+            totals[FILLED].store(lane, stop.to(totals.kind))
             longest.value = longest.value.max(stop)
             with code.loop(start, stop.min(values.shape[0])) as entry:
                 at = first + (~left.value & left.value - 1).call("ctpop")
@@ -155,7 +156,7 @@ def _enter(
                 values[entry].store(lane, rows.value(at, lane))
                 weights[entry].store(lane, (rows.weight(at) * sign).to(weights.kind))
     for item, total in enumerate(sums):
-        tallies[item].store(0, total.value)
+        totals[item].store(0, total.value)
     return longest.value <= values.shape[0]
 
 
@@ -183,8 +184,8 @@ def _restart(
     targets[1] = int(mass * (0.5 + pools.shares[cluster])) + 1
     for lane in range(LANES):
         pools.ends[item, 0, lane] = guess[lane]
-        for tally in range(4):
-            pools.tallies[item, tally, lane] = 0
+        for total in range(4):
+            pools.totals[item, total, lane] = 0
     if mass:
         _select(data, members, step, strip, targets, pools.ends[item])
     return mass > 0
@@ -204,8 +205,8 @@ def update_strips(
 ) -> None:
     """Find the medians of some items, each `cluster * strips + strip`. `medians` come in as guesses.
 
-    If `afresh`, then `joined` lists all of each cluster's rows, and a median that rounded weights leave in
-    doubt becomes NaN. Otherwise a pool that cannot answer is marked as not ready.
+    If `afresh`, then `joined` lists all of each cluster's rows, and a median that rounded weights leave
+    undecided becomes NaN. Otherwise a pool that cannot answer is marked as not ready.
     """
     strips, targets, sample_targets, marks = len(pools.values), scratch[:2], scratch[2:4], scratch[4:]
     for item in items:
@@ -219,14 +220,14 @@ def update_strips(
 
         first, last = pools.starts[cluster], pools.starts[cluster + 1]
         values, weights = pools.values[strip, first:last], pools.weights[strip, first:last]
-        ends, tallies = pools.ends[item], pools.tallies[item]
+        ends, totals = pools.ends[item], pools.totals[item]
         pooled = mass > slack and first < last
         if pooled and afresh:
             pooled = _restart(data, members, pools, item, cluster, strip, sample_targets, found[0])
         for sign in range(1, -1 if afresh else -2, -2):
             rows = members if sign > 0 else left.rows[left.starts[cluster] : left.starts[cluster + 1]]
-            pooled = pooled and _enter(data, rows, sign, strip, values, weights, ends, tallies, marks)
-        pooled = pools.ready[item] = pooled and _search_pool(values, weights, ends, tallies, targets, found)
+            pooled = pooled and _enter(data, rows, sign, strip, values, weights, ends, totals, marks)
+        pooled = pools.ready[item] = pooled and _search_pool(values, weights, ends, totals, targets, found)
         if not pooled and not afresh:
             continue
         if not pooled and mass > slack:

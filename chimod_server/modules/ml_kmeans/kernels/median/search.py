@@ -7,9 +7,9 @@ then closes on real values, so interpolation finds it in a handful of passes.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from chimod_server.devices.cpu.lanes import LANES
 from chimod_server.devices.cpu.vector import F32, I32, I64, Buffer, Code, Value, Variable
 
-LANES = 16
 PATIENCE = 12  # passes, after which every other pivot halves the bracket's bit patterns, which must end
 
 # Yields each value and its weight, inside a run-time loop.

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
+from chimod_server.devices.cpu.lanes import LANES
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.modules.ml_kmeans.kernels.assigner import Assigner
 from chimod_server.modules.ml_kmeans.kernels.median.pools import (
@@ -15,13 +16,14 @@ from chimod_server.modules.ml_kmeans.kernels.median.pools import (
     group,
     update_strips,
 )
-from chimod_server.modules.ml_kmeans.kernels.median.search import LANES
 from chimod_server.passes.parallel import parallel_ranges
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import Magnitudes
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
 
+LABEL_SECONDS = 3e-9  # to see whether a row has moved
+ITEM_SECONDS, ROW_SECONDS = 3e-7, 6e-9  # for a strip of a cluster's columns, and each row that it reads
 POOLED_ROWS = 2048  # a strip of fewer rows stays in cache, and is searched faster than it is pooled
 SAMPLE_ROWS = 384, 2048
 SAMPLE_ERRORS = 4.4  # a bracket reaches this many standard errors of a sample's median each way
@@ -86,7 +88,7 @@ class Selector:
                 moves[start] = (moved + start).astype(np.int32), old[moved]
             old[:] = new
 
-        yield from parallel_ranges(self._shard, compare, len(self._labels), 3e-9)
+        yield from parallel_ranges(self._shard, compare, len(self._labels), LABEL_SECONDS)
         rows, old = zip(*(moves[start] for start in sorted(moves)), strict=True)
         return np.concatenate(rows), np.concatenate(old)
 
@@ -122,10 +124,10 @@ class Selector:
             entries = aligned(shape, rows.dtype), aligned(shape, weights.dtype)
         items = self.k * self._strips
         ends = np.zeros((items, 2, LANES), rows.dtype)
-        tallies = np.zeros((items, 4, LANES), np.int64 if len(weights) else np.int32)
+        totals = np.zeros((items, 4, LANES), np.int64 if len(weights) else np.int32)
         self._planned = counts
         self._pools = Pools(
-            *entries, _starts(sizes), samples, shares, ends, tallies, np.zeros(items, np.bool_)
+            *entries, _starts(sizes), samples, shares, ends, totals, np.zeros(items, np.bool_)
         )
         return self._pools
 
@@ -148,7 +150,10 @@ class Selector:
             )
 
         return parallel_ranges(
-            self._shard, work, len(items), 3e-7 + 6e-9 * float(rows_read[items // self._strips].mean())
+            self._shard,
+            work,
+            len(items),
+            ITEM_SECONDS + ROW_SECONDS * float(rows_read[items // self._strips].mean()),
         )
 
 

@@ -22,7 +22,7 @@ from clio_client.contract.blocks import Array
 
 
 @part
-def _settle(
+def _recheck(
     divergence: Any, csr: CsrView, row: int, centroids: Centroids, short: bool, scratch: Scratch
 ) -> int:
     """The nearest of the filter's candidates."""
@@ -60,13 +60,13 @@ def assign_block(
     scratch: Scratch,
     moves: Array,
 ) -> tuple[int, int, int]:
-    """Bring `labels` up to date. Return how many rows moved, were scored, and were in doubt.
+    """Bring `labels` up to date. Return how many rows moved, were scored, and were ambiguous.
 
     A row's margin is how much farther any other centroid is than its own. `closings` has, for each label and
     last for none, the most that the centroids' moves can have taken from it. `moves` (3, rows) gets the rows
     that moved, with their old and their new labels.
     """
-    moved = scored = doubtful = 0
+    moved = scored = ambiguous = 0
     for row in range(len(labels)):
         margin = margins[row] - closings[labels[row]]
         margins[row], moves[0, scored] = margin * (1 - 2.0**-50), row
@@ -76,14 +76,14 @@ def assign_block(
         label = estimate(divergence, csr, row, table, scratch)
         margins[row] = scratch.verdict[MARGIN]
         if label < 0:
-            label, margins[row] = _settle(divergence, csr, row, centroids, short, scratch), 0
-            doubtful += 1
+            label, margins[row] = _recheck(divergence, csr, row, centroids, short, scratch), 0
+            ambiguous += 1
         moves[1, pick], moves[2, pick], labels[row] = labels[row], label, label
     for pick in range(scored):  # apart from the loop above, which it would make wait for each label
         for line in range(3):
             moves[line, moved] = moves[line, pick]
         moved += moves[1, pick] != moves[2, pick]
-    return moved, scored, doubtful
+    return moved, scored, ambiguous
 
 
 @kernel

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from chimod_server.devices.cpu.lanes import LANES
 from chimod_server.devices.cpu.vector import F32, F64, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.sparse.divergences import Divergence, Norm
 from chimod_server.modules.ml_kmeans.kernels.sparse.records import (
     CUTOFF,
-    LANES,
     LEAST_OWN,
     MARGIN,
     SHORT,
@@ -25,7 +25,7 @@ CHAINS = 4  # independent totals, to hide the latency of an addition
 
 @vector_code(types.int64)
 def estimate(code: Code, divergence: Divergence, csr: Any, row: Value, table: Any, scratch: Any) -> Value:
-    """Fill in `scratch.lowers` and `scratch.verdict`. Return the nearest centroid, or -1 if in doubt."""
+    """Fill in `scratch.lowers` and `scratch.verdict`. Return the nearest centroid, or -1 if ambiguous."""
     width, nearest = table.entries.shape[1], Variable(code.index(0))
     for lanes in SIDE, 2 * SIDE:
         with code.when(width.equals(lanes)):

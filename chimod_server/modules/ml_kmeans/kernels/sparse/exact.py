@@ -11,6 +11,7 @@ import numpy as np
 from numba import types
 
 from chimod_server.devices.cpu.jit import kernel, part
+from chimod_server.devices.cpu.lanes import WIDE_LANES
 from chimod_server.devices.cpu.vector import F64, I1, I32, I64, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.sparse.divergences import Divergence, Norm
 from chimod_server.modules.ml_kmeans.kernels.sparse.records import (
@@ -19,7 +20,6 @@ from chimod_server.modules.ml_kmeans.kernels.sparse.records import (
     LOW,
     NONZEROS,
     SHORT,
-    WIDE,
     Centroids,
     Scratch,
 )
@@ -41,13 +41,13 @@ def split(code: Code, terms: Value, low: Value, high: Value, magic: Buffer) -> I
 
 def _deposit(code: Code, terms: Value, low: Value, high: Value, magic: Buffer, lanes: Buffer) -> None:
     for digit, wholes in split(code, terms, low, high, magic):
-        lanes[digit].store(0, lanes[digit].load(0, WIDE) + wholes)
+        lanes[digit].store(0, lanes[digit].load(0, WIDE_LANES) + wholes)
 
 
 def _withdrawn(code: Code, low: Value, high: Value, lanes: Buffer) -> Iterator[tuple[Value, Value]]:
     with code.loop(low, high) as digit:
-        yield digit, lanes[digit].load(0, WIDE).total()
-        lanes[digit].store(0, code.constant(I64, 0, WIDE))
+        yield digit, lanes[digit].load(0, WIDE_LANES).total()
+        lanes[digit].store(0, code.constant(I64, 0, WIDE_LANES))
 
 
 def _sum_up(code: Code, divergence: Divergence, centroids: Any, at: Value, scratch: Any) -> None:
@@ -58,12 +58,12 @@ def _sum_up(code: Code, divergence: Divergence, centroids: Any, at: Value, scrat
     facts, centroid = centroids.facts[at], centroids.exact[at]
 
     def parts() -> Iterator[tuple[Value, Value]]:
-        with code.loop(0, centroid.shape[0], WIDE) as column:
-            mask = code.counting(WIDE) < (centroid.shape[0] - column).to(I32)
-            yield column, centroid.load(column, WIDE, mask).to(F64)
+        with code.loop(0, centroid.shape[0], WIDE_LANES) as column:
+            mask = code.counting(WIDE_LANES) < (centroid.shape[0] - column).to(I32)
+            yield column, centroid.load(column, WIDE_LANES, mask).to(F64)
 
     with code.when(facts.load(HIGH).equals(0)):
-        largest, smallest = (Variable(code.constant(F64, first, WIDE)) for first in (0, np.inf))
+        largest, smallest = (Variable(code.constant(F64, first, WIDE_LANES)) for first in (0, np.inf))
         for _, c in parts():
             absent = divergence.absent(c)
             largest.value = absent.max(largest.value)
@@ -95,11 +95,11 @@ def distance(
     _sum_up(code, divergence, centroids, at, scratch)
     low, high = (centroids.facts[at].load(item) for item in (LOW, HIGH))
     total = Variable(code.constant(F64, 0))
-    for x, columns in Row(code, csr, row).parts(WIDE):
+    for x, columns in Row(code, csr, row).parts(WIDE_LANES):
         c = centroids.exact[at].gather(columns).to(F64)
         present = ~x.equals(0)  # a stored zero is like any other
         terms = present.where(divergence.term(x.to(F64), c), 0)
-        for lane in range(WIDE):
+        for lane in range(WIDE_LANES):
             total.value += terms.lane(lane)
         _deposit(code, present.where(divergence.absent(c), 0), low, high, centroids.magic, scratch.lanes)
     carry = Variable(code.index(0))

@@ -6,14 +6,13 @@ import numpy as np
 from numba import types
 
 from chimod_server.devices.cpu.jit import kernel
-from chimod_server.devices.cpu.lanes import transposed
+from chimod_server.devices.cpu.lanes import WIDE_LANES, transposed
 from chimod_server.devices.cpu.vector import F64, I32, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.sparse.divergences import Divergence, Norm
 from chimod_server.modules.ml_kmeans.kernels.sparse.records import (
     HIGH,
     NONZEROS,
     SIDE,
-    WIDE,
     Centroids,
     Table,
 )
@@ -24,10 +23,10 @@ STRIP = 64  # lines of the table that are filled while they are in cache
 
 @vector_code(types.float64)
 def _describe(code: Code, divergence: Divergence, old: Buffer, to: Any, at: Value) -> Value:
-    offset, moved = (Variable(code.constant(F64, 0, 2 * WIDE)) for _ in range(2))
+    offset, moved = (Variable(code.constant(F64, 0, 2 * WIDE_LANES)) for _ in range(2))
     nonzeros, changes = Variable(code.index(0)), Variable(code.index(0))
-    for column, mask in code.masked_strips(old.shape[0], 2 * WIDE):
-        c, before = (vector.load(column, 2 * WIDE, mask).to(F64) for vector in (to.exact[at], old))
+    for column, mask in code.masked_strips(old.shape[0], 2 * WIDE_LANES):
+        c, before = (vector.load(column, 2 * WIDE_LANES, mask).to(F64) for vector in (to.exact[at], old))
         offset.value += divergence.offset(c) if mask is None else mask.where(divergence.offset(c), 0)
         nonzeros.value += (~c.equals(0)).mask_bits().call("ctpop")
         changes.value |= (~c.equals(before)).mask_bits()

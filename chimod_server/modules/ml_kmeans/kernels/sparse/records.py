@@ -1,13 +1,12 @@
-"""The arrays that the table kernels work on."""
+"""The arrays that the sparse kernels work on."""
 
 from typing import NamedTuple
 
+from chimod_server.devices.cpu.lanes import LANES as LANES
 from clio_client.contract.blocks import Array
 
-LANES = 16  # centroids that one vector scores
 SIDE = 4  # centroids whose entries are written together; also the narrowest table
-WIDE = 8  # columns in one vector of float64
-SHORT = 4096  # while no centroid has more non-zeros, near-ties are settled by the dense rows' formula
+SHORT = 4096  # while no centroid has more non-zeros, near-ties are decided by the dense rows' formula
 
 # An exact sum of up to 2**21 terms is a digit for each 40 bits of float64's range, split as in `Limbs`.
 DIGIT_BITS = 40
@@ -41,7 +40,7 @@ class Scratch(NamedTuple):
     """One thread's."""
 
     lowers: Array  # like `Table.offsets`: at most each centroid's score
-    found: Array  # as long, float64: the distances of a row in doubt
+    found: Array  # as long, float64: the distances of an ambiguous row
     verdict: Array  # float64: the most that the best score can be; the winner's lead; the row's constant
-    lanes: Array  # (DIGITS, WIDE) int64, zero between uses
+    lanes: Array  # (DIGITS, 8) int64, zero between uses
     digits: Array  # (DIGITS,) int64

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chimod_server.devices.cpu.jit import kernel
+from chimod_server.devices.cpu.lanes import WIDE_LANES
 from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, vector_code
 from chimod_server.modules.ml_kmeans.kernels.assigner import ClusterSums
 from chimod_server.modules.ml_kmeans.kernels.sparse.exact import split
-from chimod_server.modules.ml_kmeans.kernels.sparse.records import WIDE
 from chimod_server.modules.ml_kmeans.kernels.sparse.row import Row
 from chimod_server.numerics.csr_view import CsrView
 from chimod_server.numerics.limbs import limbs_for
@@ -65,7 +65,7 @@ def _add(code: Code, terms: Value, columns: Value, magic: Buffer, sums: Buffer) 
 @vector_code()
 def _add_row(code: Code, csr: Any, row: Value, weight: Value, cluster: Value, to: Any) -> None:
     """Splitting is symmetric, so a negative weight takes away exactly what its opposite added."""
-    for values, columns in Row(code, csr, row).parts(WIDE):
+    for values, columns in Row(code, csr, row).parts(WIDE_LANES):
         _add(code, values.to(F64) * weight, columns, to.magic, to.sums[cluster])
     _add(code, weight.spread(1), code.counting(1), to.mass_magic, to.mass[cluster])
 
