@@ -1,0 +1,114 @@
+"""A batch as a stream reads it: a chunk at a time, checked, and in the form that the metric works with."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from chimod_server.modules.ml_kmeans import Metric
+from chimod_server.modules.ml_partial_fit.labeller import Labeller
+from chimod_server.numerics.csr_view import row_size
+from chimod_server.numerics.normalize import first_zero_row, normalize
+from chimod_server.numerics.superaccumulator import cost_of
+from chimod_server.passes.rows import Rows
+from chimod_server.passes.sequential import take
+from chimod_server.passes.source import RowsInfo
+from chimod_server.passes.steps import Steps
+from chimod_server.passes.validation import magnitudes_of, validate
+from clio_client.contract.blocks import Array, Block, Csr
+from clio_client.contract.features import features_for
+from clio_client.contract.results import Model
+from clio_client.errors import DataError, LimitError
+
+# The size of a chunk can change a result, so the memory that is free has no say in it.
+CHUNK_ROWS, CHUNK_VALUES = 2048, 1 << 20
+CHUNK_VALUE_BYTES = 64  # a value in all its forms
+# Within these no square or sum can overflow or vanish, however long the stream is.
+VALUE_RANGE, WEIGHT_RANGE = (1e-100, 1e100), (1e-50, 1e50)
+
+
+def _chunk_rows(info: RowsInfo) -> int:
+    return min(CHUNK_ROWS, math.ceil(CHUNK_VALUES / max(row_size(info), 1)))
+
+
+def chunk_bytes(info: RowsInfo) -> int:
+    return int(min(_chunk_rows(info), info.rows) * (row_size(info) + 1) * CHUNK_VALUE_BYTES)
+
+
+class Batch:
+    def __init__(
+        self, rows: Rows | Block, metric: Metric, centers: Array, model: Model | None = None
+    ) -> None:
+        """The rows get the type and width of `centers`, and first the columns and scaling of any `model`."""
+        self._rows, self._metric, self._centers, self._model = rows, metric, centers, model
+        self._info = info = validate(rows) if isinstance(rows, Block) else rows.info
+        if model is None or model.column_scales is None:
+            _check_range(info, centers)
+        step = _chunk_rows(info)
+        self.chunks = [range(start, min(start + step, info.rows)) for start in range(0, info.rows, step)]
+        self._last: tuple[range, Block] | None = None
+
+    def read(self, chunk: range) -> Steps[Block]:
+        if self._last is None or self._last[0] != chunk:
+            if isinstance(self._rows, Block):
+                block = self._rows[chunk.start : chunk.stop]
+            else:
+                block = yield from take(self._rows, chunk)
+            self._last = chunk, self._prepared(block, chunk.start)
+        return self._last[1]
+
+    def evaluate(self, centers: Array, threads: int, keep: bool) -> Steps[tuple[float, Array, Array]]:
+        """The objective, labels and distances; unless `keep`, those are only the last chunk's."""
+        info, metric, units = self._info, self._metric, 0
+        labeller = Labeller(metric, centers, centers.dtype, info.nonzeros is not None)
+        room = info.rows if keep else len(self.chunks[0])
+        labels, distances = np.zeros(room, np.int32), np.zeros(room)
+        for chunk in self.chunks:
+            block = yield from self.read(chunk)
+            some = slice(chunk.start, chunk.stop) if keep else slice(len(chunk))
+            yield from labeller.label(block.values, labels[some], distances[some], threads)
+            units += cost_of(block, distances[some])
+        return metric.objective(units), labels, metric.reported(distances)
+
+    def _prepared(self, block: Block, first_row: int) -> Block:
+        if self._model is not None:
+            block = features_for(
+                self._model, Block(block.values, block.weights, self._info.columns), first_row
+            )
+            if self._model.column_scales is not None:
+                _check_range(validate(block, first_row), self._centers)
+        values, dtype = block.values, self._centers.dtype
+        width, dims = values.shape[1], self._centers.shape[1]
+        if width > dims or (width < dims and not isinstance(values, Csr)):
+            raise DataError(f"the model has {dims} columns, but the data has {width}")
+        if isinstance(values, Csr):
+            values = replace(values, data=values.data.astype(dtype, copy=False), dims=dims)
+        else:
+            values = np.ascontiguousarray(values, dtype)
+        if self._metric.unit:
+            _check_directions(values, block.weights, first_row)
+            unit = np.empty_like(values.data if isinstance(values, Csr) else values)
+            normalize(values, unit.reshape(-1))
+            values = replace(values, data=unit) if isinstance(values, Csr) else unit
+        return Block(values, block.weights)
+
+
+def _check_range(info: RowsInfo, centers: Array) -> None:
+    largest = info.values.largest
+    if centers.dtype == np.float64:
+        largest = max(largest, magnitudes_of(centers).largest)
+    if largest and not VALUE_RANGE[0] <= largest <= VALUE_RANGE[1]:
+        raise LimitError(f"the largest value is {largest:.3g}; partial_fit needs it within {VALUE_RANGE}")
+    if info.weights and not (
+        WEIGHT_RANGE[0] <= info.weights.smallest and info.weights.largest <= WEIGHT_RANGE[1]
+    ):
+        raise LimitError(f"partial_fit needs the weights that are not 0 to be within {WEIGHT_RANGE}")
+
+
+def _check_directions(values: Array | Csr, weights: Array | None, first_row: int) -> None:
+    done = 0
+    while (found := first_zero_row(values[done:])) is not None:
+        if weights is None or weights[done + found]:
+            row = first_row + done + found
+            raise DataError(f"the data has only zeros in row {row}; cosine needs a direction")
+        done += found + 1
