@@ -75,17 +75,21 @@ def merge_sums(sums: Array, others: Array) -> None:
 
 
 def values_of(sums: Array) -> Array:
-    """As float64; infinite where a sum has overflowed."""
+    """As float64. Raises OverflowError if any has overflowed."""
     values = np.empty(sums.shape[1] - PADDING)
-    _write_values(sums, values)
+    if _write_values(sums, values) == LAST_BIN:
+        raise OverflowError("a binned sum has overflowed")
     return values
 
 
 @kernel
-def _write_values(sums: Array, values: Array) -> None:
+def _write_values(sums: Array, values: Array) -> int:
+    """Returns the highest bin of any sum."""
+    highest = 0
     for at in range(len(values)):
         total = 0.0
         for place in range(DIGITS, 0, -1):
             total = total * 2.0**-BIN_BITS + sums[place, at]
-        top = sums[0, at]
-        values[at] = math.ldexp(total, top * BIN_BITS - BIAS) if top < LAST_BIN else math.inf
+        values[at] = math.ldexp(total, sums[0, at] * BIN_BITS - BIAS)
+        highest = max(highest, sums[0, at])
+    return highest

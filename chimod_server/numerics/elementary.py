@@ -13,6 +13,7 @@ from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, vect
 from clio_client.contract.blocks import Array
 
 LEAST_EXPONENT = -708.0  # below it `exp` gives 0, where the true value is about to become subnormal
+LARGEST_EXPONENT = 709.0
 # ln 2 in two parts. The first has so few bits that its product with any exponent is exact.
 LN2_HIGH, LN2_LOW = float.fromhex("0x1.62e42fee00000p-1"), float.fromhex("0x1.a39ef35793c76p-33")
 LOG2_E = float.fromhex("0x1.71547652b82fep0")
@@ -28,7 +29,7 @@ ATANH_SERIES = tuple(2 / (2 * power + 3) for power in range(10))
 
 
 def exp(x: Value) -> Value:
-    """For x from minus infinity to 709: 2**n * exp(r), where r = x - n ln 2 is at most 0.35 in size."""
+    """For x from minus infinity to LARGEST_EXPONENT: 2**n * exp(r), where r = x - n ln 2 is below 0.35."""
     shifted = x.call("fma", LOG2_E, ROUNDER)
     n = shifted - ROUNDER
     r = n.call("fma", -LN2_LOW, n.call("fma", -LN2_HIGH, x))

@@ -69,11 +69,11 @@ class _FuzzyMethod:
             scaled = replace(powers, log_peaks=logs(np.where(peaks > 0, peaks, 1.0)))
             sums = yield from summed(self.rows, scaled, means)
         moved = np.where(sums.masses[:, None] > 0, means.origin + sums.shifts, centers)
-        return Step({**estimate, "centers": moved}, sums)
+        return Step({**estimate, "centers": moved}, sums.totals)
 
     def has_converged(self, run: Run, step: Step, tol: float) -> bool:
         shifts = np.square(step.estimate["centers"] - run.estimate["centers"]).sum(axis=1)
-        return float(shifts.max()) <= tol * step.sums.nearest / step.sums.weight
+        return float(shifts.max()) <= tol * step.totals.nearest / step.totals.weight
 
 
 class FuzzyModule(SoftModule[FuzzyParams]):
@@ -89,7 +89,7 @@ class FuzzyModule(SoftModule[FuzzyParams]):
 
     def loop_bytes(self, info: RowsInfo, params: FuzzyParams) -> int:
         k, dims = params.k, info.dims
-        return thread_bytes(info, k, Means.shape(k, dims)) + 8 * CENTER_COPIES * k * dims
+        return thread_bytes(info, k, Means(np.zeros(dims)).shape(k, dims)) + 8 * CENTER_COPIES * k * dims
 
     def check_arrays(self, model: Model) -> None:
         m = model.arrays.get("m")

@@ -15,7 +15,7 @@ from chimod_server.modules.ml_gaussian_mixture.mahalanobis import (
     full_distances,
     tied_distances,
 )
-from chimod_server.modules.soft.batch import STRIP, Batch
+from chimod_server.modules.soft.batch import LONG_STRIP, Batch
 from chimod_server.modules.soft.distances import euclidean_distances
 from chimod_server.modules.soft.moments import origin_near
 from chimod_server.modules.soft.passes import FARTHEST
@@ -97,11 +97,13 @@ def _emit_softmax(
     costs: Buffer,
 ) -> None:
     k = table.shape[0]
-    with code.loop(0, count, STRIP) as at:
-        best = Variable(code.constant(F64, -math.inf, STRIP))
-        label, its_distance, total = (Variable(code.constant(F64, 0, STRIP)) for _ in range(3))
+    with code.loop(0, count, LONG_STRIP) as at:
+        best = Variable(code.constant(F64, -math.inf, LONG_STRIP))
+        label, its_distance, total = (Variable(code.constant(F64, 0, LONG_STRIP)) for _ in range(3))
         with code.loop(0, k) as component:
-            distance = (table[component].load(at, STRIP) * scales.load(component)).min(FARTHEST)  # NaN too
+            distance = (table[component].load(at, LONG_STRIP) * scales.load(component)).min(
+                FARTHEST
+            )  # NaN too
             score = distance.call("fma", -0.5, offsets.load(component))
             table[component].store(at, score)
             better = best.value < score
@@ -111,14 +113,14 @@ def _emit_softmax(
         labels.store(at, label.value.to(I32))
         nearest.store(at, its_distance.value)
         with code.loop(0, k) as component:
-            gap = table[component].load(at, STRIP) - best.value
+            gap = table[component].load(at, LONG_STRIP) - best.value
             ratio = (gap < least_log).where(gap.like(0), exp(gap))
             table[component].store(at, ratio)
             total.value += ratio
         costs.store(at, (best.value + log(total.value)) * -1)
         share = total.value.like(1) / total.value
         with code.loop(0, k) as component:
-            table[component].store(at, table[component].load(at, STRIP) * share)
+            table[component].store(at, table[component].load(at, LONG_STRIP) * share)
 
 
 @kernel

@@ -1,6 +1,5 @@
 """Expectation-maximisation: from the moments of a pass to weights, means and covariances."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from chimod_server.modules.ml_gaussian_mixture.memberships import (
 )
 from chimod_server.modules.ml_gaussian_mixture.moments import Scatters, Variances, as_matrices
 from chimod_server.modules.soft.loop import Estimate, Run, Step
-from chimod_server.modules.soft.moments import Means, Moments
+from chimod_server.modules.soft.moments import Means, Moments, origin_near
 from chimod_server.modules.soft.passes import Sums, summed
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.steps import Steps
@@ -49,9 +48,10 @@ class _Factored(NamedTuple):
     def are_precise(self, squares: Array) -> bool:
         """Whether they have kept enough digits of the mean `squares` that they were subtracted from."""
         roots, variances = _diagonals(self.factors), _diagonals(self.covariances)
-        with np.errstate(over="ignore"):
-            enough = (roots > 0) & (squares * roots * roots < CANCELLATION)
-        return bool((enough | (squares <= NO_BETTER * variances)).all())
+        lossy = squares > NO_BETTER * variances
+        if not lossy.any():
+            return True
+        return bool(roots[lossy].all() and (np.sqrt(squares[lossy] / CANCELLATION) * roots[lossy]).max() < 1)
 
 
 class MixtureMethod:
@@ -68,9 +68,9 @@ class MixtureMethod:
         """What is not given comes from the rows that are nearest each centre."""
         params, estimate = self._params, dict[str, Array]()
         if params.init_weights is None or params.init_covariances is None:
-            found, sums = yield from self._maximised(nearest_center(centers), centers, None)
+            found, _ = yield from self._from_own_origins(nearest_center(centers), centers, None)
             # A centre with no rows begins with the weight of one, and so may yet win some.
-            weights = np.where(sums.masses > 0, found["weights"], 1 / self._rows.info.rows)
+            weights = np.where(found["weights"] > 0, found["weights"], 1 / self._rows.info.rows)
             estimate = {**found, "weights": weights / weights.sum()}
         if params.init_centroids is not None or not estimate:
             estimate["centers"] = centers
@@ -87,49 +87,66 @@ class MixtureMethod:
         means, factors = estimate["centers"], estimate["precisions_cholesky"]
         memberships = densities(self._covariance, estimate["weights"], means, factors, NEGLIGIBLE)
         before = _Factored(self._stacked(estimate["covariances"]), self._stacked(factors))
-        if self._covariance == "tied" and (step := (yield from self._from_means(memberships, means, before))):
+        if self._covariance in ("tied", "spherical") and (
+            step := (yield from self._from_one_origin(memberships, means, before))
+        ):
             return step
-        return (yield from self._maximised(memberships, means, before))
+        return (yield from self._from_own_origins(memberships, means, before))
 
     def has_converged(self, run: Run, step: Step, tol: float) -> bool:
         history = run.progress.history
-        return bool(len(history) and abs(step.sums.cost / step.sums.weight - history[-1]) < tol)
+        return bool(len(history) and abs(step.totals.cost / step.totals.weight - history[-1]) < tol)
 
-    def _maximised(self, memberships: Densities, means: Array, before: _Factored | None) -> Steps[Step]:
-        """From moments about `means`. A component with no members keeps its mean and its covariance."""
+    def _from_own_origins(
+        self, memberships: Densities, means: Array, before: _Factored | None
+    ) -> Steps[Step]:
+        """From moments about each component's mean. One with no members keeps that mean."""
         for _ in range(MOST_PASSES):
-            sums = yield from summed(self._rows, memberships, moments_for(self._covariance)(means))
-            squares, covariances = self._covariances(sums)
-            covariances = yield from self._floored(covariances, means := means + sums.shifts)
-            if self._covariance != "tied" and (empty := sums.masses == 0).any():
-                covariances[empty] = before.covariances[empty] if before else (yield from self._broad())
-            after = yield from _factored(covariances)
+            sums = yield from summed(self._rows, memberships, moments_for(self._covariance, means))
+            means, (squares, covariances) = means + sums.shifts, self._covariances(sums)
+            after = yield from self._completed(sums, means, covariances, before)
             if after.are_precise(squares):
                 break
         return self._step(sums, means, after)
 
-    def _from_means(self, memberships: Densities, means: Array, before: _Factored) -> Steps[Step | None]:
-        """A tied covariance is the rows' scatter, which never changes, less that of the means.
+    def _from_one_origin(self, memberships: Densities, means: Array, before: _Factored) -> Steps[Step | None]:
+        """The quick way for a tied or spherical mixture. None if too many digits cancel in it.
 
-        That needs no second moments. None if the clusters are so far apart that too many digits cancel.
+        A tied covariance is the rows' scatter, which never changes, less that of the means.
         """
-        overall = yield from self._overall_moments()
-        squares = _diagonals(overall.scatter)
-        if not before.are_precise(squares):
+        overall = (yield from self._overall_moments()) if self._covariance == "tied" else None
+        origin = overall.mean if overall else origin_near(means)
+        squares = _diagonals(overall.scatter) if overall else self._per_variance(np.square(means - origin))
+        if not before.are_precise(squares):  # so far a guess, which saves a pass
             return None
-        sums = yield from summed(self._rows, memberships, Means(overall.mean))
-        means = np.where(sums.masses[:, None] > 0, overall.mean + sums.shifts, means)
-        after = yield from _factored((yield from self._floored(overall.scatter - _between(sums), means)))
+        sums = yield from summed(self._rows, memberships, Means(origin, with_norms=not overall))
+        if overall:
+            covariances = overall.scatter - _between(sums)
+        else:
+            squares = sums.seconds[:, None] / (sums.divisors * len(origin))
+            covariances = squares - self._per_variance(np.square(sums.shifts))
+        means = np.where(sums.masses[:, None] > 0, origin + sums.shifts, means)
+        after = yield from self._completed(sums, means, covariances, before)
         return self._step(sums, means, after) if after.are_precise(squares) else None
+
+    def _completed(
+        self, sums: Sums, means: Array, covariances: Array, before: _Factored | None
+    ) -> Steps[_Factored]:
+        """With their floor and their factors. A component with no members keeps its covariance."""
+        covariances = yield from self._floored(covariances, means)
+        if self._covariance != "tied" and not sums.masses.all():
+            empty = sums.masses == 0
+            covariances[empty] = before.covariances[empty] if before else (yield from self._broad())
+        return (yield from _factored(covariances))
 
     def _covariances(self, sums: Sums) -> tuple[Array, Array]:
         """The mean squares about the origins, and the covariances about the means."""
-        shifts, dims = sums.shifts, sums.dims
+        shifts, dims = sums.shifts, self._rows.info.dims
         if self._covariance == "full":
             products = as_matrices(sums.seconds, dims) / sums.divisors[:, None]
             return _diagonals(products), products - shifts[:, :, None] * shifts[:, None, :]
         if self._covariance == "tied":
-            products = as_matrices(sums.seconds, dims) / sums.weight
+            products = as_matrices(sums.seconds, dims) / sums.totals.weight
             return _diagonals(products), products - _between(sums)
         squares = sums.seconds.reshape(-1, dims) / sums.divisors
         return self._per_variance(squares), self._per_variance(squares - shifts * shifts)
@@ -161,9 +178,11 @@ class MixtureMethod:
             everything, mean = nearest_center(np.zeros((1, dims))), np.zeros(dims)
             mean += (yield from summed(self._rows, everything, Means(mean))).shifts[0]
             tied = self._covariance == "tied"
-            sums = yield from summed(self._rows, everything, (Scatters if tied else Variances)(mean[None]))
+            sums = yield from summed(
+                self._rows, everything, moments_for("tied" if tied else "diag", mean[None])
+            )
             scatter = as_matrices(sums.seconds, dims) if tied else sums.seconds[None]
-            scatter = scatter / sums.weight
+            scatter = scatter / sums.totals.weight
             variances = _diagonals(scatter) - np.square(sums.shifts)
             self._overall = _Overall(mean, scatter, np.where(variances > _rounding(mean), variances, 0.0))
         return self._overall
@@ -175,7 +194,7 @@ class MixtureMethod:
                 f"{which} {COLLAPSED}: its rows do not vary in every direction; raise reg_covar or lower k"
             )
         weights = sums.masses / sums.masses.sum()
-        return Step({"centers": means, "weights": weights, **self._arrays(found)}, sums)
+        return Step({"centers": means, "weights": weights, **self._arrays(found)}, sums.totals)
 
     def _arrays(self, found: _Factored) -> dict[str, Array]:
         return {
@@ -191,11 +210,12 @@ class MixtureMethod:
         return by_column.mean(axis=1, keepdims=True) if self._covariance == "spherical" else by_column
 
 
-def moments_for(covariance: str) -> Callable[[Array], Moments]:
-    """Given the origins."""
-    if covariance in ("full", "tied"):
-        return lambda origins: Scatters(origins, pooled=covariance == "tied")
-    return Variances
+def moments_for(covariance: str, origins: Array) -> Moments:
+    return (
+        Scatters(origins, pooled=covariance == "tied")
+        if covariance in ("full", "tied")
+        else Variances(origins)
+    )
 
 
 def _factored(covariances: Array) -> Steps[_Factored]:
@@ -217,5 +237,5 @@ def _rounding(means: Array) -> Array:
 
 def _between(sums: Sums) -> Array:
     """The scatter of the means about the origins. It is symmetric to the bit."""
-    scaled = sums.shifts * np.sqrt(sums.masses / sums.weight)[:, None]
+    scaled = sums.shifts * np.sqrt(sums.masses / sums.totals.weight)[:, None]
     return product(scaled.T, scaled)

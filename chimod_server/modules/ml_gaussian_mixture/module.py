@@ -54,7 +54,7 @@ class GaussianMixtureModule(SoftModule[GaussianMixtureParams]):
                 f"with k={k} and {dims} columns need {shape}"
             )
         values = math.prod(shape)
-        kinds = moments_for(covariance)(np.empty(0)), Means
+        kinds = moments_for(covariance, np.empty((0, dims))), Means(np.zeros(dims), with_norms=True)
         passes = max(thread_bytes(info, k, moments.shape(k, dims)) for moments in kinds)
         nbytes = passes + 8 * COPIES * (values + k * dims)
         if nbytes > MEMORY:

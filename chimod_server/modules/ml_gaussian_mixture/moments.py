@@ -1,9 +1,7 @@
 """First and second moments about each component's own origin, over the rows that are members of it."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,8 +20,6 @@ from chimod_server.modules.soft.tiles import TILE
 from chimod_server.numerics.binned import add_terms
 from clio_client.contract.blocks import Array
 
-COLUMNS = 2 * STRIP  # that the variances take at once, for eight vectors of sums
-
 
 @dataclass(frozen=True)
 class Variances(Moments):
@@ -33,11 +29,11 @@ class Variances(Moments):
 
     @staticmethod
     def shape(k: int, dims: int) -> Shape:
-        return Shape(first_second_moment(k, dims) + k * dims, (2, padded(dims + 1, COLUMNS)), 2 * k * dims)
+        return Shape(first_second_moment(k, dims) + k * dims, (k, 2, stride_for(dims + 1)), 2 * k * dims)
 
     def add(self, rows: Array, batch: Batch, partial: Array, sums: Array) -> None:
-        members = batch.table, batch.weights, batch.members, batch.member_weights
-        _add_variances(rows, *members, self.origins, partial, sums)
+        lists = batch.members, batch.shares, batch.lengths
+        _add_variances(rows, batch.weights, batch.table, self.origins, *lists, batch.chunks[0], partial, sums)
 
 
 @dataclass(frozen=True)
@@ -52,8 +48,8 @@ class Scatters(Moments):
         return Shape(sums, (padded(dims + 1, SIDE), stride_for(dims + 1)), k * triangle(dims + SIDE))
 
     def add(self, rows: Array, batch: Batch, partial: Array, sums: Array) -> None:
-        members = batch.table, batch.weights, batch.members, batch.member_weights
-        _add_scatters(rows, *members, self.origins, self.pooled, batch.chunks, partial, sums)
+        room = batch.members, batch.shares, batch.chunks, partial
+        _add_scatters(rows, batch.weights, batch.table, self.origins, self.pooled, *room, sums)
 
 
 def triangle(dims: int) -> int:
@@ -72,117 +68,145 @@ def _places(dims: int) -> Array:
     return np.where(columns <= columns[:, None], lower, lower.T)
 
 
-class _Members(NamedTuple):
-    component: Value
-    length: Value  # of the list of its rows in one tile, which is not empty
+def _list_members(
+    memberships: Buffer, weights: Buffer, count: Value, members: Buffer, shares: Buffer
+) -> Value:
+    """List those of the first `count` rows that count in a component, and by how much. Returns how many."""
+    found = Variable(count.like(0))
+    with members.code.loop(0, count) as row:
+        share = memberships.load(row) * weights.load(row)
+        members.store(found.value, row)
+        shares.store(found.value, share)
+        found.value += (share.like(0) < share).to(I64)
+    return found.value
 
 
-def _members(
-    table: Buffer, weights: Buffer, count: Value, listed: Buffer, shares: Buffer
-) -> Iterator[_Members]:
-    """A loop over tiles and components. It lists the rows that count in each, and by how much."""
-    code = table.code
-    with code.loop(0, count, TILE) as tile, code.loop(0, table.shape[0]) as component:
-        found, memberships = Variable(code.index(0)), table[component]
-        with code.loop(tile, (tile + TILE).min(count)) as row:
-            share = memberships.load(row) * weights.load(row)
-            listed.store(found.value, row)
-            shares.store(found.value, share)
-            found.value += (share.like(0) < share).to(I64)
-        with code.when(~found.value.equals(0)):
-            yield _Members(component, found.value)
+def _add_squares(
+    chunk: Buffer, members: Buffer, shares: Buffer, count: Value, origin: Value, column: Value, out: Buffer
+) -> None:
+    """For a few columns of the members, add the weighted gaps to `out[0]` and their squares to `out[1]`."""
+    first, second = (Variable(out[power].load(column, origin.lanes)) for power in range(2))
+    with chunk.code.loop(0, count) as member:
+        gaps = chunk[members.load(member)].load(column, origin.lanes) - origin
+        weighted = gaps * shares.load(member)
+        first.value += weighted
+        second.value = weighted.call("fma", gaps, second.value)
+    out[0].store(column, first.value)
+    out[1].store(column, second.value)
 
 
 @vector_code()
 def _emit_variances(
     code: Code,
     rows: Buffer,
-    table: Buffer,
     weights: Buffer,
-    listed: Buffer,
-    shares: Buffer,
+    table: Buffer,
     origins: Buffer,
+    members: Buffer,
+    shares: Buffer,
+    lengths: Buffer,
+    chunk: Buffer,
     partial: Buffer,
     sums: Buffer,
 ) -> None:
-    k, dims = origins.shape
-    for component, count in _members(table, weights, rows.shape[0], listed, shares):
-        mass = Variable(code.constant(F64, 0))
-        for column, live in code.masked_strips(dims, COLUMNS):
-            origin = origins[component].load(column, COLUMNS, live)
-            first, second = (Variable(code.constant(F64, 0, COLUMNS)) for _ in range(2))
-            mass.value = code.constant(F64, 0)  # found anew with each strip of columns, at no cost
-            with code.loop(0, count) as member:
-                gaps = rows[listed.load(member)].load(column, COLUMNS, live).to(F64) - origin
-                weighted = gaps * shares.load(member)
-                first.value += weighted
-                second.value = weighted.call("fma", gaps, second.value)
-                mass.value += shares.load(member)
-            partial[0].store(column, first.value)
-            partial[1].store(column, second.value)
-        partial[0].store(dims, mass.value)
-        add_terms(partial[0], dims + 1, sums, component * (dims + 1) + TOTALS)
-        add_terms(partial[1], dims, sums, k * (dims + 1) + TOTALS + component * dims)
+    """Each row ends in a 1, whose origin is 0 and whose first moment is so the mass."""
+    (k, dims), count = origins.shape, rows.shape[0]
+    wide = dims & -(2 * STRIP)  # columns that are taken two strips at a time, for eight vectors of sums
+
+    def lists(component: Value) -> tuple[Buffer, Buffer]:
+        return members.after(component * CHUNK), shares.after(component * CHUNK)
+
+    def add_columns(column: Value, lanes: int, live: Value | None) -> None:
+        """They stay in the first cache for all the components."""
+        with code.loop(0, k) as component, code.when(~lengths.load(component).equals(0)):
+            origin = origins[component].load(column, lanes, live)
+            _add_squares(
+                chunk, *lists(component), lengths.load(component), origin, column, partial[component]
+            )
+
+    with code.loop(0, count, TILE) as tile:
+        with code.loop(0, k) as component, code.loop(0, dims + 1, STRIP) as column:
+            for power in range(2):
+                partial[component][power].store(column, code.constant(F64, 0, STRIP))
+        with code.loop(tile, (tile + TILE).min(count), CHUNK) as start:
+            length = (count - start).min(CHUNK)
+            with code.loop(0, length) as row:
+                write_gaps(rows[start + row], None, [(chunk[row], code.constant(F64, 1))])
+            with code.loop(0, k) as component:
+                of_chunk = table[component].after(start), weights.after(start), length
+                lengths.store(component, _list_members(*of_chunk, *lists(component)))
+            with code.loop(0, wide, 2 * STRIP) as column:
+                add_columns(column, 2 * STRIP, None)
+            with code.loop(wide, dims + 1, STRIP) as column:
+                add_columns(column, STRIP, code.counting(STRIP).to(I64) < dims - column)
+        with code.loop(0, k) as component:
+            add_terms(partial[component][0], dims + 1, sums, component * (dims + 1) + TOTALS)
+            add_terms(partial[component][1], dims, sums, k * (dims + 1) + TOTALS + component * dims)
 
 
 @kernel
 def _add_variances(
     rows: Array,
-    table: Array,
     weights: Array,
-    listed: Array,
-    shares: Array,
+    table: Array,
     origins: Array,
+    members: Array,
+    shares: Array,
+    lengths: Array,
+    chunk: Array,
     partial: Array,
     sums: Array,
 ) -> None:
-    _emit_variances(rows, table, weights, listed, shares, origins, partial, sums)
+    _emit_variances(rows, weights, table, origins, members, shares, lengths, chunk, partial, sums)
 
 
 @vector_code()
 def _emit_scatters(
     code: Code,
     rows: Buffer,
-    table: Buffer,
     weights: Buffer,
-    listed: Buffer,
-    shares: Buffer,
+    table: Buffer,
     origins: Buffer,
     pooled: Value,
+    members: Buffer,
+    shares: Buffer,
     chunks: Buffer,
     partial: Buffer,
     sums: Buffer,
 ) -> None:
     """Each gap ends in a 1, so the last row of the products holds the first moments and the mass."""
     (k, dims), gaps, weighted = origins.shape, chunks[0], chunks[1]
-    for component, count in _members(table, weights, rows.shape[0], listed, shares):
+    with code.loop(0, rows.shape[0], TILE) as tile, code.loop(0, k) as component:
+        of_tile = table[component].after(tile), weights.after(tile), (rows.shape[0] - tile).min(TILE)
+        count = _list_members(*of_tile, members, shares)
         with code.loop(0, count, CHUNK) as start:
             length = (count - start).min(CHUNK)
             with code.loop(0, length) as at:
                 outs = [(gaps[at], code.constant(F64, 1)), (weighted[at], shares.load(start + at))]
-                write_gaps(rows[listed.load(start + at)], origins[component], outs)
+                write_gaps(rows[tile + members.load(start + at)], origins[component], outs)
             with code.loop(0, dims + 1, SIDE) as first:
                 left, width = lambda i, at: weighted[at].load(first + i), (first + SIDE).min(dims + 1)
                 add_products(left, gaps, length, partial.after(first), width, start.equals(0))
-        add_terms(partial[dims], dims + 1, sums, component * (dims + 1) + TOTALS)
-        own = pooled.where(code.index(0), component) * (dims * (dims + 1) >> 1)
-        place = Variable(k * (dims + 1) + TOTALS + own)
-        with code.loop(0, dims) as row:
-            add_terms(partial[row], row + 1, sums, place.value)
-            place.value += row + 1
+        with code.when(~count.equals(0)):
+            add_terms(partial[dims], dims + 1, sums, component * (dims + 1) + TOTALS)
+            own = pooled.where(code.index(0), component) * (dims * (dims + 1) >> 1)
+            place = Variable(k * (dims + 1) + TOTALS + own)
+            with code.loop(0, dims) as row:
+                add_terms(partial[row], row + 1, sums, place.value)
+                place.value += row + 1
 
 
 @kernel
 def _add_scatters(
     rows: Array,
-    table: Array,
     weights: Array,
-    listed: Array,
-    shares: Array,
+    table: Array,
     origins: Array,
     pooled: bool,
+    members: Array,
+    shares: Array,
     chunks: Array,
     partial: Array,
     sums: Array,
 ) -> None:
-    _emit_scatters(rows, table, weights, listed, shares, origins, pooled, chunks, partial, sums)
+    _emit_scatters(rows, weights, table, origins, pooled, members, shares, chunks, partial, sums)

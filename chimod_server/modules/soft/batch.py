@@ -14,6 +14,7 @@ from clio_client.contract.blocks import Array, Block
 
 # These sizes suit the registers and the caches. No result depends on them.
 STRIP = VECTOR_BYTES // 4  # values that a kernel takes at once: two vectors of float64
+LONG_STRIP = 2 * STRIP  # rows that `exp` and `log` take at once, so that their long chains overlap
 SIDE = 4  # clusters or columns that it takes at once, so that it has eight vectors of sums
 CHUNK = 64  # rows that are laid out for a kernel at a time
 BATCH_VALUES = 1 << 18  # of rows and memberships together
@@ -38,12 +39,13 @@ def _batch_rows(info: RowsInfo, k: int) -> int:
 
 
 def _shapes(info: RowsInfo, k: int) -> dict[str, tuple[int, ...]]:
-    rows, width = stride_for(_batch_rows(info, k)), stride_for(info.dims + 1)
+    rows, width = stride_for(_batch_rows(info, k)), stride_for(info.dims + 2)
     return {
-        "table": (padded(k, SIDE), rows),
+        "table": (k, rows),
         "per_row": (4, rows),
         "strips": (CHUNK // STRIP + 1, padded(info.dims, SIDE), STRIP),
         "chunks": (2, CHUNK, width),
+        "lists": (2, max(TILE, k * CHUNK)),
     }
 
 
@@ -52,17 +54,19 @@ class Batch:
 
     def __init__(self, info: RowsInfo, k: int) -> None:
         arrays = {name: aligned(shape, np.float64) for name, shape in _shapes(info, k).items()}
-        self.table = arrays["table"][:k]  # (k, rows): squared distances, and then memberships
+        self.table = arrays["table"]  # (k, rows): squared distances, and then memberships
         self.weights, self.nearest, self.costs, labels = arrays["per_row"]
         self.weights[:] = 1
         self.labels = labels.view(np.int32)
         self.strips, self.chunks = arrays["strips"], arrays["chunks"]  # rows in the forms that kernels read
-        self.members, self.member_weights = np.empty(TILE + 1, np.int64), np.empty(TILE + 1)
+        # Lists of the rows that count in a cluster, and by how much.
+        self.members, self.shares = arrays["lists"][0].view(np.int64), arrays["lists"][1]
+        self.lengths = np.empty(k, np.int64)
         self._rows = _batch_rows(info, k)
 
     @staticmethod
     def nbytes(info: RowsInfo, k: int) -> int:
-        return 8 * (sum(map(math.prod, _shapes(info, k).values())) + 4 * TILE)
+        return 8 * (sum(map(math.prod, _shapes(info, k).values())) + k)
 
     def pieces(self, block: Block) -> Iterator[tuple[int, Block]]:
         """A block as batches, each after its offset."""

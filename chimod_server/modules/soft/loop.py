@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from chimod_server.modules.soft.passes import Sums
+from chimod_server.modules.soft.passes import Totals
 from chimod_server.passes.checkpoints import as_arrays, restored
 from chimod_server.passes.steps import Checkpoint, Steps, also_saving
 from clio_client.contract.blocks import Array
@@ -20,7 +20,7 @@ type Estimate = Mapping[str, Array]  # float64 "centers", and the arrays of the 
 
 class Step(NamedTuple):
     estimate: Estimate
-    sums: Sums  # that it was made from
+    totals: Totals  # of the pass that it was made from
 
 
 class Progress(NamedTuple):
@@ -69,12 +69,12 @@ def iterated(method: Method, params: SoftParams, run: Run) -> Steps[Run]:
     tol = method.default_tol if params.iters is None and params.tol is None else params.tol
     while run.progress.iteration < iters and not run.progress.converged:
         before = run.progress
-        estimate, sums = step = yield from method.improved(run.estimate)
-        history = np.append(before.history[1 - KEPT_HISTORY :], sums.cost / sums.weight)
+        estimate, totals = step = yield from method.improved(run.estimate)
+        history = np.append(before.history[1 - KEPT_HISTORY :], totals.cost / totals.weight)
         converged = tol is not None and method.has_converged(run, step, tol)
-        run = Run(estimate, Progress(sums.counts, history, before.iteration + 1, converged))
+        run = Run(estimate, Progress(totals.counts, history, before.iteration + 1, converged))
         # No labels are kept, so rows that swap clusters cancel out.
-        moved = int(np.maximum(sums.counts - before.counts, 0).sum())
+        moved = int(np.maximum(totals.counts - before.counts, 0).sum())
         yield Event(run.progress.iteration, moved, total=params.iters or 0)
         yield Checkpoint(run.arrays())
     return run

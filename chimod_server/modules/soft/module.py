@@ -9,10 +9,9 @@ import numpy as np
 
 from chimod_server.module import FitContext, Module
 from chimod_server.modules.ml_kmeans import ASSIGNER, KMeansModule, limits
-from chimod_server.modules.soft.batch import Memberships
+from chimod_server.modules.soft.batch import Batch, Memberships
 from chimod_server.modules.soft.loop import Estimate, Method, Run, best_run
-from chimod_server.modules.soft.moments import NoMoments
-from chimod_server.modules.soft.passes import BATCHES, Report, summed, thread_bytes, weight_scale
+from chimod_server.modules.soft.passes import BATCHES, Report, totalled, weight_scale
 from chimod_server.numerics.random import derived
 from chimod_server.passes.rows import Forget, Rows
 from chimod_server.passes.source import Magnitudes, RowsInfo
@@ -80,21 +79,18 @@ class SoftModule[P: SoftParams](Module[P]):
         """With its centres as they are returned, in the rows' type, and their counts and objective."""
         centers = run.estimate["centers"].astype(rows.info.dtype).astype(np.float64)
         estimate = {**run.estimate, "centers": centers}
-        sums = yield from summed(rows, self.memberships(estimate), NoMoments())
-        progress = run.progress._replace(
-            counts=sums.counts,
-            objective=sums.cost,
-            weight=sums.weight,
-            mean_nearest=sums.nearest / sums.weight,
+        counts, cost, nearest, weight = yield from totalled(rows, self.memberships(estimate))
+        end = run.progress._replace(
+            counts=counts, objective=cost, weight=weight, mean_nearest=nearest / weight
         )
-        return Run(estimate, progress)
+        return Run(estimate, end)
 
     def admit_model(self, model: Model) -> int:
         self.check_arrays(model)
         k, dims = model.centers.shape
         info = RowsInfo(ANY_NUMBER_OF_ROWS, dims, np.dtype(np.float64), Magnitudes())
         values = sum(array.size for array in (model.centers, *model.arrays.values()))
-        return thread_bytes(info, k, NoMoments.shape(k, dims)) + 8 * MODEL_COPIES * values + SPARE_BYTES
+        return Batch.nbytes(info, k) + 8 * MODEL_COPIES * values + SPARE_BYTES
 
     def answer_bytes(self, model: Model) -> int:
         return super().answer_bytes(model) + 8 * (len(model.centers) + self.has_densities)

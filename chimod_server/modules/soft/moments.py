@@ -21,13 +21,14 @@ from clio_client.contract.blocks import Array
 # The binned sums of a pass are, in order: the totals; each cluster's first moments and then its mass; and
 # the second moments, if there are any.
 TOTALS = 3  # weighted sums over the rows: of their costs, of their `nearest`, and of 1
+NORM_LANES = 8  # on every machine, since they decide the order in which a norm's terms are added
 
 
 class Shape(NamedTuple):
     """The sizes of one kind of moments."""
 
     sums: int
-    partial: tuple[int, int]  # of the array in which a tile's sums build up
+    partial: tuple[int, ...]  # of the array in which a tile's sums build up
     products: int  # multiply-adds for a row, at most
 
 
@@ -49,7 +50,7 @@ class Moments(ABC):
 class NoMoments(Moments):
     @staticmethod
     def shape(k: int, dims: int) -> Shape:
-        return Shape(TOTALS, (0, 0), 0)
+        return Shape(TOTALS, (0,), 0)
 
     def add(self, rows: Array, batch: Batch, partial: Array, sums: Array) -> None:
         pass
@@ -57,23 +58,28 @@ class NoMoments(Moments):
 
 @dataclass(frozen=True)
 class Means(Moments):
-    """First moments, about one origin for all the clusters."""
+    """First moments about one origin for all the clusters, which makes them one matrix product."""
 
     origin: Array  # (dims,) float64
+    with_norms: bool = False  # a second moment for each cluster: the squared distance from the origin
 
-    @staticmethod
-    def shape(k: int, dims: int) -> Shape:
-        return Shape(first_second_moment(k, dims), (padded(k, SIDE), stride_for(dims + 1)), k * dims)
+    def shape(self, k: int, dims: int) -> Shape:
+        sums = first_second_moment(k, dims) + (k if self.with_norms else 0)
+        return Shape(sums, (padded(k, SIDE), stride_for(dims + 2)), k * dims)
 
     def add(self, rows: Array, batch: Batch, partial: Array, sums: Array) -> None:
-        _add_means(rows, batch.weights, batch.table, self.origin, batch.chunks[0], partial, sums)
+        _add_means(
+            rows, batch.weights, batch.table, self.origin, self.with_norms, batch.chunks[0], partial, sums
+        )
 
 
-def write_gaps(row: Buffer, origin: Buffer, outs: list[tuple[Buffer, Value]]) -> None:
+def write_gaps(row: Buffer, origin: Buffer | None, outs: list[tuple[Buffer, Value]]) -> None:
     """For each (out, weight), write `weight * (row - origin)` followed by `weight`."""
     dims = row.shape[0]
     for column, live in row.code.masked_strips(dims, STRIP):
-        gaps = row.load(column, STRIP, live).to(F64) - origin.load(column, STRIP, live)
+        gaps = row.load(column, STRIP, live).to(F64)
+        if origin is not None:
+            gaps -= origin.load(column, STRIP, live)
         for out, weight in outs:
             out.store(column, gaps * weight)
     for out, weight in outs:
@@ -96,6 +102,14 @@ def add_products(
             out[i].store(column, total.value)
 
 
+def _squared_norm(row: Buffer, origin: Buffer) -> Value:
+    total = Variable(row.code.constant(F64, 0, NORM_LANES))
+    for column, live in row.code.masked_strips(row.shape[0], NORM_LANES):
+        gaps = row.load(column, NORM_LANES, live).to(F64) - origin.load(column, NORM_LANES, live)
+        total.value = gaps.call("fma", gaps, total.value)
+    return total.value.total()
+
+
 @vector_code()
 def _emit_means(
     code: Code,
@@ -103,29 +117,44 @@ def _emit_means(
     weights: Buffer,
     table: Buffer,
     origin: Buffer,
+    with_norms: Value,
     chunk: Buffer,
     partial: Buffer,
     sums: Buffer,
 ) -> None:
+    """A row of the chunk is a row's gaps, 1 and perhaps its squared norm, all times its weight."""
     (count, dims), k = rows.shape, table.shape[0]
     with code.loop(0, count, TILE) as tile:
         with code.loop(tile, (tile + TILE).min(count), CHUNK) as start:
             length = (count - start).min(CHUNK)
-            with code.loop(0, length) as row:
-                write_gaps(rows[start + row], origin, [(chunk[row], weights.load(start + row))])
+            with code.loop(0, length) as at:
+                row, weight = rows[start + at], weights.load(start + at)
+                write_gaps(row, origin, [(chunk[at], weight)])
+                with code.when(with_norms):
+                    chunk[at].store(dims + 1, _squared_norm(row, origin) * weight)
             with code.loop(0, k, SIDE) as first:
                 memberships = [table[(first + i).min(k - 1)].after(start) for i in range(SIDE)]
-                left, fresh = lambda i, row: memberships[i].load(row), start.equals(tile)
-                add_products(left, chunk, length, partial.after(first), dims + 1, fresh)
+                left, width = lambda i, at: memberships[i].load(at), dims + 1 + with_norms.to(I64)
+                add_products(left, chunk, length, partial.after(first), width, start.equals(tile))
         with code.loop(0, k) as cluster:
             add_terms(partial[cluster], dims + 1, sums, cluster * (dims + 1) + TOTALS)
+            with code.when(with_norms):
+                norm = partial[cluster].after(dims + 1)
+                add_terms(norm, code.index(1), sums, k * (dims + 1) + TOTALS + cluster)
 
 
 @kernel
 def _add_means(
-    rows: Array, weights: Array, table: Array, origin: Array, chunk: Array, partial: Array, sums: Array
+    rows: Array,
+    weights: Array,
+    table: Array,
+    origin: Array,
+    with_norms: bool,
+    chunk: Array,
+    partial: Array,
+    sums: Array,
 ) -> None:
-    _emit_means(rows, weights, table, origin, chunk, partial, sums)
+    _emit_means(rows, weights, table, origin, with_norms, chunk, partial, sums)
 
 
 @vector_code()

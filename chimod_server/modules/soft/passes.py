@@ -42,25 +42,26 @@ def thread_bytes(info: RowsInfo, k: int, shape: Shape) -> int:
 
 
 class _Batches:
-    """A shard's batches, one a thread, kept from pass to pass while their sizes stay the same."""
+    """A shard's batches, one a thread, kept from pass to pass while their memory is enough."""
 
     def __init__(self) -> None:
-        self._sizes: tuple[int, Shape] | None = None
+        self._k, self._shapes = 0, set[Shape]()  # that the memory is known to cover
         self._memory: ThreadMemory | None = None
         self._batches: list[Batch] = []
 
     def take(self, shard: Shard, k: int, shape: Shape) -> list[Batch]:
-        if self._sizes != (k, shape):
+        if k != self._k or shape not in self._shapes:
             self.close()
             self._memory = ThreadMemory(shard, thread_bytes(shard.info, k, shape))
-            self._batches = [Batch(shard.info, k) for _ in range(self._memory.threads)]
-            self._sizes = k, shape
+            threads = min(self._memory.threads, 1 + shard.info.rows // TILE)
+            self._batches = [Batch(shard.info, k) for _ in range(threads)]
+            self._k, self._shapes = k, {shape, NoMoments.shape(k, shard.info.dims)}
         return self._batches
 
     def close(self) -> None:
         if self._memory:
             self._memory.close()
-        self._sizes, self._memory, self._batches = None, None, []
+        self._k, self._memory, self._batches = 0, None, []
 
 
 def _row_seconds(memberships: Memberships, shape: Shape, dims: int) -> float:
@@ -68,48 +69,21 @@ def _row_seconds(memberships: Memberships, shape: Shape, dims: int) -> float:
     return products * PRODUCT_SECONDS + (memberships.k + 1) * MEMBERSHIP_SECONDS
 
 
-class Sums(NamedTuple):
+class Totals(NamedTuple):
     """Weighted sums over all the rows. Every weight has been multiplied by `weight_scale`."""
 
-    values: Array  # as `moments.py` lays them out
     counts: Array  # (k,) int64: rows by label
-    dims: int
+    cost: float
+    nearest: float
+    weight: float
 
-    @property
-    def cost(self) -> float:
-        return float(self.values[0])
 
-    @property
-    def nearest(self) -> float:
-        return float(self.values[1])
-
-    @property
-    def weight(self) -> float:
-        return float(self.values[2])
-
-    @property
-    def masses(self) -> Array:
-        return self._firsts[:, -1]
-
-    @property
-    def divisors(self) -> Array:
-        """The masses as a column, with 1 in place of 0."""
-        return np.where(self.masses > 0, self.masses, 1.0)[:, None]
-
-    @property
-    def shifts(self) -> Array:
-        """(k, dims): each cluster's mean, less the origin. Zero if it has no mass."""
-        shifts: Array = self._firsts[:, :-1] / self.divisors
-        return shifts
-
-    @property
-    def seconds(self) -> Array:
-        return self.values[first_second_moment(len(self.counts), self.dims) :]
-
-    @property
-    def _firsts(self) -> Array:
-        k = len(self.counts)
-        return self.values[TOTALS : first_second_moment(k, self.dims)].reshape(k, -1)
+class Sums(NamedTuple):
+    totals: Totals
+    masses: Array  # (k,)
+    divisors: Array  # (k, 1): the masses, with 1 in place of 0
+    shifts: Array  # (k, dims): each cluster's mean, less its origin; zero if it has no mass
+    seconds: Array  # flat, as the kind of moments lays them out
 
 
 def weight_scale(info: RowsInfo) -> float:
@@ -117,12 +91,27 @@ def weight_scale(info: RowsInfo) -> float:
     return 1.0 if info.weights is None else math.ldexp(1.0, min(-math.frexp(info.weights.largest)[1], 1023))
 
 
+def totalled(rows: Rows, memberships: Memberships) -> Steps[Totals]:
+    return (yield from _summed(rows, memberships, NoMoments()))[0]
+
+
 def summed(rows: Rows, memberships: Memberships, moments: Moments) -> Steps[Sums]:
-    part = yield from rows.run(_Sum(memberships, moments, rows.info))
-    values = values_of(part.sums)
-    if not np.isfinite(values).all():
-        raise LimitError("some rows lie so far from every cluster that their sums overflow float64")
-    return Sums(values, part.counts, rows.info.dims)
+    totals, values = yield from _summed(rows, memberships, moments)
+    end = first_second_moment(memberships.k, rows.info.dims)
+    firsts = values[TOTALS:end].reshape(memberships.k, -1)
+    masses = firsts[:, -1]
+    divisors = np.where(masses, masses, 1.0)[:, None]
+    return Sums(totals, masses, divisors, firsts[:, :-1] / divisors, values[end:])
+
+
+def _summed(rows: Rows, memberships: Memberships, moments: Moments) -> Steps[tuple[Totals, Array]]:
+    shape = moments.shape(memberships.k, rows.info.dims)
+    part = yield from rows.run(_Sum(memberships, moments, shape, rows.info))
+    try:
+        values = values_of(part.sums)
+    except OverflowError:
+        raise LimitError("some rows lie so far from every cluster that their sums overflow float64") from None
+    return Totals(part.counts, *values[:TOTALS].tolist()), values
 
 
 class _Part(NamedTuple):
@@ -160,11 +149,8 @@ class _Adder:
 class _Sum:
     memberships: Memberships
     moments: Moments
+    shape: Shape  # of the moments
     info: RowsInfo  # of the whole job
-
-    @property
-    def shape(self) -> Shape:
-        return self.moments.shape(self.memberships.k, self.info.dims)
 
     def run(self, shard: Shard) -> Steps[_Part]:
         batches = shard.keep(BATCHES, _Batches).take(shard, self.memberships.k, self.shape)
@@ -182,8 +168,7 @@ class _Sum:
                 for tiles in tiler.whole_tiles(shard.first_row + start, block):
                     adder.add(tiles)
 
-        threads = min(len(batches), next_tile(shard.info.rows) // TILE)
-        yield from shard.scan(visit, _row_seconds(self.memberships, self.shape, self.info.dims), threads)
+        yield from shard.scan(visit, _row_seconds(self.memberships, self.shape, self.info.dims), len(batches))
         total, *others = adders.values()
         for other in others:
             total.absorb(other.sums, other.counts)

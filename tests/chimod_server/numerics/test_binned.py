@@ -38,6 +38,8 @@ def test_any_order_and_any_parts_give_the_same_accurate_sums(spread):
     ).all()
 
 
-def test_a_sum_that_overflows_says_so():
-    rows = np.array([[1e299, math.inf, math.nan, 1e298], [1, 1, 1, 1e298]])
-    assert values_of(summed(rows)).tolist() == [math.inf, math.inf, math.inf, 2e298]
+@pytest.mark.parametrize("term", [1e299, -math.inf, math.nan])
+def test_a_sum_that_overflows_says_so(term):
+    assert values_of(summed(np.array([[1e298], [1e298]]))) == 2e298
+    with pytest.raises(OverflowError):
+        values_of(summed(np.array([[term], [1]])))
