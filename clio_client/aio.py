@@ -201,6 +201,7 @@ class AsyncKMeansClient(_Front[KMeansClient]):
     jobs = _awaited(KMeansClient.jobs)
     predict = _awaited(KMeansClient.predict)
     predict_stream = _streamed(KMeansClient.predict_stream)
+    partial_fit = _awaited(KMeansClient.partial_fit)
     silhouette = _awaited(KMeansClient.silhouette)
     save_model = _awaited(KMeansClient.save_model)
     models = _awaited(KMeansClient.models)

@@ -24,6 +24,7 @@ from clio_client.contract.blocks import Block
 from clio_client.contract.inputs import small_block, to_blocks
 from clio_client.contract.options import Params
 from clio_client.contract.params import KMeansParams
+from clio_client.contract.partial_fit import PartialFitParams
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction, issue_warnings
 from clio_client.contract.silhouette import SilhouetteParams, SilhouetteResult
 from clio_client.errors import ClioError, NotFoundError, ParamsError
@@ -166,6 +167,23 @@ class KMeansClient:
             return self._backend.predict(which, _name(data), _id(data), check_top(top))
         blocks = to_blocks(data, columns=None if isinstance(which, str) else which.columns)
         return self._backend.predict(which, blocks, top=check_top(top))
+
+    def partial_fit(
+        self,
+        model: ModelLike | None,
+        data: Any,
+        weights: Any = None,
+        decay: float = 1.0,
+        *,
+        k: int | None = None,
+        metric: str | None = None,
+        batch_id: str | None = None,
+        labels: bool = False,
+        timeout: float | None = None,
+    ) -> KMeansResult:
+        """The model after these rows too. A name updates that saved model atomically, once a `batch_id`."""
+        params = PartialFitParams.of(model, decay=decay, k=k, metric=metric, batch_id=batch_id)
+        return self.fit(params.features_of(data), params, weights=weights, labels=labels, timeout=timeout)
 
     def silhouette(
         self,

@@ -35,7 +35,7 @@ from chimod_server.modules.ml_kmeans.kernels.ranking.scoring import (
     score_tile,
     set_limits,
 )
-from chimod_server.numerics.distances import SIDE, _side_by_side, write_distances
+from chimod_server.numerics.distances import SIDE, side_by_side, write_distances
 from chimod_server.numerics.norms import Norm
 from clio_client.contract.blocks import Array
 
@@ -172,7 +172,7 @@ def _measure(
     """The exact distances of one row to some centroids. `out` is padded."""
     with code.loop(0, count, SIDE) as at:
         pairs = [(row, centroids[labels.load((at + i).min(count - 1))]) for i in range(SIDE)]
-        out.store(at, _side_by_side(norm, pairs, row))
+        out.store(at, side_by_side(norm, pairs, row))
 
 
 _measure_each = vector_code()(write_distances)

@@ -9,9 +9,9 @@ from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import NO_ANSWERS, row_size_of
 from chimod_server.modules.ml_kmeans.kernels.ranking.sparse import Lists, rank_block
 from chimod_server.modules.ml_kmeans.kernels.sparse.assigner import (
-    _new_centroids,
-    _new_table,
-    _scratch,
+    new_centroids,
+    new_scratch,
+    new_table,
     table_bytes,
 )
 from chimod_server.modules.ml_kmeans.kernels.sparse.divergences import Divergence, Norm
@@ -28,7 +28,7 @@ THREAD_CENTROID_BYTES = 56  # of `Scratch` and `Lists`
 
 class SparseRanker:
     def __init__(self, divergence: Divergence, centroids: Array) -> None:
-        self._divergence, self._centroids = divergence, _new_centroids(centroids)
+        self._divergence, self._centroids = divergence, new_centroids(centroids)
         self._table: Table | None = None
         self._short = False
         self._building = threading.Lock()
@@ -57,7 +57,7 @@ class SparseRanker:
                 divergence, centroids = self._divergence, self._centroids
                 k, dims = centroids.exact.shape
                 describe(divergence, centroids.exact, centroids, np.empty(k), 0, k)
-                table = _new_table(k, dims, np.float64)
+                table = new_table(k, dims, np.float64)
                 table.offsets[:k] = centroids.offsets
                 fill(divergence, centroids.exact, table, 0, -(-dims // STRIP))
                 self._short = isinstance(divergence, Norm) and bool(
@@ -72,7 +72,7 @@ class SparseRanker:
         self, team: Team, values: Array | Csr, table: Table, top: int, labels: Array, distances: Array
     ) -> None:
         shape = team.size, 2, len(self._centroids.exact)
-        scratches = (each[None].repeat(team.size, axis=0) for each in _scratch(table.offsets))
+        scratches = (each[None].repeat(team.size, axis=0) for each in new_scratch(table.offsets))
         lists = Lists(*scratches, np.empty(shape, np.int32), np.empty(shape))
         operands = csr_view(values), self._centroids, table, self._short, lists
         rank_block(team, self._divergence, *operands, top, labels, distances)
