@@ -68,13 +68,29 @@ class ArraySource(Source):
     def pin(self, start: int, stop: int) -> AbstractContextManager[Block]:
         return nullcontext(self._converted(self._rows[start:stop]))
 
-    def pin_stored(self, start: int, stop: int) -> AbstractContextManager[Block]:
-        if self.info.stored_as is None:
-            return self.pin(start, stop)
-        block = self._rows[start:stop]
-        return nullcontext(replace(block, values=np.require(block.array, requirements=("C", "A"))))
+    def take(self, positions: Array) -> Array | None:
+        values = self._rows.values
+        return None if isinstance(values, Csr) else widened(values[positions], self._dtype)
+
+    def unwidened(self) -> Source:
+        return self if self.info.stored_as is None else _Unwidened(self._rows, self.info)
 
     def _converted(self, block: Block) -> Block:
         if self._most == sys.maxsize and block.values.dtype == self._dtype:
             return block
         return Block(widened(block.values, self._dtype), block.weights, block.columns)
+
+
+class _Unwidened(Source):
+    max_pins = sys.maxsize
+
+    def __init__(self, rows: Block, info: RowsInfo) -> None:
+        self._rows, self.info = rows, info
+        self._most = info.rows if is_laid_out(rows.array) else max(1, WIDENED_BYTES // rows.array[0].nbytes)
+
+    def cut(self, start: int, want: int, most: int) -> int:
+        return start + min(want, self._most)
+
+    def pin(self, start: int, stop: int) -> AbstractContextManager[Block]:
+        block = self._rows[start:stop]
+        return nullcontext(Block(np.require(block.array, requirements=("C", "A")), block.weights))

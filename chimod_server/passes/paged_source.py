@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -31,12 +32,15 @@ class PagedSource(Source):
         self.max_pins = sys.maxsize if cache.layout.pages <= cache.spare else cache.spare
         self._cache, self._first_row = cache, first_row
         self._counts = counts
-        self._widen = info.dtype != cache.layout.form.dtype
-        self._changed = self._widen or (info.weights is None and cache.layout.form.weighted)
-        row_values = info.dims if info.nonzeros is None else 1 + info.nonzeros // info.rows
-        self._most = (
-            max(1, WIDENED_BYTES // (info.dtype.itemsize * row_values)) if self._widen else sys.maxsize
-        )
+        self._read_as(info.dtype)
+
+    def _read_as(self, dtype: np.dtype[Any]) -> None:
+        info, form = self.info, self._cache.layout.form
+        self._dtype, self._most = dtype, sys.maxsize
+        self._changed = dtype != form.dtype or (info.weights is None and form.weighted)
+        if dtype != form.dtype:
+            row_values = info.dims if info.nonzeros is None else 1 + info.nonzeros // info.rows
+            self._most = max(1, WIDENED_BYTES // (dtype.itemsize * row_values))
 
     @property
     def stats(self) -> Stats:
@@ -49,15 +53,16 @@ class PagedSource(Source):
         return stop - self._first_row
 
     def pin(self, start: int, stop: int) -> AbstractContextManager[Block]:
-        if self._changed:
-            return self._pinned_as(self.info.dtype, start, stop)
-        return self._cache.pin(self._first_row + start, self._first_row + stop, self._counts)
+        pinned = self._cache.pin(self._first_row + start, self._first_row + stop, self._counts)
+        return self._converted(pinned) if self._changed else pinned
 
-    def pin_stored(self, start: int, stop: int) -> AbstractContextManager[Block]:
-        return self._pinned_as(self.info.stored_dtype, start, stop)
+    def unwidened(self) -> Source:
+        source = copy(self)
+        source._read_as(self.info.stored_dtype)
+        return source
 
     @contextmanager
-    def _pinned_as(self, dtype: np.dtype[Any], start: int, stop: int) -> Iterator[Block]:
-        with self._cache.pin(self._first_row + start, self._first_row + stop, self._counts) as block:
-            values = block.values if block.values.dtype == dtype else widened(block.values, dtype)
+    def _converted(self, pinned: AbstractContextManager[Block]) -> Iterator[Block]:
+        with pinned as block:
+            values = block.values if block.values.dtype == self._dtype else widened(block.values, self._dtype)
             yield Block(values, block.weights if self.info.weights else None)

@@ -105,6 +105,9 @@ class Source(Protocol):
         """These rows, if the source has a quicker way to them than `pin`."""
         return None
 
+    def unwidened(self) -> Source:
+        """The same rows, whose blocks may be in `info.stored_as`, for a reader that widens them itself."""
+        return self
+
     def pin_stored(self, start: int, stop: int) -> AbstractContextManager[Block]:
-        """As `pin`, but in `info.stored_dtype`, for a reader that widens narrow rows itself."""
-        return self.pin(start, stop)
+        return self.unwidened().pin(start, stop)

@@ -5,11 +5,28 @@ from typing import Any
 
 import numpy as np
 
-from chimod_server.devices.cpu.jit import frozen, kernel, part
-from chimod_server.devices.cpu.vector import F32, I8, I16, I32, VECTOR_BYTES, Buffer, Code, Value, vector_code
+from chimod_server.devices.cpu.jit import frozen, kernel
+from chimod_server.devices.cpu.vector import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    VECTOR_BYTES,
+    Buffer,
+    Code,
+    Value,
+    vector_code,
+)
 from clio_client.contract.blocks import NARROW_TYPES, Array, Csr, is_narrow
 
 WIDENED_BYTES = 2 << 20  # in one block: it stays in cache, and is long enough to hide the Python around it
+LANES = VECTOR_BYTES // 4
+ROW_VALUES = 32  # going to a row that is picked costs about as much as widening this many values
+AHEAD = 8  # picks, to hide the latency of memory
+PREFETCH_BYTES = 2048  # the same when all rows are widened
+
+_NO_PICKS = np.zeros(AHEAD + 1, np.int32)
 
 
 def widened(values: Any, dtype: np.dtype[Any]) -> Any:
@@ -18,13 +35,19 @@ def widened(values: Any, dtype: np.dtype[Any]) -> Any:
         return replace(values, data=values.data.astype(dtype, copy=False))
     if not is_narrow(values.dtype):
         return values if values.dtype == dtype and is_laid_out(values) else values.astype(dtype, order="C")
-    out, raw = np.empty(values.shape, np.float32), np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-    _widen_all(type_number(values.dtype), frozen(raw), out.reshape(-1))
-    return out.astype(dtype, copy=False)
+    out = np.empty(values.shape, dtype)
+    _widen_all(type_number(values.dtype), bytes_of(values), out, _NO_PICKS)
+    return out
 
 
 def is_laid_out(values: Array) -> bool:
     return values.flags.c_contiguous and values.flags.aligned
+
+
+def bytes_of(rows: Array) -> Array:
+    """(rows, bytes in a row), read-only."""
+    raw: Array = frozen(np.ascontiguousarray(rows).view(np.uint8))
+    return raw
 
 
 def type_number(dtype: np.dtype[Any]) -> int:
@@ -33,25 +56,31 @@ def type_number(dtype: np.dtype[Any]) -> int:
 
 
 @kernel
-def _widen_all(number: int, raw: Array, out: Array) -> None:
-    widen(number, raw, out)
+def _widen_all(number: int, raw: Array, out: Array, no_picks: Array) -> None:
+    widen_rows(number, raw, out, no_picks, len(raw))
 
 
-@part
-def widen(number: int, raw: Array, out: Array) -> None:
-    """Fill `out`, which is flat float32, from the bytes of as many values of this `type_number`."""
-    _widen(number, raw, out)
+@vector_code(separate=True)
+def widen_rows(code: Code, number: Value, raw: Buffer, out: Buffer, picks: Buffer, count: Value) -> None:
+    """Write at least `count` picked rows of `raw`, which has this `type_number`, to the same rows of `out`.
 
-
-@vector_code()
-def _widen(code: Code, number: Value, raw: Buffer, out: Buffer) -> None:
+    A `count` of all the rows needs no picks. Otherwise `picks` must be readable for AHEAD items further.
+    """
+    dims = out.shape[1]
+    total, count = raw.shape[0] * dims, count.min(raw.shape[0])
+    every = total <= count * (dims + ROW_VALUES)
+    # A row's last vector runs on into the next row, which is harmless, and quicker than a mask.
+    runs, span = every.where(count.min(1), count), every.where(total, dims + LANES - 1 & -LANES)
     for each, name in enumerate(NARROW_TYPES):
         kind = I8 if name.endswith("8") else I16
-        with code.when(number.equals(each)):
-            for at, lanes in code.strips(out.shape[0], VECTOR_BYTES // 4):
-                size = kind.width // 8
-                bits = raw.load(at * size, lanes * size).view(kind)
-                out.store(at, _as_float(name, bits))
+        size = kind.width // 8
+        with code.when(number.equals(each)), code.loop(0, runs) as run:
+            start = (~every).where(picks.load(run).to(I64) * dims, 0)
+            ahead = (~every).where(picks.load(run + AHEAD).to(I64) * dims * size, PREFETCH_BYTES)
+            for at, lanes in code.strips(span.min(total - start), LANES):
+                raw.prefetch(ahead + at * size)
+                bits = raw.load((start + at) * size, lanes * size).view(kind)
+                out.store(start + at, _as_float(name, bits).to(out.kind))
 
 
 def _as_float(name: str, bits: Value) -> Value:

@@ -32,7 +32,7 @@ def same(first, second):
 @pytest.mark.parametrize("dtype", TYPES)
 def test_every_value_widens_as_numpy_has_it(dtype):
     size = np.dtype(dtype).itemsize
-    values = np.arange(256**size + 3).astype(f"u{size}").view(dtype)
+    values = np.arange(256**size + 3).astype(f"u{size}").view(dtype)[None]
     with np.errstate(invalid="ignore"):
         found, expected = widened(values, np.dtype(np.float32)), values.astype(np.float32)
     assert np.array_equal(found, expected, equal_nan=True)
@@ -82,7 +82,7 @@ def test_a_bad_value_is_named(dtype):
 
 def test_a_device_can_read_the_rows_as_they_are():
     rows = rows_of(np.int8)
-    with ArraySource(rows, None, Resources()).pin_stored(5, 9) as block:
+    with ArraySource(rows, None, Resources()).unwidened().pin(5, 9) as block:
         assert np.shares_memory(block.values, rows[5:9])
 
 
