@@ -5,6 +5,7 @@ from clio_client.contract.backend import Dataset, JobInfo, ModelInfo, Status
 from clio_client.contract.bisecting import BisectingParams, BisectingResult
 from clio_client.contract.kmedoids import KMedoidsParams, KMedoidsResult
 from clio_client.contract.params import KMeansParams
+from clio_client.contract.partial_fit import PartialFitParams
 from clio_client.contract.results import MAIN_STAGE, Event, KMeansResult, Model, Prediction
 from clio_client.contract.silhouette import SilhouetteParams, SilhouetteResult
 from clio_client.contract.soft import FuzzyParams, FuzzyResult, GaussianMixtureParams, GaussianMixtureResult
@@ -33,6 +34,7 @@ __all__ = [
     "KMedoidsResult",
     "Model",
     "ModelInfo",
+    "PartialFitParams",
     "Prediction",
     "SilhouetteParams",
     "SilhouetteResult",

@@ -18,12 +18,14 @@ lazy from clio_client import (
     KMedoidsParams,
     KMedoidsResult,
     Model,
+    PartialFitParams,
     Prediction,
     SilhouetteParams,
     SilhouetteResult,
 )
 lazy from clio_ml._exchange import ClusterExchange
 lazy from clio_ml._fit import fit, fit_kmeans, fit_kmeans_reference, predict
+lazy from clio_ml._partial_fit import partial_fit
 lazy from clio_ml._runtime import client, dataset, finalize, init
 lazy from clio_ml._scores import score_clusters, silhouette
 lazy from clio_ml._siblings import fit_bisecting_kmeans, fit_kmedoids
@@ -53,6 +55,7 @@ __all__ = [
     "KMedoidsParams",
     "KMedoidsResult",
     "Model",
+    "PartialFitParams",
     "Prediction",
     "SilhouetteParams",
     "SilhouetteResult",
@@ -70,6 +73,7 @@ __all__ = [
     "fit_kmedoids",
     "fit_table",
     "init",
+    "partial_fit",
     "predict",
     "predict_table",
     "score_clusters",

@@ -23,7 +23,7 @@ from clio_client.errors import DataError, LimitError
 NOISE_STEPS, NOISE_SHARE = 64, 1e-3
 # Of so many rows, more than this share must be far from themselves for a matrix to be refused.
 DIAGONAL_SAMPLE, FAR_SHARE = 32, 0.9
-SORT_SECONDS = 5e-8  # for each value
+GATHER_SECONDS, SORT_SECONDS = 1e-9, 5e-8  # for each value
 
 
 def check_form(info: RowsInfo, width: int) -> None:
@@ -98,7 +98,7 @@ class _Gather:
         tile = aligned((len(self.picks), shard.info.rows, LANES), shard.info.dtype)
         yield from shard.scan(
             lambda block, start, _: gather(frozen(block.array), self.picks, tile, start),
-            self.picks.size * 1e-9,
+            self.picks.size * GATHER_SECONDS,
         )
         return np.maximum(tile, 0, out=tile)
 

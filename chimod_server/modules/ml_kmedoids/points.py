@@ -1,6 +1,6 @@
 """Searching among rows that are held in memory: all of them, or a sample."""
 
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from chimod_server.modules.ml_kmedoids.kernels.swaps import Standing, best_swap
 from chimod_server.modules.ml_kmedoids.kernels.tiles import FORMULAS, LANES, measure, mirror
 from chimod_server.modules.ml_kmedoids.search import Run, Tiles, in_panels, new_prices
 from chimod_server.passes.parallel import parallel_ranges
-from chimod_server.passes.rows import Forget, Rows
+from chimod_server.passes.rows import Forget, Rows, once
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
@@ -21,6 +21,7 @@ FETCH_BYTES = 4 << 20
 # The whole matrix is worth keeping if it stays in the CPU's cache, or if rows are costly to measure again.
 SMALL_MATRIX, LARGE_MATRIX, WIDE = 8 << 20, 512 << 20, 32
 ALONE = 2048  # so few rows make a panel too little work to price on several threads
+ROW_SECONDS, COLUMN_SECONDS = 2e-9, 1.7e-10  # for a row against a panel of candidates, and for each column
 
 
 class Points:
@@ -32,9 +33,7 @@ class Points:
     def sweep(self, run: Run) -> Steps[Run]:
         if self._points is None:
             self._points = yield from self._fetch()
-        swept = yield from self._rows.run(_Sweep(self._points, self._weights, self._formula, run))
-        assert swept is not None
-        return swept
+        return (yield from once(self._rows, partial(_sweep, self._points, self._weights, self._formula, run)))
 
     def end(self) -> Steps[None]:
         self._points = None
@@ -50,24 +49,11 @@ class Points:
         return points
 
 
-@dataclass(frozen=True, slots=True)
-class _Sweep:
-    """It needs none of a shard's rows, only threads and memory, so the first shard does it all."""
-
-    points: Array
-    weights: Array
-    formula: int
-    run_so_far: Run
-
-    def run(self, shard: Shard) -> Steps[Run | None]:
-        if shard.first_row:
-            return None
-        tiles = shard.keep(KEY, lambda: _Tiles(shard, self.points, self.weights, self.formula))
-        yield from tiles.fill()
-        return (yield from tiles.sweep(self.run_so_far))
-
-    def merge(self, first: Run | None, second: Run | None) -> Run | None:
-        return first or second
+def _sweep(points: Array, weights: Array, formula: int, run: Run, shard: Shard) -> Steps[Run]:
+    """It needs none of the shard's rows, only its threads and memory."""
+    tiles = shard.keep(KEY, lambda: _Tiles(shard, points, weights, formula))
+    yield from tiles.fill()
+    return (yield from tiles.sweep(run))
 
 
 class _Tiles(Tiles):
@@ -78,10 +64,10 @@ class _Tiles(Tiles):
         (rows, dims), budget = points.shape, shard.resources.budget
         super().__init__(weights, points.dtype, rows)
         self._picks = np.arange(rows).reshape(-1, LANES)
-        self._seconds = rows * (2 + dims / 6) * 1e-9  # to measure one panel
+        self._seconds = rows * (ROW_SECONDS + dims * COLUMN_SECONDS)  # to measure one panel
         whole = rows * rows * points.itemsize
         self._keeps = whole <= (LARGE_MATRIX if dims >= WIDE else SMALL_MATRIX) and budget.take(whole)
-        self._taken, self._filled = whole * self._keeps, not self._keeps
+        self._taken, self._filled = whole if self._keeps else 0, not self._keeps
         self._room = aligned((self.panels if self._keeps else self.step, rows, LANES), self.dtype)
 
     def fill(self) -> Steps[None]:
@@ -119,7 +105,7 @@ class _Tiles(Tiles):
                     hopeful.append(at)
 
         if hopeful[0] or not self._keeps:
-            seconds = len(self.weights) * 2e-9 + self._seconds * (not self._keeps)
+            seconds = len(self.weights) * ROW_SECONDS + (0 if self._keeps else self._seconds)
             yield from parallel_ranges(self._shard, look, len(tile), seconds)
         return tile[min(hopeful) :]
 

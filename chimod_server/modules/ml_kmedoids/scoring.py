@@ -19,6 +19,7 @@ from clio_client.contract.blocks import Array, Block
 from clio_client.contract.results import Event
 
 POLISH_ROUNDS, POLISH_GAIN = 10, 1e-4
+ARGMIN_SECONDS, VALUE_SECONDS = 5e-8, 5e-9  # NumPy's costs for a row, and for a value that is picked
 
 # Given a block and the shard's row at which it starts, returns its rows' labels and distances.
 Labeller = Callable[[Block, int], tuple[Array, Array]]
@@ -41,7 +42,7 @@ class ByColumns:
             return distances.argmin(axis=1).astype(np.int32), distances.min(axis=1).astype(np.float64)
 
         yield from ()
-        return label, 5e-8 + 5e-9 * len(self.medoids)
+        return label, ARGMIN_SECONDS + VALUE_SECONDS * len(self.medoids)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +62,7 @@ class ByMetric:
             labels = assigner.labels(start, start + len(block))
             return labels, self.approximate.reported(exact.own(block, labels))
 
-        return label, 5e-9 + exact.row_seconds
+        return label, VALUE_SECONDS + exact.row_seconds
 
 
 class Scores(NamedTuple):
@@ -88,7 +89,7 @@ class Score:
     def run(self, shard: Shard) -> Steps[Scores]:
         label, row_seconds = yield from self.labelling.labeller(shard)
         parts: dict[int, Scores] = {}
-        kept = shard.info.rows * self.labels
+        kept = shard.info.rows if self.labels else 0
         all_labels, all_distances = np.empty(kept, np.int32), np.empty(kept)
 
         def visit(block: Block, start: int, thread: int) -> None:

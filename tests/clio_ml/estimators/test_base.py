@@ -48,7 +48,7 @@ def test_thread_limits_are_obeyed(monkeypatch):
     with threadpool_limits(1):
         estimator = KMeans(3, max_iter=2).fit(rows)
         estimator.predict(rows), estimator.transform(rows), estimator.score(rows)
-    assert {shard.workers for shard in made} == {1}
+    assert {shard.threads for shard in made} == {1}
 
 
 def test_a_column_of_vectors_is_rows():
