@@ -8,7 +8,7 @@ from typing import Any
 
 from distributed.protocol import to_serialize
 
-from chimod_server.passes.shard import Task
+from chimod_server.passes.shard import Task, commutes
 
 FAN_OUT = 4
 
@@ -79,7 +79,7 @@ def merged[R](task: Task[R], parts: Iterable[Part[R]]) -> list[Part[R]]:
     """As few parts as can be: neighbours merge, and so do all others if the task commutes."""
     runs: list[list[Part[R]]] = []
     for part in sorted(parts, key=lambda part: part.rows.start):
-        if runs and (getattr(task, "commutes", False) or runs[-1][-1].rows.stop == part.rows.start):
+        if runs and (commutes(task) or runs[-1][-1].rows.stop == part.rows.start):
             runs[-1].append(part)
         else:
             runs.append([part])

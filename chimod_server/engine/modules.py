@@ -10,6 +10,7 @@ from typing import Any
 lazy from importlib.metadata import entry_points
 
 import chimod_server.modules
+from chimod_server.devices.cpu.forks import held_across_forks
 from chimod_server.devices.cuda import GpuShare
 from chimod_server.module import Module
 from clio_client.errors import ClioError, NotFoundError
@@ -17,6 +18,8 @@ from clio_client.errors import ClioError, NotFoundError
 ENTRY_POINTS = "chimod.modules"
 
 Loader = Callable[[], type[Module[Any]]]
+
+_loading = held_across_forks(threading.RLock())  # a fork waits for a module that is being imported
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +34,6 @@ class Modules:
 
     def __init__(self) -> None:
         self.loaded: dict[str, Module[Any]] = {}
-        self._lock = threading.Lock()
 
     @cached_property
     def _built_in(self) -> dict[str, Loader]:
@@ -48,7 +50,7 @@ class Modules:
 
     def get(self, name: str) -> Module[Any]:
         if name not in self.loaded:
-            with self._lock:
+            with _loading:
                 if name not in self.loaded:
                     self.loaded[name] = self._create(name)
         return self.loaded[name]

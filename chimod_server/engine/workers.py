@@ -1,7 +1,7 @@
 """Fits and predictions on Dask workers: a server's, and those of a caller with no runtime."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 from chimod_server.devices.cuda import GpuShare
@@ -31,12 +31,11 @@ def _probe(device: GpuShare) -> None:
     plain.modules.probe(device)
 
 
-@dataclass(frozen=True)
 class Workers:
     """The workers of one Dask scheduler, and what a job may use of each."""
 
-    exchange: Exchange
-    limits: WorkerLimits
+    def __init__(self, exchange: Exchange, limits: WorkerLimits) -> None:
+        self.exchange, self.limits = exchange, limits
 
     @classmethod
     def of(cls, scheduler: Any, connection: dict[str, Any], **limits: Any) -> Self:
@@ -46,8 +45,8 @@ class Workers:
         except ImportError as error:
             raise ConfigError(f"workers need Dask: install clio-ml's dask extra ({error})") from error
 
-    def limited(self, **limits: Any) -> Self:
-        return replace(self, limits=replace(self.limits, **limits))
+    def limited(self, **limits: Any) -> Workers:
+        return Workers(self.exchange, replace(self.limits, **limits))
 
     def overhead(self, need: int) -> int:
         """What a fit of this need adds to it here: rows on their way out, and results on their way in."""

@@ -79,7 +79,7 @@ class Call:
         self._messages = 0
         self._lease = Lease(shared.runtime.ledger, tenant)
         # Bytes. A handler may well keep its first message to the end, and any other until the next has come.
-        self._held = dict.fromkeys(("first", "previous", "latest", "reply"), 0)
+        self._held = dict.fromkeys(("first", "previous", "latest", "decoded", "reply"), 0)
         self._kept: list[_Kept] = []
 
     def _authenticate(self) -> Tenant:
@@ -122,9 +122,9 @@ class Call:
         self._lease.resize(_counted(sum((self._held | parts).values())), force)
         self._held |= parts
 
-    def discard_message(self) -> None:
-        """Say that the handler has let go of the latest message, and of all that it read from it."""
-        self._count({"previous": 0, "latest": 0})
+    def discard_messages(self) -> None:
+        """Say that the handler has let go of all that it received, but for what `decoded` gave it."""
+        self._count({"first": 0, "previous": 0, "latest": 0})
 
     async def make_room(self, kind: Kind, name: str) -> None:
         """Before a stored model or result is read into memory, to be sent or held."""
@@ -165,6 +165,7 @@ class Call:
 
     async def decoded(self, decode: Decoder, message: Any) -> Any:
         """Small messages are read at once; checking a large one would hold up the loop."""
+        self._count({"decoded": self._held["first"]})  # params and models copy their arrays
         return await self.work(decode, message) if decode.chunks else decode(message)
 
     async def work[T](self, function: Callable[..., T], *arguments: Any) -> T:

@@ -17,6 +17,7 @@ async def _register(call: Call) -> None:
     if not first.HasField("start"):
         raise InputError("an upload must begin with `start`")
     options, key = decode(first.start.options), request_id(first.start)
+    del first, decode
     if earlier := await call.work(call.backend.uploaded, key):
         return await call.send(dataset=earlier)
     async with call.holding(lambda: call.backend.upload(options, key), Upload.abort) as upload:
@@ -39,7 +40,7 @@ async def _receive_rows(call: Call, upload: Upload) -> None:
     while (received := await call.receive()) and received[0].HasField("block"):
         total = await call.work(append, *received)
         del received
-        call.discard_message()
+        call.discard_messages()
     if not received or not received[0].HasField("finish"):
         raise DataError(f"the upload was cut after {checker.rows} rows, with no `finish`; nothing was stored")
     finish = received[0].finish

@@ -1,17 +1,22 @@
 """The Jobs service."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 from chimod_server.rpc.call import Call, request_id
 from chimod_server.rpc.catalog import by_name, listing
 from chimod_server.rpc.waiting import changes, released, until_ended
 from chimod_server.runtime.backend import TenantBackend
+from chimod_server.runtime.jobs.fit import Fit
 from chimod_server.runtime.scheduling.job import Job
 from clio_client.contract.backend import FitRequest, check_name
 from clio_client.contract.checks import sole_block
+from clio_client.contract.partial_fit import PartialFitParams
 from clio_client.contract.results import KMeansResult
-from clio_client.errors import DeadlineError, InputError
+from clio_client.errors import DeadlineError, InputError, NotFoundError
 
 PROGRESS_SECONDS = 0.02  # events that come faster than this share a message
 MOST_EVENTS = 500  # in a message: encoding them holds up the loop
@@ -25,14 +30,29 @@ async def _fit_request(call: Call) -> tuple[FitRequest, bool]:
         check_name(request.dataset)
     else:
         sole_block(request.rows)
+    call.discard_messages()
     return request, message.progress
 
 
 async def _fit(call: Call) -> None:
     request, progress = await _fit_request(call)
-    with released(call.backend.start(request)) as job:
+    async with _started(call, request) as job:
         await (_send_events(call, job, 0, stages=True) if progress else until_ended(job))
         await call.send(result=call.collect(job))
+
+
+@asynccontextmanager
+async def _started(call: Call, request: FitRequest) -> AsyncIterator[Fit]:
+    """However the call ends, its job is cancelled and the result's memory freed."""
+    start, params = partial(call.backend.start, request), request.params
+    if isinstance(params, PartialFitParams) and params.name is not None:  # it reads a saved model to start
+        with suppress(NotFoundError):
+            await call.make_room("model", params.name)
+        async with call.holding(start, Fit.release) as job:
+            yield job
+    else:
+        with released(start()) as job:
+            yield job
 
 
 async def _submit(call: Call) -> None:

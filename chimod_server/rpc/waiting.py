@@ -30,7 +30,7 @@ async def until_ended(job: Job[Any]) -> None:
 
 
 @contextmanager
-def released[T](job: Job[T]) -> Iterator[Job[T]]:
+def released[J: Job[Any]](job: J) -> Iterator[J]:
     """However the call ends, a job that it started is cancelled and its result's memory freed."""
     try:
         yield job

@@ -101,7 +101,6 @@ class Runtime:
             self.scheduler,
             self.fits,
             ModelCache(self.store, self.ledger, self.modules),
-            self.settings,
         )
         self.upkeep = Upkeep(self._services, self.tenants)
 

@@ -1,8 +1,6 @@
 """The parts of a runtime that a tenant's backend is built from."""
 
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Literal
 
 from chimod_server.devices.cuda import Gpu
 from chimod_server.engine.modules import Modules
@@ -12,8 +10,6 @@ from chimod_server.runtime.objects.ledger import Ledger
 from chimod_server.runtime.objects.models import ModelCache
 from chimod_server.runtime.objects.store import Store
 from chimod_server.runtime.scheduling.scheduler import Scheduler
-from chimod_server.runtime.settings import Settings
-from chimod_server.runtime.tenants import Tenant
 
 
 @dataclass(frozen=True)
@@ -26,7 +22,3 @@ class Services:
     scheduler: Scheduler
     fits: Fits
     models: ModelCache
-    settings: Settings
-
-    def place(self, tenant: Tenant, kind: Literal["uploads", "streams"]) -> AbstractContextManager[None]:
-        return self.ledger.place(tenant, kind)

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 from chimod_server.runtime.jobs.fit import Fit, FitServices
 from chimod_server.runtime.jobs.journal import Journal
 from chimod_server.runtime.jobs.submitted import PastFit, SubmittedFit
+from chimod_server.runtime.jobs.update import fit_for
 from chimod_server.runtime.objects.datasets import Stored
 from chimod_server.runtime.tenants import Tenant, Tenants
 from chimod_server.storage.catalog import Entry
@@ -29,9 +30,9 @@ class Fits:
     def blocking(self, tenant: Tenant, request: FitRequest) -> Fit:
         """A job that is ready for the scheduler."""
         if request.rows is not None:
-            return self._accepted(Fit(self._services, tenant, request, request.rows))
+            return self._accepted(fit_for(self._services, tenant, request, request.rows))
         with self._handing_over(self._hold(tenant, request)) as stored:
-            return self._accepted(Fit(self._services, tenant, request, stored))
+            return self._accepted(fit_for(self._services, tenant, request, stored))
 
     def submit(self, tenant: Tenant, request: FitRequest) -> JobInfo:
         with self._submitting.setdefault(tenant.name, threading.Lock()):

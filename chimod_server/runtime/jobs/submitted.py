@@ -8,7 +8,6 @@ from chimod_server.passes.steps import Checkpoint, Steps
 from chimod_server.runtime.jobs.fit import Fit, FitServices
 from chimod_server.runtime.jobs.journal import Journal
 from chimod_server.runtime.objects.datasets import Stored
-from chimod_server.runtime.objects.ledger import Lease
 from chimod_server.runtime.objects.sizes import bytes_of
 from chimod_server.runtime.scheduling.job import Job
 from chimod_server.runtime.tenants import Tenant
@@ -28,7 +27,6 @@ class SubmittedFit(Fit):
         self, services: FitServices, tenant: Tenant, request: FitRequest, rows: Stored, job_id: str = ""
     ) -> None:
         super().__init__(services, tenant, request, rows, job_id)
-        self._lease = Lease(services.datasets.ledger, tenant)  # for what it reads back, as a call has one
         self._unsaved: tuple[Checkpoint, int] | None = None  # with the number of events before it
         self._next_save = 0.0
 
@@ -41,7 +39,8 @@ class SubmittedFit(Fit):
     def begin(self) -> None:
         self.request = self._journal.request(self._services.modules)
         self._resume, self.log = self._journal.checkpoint()
-        self._lease.resize(bytes_of((self.request, self._resume)), force=True)
+        assert self.account
+        self.account.add_need(bytes_of((self.request, self._resume)))  # which no call holds for it
         super().begin()
 
     def note(self, checkpoint: Checkpoint) -> bool:
@@ -74,7 +73,6 @@ class SubmittedFit(Fit):
         finally:  # watchers may keep the job long after its memory is given back
             self._unsaved, self._resume = None, {}
             vars(self).pop("request", None)
-            self._lease.resize(0)
 
     def result(self) -> KMeansResult:
         if self.error is not None:

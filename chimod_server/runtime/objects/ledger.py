@@ -16,8 +16,9 @@ from clio_client.errors import ResourceError
 LIGHT_BYTES, LIGHT_SHARE, LIGHT_TENANTS = 4 << 20, 1 / 16, 8
 
 # Calls must get through while jobs fill the memory, so they first use some bytes beyond its limit.
-CALL_BYTES = 64 << 20  # for all tenants' calls together; one tenant gets at most half
-TENANT_CALL_BYTES = 4 << 20  # for a tenant that finds those in use
+CALL_BYTES = 64 << 20  # for all tenants' calls together
+MOST_CALL_BYTES = 48 << 20  # of those, for one tenant
+LEAST_CALL_BYTES = 4 << 20  # for a tenant that finds them all in use
 
 type Place = Literal["uploads", "streams"]
 
@@ -136,6 +137,12 @@ class Account:
             self._ledger.cached[self._tenant.name] -= nbytes
             self._pool.charge(self._share, -nbytes)
 
+    def add_need(self, nbytes: int) -> None:
+        """Count more, even if there is no room. Other jobs then wait until there is."""
+        with self._pool.lock:
+            self._need += nbytes
+            self._pool.charge(self._share, nbytes)
+
     def spill_file(self, nbytes: int) -> IO[bytes]:
         return self._ledger.store.spill_file(self._tenant, nbytes)
 
@@ -177,9 +184,9 @@ class Lease:
     def _room_beyond(self) -> int:
         leased = self._ledger.leased_beyond
         own = leased[self._tenant.name]
-        most = CALL_BYTES if self._tenant is OWNER else CALL_BYTES // 2
-        most = min(most, self._ledger.limit(self._tenant) + TENANT_CALL_BYTES)
-        return max(min(most - own, CALL_BYTES - leased.total()), TENANT_CALL_BYTES - own, 0)
+        most = CALL_BYTES if self._tenant is OWNER else MOST_CALL_BYTES
+        most = min(most, self._ledger.limit(self._tenant) + LEAST_CALL_BYTES)
+        return max(min(most - own, CALL_BYTES - leased.total()), LEAST_CALL_BYTES - own, 0)
 
     def _check(self, more: int, nbytes: int) -> None:
         """Several calls together get only half of a tenant's memory, so that its jobs can still start."""

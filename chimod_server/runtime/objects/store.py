@@ -221,8 +221,6 @@ class Draft:
         """The files are gone, or the catalog counts them now."""
         self.charge(-self.nbytes)
 
-    settle = close
-
 
 class _Spill(io.FileIO):
     def __init__(self, draft: Draft) -> None:

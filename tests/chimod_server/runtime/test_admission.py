@@ -123,7 +123,7 @@ def test_calls_get_through_when_jobs_and_other_tenants_calls_hold_everything():
     ledger = Ledger(64 * MIB, None)
     ada, bob, cy = (Tenant(name, Quota()) for name in ("ada", "bob", "cy"))
     assert ledger.open(OWNER, 64 * MIB)
-    for tenant, most in (ada, 32), (bob, 32), (cy, 4):
+    for tenant, most in (ada, 48), (bob, 16), (cy, 4):
         Lease(ledger, tenant).resize((most + 4) * MIB)  # 4 as a tenant that holds little
         with pytest.raises(ResourceError, match="of the 48 MiB allowed"):
             Lease(ledger, tenant).resize(1)

@@ -112,3 +112,8 @@ def test_a_newer_or_broken_directory_is_refused_untouched(start, runtime, owner,
     with pytest.raises(StorageError, match=message):
         start()
     assert contents() == before
+
+
+def test_a_runtime_needs_no_dask():
+    program = "import sys, chimod_server.app; assert not {'dask', 'distributed'} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parents[3])

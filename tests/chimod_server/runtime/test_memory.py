@@ -1,0 +1,44 @@
+"""Whatever the module, the start and the call, a job allocates no more than the ledger counts for it."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from chimod_server.engine.modules import Modules
+from chimod_server.runtime.objects.ledger import Account
+from tests.chimod_server.runtime import awkward
+from tests.chimod_server.runtime.toy import ToyParams
+
+SECONDS = 0.1  # after which a job is cancelled; `scripts/bench soak admitted` waits longer, and draws more
+LEAST_REQUESTS, MOST_DRAWS = 4, 30  # for a module, and for one request that it accepts
+
+
+def under_admitted(measured):
+    return [each for each in measured if not each.is_within]
+
+
+@pytest.mark.parametrize("name", Modules().names())
+def test_a_module_allocates_no_more_than_it_was_admitted(start, monkeypatch, name):
+    runtime = start(memory=256 << 20, data_dir=None)
+    params, caches = runtime.modules.get(name).params, itertools.cycle([0, Account.spare])
+    variants, measured = awkward.variants(params), []
+    for number in range(max(len(variants), LEAST_REQUESTS)):
+        monkeypatch.setattr(Account, "spare", next(caches))
+        rng = np.random.default_rng([number, *name.encode()])
+        draws = (
+            awkward.draw(rng, params, variants[number % len(variants)], ["float32"])
+            for _ in range(MOST_DRAWS)
+        )
+        tries = (awkward.measure_calls(runtime, request, SECONDS) for request in draws if request)
+        measured += next(filter(None, tries), [])
+    assert len(measured) >= LEAST_REQUESTS
+    assert under_admitted(measured) == []
+
+
+def test_a_module_that_asks_for_too_little_is_caught(runtime, toy, monkeypatch):
+    nbytes = 2 * awkward.UNCOUNTED_BYTES
+    toy.on_step = lambda *_: np.empty(nbytes, np.uint8)
+    monkeypatch.setattr(toy, "admit_model", lambda model: 1 << 40)  # it cannot predict
+    request = awkward.Request(np.ones((3, 2)), None, None, ToyParams(), False)
+    assert [each.call for each in under_admitted(awkward.measure_calls(runtime, request, 60))] == ["fit"]
