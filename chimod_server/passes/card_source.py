@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,11 @@ from chimod_server.devices.cuda import GpuShare
 from chimod_server.devices.cuda.arena import Workspace
 from chimod_server.devices.cuda.arrays import DeviceArray
 from chimod_server.devices.cuda.card import Card
-from chimod_server.devices.cuda.tensors import Tensor, magnitudes, widen
+from chimod_server.devices.cuda.tensors import Tensor, magnitudes, normalize, widen
 from chimod_server.passes.description import describe
 from chimod_server.passes.source import Magnitudes, RowsInfo, Source
 from clio_client.contract.blocks import Array, Block, compute_dtype
+from clio_client.errors import ResourceError
 
 BLOCK_BYTES = 4 << 20  # the most that a pass on the CPU fetches at a time
 ALIGNMENT = 16  # of the kernels' widest loads
@@ -73,6 +76,22 @@ class CardSource(Source):
                 widen(card, card.compute, self.tensor, rows, taken=places[: len(some)])
                 card.compute.download(rows[: len(some)], out[start : start + len(some)])
         return out
+
+    @cached_property
+    def _unit_values(self) -> DeviceArray | None:
+        with self.card.turn(), suppress(ResourceError):  # with no room for a copy, the host does it
+            values = self._space.array(self.info.dtype, self.info.rows, self.info.dims)
+            widen(self.card, self.card.compute, self.tensor, values)
+            if normalize(self.card, self._share, values):
+                return values
+        return None
+
+    def at_unit_length(self) -> CardSource | None:
+        if self._unit_values is None:
+            return None
+        unit = copy(self)  # it shares this one's memory, and so its closing
+        unit.tensor = Tensor.of(self._unit_values)
+        return unit
 
     def close(self) -> None:
         with self.card.lock:

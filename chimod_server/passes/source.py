@@ -101,6 +101,10 @@ class Source(Protocol):
     def pin(self, start: int, stop: int) -> AbstractContextManager[Block]:
         """Rows that lie within a range that `cut` allows. They are valid only inside the context."""
 
+    def at_unit_length(self) -> Source | None:
+        """The same rows normalized, if the source can do that where they lie and none is zero."""
+        return None
+
     def take(self, positions: Array) -> Array | None:
         """These rows, if the source has a quicker way to them than `pin`."""
         return None

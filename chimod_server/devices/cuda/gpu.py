@@ -85,6 +85,11 @@ class Gpu:
         idle = card.arena.idle_bytes
         return {"device_limit": card.limit, "device_used": used, "device_pages": paged, "device_idle": idle}
 
+    def used_by(self, tenant: str) -> int:
+        card = self._open_card()
+        share = card and card.arena.pool.shares.get(tenant)
+        return share.used if share else 0
+
     def drop(self, dataset: Hashable) -> None:
         """Free a dataset's pages. Waits for the turn that is running, so hold no lock that a job needs."""
         if card := self._open_card():

@@ -63,3 +63,17 @@ DEV void each_item(i64 count, int lanes, Body body) {
     body(item < count ? item : count - 1, (int)thread & (lanes - 1), item < count);
   }
 }
+
+// What numerics/normalize.py divides a point by. 0 if it is zero, or needs that file's rescaling.
+DEV double length_of(const Real* point, int dims) {
+  double square = 0;
+  int nonzeros = 0;
+  for (int column = 0; column < dims; column++) {
+    square += (double)point[column] * point[column];
+    nonzeros += point[column] != 0;
+  }
+  if (!(square >= 0x1p-900 && square < INF)) return 0;
+  double gap = fabs(square - 1), slack = sizeof(Real) == 4 ? 0x1p-21 : 0;
+  bool unit = gap <= slack || (gap < 0x1p-30 && gap <= (nonzeros + 4) * 0x1p-52);
+  return unit ? 1 : sqrt(square);
+}

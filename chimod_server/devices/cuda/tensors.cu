@@ -86,3 +86,24 @@ KERNEL(1) widen(Tensor tensor, Widened out) {
     });
   });
 }
+
+struct Units {
+  Real* values;     // (count, dims)
+  double* lengths;  // (count,)
+  u64* failed;      // not 0 if some row is left for the host to scale, or to refuse
+  i64 count;
+  i64 dims;
+};
+
+KERNEL(1) measure_lengths(Units units) {
+  for (i64 row = thread_number(); row < units.count; row += thread_count())
+    if (!(units.lengths[row] = length_of(units.values + row * units.dims, units.dims))) *units.failed = 1;
+}
+
+KERNEL(1) divide_by_lengths(Units units) {
+  int lanes = lanes_for(units.dims);
+  each_item(units.count, lanes, [&](i64 row, int lane, bool live) {
+    Real* point = units.values + row * units.dims;
+    for (int column = lane; live && column < units.dims; column += lanes) point[column] /= units.lengths[row];
+  });
+}

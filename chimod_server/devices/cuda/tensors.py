@@ -115,3 +115,15 @@ def magnitudes(card: Card, share: Share, tensor: Tensor) -> tuple[float, float, 
         (~smallest).view(np.float64).item(),
         ~bad_row.item() if bad_row else None,
     )
+
+
+def normalize(card: Card, share: Share, rows: DeviceArray) -> bool:
+    """Scale rows to unit length in place. False if one is zero, or of a size that only the host can scale."""
+    program, (count, dims) = card.program(SOURCE, rows.dtype), rows.shape
+    with closing(Workspace(card.arena, share)) as space:
+        lengths, failed = space.array(np.float64, count), space.array(np.int64, 1)
+        card.compute.fill(failed)
+        units = program.record("Units", values=rows, lengths=lengths, failed=failed, count=count, dims=dims)
+        program.launch("measure_lengths", units)
+        program.launch("divide_by_lengths", units)
+        return not card.compute.download(failed)[0]

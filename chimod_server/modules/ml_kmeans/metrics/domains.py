@@ -81,6 +81,8 @@ class FirstFault:
     weighted_only: bool = False  # a row without weight may lie outside the domain
 
     def run(self, shard: Shard) -> Steps[str | None]:
+        if self.domain is not_zero and shard.source.at_unit_length():
+            return None
         faults: dict[int, str] = {}
 
         def look(block: Block, start: int, _: int) -> None:

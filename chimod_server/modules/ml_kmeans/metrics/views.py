@@ -95,7 +95,10 @@ class ChangedRows(Source):
         if change.columns is not None:
             self._renumbered = np.zeros(max(outer.whole.dims, change.columns[-1] + 1), np.int32)
             self._renumbered[change.columns] = np.arange(len(change.columns))
-        self.shard = Shard(self, outer.resources, outer.first_row, None if outer.alone else whole)
+        source: Source = self
+        if change.unit and (on_card := outer.source.at_unit_length()):
+            source, on_card.info, self._tried = on_card, self.info, True  # so the host makes no copy
+        self.shard = Shard(source, outer.resources, outer.first_row, None if outer.alone else whole)
 
     def cut(self, start: int, want: int, most: int) -> int:
         if self._copy is not None:

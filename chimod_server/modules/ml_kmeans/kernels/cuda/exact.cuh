@@ -19,24 +19,6 @@ DEV double squared_distance(const Real* a, const Real* b, int dims) {
   return total;
 }
 
-// A warp writes a point at unit length, as normalize.py does. False, with nothing written, if the point is
-// so short or so long that it needs that file's rescaling, or is zero.
-DEV bool normalize(const Real* point, int dims, int lane, Real* out) {
-  double square = 0;
-  int nonzeros = 0;
-  for (int column = 0; column < dims; column++) {
-    square = plus_square(square, point[column], 0);
-    nonzeros += point[column] != 0;
-  }
-  square = across(square, 1);  // all have read the point before any writes it
-  if (!(square >= 0x1p-900 && square < INF)) return false;
-  double gap = fabs(square - 1), slack = sizeof(Real) == 4 ? 0x1p-21 : 0;
-  bool unit = gap <= slack || (gap < 0x1p-30 && gap <= (nonzeros + 4) * 0x1p-52);
-  double length = unit ? 1 : sqrt(square);
-  for (int column = lane; column < dims; column += 32) out[column] = point[column] / length;
-  return true;
-}
-
 // Split a value into limbs, and move those from one sum to another by add(sum, part). `from` may be null.
 template <class Add>
 DEV void move_term(double value, const double* magic, int limbs, i64 stride, u64* from, u64* to, Add add) {

@@ -116,10 +116,13 @@ KERNEL(1) check_means(Centroids centroids, Sums sums, Report report, Iteration i
   if (*report.stopped) return;
   each_item(centroids.count, 32, [&](i64 label, int lane, bool) {
     Real* mean = centroids.next + label * centroids.dims;
-    if (iteration.unit && !normalize(mean, centroids.dims, lane, mean)) *report.undecided = 1;
-    double square = 0;
-    for (int column = lane; column < centroids.dims; column += 32)
+    // The shuffle makes sure that every lane has read the mean before any overwrites it.
+    double length = iteration.unit ? across(length_of(mean, centroids.dims), 1) : 1, square = 0;
+    if (!length) *report.undecided = 1;
+    for (int column = lane; column < centroids.dims; column += 32) {
+      mean[column] = mean[column] / length;
       square = plus_square(square, mean[column], centroids.values[label * centroids.dims + column]);
+    }
     square = group_sum(square, 32);
     if (lane) return;
     if (square) atomicAdd(report.shift, square);

@@ -93,6 +93,11 @@ def test_other_calls_give_the_bits_of_host_rows(put, options):
     )
 
 
+def test_a_zero_row_is_named_under_cosine(put):
+    with pytest.raises(DataError, match="only zeros in row 900"):
+        cm.fit_kmeans(put(np.pad(ROWS, ((0, 1), (0, 0)))), metric="cosine", **START)
+
+
 def test_the_first_bad_value_is_named(put):
     rows = ROWS.copy()
     rows[700, 0], rows[33, 39] = np.inf, np.nan
@@ -117,9 +122,9 @@ def test_bfloat16_that_needs_gradients_and_is_still_being_written():
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
 def test_no_row_crosses_the_link(put, twin, dtype):
     given = put(np.tile(ROWS, (2, 4)).astype(dtype))
-    for init in ("first", "kmeans++"):
+    for options in ({"init": "first"}, {"init": "kmeans++"}, {"init": "random", "metric": "cosine"}):
         twin.uploaded = twin.downloaded = 0
-        cm.fit_kmeans(given, k=2, iters=2, init=init)
+        cm.fit_kmeans(given, k=2, iters=2, **options)
         assert twin.uploaded + twin.downloaded < 0.05 * given.values.nbytes
     assert None not in given.streams
 

@@ -67,7 +67,7 @@ KERNEL_BUGS = {
         "ANY_ORDER > (BUG ? -1 : iteration.shift)",
         STOPS,
     ),
-    "means not normalized": ("if (iteration.unit &&", "if (!BUG && iteration.unit &&", STOPS),
+    "means not normalized": ("= iteration.unit ?", "= !BUG && iteration.unit ?", STOPS),
     "open row not sent": ("marks.open[row] = !", "marks.open[row] = !(BUG && row % 2) && !", PAGES),
     "bound halved": ("* (1 + 2 * frame.accumulation)", "* (BUG ? 0.7 : 1 + 2 * frame.accumulation)", BOUND),
     "bound far too wide": ("+ 2 * bound", "+ (BUG ? 40 : 2) * bound", RECHECKS),
