@@ -10,13 +10,11 @@ from chimod_server.passes.resources import Resources
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
-from clio_client.contract.backend import check_top
+from clio_client.contract.backend import LABEL_BYTES, check_top
 from clio_client.contract.blocks import Array, Csr
 from clio_client.contract.options import Params
 from clio_client.contract.results import KMeansResult, Model, Prediction
 from clio_client.errors import ParamsError
-
-LABEL_BYTES = 12  # a label and its distance
 
 
 @dataclass(frozen=True)

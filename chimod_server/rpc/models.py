@@ -1,5 +1,6 @@
 """The Models service."""
 
+import asyncio
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from chimod_server.rpc.waiting import released, until_ended
 from chimod_server.runtime.backend import TenantBackend
 from chimod_server.runtime.jobs.predictor import Predictor
 from chimod_server.runtime.scheduling.job import Job
-from clio_client.contract.backend import check_name
+from clio_client.contract.backend import UNARY_BYTES, check_name
 from clio_client.contract.blocks import Block
 from clio_client.contract.checks import BlockChecker, sole_block
 from clio_client.contract.results import Model, Prediction
@@ -47,14 +48,24 @@ async def _predict(call: Call) -> None:
             call.hold(predictor.ready.model)
             await call.send()
             return await _answer(call, predictor, predictor.dataset_jobs())
-    predictor, checker = await _predictor(call, start, decode), BlockChecker()
+    predictor = await _predictor(call, start, decode)
     call.hold(predictor.ready.model)
     await call.send()
-    while received := await call.receive():
-        message, decode = received
-        block = decode(message.block)
-        if checker.accept(block):
-            await _answer(call, predictor, predictor.block_jobs(block))
+    await _predict_blocks(call, predictor)
+
+
+async def _predict_blocks(call: Call, predictor: Predictor) -> None:
+    """The next block arrives while the last one is worked on."""
+    checker, coming = BlockChecker(), asyncio.create_task(call.receive())
+    try:
+        while received := await coming:
+            message, decode = received
+            block, coming = decode(message.block), asyncio.create_task(call.receive())
+            if checker.accept(block):
+                await _answer(call, predictor, predictor.block_jobs(block))
+    finally:
+        coming.cancel()
+        await asyncio.gather(coming, return_exceptions=True)
     checker.finish()
 
 
@@ -63,8 +74,8 @@ async def _predict_once(call: Call) -> None:
     if not start.HasField("rows"):
         raise InputError("PredictOnce needs `rows`")
     predictor, rows = await _with_rows(call, start, decode)
-    if len(rows) > predictor.run_rows:
-        raise LimitError(f"the answer for {len(rows):,} rows is too large for one message; call Predict")
+    if len(rows) > min(predictor.run_rows, UNARY_BYTES // predictor.answer_bytes):
+        raise LimitError(f"the answer for {len(rows):,} rows is too large for PredictOnce; call Predict")
     await _answer_whole(call, predictor, rows)
 
 

@@ -11,6 +11,8 @@ from clio_client.errors import LimitError, ParamsError
 
 MAX_NAME = 200
 MAX_REQUEST_BYTES = 16 << 20  # of rows: a server reads them while its other calls wait
+UNARY_BYTES = 1 << 16  # the largest answer of the quickest call for a prediction
+LABEL_BYTES = 12  # a label and its distance
 
 _TOP = Option(int, "centroids for each row", low=1)
 _RULES = {

@@ -7,6 +7,8 @@ from typing import Any
 
 from clio_client import scope
 from clio_client.contract.backend import (
+    LABEL_BYTES,
+    UNARY_BYTES,
     Dataset,
     DatasetOptions,
     FitRequest,
@@ -94,13 +96,14 @@ class RemoteBackend:
             return self._predicted(start | {"dataset": rows, "dataset_id": dataset_id})
         if (block := small_block(rows)) is None:
             return predictions(self._connection, start, rows)
-        few = isinstance(model, str) and block.nbytes <= REQUEST_INLINE_BYTES
-        return (self._predicted_once if few else self._predicted)(start | {"rows": block})
+        start["rows"] = block
+        few = block.nbytes <= REQUEST_INLINE_BYTES and len(block) * (top or 1) * LABEL_BYTES <= UNARY_BYTES
+        return self._predicted_once(start) if few and isinstance(model, str) else self._predicted(start)
 
     def _predicted_once(self, start: dict[str, Any]) -> Iterator[Prediction]:
         try:
             ((reply, decode),) = self._all("Models.PredictOnce", start)
-        except LimitError:  # the request or its answer needs more than one message
+        except LimitError:  # the request or its answer is too large after all
             pass
         else:
             yield decode(reply.prediction)

@@ -110,8 +110,8 @@ class ModelsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def PredictOnce(self, request, context):
-        """The quickest way to label a few rows, which the request must hold. LIMIT_EXCEEDED if the answer would pass
-        3 MiB or a 32nd of the tenant's memory.
+        """The quickest way to label a few rows, which the request must hold. LIMIT_EXCEEDED if the answer's arrays
+        would pass 64 KiB.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -8,14 +8,13 @@ from functools import partial
 
 from chimod_server.engine.placement import predict_dtype, predict_steps
 from chimod_server.engine.ready import ReadyModel
-from chimod_server.module import LABEL_BYTES
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Steps
 from chimod_server.runtime.objects.datasets import Datasets, Stored
 from chimod_server.runtime.scheduling.job import Job
 from chimod_server.runtime.scheduling.scheduler import Scheduler
 from chimod_server.runtime.tenants import Tenant
-from clio_client.contract.backend import check_top
+from clio_client.contract.backend import LABEL_BYTES, check_top
 from clio_client.contract.blocks import Array, Block, Csr
 from clio_client.contract.features import features_for
 from clio_client.contract.results import Prediction
