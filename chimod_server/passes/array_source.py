@@ -54,10 +54,9 @@ class ArraySource(Source):
             held = self._dtype
         elif values.dtype == bool:
             values = values.view(held)
-        if not (values.dtype == held and is_laid_out(values)) and resources.budget.take(
-            values.size * held.itemsize
-        ):
-            values = widened(values, held) if held == self._dtype else values.astype(held, order="C")
+        ready = values.dtype == held and is_laid_out(values)
+        if not ready and resources.budget.take(values.size * held.itemsize):
+            values = values.astype(held, order="C")
         if not (values.dtype == self._dtype and is_laid_out(values)):
             self._most = max(1, WIDENED_BYTES // (values.shape[1] * self._dtype.itemsize))
         return values

@@ -16,6 +16,7 @@ from clio_client.errors import StorageError
 
 READ_AHEAD_BYTES = 8 << 20
 DISK_SECONDS = 3e-4  # a read that takes this long probably waited for the disk
+COLD_READS = 20  # after one that did, read ahead for as long as so many more would take
 SPARE_TABLE = "new"  # lists the same rows as larger pages, until it is known which table to keep
 
 
@@ -186,9 +187,8 @@ class PageReader:
     def __init__(self, paths: Paths, layout: Layout, what: str) -> None:
         self._layout, self._what = layout, what
         self._ahead = max(2, READ_AHEAD_BYTES * layout.pages // layout.nbytes[-1])
-        self._cold_until = (
-            0.0  # advice costs a tenth of a read from the kernel's cache, so is not always given
-        )
+        # Advice costs a tenth of a read from the kernel's cache, so it is given only while reads are slow.
+        self._cold_until = 0.0
         self._files: list[int] = []
         try:
             with storing(f"read {what}"):
@@ -218,7 +218,7 @@ class PageReader:
         if checksum != self._layout.checksums[page]:
             raise self._damaged(page, "its checksum does not match")
         if (now := monotonic()) - began > DISK_SECONDS:
-            self._cold_until = now + 20 * (now - began)
+            self._cold_until = now + COLD_READS * (now - began)
 
     def _damaged(self, page: int, why: str) -> StorageError:
         return StorageError(f"page {page} of {self._what} is damaged ({why}); register the data again")

@@ -24,44 +24,33 @@ def names_of(table: Any) -> Names | None:
 
 def table_rows(table: Any, wanted: Names | None, first_row: int) -> Block:
     """The wanted columns, or all. The others are not looked at, so they need not be numbers."""
-    names, is_pandas = names_of(table), hasattr(type(table), "iloc")
+    names = names_of(table)
     if (positions := positions_of(wanted, names)) is not None:
-        table, names = table.iloc[:, positions] if is_pandas else table.select(list(wanted or ())), wanted
-    if table.shape[1] == 1:
-        values = column_values(table.iloc[:, 0] if is_pandas else _columns(table)[0], first_row)
+        names = wanted
+    if hasattr(type(table), "iloc"):
+        table = table if positions is None else table.iloc[:, positions]
+        if _is_one_array(table):
+            return Block(real_numbers(table.to_numpy(), "the data"), None, names)
+        columns = [column for _, column in table.items()]
+    else:
+        columns = table.get_columns() if hasattr(table, "get_columns") else table.columns
+        columns = columns if positions is None else [columns[at] for at in positions]
+    parts = []
+    for label, column in zip(names or range(len(columns)), columns, strict=True):
+        values = column_values(column, first_row)
+        if values.ndim > 1 and len(columns) > 1:
+            raise DataError(f"column {label!r} holds vectors, beside other columns; pass that column alone")
+        values = values.astype(object) if values.dtype.kind in "SUT" else values  # to name the text
+        parts.append(real_numbers(values, f"column {label!r}", first_row))
         if values.ndim > 1:
-            return Block(real_numbers(values, "the data", first_row))
-    if is_pandas and len(dtypes := set(table.dtypes)) == 1:
-        (dtype,) = dtypes
-        if isinstance(dtype, np.dtype) and is_real(dtype):
-            return Block(real_numbers(table.to_numpy(), "the data"), None, names)  # without a copy, as a rule
-    columns = [column for _, column in table.items()] if is_pandas else _columns(table)
-    labels = names or range(len(columns))
-    parts = [
-        _numbers(column, f"column {label!r}", first_row)
-        for label, column in zip(labels, columns, strict=True)
-    ]
+            return Block(parts[0])
     return Block(_side_by_side(parts, table.shape[0]), None, names)
 
 
-def _columns(table: Any) -> list[Any]:
-    return list(table.get_columns() if hasattr(table, "get_columns") else table.columns)
-
-
-def _numbers(column: Any, what: str, first_row: int) -> Array:
-    if hasattr(column, "iloc") and not isinstance(column.dtype, np.dtype):
-        # Left to itself, pandas makes objects of a nullable column.
-        dtype = getattr(column.dtype, "numpy_dtype", None)
-        if dtype is not None and is_real(dtype):
-            column = (
-                column.to_numpy(compute_dtype(dtype), na_value=np.nan)
-                if column.hasnans
-                else column.to_numpy(dtype)
-            )
-    values = column_values(column, first_row)
-    if values.ndim > 1:
-        raise DataError(f"{what} holds vectors, beside other columns; pass that column alone")
-    return real_numbers(values if is_real(values.dtype) else np.asarray(column, object), what, first_row)
+def _is_one_array(frame: Any) -> bool:
+    """Whether pandas can give the numbers as they are, and as a rule without a copy."""
+    dtypes = set(frame.dtypes)
+    return len(dtypes) == 1 and all(isinstance(dtype, np.dtype) and is_real(dtype) for dtype in dtypes)
 
 
 def _side_by_side(columns: list[Array], rows: int) -> Array:
@@ -72,8 +61,19 @@ def _side_by_side(columns: list[Array], rows: int) -> Array:
 
 def column_values(column: Any, first_row: int = 0) -> Array:
     """As `as_array`, but a column of vectors in Arrow's layout gives a view of its values, in rows."""
-    if hasattr(type(column), "iloc") and hasattr(getattr(column, "dtype", None), "pyarrow_dtype"):
-        column = column.array.__arrow_array__()
+    if hasattr(type(column), "iloc"):
+        dtype = getattr(column, "dtype", None)
+        numbers = getattr(dtype, "numpy_dtype", None)
+        if numbers is not None and is_real(
+            numbers
+        ):  # left to itself, pandas makes objects of nullable booleans
+            column = (
+                column.to_numpy(compute_dtype(numbers), na_value=np.nan)
+                if column.hasnans
+                else column.to_numpy(numbers)
+            )
+        elif hasattr(dtype, "pyarrow_dtype"):
+            column = column.array.__arrow_array__()
     library = type(column).__module__.partition(".")[0]
     if library == "pyarrow" and hasattr(column, "type") and len(column):
         kind = getattr(column.type, "storage_type", column.type)  # a tensor's storage is a list

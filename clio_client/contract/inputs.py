@@ -152,6 +152,8 @@ def _rows(data: Any, first_row: int, columns: Names | None) -> Block:
     if hasattr(data, "tocsr"):
         check_shape(data.shape)
         return Block(_sparse(data.tocsr(), data.shape[1], first_row))
+    if hasattr(type(data), "compute") and hasattr(type(data), "columns"):
+        data = data.compute()  # as NumPy would a lazy frame, but keeping its names
     if is_table(data):
         block = table_rows(data, columns, first_row)
         check_shape(block.values.shape)

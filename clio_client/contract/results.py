@@ -62,6 +62,10 @@ class _Fitted(_Deriving):
     preprocessing: dict[str, str] = field(default_factory=dict)  # steps that only a table reader can apply
     arrays: dict[str, Array] = field(default_factory=dict)  # the module's own, such as covariances
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from release 0.1.0 has none of these fields."""
+        vars(self).update(vars(_Fitted()) | state)
+
     def input_fields(self) -> dict[str, Any]:
         """How the caller's rows become those of the centres, as keywords for `replace`."""
         names = ("columns", "column_means", "column_scales", "preprocessing")
@@ -111,6 +115,10 @@ class Model(_Fitted):
         ):
             raise DataError("a model's column_scales must be positive, and need column_means")
         return checked
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Unpickled arrays can be written to, and an older release's fields need migrating."""
+        vars(self).update(vars(type(self).stored(**state)))
 
     def __repr__(self) -> str:
         k, dims = self.centers.shape

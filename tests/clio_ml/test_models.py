@@ -11,10 +11,12 @@ import pytest
 import scipy.sparse as sp
 
 import clio_ml as cm
+from chimod_server.engine import plain
 from clio_client import ClioError, KMeansClient, KMeansParams, Model
 from clio_client.contract.backend import DatasetOptions
 from clio_client.contract.blocks import Block, Csr
 from clio_ml._runtime import embedded
+from tests.chimod_server.runtime.toy import Toy, ToyParams
 
 UNITS = np.array([1.0, 100.0, 1e4])
 X = np.random.default_rng(0).normal(size=(300, 3)) * UNITS + 5 * UNITS
@@ -153,3 +155,10 @@ def test_results_and_models_print_in_a_line():
     result = cm.fit_kmedoids(FRAME, 40, labels=True, seed=0)
     assert repr(result).startswith("<KMedoidsResult: 40 x 3, euclidean, objective=")
     assert repr(result.model) == "<Model of ml_kmedoids, 40 x 3, euclidean, columns, counts>"
+
+
+def test_another_packages_result_belongs_to_its_own_module(monkeypatch):
+    toy = Toy()
+    toy.create()
+    monkeypatch.setitem(plain.modules.loaded, "toy", toy)
+    assert cm.fit(X, ToyParams()).model.module == "toy"

@@ -1,6 +1,7 @@
 """What release 0.1.0 stored still opens, whole. It wrote every file in `0.1.0/`: never rewrite one."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -95,3 +96,9 @@ def test_predict_applies_a_table_models_columns_and_scaling(client):
     )
     for rows in frame, client.register(frame), EXPECTED["table"]:
         assert np.array_equal(client.predict("table", rows).labels, EXPECTED["table labels"])
+
+
+def test_pickled_results_and_models_predict():
+    result, table_model = pickle.loads((STORED / "pickled").read_bytes())
+    assert np.array_equal(cm.predict(result, EXPECTED["dense"]).labels, result.labels)
+    assert np.array_equal(cm.predict(table_model, EXPECTED["table"]).labels, EXPECTED["table labels"])

@@ -47,20 +47,20 @@ class ByColumns:
 
 @dataclass(frozen=True, slots=True)
 class ByMetric:
-    """Rows go with the nearest of `medoids`, and are measured with `approximate` to that cluster's target."""
+    """Rows go with the nearest of `medoids`, and are measured by `target_metric` to that cluster's target."""
 
     metric: Metric
     medoids: Array
-    approximate: Metric
+    target_metric: Metric
     targets: Array
 
     def labeller(self, shard: Shard) -> Steps[tuple[Labeller, float]]:
         assigner = yield from assigned(shard, self.metric, self.medoids)
-        exact = self.approximate.exact_distances(self.targets, shard.whole)
+        exact = self.target_metric.exact_distances(self.targets, shard.whole)
 
         def label(block: Block, start: int) -> tuple[Array, Array]:
             labels = assigner.labels(start, start + len(block))
-            return labels, self.approximate.reported(exact.own(block, labels))
+            return labels, self.target_metric.reported(exact.own(block, labels))
 
         return label, VALUE_SECONDS + exact.row_seconds
 

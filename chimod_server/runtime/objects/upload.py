@@ -27,6 +27,7 @@ from clio_client.errors import DataError, InputError, NameTakenError, ResourceEr
 
 PAGE_BYTES = (1 << 20, 4 << 20)
 ENOUGH_PAGES = 16 * CORES  # to choose the larger size
+FEWEST_FRAMES = 32  # that the memory limit must have room for
 
 
 class Upload:
@@ -67,7 +68,7 @@ class Upload:
     def _write(self, block: Block) -> None:
         form = Form.of(block)
         if self._writer is None:
-            sizes = (min(nbytes, self._memory // 32) for nbytes in PAGE_BYTES)
+            sizes = (min(nbytes, self._memory // FEWEST_FRAMES) for nbytes in PAGE_BYTES)
             self._writer = PageWriter(self._draft.path, form, self._options.page_rows, *sizes)
         first = self._writer.form
         if (replace(form, dims=first.dims) if form.sparse else form) != first:

@@ -1,6 +1,7 @@
 import sys
 from types import SimpleNamespace
 
+import dask.dataframe
 import ml_dtypes
 import numpy as np
 import pandas as pd
@@ -87,6 +88,19 @@ def test_whole_numbers_that_rounding_makes_equal_are_not_passed_over(make):
     with pytest.warns(ClioWarning, match="rounding to float64"):
         whole_block(make([[0], *close]))
     assert len(whole_block(make([[2**60 + 1], [2**60 + 10**9]]))) == 2
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame, pa.table, pl.DataFrame])
+def test_names_are_never_patterns_and_times_are_not_numbers(make):
+    table = make({"^a.*$": [1], "ab": [2], "*": [3], "at": np.array(["2024-01-01"], "datetime64[ns]")})
+    assert whole_block(table, columns=("*", "^a.*$")).values.tolist() == [[3, 1]]
+    with pytest.raises(DataError, match="column 'at' must hold real numbers"):
+        whole_block(table)
+
+
+def test_a_lazy_frame_keeps_its_names():
+    frame = dask.dataframe.from_pandas(pd.DataFrame(X, columns=list("abcd")), npartitions=2)
+    assert whole_block(frame, columns=("d", "a")).values.tolist() == X[:, [3, 0]].tolist()
 
 
 class Tensor:

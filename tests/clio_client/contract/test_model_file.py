@@ -27,6 +27,42 @@ def test_a_model_comes_back_from_the_path_that_was_given(tmp_path):
     )
 
 
+def test_a_file_keeps_columns_scaling_and_arrays(tmp_path):
+    arrays = {"m": np.array(2.0), "../file": np.ones((2, 2, 2), np.float32)}
+    given = {
+        "columns": ["größe", "b"],
+        "column_means": [1, 2],
+        "column_scales": [3, 4],
+        "preprocessing": {"log": "[]"},
+    }
+    Model(MODEL.centers, arrays=arrays, **given).save(tmp_path / "m")
+    found = Model.load(tmp_path / "m")
+    np.testing.assert_equal(found.input_fields(), given)
+    np.testing.assert_equal(found.arrays, arrays)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"columns": "ab"}, "2 names"),
+        ({"columns": ["a"]}, "2 names"),
+        ({"column_means": [1, np.nan]}, "2 finite numbers"),
+        ({"column_means": [1, 2], "column_scales": [1, 0]}, "positive"),
+        ({"column_scales": [1, 1]}, "need column_means"),
+        ({"arrays": {"m": "two"}}, "must hold numbers"),
+    ],
+)
+def test_fields_that_do_not_fit_the_centres_are_refused(changes, message):
+    with pytest.raises(InputError, match=message):
+        Model(MODEL.centers, **changes)
+
+
+@pytest.mark.parametrize("note", ["sales", "[1]", '{"version": 1, "sparse": true, "columns": ["pairs"]}'])
+def test_only_a_dense_tables_note_is_migrated(tmp_path, note):
+    found = Model.load(archive(tmp_path / "m", notes={"table": note}))
+    assert (found.columns, found.notes) == (None, {"table": note})
+
+
 def test_the_first_format_opens(tmp_path):
     assert Model.load(archive(tmp_path / "m")).metric == "kl"
 
