@@ -1,36 +1,38 @@
-"""The `clio` command, timed as a user sees it: whole processes, from the file to the three tables.
+"""The `clio` command, timed as a user sees it: whole processes, from the file to the tables."""
 
-A folder given as the argument keeps the generated files for later runs.
-"""
-
+import argparse
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from pyarrow import csv
 
 from benchmarks.harness import header, machine, row, target
 from benchmarks.workloads import blobs
 
 CLIO = [sys.executable, "-m", "clio_ml.cli"]
-DIMS, K, ITERS, ROUNDS = 16, 8, 20, 3
+DIMS, K, ITERS = 16, 8, 20
+SHARDS, SHARD_ROWS, WIDTH, TOPICS, LISTS = 8, 81_500, 384, 5000, 1024
 
-PEER = """
+PANDAS = """
 import sys
 import numpy as np, pandas as pd
 from sklearn.cluster import KMeans
 
-path, out, k, iters = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
+path, out, k, *iters = sys.argv[1], sys.argv[2], *map(int, sys.argv[3:])
 frame = pd.read_csv(path)
 ids = frame.pop("id")
 X = np.ascontiguousarray(frame)
-fit = KMeans(k, init=X[:k], n_init=1, max_iter=iters, tol=0, copy_x=False).fit(X)
+same_start = dict(init=X[:k], n_init=1, max_iter=iters[0], tol=0, copy_x=False) if iters else {}
+fit = KMeans(k, random_state=0, **same_start).fit(X)
 distance = fit.transform(X).min(axis=1)
 tables = {
     "assignments": {"id": ids, "cluster_index": fit.labels_, "distance": distance},
@@ -41,9 +43,29 @@ for name, columns in tables.items():
     pd.DataFrame(columns).to_csv(f"{out}/{name}.csv", index=False)
 """
 
+FAISS = """
+import sys
+import faiss, numpy as np, pyarrow as pa, pyarrow.parquet as pq
 
-def generated(path: Path, run_rows: int, least_bytes: int = 1) -> Path:
-    """An id and overlapping blobs to six decimals."""
+path, out, k = sys.argv[1], sys.argv[2], int(sys.argv[3])
+table = pq.read_table(path)
+X = table["embedding"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
+fit = faiss.Kmeans(X.shape[1], k)
+fit.train(X)
+squares, labels = fit.assign(X)
+centers = pa.FixedSizeListArray.from_arrays(fit.centroids.ravel(), X.shape[1])
+tables = {
+    "assignments": {"id": table["id"], "cluster_index": labels, "distance": np.sqrt(squares.clip(0))},
+    "counts": {"cluster_index": range(k), "cluster_count": np.bincount(labels, minlength=k)},
+    "centers": {"cluster_index": range(k), "embedding": centers},
+}
+for name, columns in tables.items():
+    pq.write_table(pa.table(columns), f"{out}/{name}.parquet")
+"""
+
+
+def numbers(path: Path, run_rows: int, least_bytes: int = 1) -> Path:
+    """A CSV file of an id and overlapping blobs to six decimals."""
     if not path.exists():
         rows, rng = blobs(run_rows, DIMS, 12).astype(np.float64), np.random.default_rng(1)
         with path.open("wb") as file:
@@ -53,6 +75,24 @@ def generated(path: Path, run_rows: int, least_bytes: int = 1) -> Path:
                 table = pa.table({"id": rng.integers(10**7, size=run_rows), **columns})
                 csv.write_csv(table, file, csv.WriteOptions(include_header=not file.tell()))
     return path
+
+
+def embeddings(folder: Path) -> Path:
+    """Parquet shards of unit vectors: overlapping topics of unequal sizes, with a falling spectrum."""
+    if not folder.exists():
+        folder.mkdir()
+        rng = np.random.default_rng(2)
+        basis = np.linalg.qr(rng.normal(size=(WIDTH, WIDTH)))[0] / np.sqrt(np.arange(WIDTH)[:, None] + 10)
+        topics, sizes = rng.standard_normal((TOPICS, WIDTH), np.float32), rng.lognormal(size=TOPICS)
+        for shard in range(SHARDS):
+            rows = rng.standard_normal((SHARD_ROWS, WIDTH), np.float32)
+            rows += topics[rng.choice(TOPICS, SHARD_ROWS, p=sizes / sizes.sum())]
+            rows = rows @ basis.astype(np.float32)
+            rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+            vectors = pa.FixedSizeListArray.from_arrays(rows.ravel(), WIDTH)
+            ids = np.arange(SHARD_ROWS) + shard * SHARD_ROWS
+            pq.write_table(pa.table({"id": ids, "embedding": vectors}), folder / f"part-{shard}.parquet")
+    return folder
 
 
 def measured(command: list[str]) -> tuple[float, float]:
@@ -65,51 +105,77 @@ def measured(command: list[str]) -> tuple[float, float]:
     return time.perf_counter() - start, usage.ru_maxrss / 1024
 
 
-def compared(what: str, commands: dict[str, list[str]]) -> dict[str, tuple[float, float]]:
-    """The medians of interleaved rounds, after one run of ours to compile its kernels."""
-    measured(commands["clio"])
-    rounds = [{name: measured(command) for name, command in commands.items()} for _ in range(ROUNDS)]
-    found = {}
-    for name in commands:
-        seconds, memory = zip(*(each[name] for each in rounds), strict=True)
-        found[name] = statistics.median(seconds), max(memory)
-        row(what, name, found[name][0], round(found[name][1]))
-    return found
+def objective(out: Path) -> float:
+    (path,) = out.glob("assignments.*")
+    table = pq.read_table(path) if path.suffix == ".parquet" else csv.read_csv(path)
+    return float(np.square(table["distance"].to_numpy(), dtype=np.float64).sum())
 
 
-def contenders(path: Path, out: str, *flags: str) -> dict[str, list[str]]:
-    return {
-        "clio": [
-            *CLIO,
-            "kmeans",
-            str(path),
-            "--k",
-            str(K),
-            "--append",
-            "id",
-            "--out",
-            out,
-            "--force",
-            *flags,
-        ],
-        "pandas + scikit-learn": [sys.executable, "-c", PEER, str(path), out, str(K), str(ITERS)],
-    }
+def compared(job: str, ours: list[object], peer: str, theirs: list[object], rounds: int) -> list[float]:
+    """Our seconds and peak memory, and how many times faster we are: medians of interleaved rounds.
+
+    `ours` follows `clio kmeans`. `theirs` is a script, its input, and what follows its output folder.
+    """
+    with tempfile.TemporaryDirectory() as our_out, tempfile.TemporaryDirectory() as their_out:
+        commands = (
+            [*CLIO, "kmeans", *map(str, ours), "--append", "id", "--out", our_out, "--force"],
+            [sys.executable, "-c", *map(str, [*theirs[:2], their_out, *theirs[2:]])],
+        )
+        measured(commands[0])  # compiles the kernels
+        runs = np.array([list(map(measured, commands)) for _ in range(rounds)])
+        seconds, memory = np.median(runs[..., 0], axis=0), runs[..., 1].max(axis=0)
+        for at, (name, out) in enumerate((("clio", our_out), (peer, their_out))):
+            row(job, name, seconds[at], round(memory[at]), f"{objective(Path(out)):.6g}")
+    return [seconds[0], memory[0], seconds[1] / seconds[0]]
+
+
+def small(folder: Path, rounds: int) -> None:
+    path = numbers(folder / "small.csv", 1000)
+    seconds, _, _ = compared(
+        "1,000 rows", [path, "-k", K], "pandas + scikit-learn", [PANDAS, path, K], rounds
+    )
+    target("1,000-row CSV, seconds", seconds, at_most=0.8)
+    usage = statistics.median(measured([*CLIO, "--help"])[0] for _ in range(rounds))
+    target("clio --help, seconds", usage, at_most=0.3)
+
+
+def large(folder: Path, rounds: int, same_start: bool = False) -> None:
+    path = numbers(folder / "large.csv", 100_000, 10**9)
+    job, ours, theirs = "1 GB of CSV, defaults", [path, "-k", K], [PANDAS, path, K]
+    if same_start:
+        job, ours, theirs = (
+            "1 GB of CSV, same start",
+            [*ours, "--init=first", "--iters", ITERS],
+            [*theirs, ITERS],
+        )
+    _, memory, lead = compared(job, ours, "pandas + scikit-learn", theirs, rounds)
+    target(f"{job}, times faster", lead, at_least=3)
+    target(f"{job}, peak MiB", memory, at_most=1024)
+
+
+def vectors(folder: Path, rounds: int) -> None:
+    path, job = embeddings(folder / "embeddings"), "1 GB of embeddings, defaults"
+    ours = [path, "-k", LISTS, "--format", "parquet"]
+    _, _, lead = compared(job, ours, "pyarrow + faiss", [FAISS, path, LISTS], rounds)
+    target(f"{job}, times faster", lead, at_least=5)
+
+
+JOBS = {"small": small, "csv": large, "same-start": partial(large, same_start=True), "embeddings": vectors}
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", choices=list(JOBS), help="by default, all")
+    parser.add_argument(
+        "--keep", type=Path, metavar="DIR", help="keep the generated files here for later runs"
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
     print(machine())
-    with tempfile.TemporaryDirectory(prefix="clio-bench-") as out:
-        folder = Path(sys.argv[1] if len(sys.argv) > 1 else out)
-        header("job", "program", "seconds", "peak MiB")
-        usage = compared("--help", {"clio": [*CLIO, "--help"]})
-        small = compared("1,000 rows, our defaults", contenders(generated(folder / "small.csv", 1000), out))
-        path = generated(folder / "large.csv", 100_000, 10**9)
-        large = compared("1 GB, same start", contenders(path, out, "--init", "first", "--iters", str(ITERS)))
-    print()
-    target("clio --help, seconds", usage["clio"][0], at_most=0.3)
-    target("1,000-row CSV, seconds", small["clio"][0], at_most=2)
-    target("1 GB CSV, times faster", large["pandas + scikit-learn"][0] / large["clio"][0], at_least=3)
-    target("1 GB CSV, peak MiB", large["clio"][1], at_most=1024)
+    with tempfile.TemporaryDirectory(prefix="clio-bench-") as scratch:
+        for job in arguments.jobs or JOBS:
+            header("job", "program", "seconds", "peak MiB", "objective")
+            JOBS[job](arguments.keep or Path(scratch), arguments.rounds)
 
 
 if __name__ == "__main__":
