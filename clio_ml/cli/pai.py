@@ -10,7 +10,7 @@ from clio_client.contract.options import Option
 from clio_client.errors import NotFoundError, ParamsError
 from clio_ml.cli.flags import add_command, add_flags, add_report_flags
 from clio_ml.cli.report import reporting
-from clio_ml.tables.options import EVERY_NUMBER, Execution
+from clio_ml.tables.options import EVERY_NUMBER, Execution, Reading, Roles
 from clio_ml.tables.wording import suggestion
 lazy from clio_ml.tables.readers.sources import table_stem
 
@@ -52,6 +52,7 @@ _PARAMETERS: dict[str, tuple[str | None, Callable[[str], Any], Any]] = {
     "memSizePerCore": (None, int, None),
     "lifecycle": (None, int, None),
 }
+_SET_BY_PARAMETERS = {ours for ours, _, _ in _PARAMETERS.values()}
 _OUTPUTS = {"assignments": "idxTableName", "counts": "clusterCountTableName", "centers": "centerTableName"}
 
 
@@ -67,6 +68,8 @@ def add_commands(commands: Any) -> None:
     )
     parser.add_argument("--format", choices=("csv", "parquet"), help="of the output tables (default: csv)")
     add_report_flags(parser)
+    add_flags(parser, Roles, "columns", only=("exclude", "missing"))
+    add_flags(parser, Reading, "reading the table", only=Reading.options().keys() - _SET_BY_PARAMETERS)
     add_flags(parser, Execution, "where the work runs")
 
 

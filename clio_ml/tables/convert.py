@@ -104,7 +104,8 @@ class Converter:
         weights = self._weights(batch, self.weight) if self.weight else None
         if weights is not None:
             kept &= ~np.isnan(weights)
-        appended = {name: batch.cells[found] for name, found in self.appended.items()}
+        # Copies, since a slice is pickled with all that it was cut from.
+        appended = {name: pa.concat_arrays([batch.cells[found]]) for name, found in self.appended.items()}
         places = self.table.numbered(batch.places)
         return Piece(self.table, places, values, self.dtype, weights, appended, kept, categories)
 
@@ -135,6 +136,8 @@ class Converter:
             dtype = compute_dtype(dtype)
         if len(parts) == 1:
             return parts[0].astype(dtype, copy=False)
+        if all(each.shape[1] == 1 for each in parts):  # twice as quick as writing each column in place
+            return np.concatenate([each.T for each in parts], dtype=dtype).T.copy()
         return np.concatenate(parts, axis=1, dtype=dtype)
 
     def _numbers(self, batch: Batch, name: str) -> Array:

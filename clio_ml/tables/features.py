@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from clio_client.errors import DataError, ParamsError
-from clio_ml.tables.identifiers import identifier_sign, is_label
+from clio_ml.tables.identifiers import NUMBERING, identifier_sign, is_label
 from clio_ml.tables.options import EVERY_NUMBER, Roles
 from clio_ml.tables.pairs import Pairs
 from clio_ml.tables.readers.table import Table
@@ -90,7 +90,12 @@ def _default_names(table: Table, free: list[str], roles: Roles, pairs: Pairs, ha
     signs = {name: sign for name in numeric if (sign := identifier_sign(name, columns[name], name == first))}
     sparse = [name for name in free if pairs.fill(columns[name].cells)]
     if len(signs) == len(numeric) and not (vectors or sparse or has_others):
-        return numeric  # there is nothing else to cluster
+        if ids := [name for name in numeric if signs[name] != NUMBERING]:
+            raise DataError(
+                f"{table.name} has no numbers but {listed(ids)}, which look like ids or codes; "
+                "name the columns to cluster with --columns or --categorical"
+            )
+        return numeric
     for name, sign in signs.items():
         table.remarks.append(
             f"{table.name}: column {name!r} looks like ids or codes ({sign}), and was left out; "

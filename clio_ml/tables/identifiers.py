@@ -13,6 +13,7 @@ from clio_ml.tables.readers.table import Column
 ROWS = 2000  # that are looked at
 LONG_CODE = 9  # digits; a measure seldom has as many in every row
 LEAST_REPEATS = 10  # that chance would give, for a column with none to count as unique by design
+NUMBERING = "it numbers the rows"  # the weakest sign
 
 # Ids, a data frame's index and the result of an earlier run: never features, whatever they hold.
 is_label = re.compile(r"id|unnamed: \d+|cluster_index", re.IGNORECASE).fullmatch
@@ -40,7 +41,7 @@ def identifier_sign(name: str, column: Column, is_first: bool) -> str | None:
     if len(cells) > 2 and LONG_CODE <= min(widths) == max(widths):
         return f"{min(widths)} digits in every row"
     if distinct and max(widths) < 16 and _is_numbering(np.array(digits, np.int64), is_first):
-        return "it numbers the rows"
+        return NUMBERING
     return None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from clio_client.contract.blocks import Array, Block
-from clio_ml.tables.streams import equal_runs
+from clio_ml.tables.streams import RUN_VALUES, Rebatcher
 
 # A column is constant if its spread is within this many rounding errors of its mean, as 0.3 and 0.1 + 0.2
 # are. Float64 has room for those of a long sum, or of a number that was printed with 15 digits.
@@ -18,20 +18,23 @@ class Moments:
     def __init__(self, dims: int) -> None:
         self._rows = 0
         self._origin = np.full(dims, np.nan)  # a value of each, so that a constant column is exact
-        self._is_float32 = np.ones(dims, bool)  # whether float32 holds each column's values exactly
+        self._is_float32 = np.ones(dims, bool)  # whether a column's first values are fractions of that type
         self.counts, self._means, self._squares = np.zeros((3, dims))
 
     def watch(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        for run in equal_runs(blocks, len(self.counts)):
+        rebatcher, dims = Rebatcher(blocks), len(self.counts)
+        while run := rebatcher.take(max(1, RUN_VALUES // dims)):
+            columns = np.empty((dims, sum(map(len, run))))  # NumPy is quickest along the last axis
             with np.errstate(over="ignore", invalid="ignore"):
-                self._add(by_column(run))
+                self._add(np.concatenate([block.array.T for block in run], axis=1, out=columns))
             yield from run
 
     def _add(self, columns: Array) -> None:
         if np.isnan(self._origin).any():
             self._origin = np.where(np.isnan(self._origin), np.fmin.reduce(columns, axis=1), self._origin)
         if not self._rows:
-            self._is_float32 = ~(np.abs(columns - columns.astype(np.float32)) > 0).any(axis=1)
+            fits = ~(np.abs(columns - columns.astype(np.float32)) > 0).any(axis=1)
+            self._is_float32 = fits & (columns % 1 > 0).any(axis=1)
         columns -= self._origin[:, None]
         sums, counts, gaps = columns.sum(axis=1), np.full(len(columns), columns.shape[1]), None
         if np.isnan(sums).any():
@@ -57,12 +60,5 @@ class Moments:
         """Standard deviations; 0 for a column that is constant but for rounding."""
         spreads, size = np.sqrt(self._squares / self._rows), np.abs(self.means)
         single, double = (count * np.finfo(name).eps for name, count in ROUNDING_ERRORS.items())
-        # Whole numbers, such as dates, may differ by little and be exact.
-        rounding = np.where(self._is_float32 & (size < 2**16), single, double) * size
+        rounding = np.where(self._is_float32, single, double) * size
         return np.where(spreads <= rounding, 0.0, spreads)
-
-
-def by_column(run: list[Block]) -> Array:
-    """A float64 copy of the blocks' values, as (dims, rows): NumPy is quickest along the last axis."""
-    columns = np.empty((run[0].values.shape[1], sum(map(len, run))))
-    return np.concatenate([block.array.T for block in run], axis=1, out=columns)

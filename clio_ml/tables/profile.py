@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from clio_client.contract.blocks import Array
+from clio_client.contract.blocks import Array, Block
 from clio_client.contract.results import Prediction
 from clio_ml.tables.features import Feature, spans
-from clio_ml.tables.moments import by_column
 from clio_ml.tables.preprocessing import signed_log
 from clio_ml.tables.results import INDEX
-from clio_ml.tables.streams import equal_runs
+from clio_ml.tables.streams import RUN_VALUES, Rebatcher
 from clio_ml.tables.upload import Upload
 
 MOST_TRAITS = 3  # named for each cluster
@@ -34,49 +33,54 @@ SCHEMA = pa.schema(
 
 
 class Profile:
-    """Weighted sums by cluster, of the values that are present. Vectors and pairs have none."""
+    """Weighted sums by cluster, of the values that are present. Vectors and pairs have none.
+
+    Rows are added one by one, so that the sums do not depend on the sizes of blocks.
+    """
 
     def __init__(self, k: int, upload: Upload) -> None:
         self._k, self._upload = k, upload
         features = upload.preprocessing.features if upload.rows else []
         self._columns = [each for each in spans(features) if each[0].kind != "vector"]
-        # For a category, the weight of each value. Otherwise the sums of weights, values and logarithms.
-        self._sums = [
-            np.zeros((k, each.dims if each.kind == "category" else 3)) for each, _, _ in self._columns
-        ]
+        self._amounts = np.array([read.start for each, read, _ in self._columns if each.is_amount], np.intp)
+        self._logs = np.flatnonzero([each.kind == "log" for each, _, _ in self._columns if each.is_amount])
+        self._sizes = np.zeros(k)
+        # By cluster and amount: its sum, the weight of its gaps, and the sum of its logarithms.
+        self._sums, self._gaps, self._log_sums = np.zeros((3, k, len(self._amounts)))
+        # By column of categories: the weight of each, in each cluster.
+        self._shares = {
+            read.start: np.zeros((k, each.dims)) for each, read, _ in self._columns if not each.is_amount
+        }
 
     def watch(self, predictions: Iterable[Prediction]) -> Iterator[Prediction]:
-        """Add up the rows as their labels go by, in runs that do not depend on the predictions' sizes."""
-        width = sum(feature.width for feature in self._upload.preprocessing.features)
-        runs = equal_runs(self._upload.rows, width)
-        run, labels = next(runs, None), np.empty(0, np.intp)
+        """Add up the rows as their labels go by."""
+        rows = Rebatcher(piece for block in self._upload.rows for piece in block.pieces(8 * RUN_VALUES))
         for found in predictions:
             yield found
-            labels = np.concatenate([labels, found.labels]) if run else labels
-            while run and len(labels) >= (size := sum(map(len, run))):
-                weights = [block.weights for block in run if block.weights is not None]
-                self._add(by_column(run), labels[:size], np.concatenate(weights) if weights else None)
-                run, labels = next(runs, None), labels[size:]
+            labels = found.labels
+            while count := min(len(labels), len(rows.peek())):
+                self._add(rows.take(count)[0], labels[:count].astype(np.intp))
+                labels = labels[count:]
 
-    def _add(self, columns: Array, labels: Array, weights: Array | None) -> None:
-        sizes = np.bincount(labels, weights, self._k)
-        for (feature, read, _), sums in zip(self._columns, self._sums, strict=True):
-            values, own, shares = columns[read.start], labels, weights
-            if has_gaps := (gaps := np.isnan(values)).any():
-                values, own, shares = (
-                    values[~gaps],
-                    labels[~gaps],
-                    None if weights is None else weights[~gaps],
-                )
-            if feature.kind == "category":
-                cells = own * feature.dims + values.astype(np.intp)
-                sums += np.bincount(cells, shares, sums.size).reshape(sums.shape)
-                continue
-            sums[:, 0] += np.bincount(own, shares, self._k) if has_gaps else sizes
-            for at, terms in enumerate(
-                [values, signed_log(values)] if feature.kind == "log" else [values], 1
-            ):
-                sums[:, at] += np.bincount(own, terms if shares is None else terms * shares, self._k)
+    def _add(self, block: Block, labels: Array) -> None:
+        weights = np.ones(len(block)) if block.weights is None else block.weights
+        np.add.at(self._sizes, labels, weights)
+        for column, shares in self._shares.items():
+            present = ~np.isnan(codes := block.array[:, column])
+            np.add.at(shares, (labels[present], codes[present].astype(np.intp)), weights[present])
+        every = len(self._amounts) == block.array.shape[1]
+        values = np.asarray(block.array if every else block.array[:, self._amounts], np.float64)
+        cells = labels[:, None] * values.shape[1] + np.arange(values.shape[1])
+
+        def add(sums: Array, columns: Array | slice, terms: Array) -> None:
+            weighted = terms if block.weights is None else terms * weights[:, None]
+            np.add.at(sums.reshape(-1), cells[:, columns].reshape(-1), weighted.reshape(-1))
+
+        if (gaps := np.isnan(values)).any():
+            add(self._gaps, slice(None), gaps.astype(np.float64))
+            values = np.where(gaps, 0, values)
+        add(self._sums, slice(None), values)
+        add(self._log_sums, self._logs, signed_log(values[:, self._logs]))
 
     def table(self) -> pa.Table:
         """A row for each cluster and column. `difference` is in standard deviations, as it was clustered."""
@@ -85,26 +89,32 @@ class Profile:
         spreads, shape = self._upload.moments.spreads, (self._k, len(self._columns))
         cells = {each.name: np.full(shape, None if each.type == pa.string() else np.nan) for each in SCHEMA}
         cells[INDEX] = np.indices(shape)[0]
-        for at, ((feature, _, clustered), sums) in enumerate(zip(self._columns, self._sums, strict=True)):
+        amounts = zip((self._sizes[:, None] - self._gaps).T, self._sums.T, self._log_sums.T, strict=True)
+        for at, (feature, read, clustered) in enumerate(self._columns):
             with np.errstate(divide="ignore", invalid="ignore"):
-                for name, values in _described(feature, sums, spreads[clustered]).items():
-                    cells[name][:, at] = values
-            cells["column"][:, at] = feature.name
+                if feature.is_amount:
+                    found = _means(feature, *next(amounts), spreads[clustered.start])
+                else:
+                    found = _commonest(feature, self._shares[read.start], spreads[clustered])
+            for name, values in (found | {"column": feature.name}).items():
+                cells[name][:, at] = values
         columns = [pa.array(cells[each.name].ravel(), each.type, from_pandas=True) for each in SCHEMA]
         return pa.table(columns, schema=SCHEMA)
 
 
-def _described(feature: Feature, sums: Array, spreads: Array) -> dict[str, Any]:
-    if feature.kind == "category":
-        shares, commonest = sums.max(axis=1) / sums.sum(axis=1), sums.argmax(axis=1)
-        overall = (sums.sum(axis=0) / sums.sum())[commonest]
-        names = np.array(feature.categories, object)[commonest]
-        names[np.isnan(shares)] = None
-        difference = (shares - overall) / np.where(spreads > 0, spreads, np.inf)[commonest]
-        return {"category": names, "share": shares, "overall_share": overall, "difference": difference}
-    means, overall = sums[:, 1:] / sums[:, :1], sums[:, 1:].sum(axis=0) / sums[:, 0].sum()
-    difference = (means - overall)[:, int(feature.kind == "log")] / (spreads[0] or np.inf)
-    return {"mean": means[:, 0], "overall_mean": overall[0], "difference": difference}
+def _means(feature: Feature, weights: Array, sums: Array, log_sums: Array, spread: float) -> dict[str, Any]:
+    compared = log_sums if feature.kind == "log" else sums
+    difference = (compared / weights - compared.sum() / weights.sum()) / (spread or np.inf)
+    return {"mean": sums / weights, "overall_mean": sums.sum() / weights.sum(), "difference": difference}
+
+
+def _commonest(feature: Feature, weights: Array, spreads: Array) -> dict[str, Any]:
+    shares, commonest = weights.max(axis=1) / weights.sum(axis=1), weights.argmax(axis=1)
+    overall = (weights.sum(axis=0) / weights.sum())[commonest]
+    names = np.array(feature.categories, object)[commonest]
+    names[np.isnan(shares)] = None
+    difference = (shares - overall) / np.where(spreads > 0, spreads, np.inf)[commonest]
+    return {"category": names, "share": shares, "overall_share": overall, "difference": difference}
 
 
 def differences(profile: pa.Table, k: int) -> Array:

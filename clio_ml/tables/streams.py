@@ -7,15 +7,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from typing import IO, Any
 
-from clio_client.contract.blocks import Block
 from clio_client.errors import ResourceError
 
 THREADS = min(8, os.process_cpu_count() or 1)
 RUN_VALUES = 1 << 16  # which stay in the processor's cache
-LEAST_RUN_ROWS = 256
 SPOOL_BYTES = 16 << 20  # kept in memory; more goes to a temporary file with no name
 
 
@@ -51,11 +48,6 @@ class Rebatcher:
             slices.append(self._rest[:count])
             self._rest, rows = self._rest[count:], rows - count
         return slices
-
-
-def equal_runs(blocks: Iterable[Block], width: int) -> Iterator[list[Block]]:
-    """The same rows in each run, whatever the sizes of the blocks."""
-    return iter(partial(Rebatcher(blocks).take, max(LEAST_RUN_ROWS, RUN_VALUES // width)), [])
 
 
 class Spool[T]:

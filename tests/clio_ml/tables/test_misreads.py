@@ -56,6 +56,8 @@ def test_a_numbering_is_known_by_its_values_in_any_format():
     for source in (columns, pd.DataFrame(columns).astype(float).to_csv(index=False)):
         assert read(source)[0] == list(columns)[1:]
     assert read({"x": np.arange(30)})[0] == ["x"]
+    with pytest.raises(InputError, match="no numbers but zip"):
+        read({"zip": [94110, 10001], "name": ["a", "b"]})
 
 
 @pytest.mark.parametrize(

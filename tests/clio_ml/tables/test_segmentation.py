@@ -12,7 +12,7 @@ import pytest
 
 import clio_ml as cm
 from clio_client.errors import ClioWarning, InputError
-from clio_ml.tables import categories, spreadsheet, streams
+from clio_ml.tables import categories, moments, spreadsheet
 from clio_ml.tables.input import open_input
 from clio_ml.tables.options import Reading, Roles
 from clio_ml.tables.readers import chunks
@@ -41,8 +41,7 @@ def customers():
 
 def test_mixed_columns_are_clustered_as_pandas_would_prepare_them(clio, customers, monkeypatch):
     monkeypatch.setattr(chunks, "BATCH_BYTES", 512)
-    monkeypatch.setattr(streams, "RUN_VALUES", 28)
-    monkeypatch.setattr(streams, "LEAST_RUN_ROWS", 1)
+    monkeypatch.setattr(moments, "RUN_VALUES", 28)
     printed = clio(f"kmeans t.csv {MIXED} --init-rows 0,1,2 --iters 5 --out out --plot p.png")
     amounts = customers[["age"]].assign(spend=np.log1p(customers["spend"]))
     dummies = pd.get_dummies(customers[["plan", "active"]].astype(str), dtype=float)
