@@ -20,7 +20,6 @@ from benchmarks.harness import header, machine, row, seconds, target
 from benchmarks.workloads import KINDS, blobs, generated
 from clio_client.contract.blocks import Array
 from clio_client.contract.soft import COVARIANCES, FuzzyParams, GaussianMixtureParams
-from clio_ml._soft import fit_fuzzy_cmeans, fit_gaussian_mixture
 from tests.serving import ServerProcess
 
 ITERS = 10
@@ -76,7 +75,7 @@ def mixtures(rows: Array, start: Array, covariance: str) -> tuple[Fit, Fit]:
 
     def ours() -> list[Array]:
         given = {"init_centroids": start, "init_weights": weights, "init_covariances": identity * variance}
-        fitted = fit_gaussian_mixture(rows, k, covariance=covariance, iters=ITERS, reg_covar=1e-6, **given)
+        fitted = cm.fit_gaussian_mixture(rows, k, covariance=covariance, iters=ITERS, reg_covar=1e-6, **given)
         return [fitted.weights, fitted.centers, fitted.covariances]
 
     def theirs() -> list[Array]:
@@ -102,10 +101,10 @@ def cmeans(rows: Array, start: Array, m: float) -> tuple[Fit, Fit]:
     from skfuzzy.cluster import cmeans
 
     # scikit-fuzzy starts from memberships, so it is given those of the start, off the clock.
-    first = cm.predict(fit_fuzzy_cmeans(rows, len(start), m=m, iters=0, init_centroids=start), rows)
+    first = cm.predict(cm.fit_fuzzy_cmeans(rows, len(start), m=m, iters=0, init_centroids=start), rows)
     memberships = np.ascontiguousarray(first.memberships.T)
     return (
-        lambda: [fit_fuzzy_cmeans(rows, len(start), m=m, iters=ITERS, init_centroids=start).centers],
+        lambda: [cm.fit_fuzzy_cmeans(rows, len(start), m=m, iters=ITERS, init_centroids=start).centers],
         lambda: [cmeans(rows.T, len(start), m, error=0, maxiter=ITERS, init=memberships)[0]],
     )
 

@@ -13,6 +13,7 @@ from clio_client.contract.results import KMeansResult
 from clio_client.errors import ParamsError
 
 COVARIANCES = ("full", "diag", "spherical", "tied")  # a model holds the position of its own
+MATRICES = ("full", "tied")  # the covariances that are matrices; the others are variances
 MOST_ITERS = 1000  # of a fit that is not given `iters`
 COLLAPSED = "has collapsed"  # in the error for a covariance that is not positive definite
 KEPT_HISTORY = 10_000  # iterations
@@ -112,7 +113,7 @@ def _shares(value: Any, k: int) -> Array:
 def _covariances(value: Any, covariance: str) -> Array:
     """Their shape is checked against the rows, and whether they are positive definite by the fit."""
     array = _finite("init_covariances", value)
-    if covariance in ("full", "tied") and array.ndim > 1 and array.shape[-1] == array.shape[-2]:
+    if covariance in MATRICES and array.ndim > 1 and array.shape[-1] == array.shape[-2]:
         deviations = np.sqrt(np.abs(array.diagonal(0, -2, -1)))
         allowed = SYMMETRY_SLACK * deviations[..., None] * deviations[..., None, :]
         if (np.abs(array - array.mT) > allowed).any():

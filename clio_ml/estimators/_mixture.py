@@ -13,7 +13,13 @@ from clio_client import Model
 from clio_client.contract.blocks import Array, compute_dtype
 from clio_client.contract.checks import check_finite
 from clio_client.contract.params import MAX_SEED
-from clio_client.contract.soft import COLLAPSED, COVARIANCES, GaussianMixtureParams, GaussianMixtureResult
+from clio_client.contract.soft import (
+    COLLAPSED,
+    COVARIANCES,
+    MATRICES,
+    GaussianMixtureParams,
+    GaussianMixtureResult,
+)
 from clio_client.errors import DataError, ParamsError
 from clio_ml.estimators._placed import Placed
 
@@ -133,7 +139,7 @@ class GaussianMixture(Placed, TheirMixture):  # type: ignore[misc]
 
     def _continued(self, X: Any) -> GaussianMixtureResult:
         """The first iteration is the last if its bound is within `tol` of the last fit's."""
-        params = self._params(self.weights_, self.means_, self._inverted_factors())
+        params = self._params(self.weights_, self.means_, self._fitted_covariances())
         if self.max_iter and abs(self.score(X) - self.lower_bound_) < self.tol:
             return replace(self._one_run(X, replace(params, iters=1), 0), stop_reason="tol")
         return self._one_run(X, params, 0)
@@ -155,11 +161,11 @@ class GaussianMixture(Placed, TheirMixture):  # type: ignore[misc]
         if precisions is None:
             return None
         precisions = precisions.astype(np.float64)
-        return np.linalg.inv(precisions) if self.covariance_type in ("full", "tied") else 1 / precisions
+        return np.linalg.inv(precisions) if self.covariance_type in MATRICES else 1 / precisions
 
-    def _inverted_factors(self) -> Array:
-        """The covariances in force. Rounded to float32, `covariances_` may not be positive definite."""
-        if self.covariances_.dtype == np.float64 or self.covariance_type not in ("full", "tied"):
+    def _fitted_covariances(self) -> Array:
+        """Rounded to float32, `covariances_` may not be positive definite, though its factors' product is."""
+        if self.covariances_.dtype == np.float64 or self.covariance_type not in MATRICES:
             return np.asarray(self.covariances_)
         roots = np.linalg.inv(self.precisions_cholesky_.astype(np.float64))
         return np.asarray(roots.mT @ roots)

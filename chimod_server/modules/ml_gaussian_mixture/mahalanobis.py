@@ -49,16 +49,16 @@ def _emit_full(
             load_strip(rows, at, strips[(at - start) / STRIP])
         # A component's factor stays in cache for a whole chunk.
         with code.loop(0, means.shape[0]) as component, code.loop(start, stop, STRIP) as at:
+            strip, factor = strips[(at - start) / STRIP], panels[component.min(panels.shape[0] - 1)]
             total = Variable(code.constant(F64, 0, STRIP))
-            for _, white in _whitened(
-                strips[(at - start) / STRIP], means[component], panels[component], gaps
-            ):
+            for _, white in _whitened(strip, means[component], factor, gaps):
                 total.value = white.call("fma", white, total.value)
             table[component].store(at, total.value)
 
 
 @kernel
 def full_distances(rows: Array, means: Array, panels: Array, strips: Array, table: Array) -> None:
+    """`panels` has a factor for each component, or one for all."""
     _emit_full(rows, means, panels, strips, table)
 
 

@@ -21,17 +21,21 @@ from chimod_server.modules.soft.moments import origin_near
 from chimod_server.modules.soft.passes import FARTHEST
 from chimod_server.numerics.elementary import LEAST_EXPONENT, exp, log, logs
 from clio_client.contract.blocks import Array
+from clio_client.contract.soft import MATRICES
 
 HALF_LOG_TWO_PI = 0.9189385332046728
 # In a fit, a membership below exp(this) times the row's largest, or 2**-63, counts as zero. Most are, and
 # the moments skip them.
 NEGLIGIBLE = -44.0
+# A tied mixture whitens each row once, about one origin, unless a mean is so many deviations from that origin
+# that the rounding would show.
+FAR_FROM_ORIGIN = 2.0**26
 
 DISTANCES: dict[str, Callable[..., None]] = {
     "full": full_distances,
-    "diag": diagonal_distances,
-    "spherical": euclidean_distances,
     "tied": tied_distances,
+    "diagonal": diagonal_distances,
+    "euclidean": euclidean_distances,
 }
 
 
@@ -39,8 +43,8 @@ DISTANCES: dict[str, Callable[..., None]] = {
 class Densities:
     """A row's weighted log-density under a component is `offset - scale * distance / 2`."""
 
-    covariance: str
-    arguments: tuple[Array, ...]  # that the kernel of the distances takes
+    kernel: str  # in DISTANCES; a name can be pickled
+    arguments: tuple[Array, ...]  # that it takes
     scales: Array  # (k,)
     offsets: Array  # (k,)
     least_log: float  # of a membership over the row's largest; below it, the membership is 0
@@ -54,7 +58,7 @@ class Densities:
         return sum(array.size for array in self.arguments)
 
     def fill(self, rows: Array, batch: Batch) -> None:
-        DISTANCES[self.covariance](rows, *self.arguments, batch.strips, batch.table)
+        DISTANCES[self.kernel](rows, *self.arguments, batch.strips, batch.table)
         per_row = batch.table, batch.labels, batch.nearest, batch.costs
         _softmax(len(rows), self.scales, self.offsets, self.least_log, *per_row)
 
@@ -63,25 +67,32 @@ def densities(
     covariance: str, weights: Array, means: Array, factors: Array, least_log: float = LEAST_EXPONENT
 ) -> Densities:
     """`factors` are the Cholesky factors of the precisions, in the shape of the covariances."""
-    (k, dims), arguments = means.shape, tuple[Array, ...]()
-    scales = np.ones(k)
-    match covariance:
-        case "full":
-            arguments, diagonals = (means, as_panels(factors)), factors.diagonal(0, 1, 2)
-        case "tied":
-            origin, diagonals = origin_near(means), factors.diagonal()[None]
-            arguments = origin, as_panels(factors[None]), product(means - origin, factors)
-        case "diag":
-            arguments, diagonals = (means, factors * factors), factors
-        case _:
-            arguments, scales, diagonals = (means,), factors * factors, factors[:, None].repeat(dims, axis=1)
-    offsets = logs(weights) + (logs(diagonals).sum(axis=1) - dims * HALF_LOG_TWO_PI)
-    return Densities(covariance, arguments, scales, offsets, least_log)
+    k, dims = means.shape
+    scales = factors * factors if covariance == "spherical" else np.ones(k)
+    if covariance in MATRICES:
+        diagonals = factors.diagonal(0, -2, -1)
+    else:
+        diagonals = np.broadcast_to(factors.reshape(k, -1), (k, dims))
+    offsets = logs(weights) + (logs(diagonals).sum(axis=-1) - dims * HALF_LOG_TWO_PI)
+    return Densities(*_distances(covariance, means, factors), scales, offsets, least_log)
+
+
+def _distances(covariance: str, means: Array, factors: Array) -> tuple[str, tuple[Array, ...]]:
+    if covariance == "spherical":
+        return "euclidean", (means,)
+    if covariance == "diag":
+        return "diagonal", (means, factors * factors)
+    if covariance == "full":
+        return "full", (means, as_panels(factors))
+    origin, panels = origin_near(means), as_panels(factors[None])
+    if (np.abs(means - origin) > FAR_FROM_ORIGIN / np.abs(factors).max(axis=1)).any():
+        return "full", (means, panels)
+    return "tied", (origin, panels, product(means - origin, factors))
 
 
 def nearest_center(centers: Array) -> Densities:
     """Each row belongs wholly to its nearest centre, or equally to several that tie."""
-    return Densities("spherical", (centers,), np.ones(len(centers)), np.zeros(len(centers)), least_log=0.0)
+    return Densities("euclidean", (centers,), np.ones(len(centers)), np.zeros(len(centers)), least_log=0.0)
 
 
 @vector_code()

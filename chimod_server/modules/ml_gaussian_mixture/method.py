@@ -18,15 +18,21 @@ from chimod_server.modules.soft.passes import Sums, summed
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
-from clio_client.contract.soft import COLLAPSED, COVARIANCES, GaussianMixtureParams, covariances_shape
+from clio_client.contract.soft import (
+    COLLAPSED,
+    COVARIANCES,
+    MATRICES,
+    GaussianMixtureParams,
+    covariances_shape,
+)
 from clio_client.errors import DataError, ParamsError
 
 # By default a variance gains REG_COVAR, or this share of its column's whole variance if that is less.
 REG_COVAR, NARROW_SHARE = 1e-6, 1e-4
 # It gains at least this share of itself, or rounding would swamp the floor in a wide repeated column.
 RELATIVE_FLOOR = 2.0**-40
-# A covariance is a difference of moments. It is found again about a better origin if they are this many
-# times its pivots, unless they are within NO_BETTER of its variances.
+# A covariance is a difference of moments. It is found again about a better origin if cancellation magnifies
+# their rounding this many times, unless they are within NO_BETTER of its variances.
 CANCELLATION, NO_BETTER = 2.0**24, 4.0
 MOST_PASSES = 24  # in an iteration; each brings the origins 2**52 times nearer, and nearly always one does
 
@@ -48,10 +54,16 @@ class _Factored(NamedTuple):
     def are_precise(self, squares: Array) -> bool:
         """Whether they have kept enough digits of the mean `squares` that they were subtracted from."""
         roots, variances = _diagonals(self.factors), _diagonals(self.covariances)
-        lossy = squares > NO_BETTER * variances
+        lossy = (squares > NO_BETTER * variances).any(axis=1)
         if not lossy.any():
             return True
-        return bool(roots[lossy].all() and (np.sqrt(squares[lossy] / CANCELLATION) * roots[lossy]).max() < 1)
+        roots, variances, squares = roots[lossy], variances[lossy], squares[lossy]
+        if not roots.all():
+            return False
+        # Digits cancel once in the subtraction, and again in the elimination that leaves the pivots.
+        with np.errstate(over="ignore"):
+            loss = (squares / variances).max(axis=1) * (variances * roots * roots).max(axis=1)
+        return bool(loss.max() < CANCELLATION)
 
 
 class MixtureMethod:
@@ -62,7 +74,7 @@ class MixtureMethod:
         self._overall: _Overall | None = None
         k, dims = params.k, rows.info.dims
         self._shape = covariances_shape(self._covariance, k, dims)
-        self._stacked_shape = (-1, dims, dims) if self._covariance in ("full", "tied") else (k, -1)
+        self._stacked_shape = (-1, dims, dims) if self._covariance in MATRICES else (k, -1)
 
     def started(self, centers: Array) -> Steps[Estimate]:
         """What is not given comes from the rows that are nearest each centre."""
@@ -87,11 +99,10 @@ class MixtureMethod:
         means, factors = estimate["centers"], estimate["precisions_cholesky"]
         memberships = densities(self._covariance, estimate["weights"], means, factors, NEGLIGIBLE)
         before = _Factored(self._stacked(estimate["covariances"]), self._stacked(factors))
-        if self._covariance in ("tied", "spherical") and (
-            step := (yield from self._from_one_origin(memberships, means, before))
-        ):
-            return step
-        return (yield from self._from_own_origins(memberships, means, before))
+        step = None
+        if self._covariance in ("tied", "spherical"):
+            step = yield from self._from_one_origin(memberships, means, before)
+        return step or (yield from self._from_own_origins(memberships, means, before))
 
     def has_converged(self, run: Run, step: Step, tol: float) -> bool:
         history = run.progress.history
@@ -178,11 +189,8 @@ class MixtureMethod:
             everything, mean = nearest_center(np.zeros((1, dims))), np.zeros(dims)
             mean += (yield from summed(self._rows, everything, Means(mean))).shifts[0]
             tied = self._covariance == "tied"
-            sums = yield from summed(
-                self._rows, everything, moments_for("tied" if tied else "diag", mean[None])
-            )
-            scatter = as_matrices(sums.seconds, dims) if tied else sums.seconds[None]
-            scatter = scatter / sums.totals.weight
+            sums = yield from summed(self._rows, everything, (Scatters if tied else Variances)(mean[None]))
+            scatter = (as_matrices(sums.seconds, dims) if tied else sums.seconds[None]) / sums.totals.weight
             variances = _diagonals(scatter) - np.square(sums.shifts)
             self._overall = _Overall(mean, scatter, np.where(variances > _rounding(mean), variances, 0.0))
         return self._overall
@@ -211,11 +219,9 @@ class MixtureMethod:
 
 
 def moments_for(covariance: str, origins: Array) -> Moments:
-    return (
-        Scatters(origins, pooled=covariance == "tied")
-        if covariance in ("full", "tied")
-        else Variances(origins)
-    )
+    if covariance in MATRICES:
+        return Scatters(origins, pooled=covariance == "tied")
+    return Variances(origins)
 
 
 def _factored(covariances: Array) -> Steps[_Factored]:

@@ -19,15 +19,16 @@ from chimod_server.passes.source import RowsInfo
 from clio_client.contract.results import Model
 from clio_client.contract.soft import (
     COVARIANCES,
+    MATRICES,
     GaussianMixtureParams,
     GaussianMixtureResult,
     covariances_shape,
 )
 from clio_client.errors import DataError, LimitError, ParamsError
 
-# The last, the next, the best and the saved estimates each have covariances and their factors. The rest are
+# The last, next, best, saved and landmark estimates each have covariances and their factors. The rest are
 # the factors as the kernel reads them, and the arrays between moments and covariances.
-COPIES = 14
+COPIES = 15
 MEMORY = usable_memory()  # a fit in the caller's process has no other limit
 
 
@@ -77,7 +78,7 @@ class GaussianMixtureModule(SoftModule[GaussianMixtureParams]):
         weights, factors = model.arrays["weights"], model.arrays["precisions_cholesky"]
         if weights.min() < 0 or not weights.any():
             raise DataError("a mixture's weights must not be negative, nor all zero")
-        triangular = covariance in ("full", "tied")
+        triangular = covariance in MATRICES
         if (factors.diagonal(0, -2, -1) if triangular else factors).min() <= 0:
             raise DataError("a mixture's precisions_cholesky must have a positive diagonal")
         if triangular and np.tril(factors, -1).any():

@@ -20,10 +20,6 @@ CHUNK = 64  # rows that are laid out for a kernel at a time
 BATCH_VALUES = 1 << 18  # of rows and memberships together
 LINE_VALUES = 8  # in a cache line
 
-# The cost to one core, from which a pass sizes its blocks.
-PRODUCT_SECONDS = 8e-11  # of a multiply-add
-MEMBERSHIP_SECONDS = 4e-9
-
 
 def padded(count: int, multiple: int) -> int:
     return count + -count % multiple

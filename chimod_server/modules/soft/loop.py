@@ -67,6 +67,7 @@ class Method(Protocol):
 def iterated(method: Method, params: SoftParams, run: Run) -> Steps[Run]:
     iters = MOST_ITERS if params.iters is None else params.iters
     tol = method.default_tol if params.iters is None and params.tol is None else params.tol
+    landmark = run  # an earlier state, to which a cycle would return
     while run.progress.iteration < iters and not run.progress.converged:
         before = run.progress
         estimate, totals = step = yield from method.improved(run.estimate)
@@ -76,8 +77,26 @@ def iterated(method: Method, params: SoftParams, run: Run) -> Steps[Run]:
         # No labels are kept, so rows that swap clusters cancel out.
         moved = int(np.maximum(totals.counts - before.counts, 0).sum())
         yield Event(run.progress.iteration, moved, total=params.iters or 0)
+        if not tol and iters - run.progress.iteration > MOST_ITERS:
+            if all(np.array_equal(array, landmark.estimate[name]) for name, array in estimate.items()):
+                run = _cycled(run, run.progress.iteration - landmark.progress.iteration, iters)
+            elif run.progress.iteration >= 2 * landmark.progress.iteration:
+                landmark = run
         yield Checkpoint(run.arrays())
     return run
+
+
+def _cycled(run: Run, period: int, iters: int) -> Run:
+    """Skip whole repeats of the last `period` iterations, leaving at least one iteration to run."""
+    progress = run.progress
+    if period > KEPT_HISTORY:
+        return run
+    repeats = (iters - 1 - progress.iteration) // period
+    repeated = np.tile(progress.history[-period:], min(repeats, KEPT_HISTORY // period + 1))
+    history = np.append(progress.history, repeated)[-KEPT_HISTORY:]
+    return Run(
+        run.estimate, progress._replace(iteration=progress.iteration + repeats * period, history=history)
+    )
 
 
 def best_run(

@@ -9,7 +9,7 @@ import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.memory import aligned
-from chimod_server.modules.soft.batch import MEMBERSHIP_SECONDS, PRODUCT_SECONDS, Batch, Memberships
+from chimod_server.modules.soft.batch import Batch, Memberships
 from chimod_server.modules.soft.moments import (
     TOTALS,
     Moments,
@@ -22,7 +22,7 @@ from chimod_server.modules.soft.tiles import TILE, Fragment, Tiler, next_tile
 from chimod_server.numerics.binned import SUM_BYTES, merge_sums, new_sums, values_of
 from chimod_server.passes.parallel import ThreadMemory
 from chimod_server.passes.rows import Rows
-from chimod_server.passes.shard import Shard
+from chimod_server.passes.shard import Shard, Visit
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
@@ -31,8 +31,13 @@ from clio_client.errors import LimitError
 
 BATCHES = "soft batches"  # the key that a shard keeps them under
 WAITING_TILES = 3  # whose fragments one thread may have copied
-OVERHEAD_PRODUCTS = 16  # reading a value and laying it out costs about as much as these
 FARTHEST = 1e300  # a model reports this squared distance for any that is larger
+
+# Costs to one core, from which a pass chooses its blocks and its threads.
+PRODUCT_SECONDS = 8e-11  # of a multiply-add
+MEMBERSHIP_SECONDS = 4e-9
+OVERHEAD_PRODUCTS = 8  # reading a value and laying it out costs about as much as these
+THREAD_SECONDS = 6e-4  # a shorter pass gains nothing from another thread
 
 
 def thread_bytes(info: RowsInfo, k: int, shape: Shape) -> int:
@@ -64,9 +69,12 @@ class _Batches:
         self._k, self._memory, self._batches = 0, None, []
 
 
-def _row_seconds(memberships: Memberships, shape: Shape, dims: int) -> float:
-    products = memberships.products + shape.products + OVERHEAD_PRODUCTS * dims
-    return products * PRODUCT_SECONDS + (memberships.k + 1) * MEMBERSHIP_SECONDS
+def _scan(shard: Shard, visit: Visit, memberships: Memberships, shape: Shape, threads: int) -> Steps[None]:
+    products = memberships.products + shape.products + OVERHEAD_PRODUCTS * shard.info.dims
+    row_seconds = products * PRODUCT_SECONDS + (memberships.k + 1) * MEMBERSHIP_SECONDS
+    return shard.scan(
+        visit, row_seconds, min(threads, 1 + int(shard.info.rows * row_seconds / THREAD_SECONDS))
+    )
 
 
 class Totals(NamedTuple):
@@ -168,7 +176,7 @@ class _Sum:
                 for tiles in tiler.whole_tiles(shard.first_row + start, block):
                     adder.add(tiles)
 
-        yield from shard.scan(visit, _row_seconds(self.memberships, self.shape, self.info.dims), len(batches))
+        yield from _scan(shard, visit, self.memberships, self.shape, len(batches))
         total, *others = adders.values()
         for other in others:
             total.absorb(other.sums, other.counts)
@@ -196,7 +204,7 @@ def scan_batches(
             memberships.fill(frozen(piece.array), batches[thread])
             use(slice(start + at, start + at + len(piece)), piece, batches[thread])
 
-    yield from shard.scan(visit, _row_seconds(memberships, shape, shard.info.dims), len(batches))
+    yield from _scan(shard, visit, memberships, shape, len(batches))
 
 
 @dataclass(frozen=True)

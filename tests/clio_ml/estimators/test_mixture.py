@@ -9,15 +9,14 @@ import sklearn.mixture
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from clio_client.contract.soft import COVARIANCES
-from clio_ml.estimators import _mixture
-from clio_ml.estimators._mixture import GaussianMixture
+from clio_ml.estimators import GaussianMixture, _mixture
 from tests.chimod_server.modules.soft.definitions import blobs, identities
 from tests.serving import ROOT
 
 ROWS = blobs(700, 3, 4)
 SWAP = """
 import sys, pytest, sklearn.mixture
-from clio_ml.estimators._mixture import GaussianMixture
+from clio_ml.estimators import GaussianMixture
 sklearn.mixture.GaussianMixture = GaussianMixture
 sys.exit(pytest.main(sys.argv[1:]))
 """

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import clio_ml as cm
 from clio_client.errors import DataError, ParamsError
-from clio_ml._soft import fit_fuzzy_cmeans as fit
+from clio_ml import fit_fuzzy_cmeans as fit
 from tests.chimod_server.modules.soft.definitions import blobs, fuzzy_centers, fuzzy_log_memberships
 
 ROWS = blobs(900, 3, 3, apart=6)

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import clio_ml as cm
 from clio_client.contract.soft import COVARIANCES
 from clio_client.errors import DataError, LimitError, ParamsError
-from clio_ml._soft import fit_gaussian_mixture as fit
+from clio_ml import fit_gaussian_mixture as fit
 from tests.chimod_server.modules.soft.definitions import (
     as_full,
     blobs,
@@ -112,6 +112,14 @@ def test_rows_far_from_the_origin_and_from_each_other(covariance, offsets):
     _, means, matrices = mixture_estimate(rows, np.tile(np.eye(3), (300, 1)), covariance)
     assert_allclose(result.centers, means + offsets, rtol=1e-15, atol=1e-12)
     assert_allclose(matrices_of(result), matrices, atol=1e-7)
+
+
+@every_covariance
+def test_one_huge_row_gets_a_component_and_costs_the_others_nothing(covariance):
+    rows = np.vstack([ROWS, [[1e36, -3e35, 7]]])
+    result = fit(rows, 4, covariance=covariance, labels=True)
+    assert (result.counts.tolist(), result.distances[-1]) == ([300, 300, 300, 1], 0)
+    assert_allclose(matrices_of(result)[:3], matrices_of(fit(ROWS, 3, covariance=covariance)), rtol=2e-3)
 
 
 @every_covariance

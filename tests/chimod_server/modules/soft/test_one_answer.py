@@ -1,4 +1,4 @@
-"""One input, one answer: over shards, pages, threads, workers and CPUs, and after a restart."""
+"""One input, one answer: over shards, pages, threads and CPUs, and after a restart."""
 
 import hashlib
 import os
@@ -8,17 +8,16 @@ import sys
 from contextlib import closing
 from dataclasses import replace
 
-import dask.array as da
 import numpy as np
 import pytest
 
 import clio_ml as cm
 from chimod_server.engine.modules import Modules
 from chimod_server.module import FitContext
+from chimod_server.modules.soft import loop
 from chimod_server.passes.steps import Checkpoint
 from clio_client import Event, Model
 from clio_client.contract.soft import FuzzyParams, GaussianMixtureParams
-from tests.chimod_server.distributed.local import local_cluster
 from tests.chimod_server.modules.scattered import Scattered, together
 from tests.chimod_server.modules.soft.definitions import blobs
 from tests.serving import ROOT
@@ -87,6 +86,16 @@ def test_threads_and_batches_never_change_a_result(kind):
     )
 
 
+@pytest.mark.parametrize("kind", [GaussianMixtureParams, FuzzyParams])
+def test_iterations_that_only_repeat_are_skipped_to_the_same_answer(kind, monkeypatch):
+    rows, events = blobs(100, 2, 3, apart=50), []
+    assert cm.fit(rows, kind(3, iters=10**9)).iterations == 10**9
+    computed = cm.fit(rows, kind(3, iters=201))
+    monkeypatch.setattr(loop, "MOST_ITERS", 10)
+    assert bits(cm.fit(rows, kind(3, iters=201), progress=events.append)) == bits(computed)
+    assert (len(events) < 100, events[-1].iteration) == (True, 201)
+
+
 def test_a_paged_dataset_on_a_server_and_its_saved_model(job, server, tmp_path):
     rows, weights, params, expected = job
     with server.client() as client:
@@ -101,16 +110,6 @@ def test_a_paged_dataset_on_a_server_and_its_saved_model(job, server, tmp_path):
     result.model.save(tmp_path / "model")
     assert bits(cm.predict(Model.load(tmp_path / "model"), rows)) == bits(there)
     assert there.distances.tobytes() == result.distances.tobytes()
-
-
-def test_workers():
-    with local_cluster(2) as client:
-        exchange = cm.ClusterExchange(client)
-        for rows, weights, params in JOBS["full"], JOBS["fuzzy"]:
-            chunks = da.from_array(rows, chunks=((700, 1, 300, 1699), -1))
-            here = cm.fit(rows, params, weights=weights, labels=True)
-            assert bits(cm.fit(chunks, params, weights=weights, labels=True, cluster=exchange)) == bits(here)
-            assert bits(cm.predict(here, chunks, cluster=exchange)) == bits(cm.predict(here, rows))
 
 
 def digest():
