@@ -9,7 +9,7 @@ from clio_client.contract.blocks import Array, Block, Csr, dtype_named, is_narro
 from clio_client.errors import DataError
 from clio_client.v1 import common_pb2
 
-_CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 20
 INLINE_BYTES = 3 << 20  # of the 4 MiB that a message may have
 REQUEST_INLINE_BYTES = 1 << 18  # beyond this, chunks are quicker to send
 INLINE_TEXT_BYTES = 900 << 10  # what a message has room for beside its arrays
@@ -53,8 +53,8 @@ class ArrayWriter:
 
     def chunks(self) -> Iterator[memoryview]:
         for raw in self._ahead:
-            for start in range(0, len(raw), _CHUNK_BYTES):
-                yield raw[start : start + _CHUNK_BYTES].data
+            for start in range(0, len(raw), CHUNK_BYTES):
+                yield raw[start : start + CHUNK_BYTES].data
 
 
 def read_array(message: common_pb2.Array, chunks: bytes | bytearray) -> Array:

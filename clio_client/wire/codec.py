@@ -24,7 +24,7 @@ from clio_client.contract.blocks import Array, Block, Csr
 from clio_client.contract.options import Params
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction, Stats
 from clio_client.errors import DataError, InputError, NotFoundError, ParamsError
-from clio_client.wire.arrays import INLINE_BYTES, ArrayWriter, read_array
+from clio_client.wire.arrays import CHUNK_BYTES, INLINE_BYTES, ArrayWriter, read_array
 from clio_client.wire.schema import params_message
 
 RECORDS: dict[str, type] = {
@@ -45,9 +45,15 @@ def encode(kind: type[Any], content: Any, inline: int = INLINE_BYTES) -> Iterato
     message, arrays = kind(), ArrayWriter(inline)
     _write(content, message, arrays)
     for chunk in arrays.chunks():
-        # Protobuf would copy the bytes three times, so it only writes their length.
-        yield b"".join([_CHUNK_TAG, UInt64Value(value=len(chunk)).SerializeToString()[1:], chunk])
+        yield b"".join([_chunk_header(len(chunk)), chunk])  # protobuf would copy the bytes three times
     yield message.SerializeToString()
+
+
+def _chunk_header(nbytes: int) -> bytes:
+    return _CHUNK_TAG + UInt64Value(value=nbytes).SerializeToString()[1:]
+
+
+_FULL_CHUNK_HEADER = _chunk_header(CHUNK_BYTES)
 
 
 def _write(value: Any, message: Any, arrays: ArrayWriter) -> None:
@@ -125,6 +131,17 @@ class Decoder:
     params: Mapping[str, type[Params]] = field(default_factory=dict)  # by their messages' full names
     chunks: bytearray = field(default_factory=bytearray)
     writable: bool = False  # arrays are for a user, and so worth a copy if they are read-only
+
+    def absorb_raw(self, kind: type[Message], raw: bytes) -> bool:
+        """Keep a chunk of the usual size unparsed, which saves two copies. Returns whether it was one."""
+        start = len(_FULL_CHUNK_HEADER)
+        if is_chunk := (
+            len(raw) == start + CHUNK_BYTES
+            and raw.startswith(_FULL_CHUNK_HEADER)
+            and "chunk" in kind.DESCRIPTOR.fields_by_name
+        ):
+            self.chunks += memoryview(raw)[start:]
+        return is_chunk
 
     def absorb(self, message: Any) -> bool:
         """Keep a message that is only a chunk. Returns whether it was."""

@@ -24,6 +24,7 @@ lazy from chimod_server.modules.ml_kmeans import nearest_labels
 ALGORITHM = Option(str, "", choices=("lloyd", "elkan"))
 INIT = Option(str, "", choices=("k-means++", "k-means||", *STARTS))
 AUTO_RUNS = 10  # from a start that is cheap and often poor
+MANY_VALUES = 1 << 21  # from here, leaving out the distances saves more than a prepared model does
 DEFAULT_TOL = 1e-4
 # The variance misleads if no more than FOOLED_SHARE of it is left without the farthest FEW_ROWS of the rows.
 FEW_ROWS, FOOLED_SHARE = 0.01, 0.25
@@ -88,10 +89,11 @@ class KMeans(Clusterer):
 
     def predict(self, X: Any) -> Array:
         """The number of each row's nearest centre."""
-        if self.server is None and current() is None:
+        model, rows = self._model(), self._rows(X)
+        if self.server is None and current() is None and rows.size >= MANY_VALUES:
             with thread_limits():
-                return nearest_labels(self._model(), in_place(self._rows(X))[0])
-        return super().predict(X)
+                return nearest_labels(model, in_place(rows)[0])
+        return self._predicted(model, rows).labels
 
     def _result(self, X: Any, weights: Any) -> KMeansResult:
         if ALGORITHM.accept("algorithm", self.algorithm) == "elkan" and self.n_clusters == 1:
