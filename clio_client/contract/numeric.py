@@ -14,6 +14,10 @@ EXACT_INTEGERS = 2**53  # float64 holds every whole number up to this
 FEW_STEPS = 1024  # a column that spans no more steps of float64 than this is mostly rounding
 
 
+class RoundingError(DataError):
+    """Whole numbers that float64 cannot tell apart."""
+
+
 def as_array(data: Any, first_row: int = 0, what: str = "the data") -> Array:
     if hasattr(data, "filled") and np.ma.is_masked(data):
         where = _place(np.argwhere(np.ma.getmaskarray(data))[0], first_row)
@@ -79,7 +83,7 @@ def check_rounding(array: Array, what: str) -> None:
                 "makes equal; subtract an offset first"
             )
             if rounded[-1] - rounded[0] <= FEW_STEPS * abs(np.spacing(rounded[at])):
-                raise DataError(text)
+                raise RoundingError(text)
             warnings.warn(text, ClioWarning, stacklevel=2)
             return
 

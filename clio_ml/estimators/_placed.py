@@ -1,6 +1,6 @@
 """How an estimator takes its rows, and where its work runs."""
 
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -12,6 +12,7 @@ import clio_ml
 from chimod_server.devices.cpu.thread_pool import CORES, limited_to
 from clio_client import KMeansClient, KMeansResult, Model, Prediction
 from clio_client.contract.inputs import whole_block
+from clio_client.contract.numeric import RoundingError
 from clio_client.contract.options import Params
 from clio_client.contract.results import issuing_warnings
 from clio_client.errors import InputError
@@ -38,8 +39,13 @@ class Placed:
             if X.shape[1] == getattr(self, "n_features_in_", X.shape[1]):
                 return X
         if not hasattr(X, "tocsr"):
-            with suppress(InputError):
+            try:
                 rows = whole_block(X)
+            except RoundingError:
+                raise  # which their check would pass over
+            except InputError:
+                pass
+            else:
                 validate_data(self, X if rows.columns else rows.values, reset=reset, skip_check_array=True)
                 return rows.values
         return validate_data(self, X, reset=reset, accept_sparse="csr", dtype=FLOATS, ensure_all_finite=False)

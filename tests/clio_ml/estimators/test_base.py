@@ -41,6 +41,11 @@ def test_too_few_clusters_give_one_warning():
     assert len(caught) == 1
 
 
+def test_rounding_that_merges_rows_is_refused():
+    with pytest.raises(ValueError, match="rounding to float64"):
+        KMeans(3).fit(2**60 + np.array([[0], [50], [100]]))
+
+
 def test_thread_limits_are_obeyed(monkeypatch):
     made, original = [], Shard.__init__
     monkeypatch.setattr(Shard, "__init__", lambda *given: (original(*given), made.append(given[0]))[0])
