@@ -1,8 +1,10 @@
 """A model knows its input: every way to predict applies its columns and scaling, or refuses."""
 
+import json
 import pickle
 from dataclasses import replace
 
+import grpc
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -15,6 +17,8 @@ from chimod_server.engine import plain
 from clio_client import ClioError, KMeansClient, KMeansParams, Model
 from clio_client.contract.backend import DatasetOptions
 from clio_client.contract.blocks import Block, Csr
+from clio_client.v1 import common_pb2, models_pb2
+from clio_client.v1.models_pb2_grpc import ModelsStub
 from clio_ml._runtime import embedded
 from tests.chimod_server.runtime.toy import Toy, ToyParams
 
@@ -162,3 +166,21 @@ def test_another_packages_result_belongs_to_its_own_module(monkeypatch):
     toy.create()
     monkeypatch.setitem(plain.modules.loaded, "toy", toy)
     assert cm.fit(X, ToyParams()).model.module == "toy"
+
+
+def test_a_caller_of_the_stubs_gets_columns_and_scaling_applied(server):
+    server.client().save_model(SCALED, "for stubs", replace=True)
+    names = json.dumps(list(SHUFFLED)).encode()
+    dense = common_pb2.Array(dtype="float64", shape=X.shape, data=SHUFFLED.to_numpy().tobytes())
+    overflow = {"columns": common_pb2.Array(dtype="uint8", shape=[len(names)], data=names)}
+    with grpc.insecure_channel(server.address) as channel:
+        for named in {"columns": list(SHUFFLED)}, {"overflow": overflow}:
+            start = models_pb2.PredictStart(
+                model_name="for stubs", rows=common_pb2.Block(dense=dense, **named)
+            )
+            (reply,) = ModelsStub(channel).Predict(iter([models_pb2.PredictRequest(start=start)]))
+            found = reply.prediction
+            check_scaled(
+                cm.Prediction(np.frombuffer(found.labels.data, np.int32), np.frombuffer(found.distances.data))
+            )
+    server.client().drop_model("for stubs")

@@ -192,3 +192,14 @@ def test_similarities_are_refused_and_rounding_noise_is_zero():
     for similar in np.exp(-noisy), rows @ rows.T:
         with pytest.raises(ValueError, match="farthest from itself"):
             cm.fit_kmedoids(similar, 4, metric="precomputed")
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "precomputed"])
+def test_the_nearest_few_medoids_come_in_order(metric):
+    rows = np.random.default_rng(0).normal(size=(60, 4))
+    distances = np.linalg.norm(rows[:, None] - rows, axis=2)
+    data = distances if metric == "precomputed" else rows
+    result = cm.fit_kmedoids(data, 6, metric=metric, seed=0)
+    found = cm.predict(result, data, top=3)
+    assert np.array_equal(found.labels, distances[:, result.medoids].argsort(axis=1)[:, :3])
+    assert found.distances == pytest.approx(np.sort(distances[:, result.medoids], axis=1)[:, :3])
