@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from clio_client import MAIN_STAGE, Dataset, Event, KMeansClient, KMeansResult, Prediction
+from clio_client import MAIN_STAGE, Dataset, Event, KMeansClient, KMeansParams, KMeansResult, Prediction
 from clio_client.contract.blocks import MAX_DIMS, Array, Block
 from clio_client.contract.options import Params
 from clio_client.errors import NameTakenError, ParamsError
@@ -81,7 +81,10 @@ def fit_table(
         if stored_as and not force and stored_as in (model.name for model in client.models()):
             raise NameTakenError(f"the server has a model called {stored_as!r}; give --force to replace it")
         if reader:
-            uploading = uploaded(client, reader, progress, sample, profile=True, means=bool(save_model))
+            copy = not job.has_plain_means(params, reader)
+            uploading = uploaded(
+                client, reader, progress, sample, profile=True, copy=copy, means=bool(save_model)
+            )
             rows, upload = stack.enter_context(uploading)
         else:
             rows = client.dataset(dataset or "")
@@ -95,6 +98,9 @@ def fit_table(
         hold = out is None or communities is not None
         tables = assignments.deliver(profile.watch(predictions), upload.origins, outputs, hold)
         tables["centers"] = center_table(result.centers, upload.preprocessing, job.pairs(reader, rows))
+        if upload.profiled and not upload.rows:
+            means = _means(client, rows, result.centers, assignments.counts, params.threads)
+            profile.take_means(means, assignments.counts)
         tables["profile"] = profile.table()
         for name in ("centers", "profile"):
             outputs.write(name, [tables[name]])
@@ -179,6 +185,12 @@ class _Job:
         blocks = preprocessing.applied([Block(centers)])
         return replace(params, init_centroids=np.concatenate([block.array for block in blocks]))
 
+    def has_plain_means(self, params: Params, reader: Input) -> bool:
+        """Whether one more iteration gives the profile, so that no copy of the rows is needed."""
+        rewritten = self.roles.standardize or self.roles.missing == "mean" or self.roles.weight_column
+        plain = not rewritten and all(feature.kind == "number" for feature in reader.features)
+        return plain and isinstance(params, KMeansParams) and params.metric == "euclidean"
+
     def pairs(self, reader: Input | None, rows: Dataset) -> Pairs | None:
         if reader:
             return reader.pairs
@@ -218,6 +230,13 @@ def _fit(
     if result.labels is None or result.distances is None:
         return result, client.predict_stream(result, rows), moved
     return result, [Prediction(result.labels, result.distances)], moved
+
+
+def _means(client: KMeansClient, rows: Dataset, centers: Array, counts: Array, threads: int) -> Array:
+    """Of the rows that are nearest to each centre."""
+    means, used = np.zeros_like(centers), np.flatnonzero(counts)
+    means[used] = client.fit(rows, KMeansParams(len(used), 1, threads, centers[used])).centers
+    return means
 
 
 def _view(

@@ -3,6 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, takewhile
@@ -18,6 +19,7 @@ from clio_ml.tables.spreadsheet import as_sheet, write_workbook
 from clio_ml.tables.streams import in_order
 from clio_ml.tables.text import csv_fields, csv_lines
 
+SYNC_BATCHES = 16
 WORKBOOK = "workbook"  # the output that has every table as a sheet
 
 
@@ -132,7 +134,13 @@ def _write_parquet(file: BinaryIO, schema: pa.Schema, tables: Iterable[pa.Table]
 
 def _write_csv(file: BinaryIO, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     file.write((",".join(csv_fields(pa.array(schema.names)).to_pylist()) + "\n").encode())
-    for lines in in_order(
-        partial(csv_lines, batch) for table in tables for batch in table.to_batches(1 << 16)
-    ):
-        file.write(lines)
+    batches = (batch for table in tables for batch in table.to_batches(1 << 16))
+    with ThreadPoolExecutor(1, "clio-sync") as pool:
+        syncs = []
+        for count, lines in enumerate(in_order(partial(csv_lines, batch) for batch in batches), 1):
+            file.write(lines)
+            # A large file goes to the disk while the rest is formatted, and not all at the end.
+            if count % SYNC_BATCHES == 0:
+                syncs.append(pool.submit(os.fsync, file.fileno()))
+    for sync in syncs:
+        sync.result()

@@ -1,7 +1,6 @@
 """Pictures of a result, as PNG files."""
 
 import importlib.util
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ lazy from matplotlib.figure import Figure
 from clio_client.contract.blocks import Array
 from clio_client.errors import ConfigError, ParamsError
 from clio_ml.tables.profile import differences
+from clio_ml.tables.quiet import without_warnings
 from clio_ml.tables.wording import rounded
 
 SAMPLE_ROWS = 5000
@@ -126,8 +126,7 @@ def plot_sweep(path: Path, scores: Sequence[dict[str, Any]], best: int | None) -
 def _panels(path: Path, mosaic: Any, inches: tuple[float, float]) -> Iterator[dict[Any, Any]]:
     figure = Figure(inches, layout="constrained")
     yield figure.subplot_mosaic(mosaic)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # a column's name in a script that the font lacks
+    with without_warnings("Glyph"):  # a column's name in a script that the font lacks
         figure.savefig(path, format="png", dpi=120)
 
 

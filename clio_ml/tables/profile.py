@@ -40,7 +40,7 @@ class Profile:
 
     def __init__(self, k: int, upload: Upload) -> None:
         self._k, self._upload = k, upload
-        features = upload.preprocessing.features if upload.rows else []
+        features = upload.preprocessing.features if upload.profiled else []
         self._columns = [each for each in spans(features) if each[0].kind != "vector"]
         self._amounts = np.array([read.start for each, read, _ in self._columns if each.is_amount], np.intp)
         self._logs = np.flatnonzero([each.kind == "log" for each, _, _ in self._columns if each.is_amount])
@@ -61,6 +61,10 @@ class Profile:
             while count := min(len(labels), len(rows.peek())):
                 self._add(rows.take(count)[0], labels[:count].astype(np.intp))
                 labels = labels[count:]
+
+    def take_means(self, means: Array, counts: Array) -> None:
+        """In place of the rows, if they are all plain numbers of equal weight."""
+        self._sizes, self._sums = counts, means * counts[:, None]
 
     def _add(self, block: Block, labels: Array) -> None:
         weights = np.ones(len(block)) if block.weights is None else block.weights

@@ -12,9 +12,9 @@ _SPECIAL = '[",;\t\r\n]|^ | $'  # a spreadsheet may split on a semicolon or a ta
 
 
 def csv_lines(batch: pa.RecordBatch) -> memoryview:
-    *fields, last = map(csv_fields, batch.columns)
-    last = pc.binary_join_element_wise(last, "\n", "")
-    return text_bytes(pc.binary_join_element_wise(*fields, last, ","))
+    lines = pc.binary_join_element_wise(*map(csv_fields, batch.columns), ",")
+    lines = pa.concat_arrays([lines, pa.array([""])])  # so that the last one ends too
+    return text_bytes(pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n"))
 
 
 def csv_fields(column: pa.Array) -> pa.Array:

@@ -28,7 +28,8 @@ class Upload:
 
     preprocessing: Preprocessing
     origins: Iterable[Origin]
-    rows: Iterable[Block] = ()  # as they were read, if they can be profiled
+    rows: Iterable[Block] = ()  # as they were read, if a copy was kept
+    profiled: bool = False  # whether they have columns to describe
     moments: Moments | None = None  # of the encoded rows
 
 
@@ -40,11 +41,13 @@ def uploaded(
     sample: Sample | None = None,
     *,
     profile: bool = False,
+    copy: bool = False,
     means: bool = False,
 ) -> Iterator[tuple[Dataset, Upload]]:
     """A temporary dataset of the preprocessed rows. An error about one is given its place in the input.
 
-    With `profile`, a copy is kept of rows that can be described. With `means`, vectors get theirs too.
+    With `profile`, columns that can be described are measured, and with `copy` kept on this side too.
+    With `means`, vectors are measured as well.
     """
     roles, dense = reader.roles, not reader.pairs
     profiled = profile and any(feature.kind not in ("vector", "pairs") for feature in reader.features)
@@ -57,7 +60,7 @@ def uploaded(
                 for block in blocks:
                     rows.append(block)
                 blocks = rows
-            elif profiled:
+            elif profiled and copy:
                 blocks = _copied(blocks, rows)
             preprocessing = _planned(reader)
             moments = Moments(preprocessing.dims) if dense and (profiled or needs_means or means) else None
@@ -72,7 +75,10 @@ def uploaded(
         try:
             preprocessing = preprocessing.measured(moments, roles.standardize) if moments else preprocessing
             with located_errors(origins, preprocessing.features):
-                yield dataset, Upload(preprocessing, origins, rows if profiled else (), moments)
+                yield (
+                    dataset,
+                    Upload(preprocessing, origins, rows if profiled and copy else (), profiled, moments),
+                )
         finally:
             with suppress(ClioError):  # it expires anyway
                 client.drop(dataset)

@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import warnings
 import zipfile
 from contextlib import closing
 from dataclasses import replace
@@ -16,6 +15,7 @@ lazy import python_calamine as calamine
 from clio_client.errors import DataError, ParamsError
 from clio_ml.tables.numbers import looks_numeric
 from clio_ml.tables.options import Reading
+from clio_ml.tables.quiet import without_warnings
 from clio_ml.tables.readers.delimited import read_delimited
 from clio_ml.tables.readers.table import Table, folded
 from clio_ml.tables.wording import listed
@@ -79,7 +79,7 @@ def _has(file: io.BufferedReader, parts: str, pattern: bytes) -> bool:
 def _look_closer(file: io.BufferedReader, sheet: str, cells: Cells) -> None:
     """Write codes as their format shows them, and mark formulas that no program has calculated."""
     formulas = []
-    with warnings.catch_warnings(action="ignore"), closing(openpyxl.load_workbook(file, True)) as book:
+    with without_warnings(module="openpyxl"), closing(openpyxl.load_workbook(file, True)) as book:
         book[sheet].reset_dimensions()  # some programs record them wrongly
         for row in book[sheet].iter_rows():
             for cell in (each for each in row if each.value is not None):

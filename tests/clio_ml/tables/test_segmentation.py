@@ -102,6 +102,15 @@ def test_a_marker_is_a_category_unless_the_numbers_use_it_too(monkeypatch):
         read("x,name\n1,a\n2,b\n4,c\n", categorical="name")
 
 
+@pytest.mark.parametrize("options", [{}, {"center": "median"}, {"metric": "cosine"}, {"standardize": True}])
+def test_a_profile_is_of_the_final_clusters(customers, options):
+    columns = customers[["age", "spend"]]
+    found = cm.fit_table(columns, 5, init="first", iters=1, **options)
+    means = columns.groupby(found.assignments["cluster_index"]).mean()
+    assert np.allclose(found.profile["mean"], means.stack())
+    assert np.allclose(found.profile["difference"], ((means - columns.mean()) / columns.std(ddof=0)).stack())
+
+
 def test_a_profile_is_weighted_and_passes_over_gaps():
     table = {"x": [1, None, 5, 90], "kind": ["a", "b", "a", None], "w": [1, 9, 3, 1]}
     found = cm.fit_table(table, init_rows=[0, 3], categorical="kind", weight_column="w", missing="mean")
