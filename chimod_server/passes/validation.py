@@ -8,6 +8,7 @@ from chimod_server.devices.cpu.jit import frozen, kernel
 from chimod_server.devices.cpu.team import ALONE, Team, parallel_for
 from chimod_server.passes.source import Magnitudes, RowsInfo
 from clio_client.contract.blocks import Array, Block, Csr
+from clio_client.contract.checks import check_weight_values
 from clio_client.errors import DataError
 
 STRETCH = 1 << 15  # values that a thread takes at a time
@@ -57,22 +58,6 @@ def validate(block: Block, first_row: int = 0, team: Team = ALONE) -> RowsInfo:
     if block.weights is not None:
         weights = magnitudes_of(block.weights)
         if not math.isfinite(weights.largest) or block.weights.min(initial=0) < 0:
-            row = int(np.argmin(np.isfinite(block.weights) & (block.weights >= 0)))
-            raise DataError(
-                f"the weight of row {first_row + row} is {block.weights[row]}; "
-                "weights must be finite and not negative"
-            )
+            check_weight_values(block.weights, first_row)
     nonzeros = len(flat) if isinstance(values, Csr) else None
     return RowsInfo(len(block), values.shape[1], values.dtype, magnitudes, weights, nonzeros)
-
-
-def joined(first: RowsInfo, second: RowsInfo) -> RowsInfo:
-    """Describe two runs of rows of the same form as one."""
-    return RowsInfo(
-        first.rows + second.rows,
-        max(first.dims, second.dims),
-        first.dtype,
-        first.values | second.values,
-        first.weights and second.weights and first.weights | second.weights,
-        None if first.nonzeros is None else first.nonzeros + (second.nonzeros or 0),
-    )

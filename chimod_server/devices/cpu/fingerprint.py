@@ -7,7 +7,7 @@ does not use have no part in it.
 import hashlib
 import sys
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -22,24 +22,45 @@ PLAIN = type(None), bool, int, float, complex, str, bytes, range, slice, np.gene
 
 
 def fingerprint(*roots: object) -> str:
-    digest = hashlib.sha256()
-    numbered: dict[int, tuple[int, object]] = {}  # holds each object, so that no other one takes its id
-    waiting = [*roots]
+    text, waiting = _described(roots)
+    texts = [text]
+    numbers: dict[int, int] = {}
+    for named in waiting:  # it grows meanwhile, and holds each object, so that no other one takes its id
+        if id(named) in numbers:
+            texts.append(f"object {numbers[id(named)]} again")
+            continue
+        numbers[id(named)] = len(numbers)
+        text, reached = (_described_once if isinstance(named, FunctionType | type) else _described)(named)
+        texts.append(text)
+        waiting += reached
+    return _digest(texts)
+
+
+def _described(whole: object) -> tuple[str, list[object]]:
+    """A digest of what `whole` is made of, but for the named things in it, and those.
+
+    Only they can lead back to themselves. Whether two equal tuples are one object is chance.
+    """
+    texts, named, waiting = [type(whole).__name__], [], list(_parts(whole))
     while waiting:
         value = waiting.pop()
         if isinstance(value, PLAIN):
-            text = repr(value)
-        elif id(value) in numbered:
-            text = f"object {numbered[id(value)][0]} again"
+            texts.append(repr(value))
+        elif isinstance(value, FunctionType | type) or _is_our_instance(value):
+            texts.append("named")
+            named.append(value)
         else:
-            # Only named things can lead back to themselves. Whether equal tuples are one object is chance.
-            if isinstance(value, FunctionType | type) or _is_our_instance(value):
-                numbered[id(value)] = len(numbered), value
             parts = list(_parts(value))
             waiting += parts
-            text = f"{type(value).__name__} of {len(parts)}"
-        digest.update(text.encode() + b"\n")
-    return digest.hexdigest()
+            texts.append(f"{type(value).__name__} of {len(parts)}")
+    return _digest(texts), named
+
+
+_described_once = cache(_described)  # kernels share most of the code that they reach
+
+
+def _digest(texts: list[str]) -> str:
+    return hashlib.sha256("\n".join(texts).encode()).hexdigest()
 
 
 def _parts(value: Any) -> Iterator[object]:

@@ -7,13 +7,27 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from chimod_server.devices.cpu.vector import I1, I8, I32, VECTOR_BYTES, Buffer, Code, Value, Variable, called
+from chimod_server.devices.cpu.vector import (
+    HAS_AVX2,
+    I1,
+    I8,
+    I32,
+    VECTOR_BYTES,
+    Buffer,
+    Code,
+    Value,
+    Variable,
+    called,
+)
 from clio_client.contract.blocks import Array
 
 LANES = 16  # 32-bit items in a cache line, and so in one vector with AVX-512
 WIDE_LANES = 8  # the same for 64-bit items
-FULL_WIDTH = VECTOR_BYTES == 4 * LANES
-PERMUTED_ITEMS = 256  # up to this length, permuting a whole table beats fetching an item for each lane
+REGISTER_LANES = VECTOR_BYTES // 4  # those in one of this machine's registers
+FULL_WIDTH = REGISTER_LANES == LANES
+PERMUTED_ITEMS = (
+    256 if FULL_WIDTH else 32
+)  # up to this length, permuting a whole table beats fetching an item for each lane
 
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little").astype(np.int8)
 
@@ -62,10 +76,10 @@ def columns_of(pieces: list[Value]) -> list[Value]:
     return transposed([joined(pieces[i::side]) for i in range(side)])
 
 
-def append_lanes(to: Buffer, at: Value, bits: Value, first: Value, step: Value) -> Value:
+def append_lanes(to: Buffer, at: Value, bits: Value, first: Value, step: Value, lanes: int = LANES) -> Value:
     """Write `first + lane * step` for each lane whose bit is set, from `at` on; return where that ends.
 
-    The items after them, up to LANES in all, are spoilt.
+    The items after them, up to `lanes` in all, are spoilt.
     """
     code = to.code
     if FULL_WIDTH:
@@ -73,7 +87,7 @@ def append_lanes(to: Buffer, at: Value, bits: Value, first: Value, step: Value) 
         to.store(at, called("llvm.x86.avx512.mask.compress.v16i32", numbers, numbers, numbers, _mask(bits)))
         return at + bits.call("ctpop")
     places = _table(code, "places", np.argsort(1 - _BITS, axis=1, kind="stable"))
-    for lane in range(0, LANES, 8):
+    for lane in range(0, lanes, 8):
         byte = bits >> lane & 255
         to.store(at, (places.load(byte * 8, 8).to(I32) + lane) * step.to(I32) + first.to(I32))
         at += byte.call("ctpop")
@@ -81,30 +95,23 @@ def append_lanes(to: Buffer, at: Value, bits: Value, first: Value, step: Value) 
 
 
 def expanded(source: Buffer, at: Value, bits: Value, otherwise: int) -> Value:
-    """The int32 items from `at` on, in the lanes whose bits are set. Up to LANES of them may be read."""
-    code = source.code
+    """The int32 items from `at` on, in the lanes of a register whose bits are set. All lanes may be read."""
+    code, items = source.code, source.load(at, REGISTER_LANES)
     if FULL_WIDTH:
-        items, blank = source.load(at, LANES), code.constant(I32, otherwise, LANES)
+        blank = code.constant(I32, otherwise, LANES)
         return called("llvm.x86.avx512.mask.expand.v16i32", items, items, blank, _mask(bits))
-    ranks, halves = _table(code, "ranks", np.where(_BITS, _BITS.cumsum(axis=1) - 1, -1)), []
-    for lane in range(0, LANES, 8):
-        byte = bits >> lane & 255
-        rank = ranks.load(byte * 8, 8).to(I32)
-        halves.append((~(rank < 0)).where(_permuted(source.load(at, 8), rank & 7), otherwise))
-        at += byte.call("ctpop")
-    return joined(halves)
+    ranks = _table(code, "ranks", np.where(_BITS, _BITS.cumsum(axis=1) - 1, -1))
+    rank = ranks.load((bits & 255) * 8, 8).to(I32)
+    return (~(rank < 0)).where(_permuted(items, rank), otherwise)
 
 
 def looked_up(table: Buffer, places: Value) -> Value:
-    """`table[places]`, for a table of 32-bit items whose length is a multiple of LANES."""
-    if not FULL_WIDTH:
-        return table.gather(places)
+    """`table[places]`, for a register of places and a multiple of LANES 32-bit items."""
     code = table.code
-    found = Variable(code.constant(table.kind, 0, LANES))
+    found = Variable(code.constant(table.kind, 0, REGISTER_LANES))
     with code.either(table.shape[0] <= PERMUTED_ITEMS) as (short, long):
-        with short, code.loop(0, table.shape[0], LANES) as at:
-            items = table.load(at, LANES).view(I32)
-            items = called("llvm.x86.avx512.permvar.si.512", items, items, places).view(table.kind)
+        with short, code.loop(0, table.shape[0], REGISTER_LANES) as at:
+            items = _permuted(table.load(at, REGISTER_LANES).view(I32), places).view(table.kind)
             found.value = (places < at.to(I32)).where(found.value, items)
         with long:
             found.value = table.gather(places)
@@ -127,8 +134,12 @@ def _mask(bits: Value) -> Value:
 
 
 def _permuted(items: Value, places: Value) -> Value:
-    """LLVM knows this pattern, and makes it one instruction where there is one."""
-    b, result = items.builder, items.ir
+    """A register of int32. Only the low bits of each place count."""
+    if FULL_WIDTH:
+        return called("llvm.x86.avx512.permvar.si.512", items, items, places)
+    if HAS_AVX2:
+        return called("llvm.x86.avx2.permd", items, items, places)
+    b, result, places = items.builder, items.ir, places & items.lanes - 1
     for lane in range(items.lanes):
         result = b.insert_element(result, b.extract_element(items.ir, places.lane(lane).ir), I32(lane))
     return items.made(result)

@@ -25,6 +25,7 @@ F32, F64 = ir.FloatType(), ir.DoubleType()
 
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 REGISTERS, VECTOR_BYTES = (32, 64) if "+avx512bw" in _FEATURES else (16, 32)  # Arm's 32 of 16 pair up
+HAS_AVX2 = "+avx2" in _FEATURES
 HAS_BYTE_PRODUCTS = "+avx512vnni" in _FEATURES or "+avxvnni" in _FEATURES
 
 
@@ -63,6 +64,7 @@ class Value:
         self.lanes: int = getattr(value.type, "count", 0)  # 0: a scalar
         self.kind = value.type.element if self.lanes else value.type
         self.is_float = self.kind in (F32, F64)
+        self.all_set: Value | None = None  # of a mask, if that is known without looking at its lanes
 
     __add__ = _arithmetic("fadd", "add")
     __sub__ = _arithmetic("fsub", "sub")
@@ -219,8 +221,8 @@ class Buffer:
             b.store(value.ir, address, align=self.item_bytes)
             return
         # Before AVX-512 a masked store is slow even when it leaves nothing out.
-        unmasked = only.mask_bits().equals(2**only.lanes - 1) & (VECTOR_BYTES < 64)
-        with self.code.either(unmasked) as (whole, some):
+        unmasked = only.all_set or only.mask_bits().equals(2**only.lanes - 1)
+        with self.code.either(unmasked & (VECTOR_BYTES < 64)) as (whole, some):
             with whole:
                 self.store(at, value)
             with some:
@@ -310,7 +312,9 @@ class Code:
     def padded_strips(self, count: Value, lanes: int) -> Iterator[tuple[Value, Value]]:
         """The same as one loop, for a long body: every vector has a mask."""
         with self.loop(0, count, lanes) as at:
-            yield at, self.counting(lanes) < (count - at).to(I32)
+            mask = self.counting(lanes) < (count - at).to(I32)
+            mask.all_set = at + lanes <= count
+            yield at, mask
 
     def assume(self, condition: Value) -> None:
         """That a loop runs at least once, say: its test for none would keep what follows from fusing."""

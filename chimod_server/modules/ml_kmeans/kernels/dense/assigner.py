@@ -24,6 +24,7 @@ from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     WORK,
     BlockArrays,
     Magic,
+    Narrow,
     Readout,
     Starts,
     Targets,
@@ -38,9 +39,11 @@ from chimod_server.numerics.superaccumulator import ACCUMULATOR_DIGITS, accumula
 from chimod_server.passes.parallel import ThreadMemory
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
-from clio_client.contract.blocks import Array, Block
+from chimod_server.passes.widen import bytes_of, type_number
+from clio_client.contract.blocks import Array, Block, is_narrow
 
 NO_LIMBS = np.empty(0)
+NOT_NARROW = Narrow(frozen(np.empty((0, 0), np.uint8)), np.array(0))
 NO_READOUT = Readout(np.empty(0, np.int32), np.empty(0))
 CENTROID_SECONDS = 2e-10  # about what each step between two passes costs, for each value of a centroid
 
@@ -51,6 +54,8 @@ _iterate = typed_by(form_of)(iterate)
 class DenseAssigner:
     def __init__(self, shard: Shard, first: Array, norm: Norm, summing: bool, repeated: bool) -> None:
         """`first` are the first centroids. `summing` keeps sums; `repeated` prepares for many passes."""
+        if shard.info.stored_as is not None:
+            shard = Shard(shard.source.unwidened(), shard.resources, shard.first_row, shard.whole)
         self._shard, self._norm, self._fresh = shard, norm, True
         info, budget, (k, dims) = shard.info, shard.resources.budget, first.shape
         limbs, mass_limbs = limbs_for(shard.whole) if summing else (None, None)
@@ -71,7 +76,7 @@ class DenseAssigner:
         groups = len(self._centroids.group_drift)
         self._bounds = RowBounds(budget, info.rows, groups, 0 if repeated else self._scratch_rows)
         self._filters = Filters(plan, self._centroids, info.rows, self._scratch_rows, budget)
-        self._tiles = new_tiles(threads, groups, plan.tile_rows)
+        self._tiles = new_tiles(threads, groups, plan.tile_rows, info)
         self._shares = shares = new_shares(threads, k, dims, self._magic)
         self._workspace = Workspace(self._tiles, shares, self._magic, np.array(plan.slack))
         self._work = shares.work[:, :WORK]
@@ -129,10 +134,13 @@ class DenseAssigner:
         self._work.fill(0)
 
         def visit(block: Block, start: int, team: Team) -> None:
-            filter_, rows = self._filters.current, frozen(block.array)
+            filter_, rows, narrow = self._filters.current, frozen(block.array), NOT_NARROW
+            if is_narrow(rows.dtype):
+                narrow = Narrow(bytes_of(rows), np.array(type_number(rows.dtype)))
+                rows = frozen(self._tiles.rows[0, :0])
             codes, in_codes = filter_.codes_from(start)
-            with self._bounds.open(start, start + len(rows)) as (bounds, in_slots, in_bounds):
-                arrays = BlockArrays(rows, weights_of(block), bounds, codes, readout)
+            with self._bounds.open(start, start + len(block)) as (bounds, in_slots, in_bounds):
+                arrays = BlockArrays(rows, narrow, weights_of(block), bounds, codes, readout)
                 starts = Starts(in_slots, in_bounds, in_codes, start if kept else SCRATCH)
                 targets = Targets(self._norm, filter_.quantizer, self._centroids, filter_.centroids)
                 if fused is self._unfused:

@@ -1,130 +1,149 @@
-"""The bookkeeping around a scan, a *strip* of 16 rows at a time. `bounds` begin at the tile's first row."""
+"""The bookkeeping around a scan, a strip of rows at a time. `bounds` begin at the tile's first row."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
-from numba import types
-
-from chimod_server.devices.cpu.lanes import LANES, looked_up
+from chimod_server.devices.cpu.lanes import looked_up
+from chimod_server.devices.cpu.memory import LINE
 from chimod_server.devices.cpu.vector import F32, I32, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.dense.errors import Errors
-from chimod_server.modules.ml_kmeans.kernels.dense.picks import chosen, mark, strip_scores
-from chimod_server.modules.ml_kmeans.kernels.dense.records import RESIDUAL, UNSCANNED
+from chimod_server.modules.ml_kmeans.kernels.dense.picks import mark, strip_scores
+from chimod_server.modules.ml_kmeans.kernels.dense.records import RESIDUAL, STRIP, UNSCANNED
 from chimod_server.modules.ml_kmeans.kernels.dense.scores import scores_of
 from chimod_server.modules.ml_kmeans.kernels.error import DOWN, UP
 
 CROWDED = 32  # bytes in a row, up to which so many share a cache line that all are worth fetching
 
 
+def _one_or_more(code: Code, groups: Value) -> Iterator[Value]:
+    """The number of groups. One group gets a copy of the code, from which LLVM drops the loops over them."""
+    with code.either(groups < 2) as (one, more):
+        with one:
+            yield code.index(1)
+        with more:
+            yield groups
+
+
 @vector_code(separate=True)
 def forget(code: Code, bounds: Any, count: Value) -> None:
     """Bounds that hold for any centroids."""
-    for row, live in code.padded_strips(count, LANES):
-        bounds.slot.store(row, code.constant(I32, 0, LANES), live)
-        bounds.upper.store(row, code.constant(F32, 0, LANES), live)
+    for row, live in code.padded_strips(count, STRIP):
+        bounds.slot.store(row, code.constant(I32, 0, STRIP), live)
+        bounds.upper.store(row, code.constant(F32, 0, STRIP), live)
         with code.loop(0, bounds.lower.shape[0]) as group:
-            bounds.lower[group].store(row, code.constant(F32, 0, LANES), live)
+            bounds.lower[group].store(row, code.constant(F32, 0, STRIP), live)
 
 
-@vector_code(types.int64, separate=True)
-def raise_uppers(code: Code, bounds: Any, count: Value, drifts: Buffer, share: Value, tile: Any) -> Value:
-    """Allow for the moves of the rows' own centroids. Choose those whose bound grows by over this share."""
-    for row, live in code.padded_strips(count, LANES):
-        upper = bounds.upper.load(row, LANES, live)
-        drift = looked_up(drifts, bounds.slot.load(row, LANES, live))
+@vector_code(separate=True)
+def raise_uppers(code: Code, bounds: Any, count: Value, drifts: Buffer, share: Value, tile: Any) -> None:
+    """Allow for the moves of the rows' own centroids. Mark those whose bound grows by over this share."""
+    for row, live in code.padded_strips(count, STRIP):
+        upper = bounds.upper.load(row, STRIP, live)
+        drift = looked_up(drifts, bounds.slot.load(row, STRIP, live))
         tile.upper.store(row, (upper + drift) * UP)
         mark(tile.marked, row, live & (upper * share.to(F32) < drift))
-    return chosen(tile, count)
 
 
 def _lowered(bounds: Any, group_drift: Buffer, group: Value, row: Value, live: Value) -> Value:
-    lower: Value = bounds.lower[group].load(row, LANES, live)
+    lower: Value = bounds.lower[group].load(row, STRIP, live)
     return lower.call("fmuladd", DOWN, group_drift.load(group) * -1)
 
 
 @vector_code(separate=True)
 def pick(code: Code, bounds: Any, count: Value, group_drift: Buffer, width: Value, tile: Any) -> None:
     """For each group, mark the unsettled rows that it might win or that it holds now."""
-    groups, place_bits = bounds.lower.shape[0], (width - 1).call("ctpop").to(I32)
-    code.assume(~(groups < 1))
-    for row, live in code.padded_strips(count, LANES):
-        upper, least = tile.upper.load(row, LANES), Variable(code.constant(F32, math.inf, LANES))
-        with code.loop(0, groups) as group:
-            least.value = least.value.min(_lowered(bounds, group_drift, group, row, live))
-        unsettled = live & (least.value <= upper)
-        home = unsettled.where(bounds.slot.load(row, LANES, live) >> place_bits, -1)
-        tile.home.store(row, home)
-        with code.loop(0, groups) as group:
-            rival = _lowered(bounds, group_drift, group, row, live) <= upper
-            mark(tile.marks[group], row, unsettled & rival | home.equals(group.to(I32)))
+    place_bits = (width - 1).call("ctpop").to(I32)
+    for groups in _one_or_more(code, bounds.lower.shape[0]):
+        for row, live in code.padded_strips(count, STRIP):
+            upper, least = tile.upper.load(row, STRIP), Variable(code.constant(F32, math.inf, STRIP))
+            with code.loop(0, groups) as group:
+                least.value = least.value.min(_lowered(bounds, group_drift, group, row, live))
+            unsettled = live & (least.value <= upper)
+            home = unsettled.where(bounds.slot.load(row, STRIP, live) >> place_bits, -1)
+            with code.loop(0, groups) as group:
+                rival = _lowered(bounds, group_drift, group, row, live) <= upper
+                mark(tile.marks[group], row, unsettled & rival | home.equals(group.to(I32)))
+            tile.home.store(row, home)
 
 
-@vector_code(types.int64, separate=True)
-def uncoded(code: Code, codes: Any, count: Value, stale: Value, tile: Any) -> Value:
-    """Choose the unsettled rows that have no code. If the codes are `stale`, none has."""
-    for row, live in code.padded_strips(count, LANES):
-        lacking = codes.facts[RESIDUAL].load(row, LANES, live).equals(0) | stale
-        mark(tile.marked, row, lacking & ~(tile.home.load(row, LANES) < 0))
-    return chosen(tile, count)
+@vector_code(separate=True)
+def mark_unsettled(code: Code, count: Value, tile: Any) -> None:
+    """Mark the rows that `pick` has marked for some group."""
+    for row, live in code.padded_strips(count, STRIP):
+        mark(tile.marked, row, live & ~(tile.home.load(row, STRIP) < 0))
 
 
-@vector_code(types.int64, separate=True)
-def conclude(code: Code, view: Any, bounds: Any, tile: Any) -> Value:
-    """Turn scores into winners and bounds. Choose the rows that have no clear winner."""
-    centroids, count, groups = view.centroids, view.rows.shape[0], bounds.lower.shape[0]
-    scanned_rows = scores_of(view).rows
-    errors = Errors(view)
+@vector_code(separate=True)
+def mark_uncoded(code: Code, codes: Any, count: Value, stale: Value, tile: Any) -> None:
+    """Mark the unsettled rows that have no code. If the codes are `stale`, none has."""
+    for row, live in code.padded_strips(count, STRIP):
+        lacking = codes.facts[RESIDUAL].load(row, STRIP, live).equals(0) | stale
+        mark(tile.marked, row, lacking & ~(tile.home.load(row, STRIP) < 0))
+
+
+@vector_code(separate=True)
+def conclude(code: Code, view: Any, bounds: Any, tile: Any) -> None:
+    """Turn scores into winners and bounds. Mark the rows that have no clear winner."""
+    count, errors = view.rows.shape[0], Errors(view)
+    for groups in _one_or_more(code, bounds.lower.shape[0]):
+        for row, live in code.padded_strips(count, STRIP):
+            _conclude_strip(view, errors, bounds, groups, tile, row, live)
+            _fetch_for_next_tile(scores_of(view).rows, bounds, count + row)
+
+
+def _conclude_strip(
+    view: Any, errors: Errors, bounds: Any, groups: Value, tile: Any, row: Value, live: Value
+) -> None:
+    code, centroids = view.rows.code, view.centroids
     width: Value = centroids.width.to(I32)
-    code.assume(~(groups < 1))
 
     def unpacked(score: Value) -> Value:
         return (score & width * -1).view(F32)
 
-    for row, live in code.padded_strips(count, LANES):
-        best, beside, runner_up, home = (Variable(code.constant(I32, UNSCANNED, LANES)) for _ in range(4))
-        with code.loop(0, groups) as group:
-            one, two = (strip_scores(each, tile, group, row) for each in (tile.firsts, tile.seconds))
-            better = one < best.value
-            home.value, beside.value = (
-                better.where(group.to(I32), home.value),
-                better.where(two, beside.value),
-            )
-            runner_up.value = runner_up.value.min(one.max(best.value))
-            best.value = best.value.min(one)
-        scanned, error = best.value < UNSCANNED, errors.of_strip(row, live, unpacked(best.value))
-        upper = error.above(unpacked(best.value))
-        cutoff = error.cutoff(upper).view(I32) | width - 1
-        doubt = scanned & (runner_up.value.min(beside.value) <= cutoff)
-        mark(tile.marked, row, doubt)
-        error.store(tile, row)
-        tile.cutoff.store(row, cutoff)
-        winner = home.value * width + (best.value & width - 1)
-        tile.winner.store(row, scanned.where(winner, bounds.slot.load(row, LANES, live)))
-        bounds.upper.store(row, scanned.where(upper, tile.upper.load(row, LANES)), live)
-        with (
-            code.when(scanned_rows.strides[0] <= CROWDED),
-            code.loop(0, scanned_rows.strides[0] * LANES, 64) as byte,
-        ):
-            scanned_rows[count + row].bytes_on(byte).prefetch(code.index(0))
-        for state in (bounds.upper, bounds.slot):
-            state.prefetch(count + row)  # for the next tile
-        sure_home = (~doubt).where(home.value, -1)
-        with code.loop(0, groups) as group:
-            one = strip_scores(tile.firsts, tile, group, row)
-            lower = error.below(unpacked(sure_home.equals(group.to(I32)).where(beside.value, one)))
-            lower = (one < UNSCANNED).where(lower, _lowered(bounds, centroids.group_drift, group, row, live))
-            bounds.lower[group].store(row, lower, live)
-            bounds.lower[group].prefetch(count + row)
-    return chosen(tile, count)
+    # The least score and its group, the next least in that group, and the least in any other.
+    best, home, beside, runner_up = (Variable(code.constant(I32, UNSCANNED, STRIP)) for _ in range(4))
+    with code.loop(0, groups) as group:
+        one, two = (strip_scores(each, tile, group, row) for each in (tile.firsts, tile.seconds))
+        better = (one < best.value) | groups.equals(1)
+        home.value = better.where(group.to(I32), home.value)
+        beside.value = better.where(two, beside.value)
+        runner_up.value = runner_up.value.min(one.max(best.value))
+        best.value = best.value.min(one)
+    scanned, error = best.value < UNSCANNED, errors.of_strip(row, live, unpacked(best.value))
+    upper = error.above(unpacked(best.value))
+    cutoff = error.cutoff(upper).view(I32) | width - 1
+    ambiguous = scanned & (runner_up.value.min(beside.value) <= cutoff)
+
+    sure_home = (~ambiguous).where(home.value, -1)
+    with code.loop(0, groups) as group:
+        one = strip_scores(tile.firsts, tile, group, row)
+        lower = error.below(unpacked(sure_home.equals(group.to(I32)).where(beside.value, one)))
+        lower = (one < UNSCANNED).where(lower, _lowered(bounds, centroids.group_drift, group, row, live))
+        bounds.lower[group].store(row, lower, live)
+        bounds.lower[group].prefetch(view.rows.shape[0] + row)  # for the next tile
+    bounds.upper.store(row, scanned.where(upper, tile.upper.load(row, STRIP)), live)
+    winner = home.value * width + (best.value & width - 1)
+    tile.winner.store(row, scanned.where(winner, bounds.slot.load(row, STRIP, live)))
+    mark(tile.marked, row, ambiguous)
+    error.store(tile, row, STRIP)
+    tile.cutoff.store(row, cutoff)
 
 
-@vector_code(types.int64, separate=True)
-def movers(code: Code, slots: Buffer, count: Value, fresh: Value, tile: Any) -> Value:
-    """Choose the rows whose winner is not their slot, or all if they are `fresh`."""
-    for row, live in code.padded_strips(count, LANES):
+def _fetch_for_next_tile(rows: Buffer, bounds: Any, row: Value) -> None:
+    code = rows.code
+    with code.when(rows.strides[0] <= CROWDED), code.loop(0, rows.strides[0] * STRIP, LINE) as byte:
+        rows[row].bytes_on(byte).prefetch(code.index(0))
+    bounds.upper.prefetch(row)
+    bounds.slot.prefetch(row)
+
+
+@vector_code(separate=True)
+def mark_movers(code: Code, slots: Buffer, count: Value, fresh: Value, tile: Any) -> None:
+    """Mark the rows whose winner is not their slot, or all if they are `fresh`."""
+    for row, live in code.padded_strips(count, STRIP):
         mark(
             tile.marked,
             row,
-            live & (~tile.winner.load(row, LANES).equals(slots.load(row, LANES, live)) | fresh),
+            live & (~tile.winner.load(row, STRIP).equals(slots.load(row, STRIP, live)) | fresh),
         )
-    return chosen(tile, count)

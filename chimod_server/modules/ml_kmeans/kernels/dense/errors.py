@@ -31,10 +31,10 @@ class Error:
     def load(cls, norm: Norm, tile: Any, row: Value) -> Error:
         return cls(norm, *(term.load(row) for term in (tile.squared_error, tile.linear_error, tile.stretch)))
 
-    def store(self, tile: Any, row: Value) -> None:
-        tile.squared_error.store(row, self.squared.spread(LANES))
-        tile.linear_error.store(row, self.linear.spread(LANES))
-        tile.stretch.store(row, self.stretch.spread(LANES))
+    def store(self, tile: Any, row: Value, lanes: int = LANES) -> None:
+        tile.squared_error.store(row, self.squared.spread(lanes))
+        tile.linear_error.store(row, self.linear.spread(lanes))
+        tile.stretch.store(row, self.stretch.spread(lanes))
 
     def above(self, score: Value) -> Value:
         return (self.norm.root(score + self.squared) + self.linear) * self.stretch
@@ -69,7 +69,7 @@ class Errors:
         if isinstance(view.quantizer, Direct):
             return Error(view.norm, plain.like(0), plain.like(FLOOR), plain)
         (reach, worst, share), rounding = self._limits, self._rounding
-        norm, residual = (view.codes.facts[fact].load(row, LANES, live) for fact in (NORM, RESIDUAL))
+        norm, residual = (view.codes.facts[fact].load(row, live.lanes, live) for fact in (NORM, RESIDUAL))
         length, distance = norm.call("sqrt"), best.call("sqrt")
         # Tight when centroids are near the origin, as on noise.
         by_products = (residual * reach + length * worst) * 2.1 + (norm + reach * reach) * rounding

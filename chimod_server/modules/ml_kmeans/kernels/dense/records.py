@@ -6,10 +6,12 @@ column. Rows are handled a *tile* at a time, and a *pick* is a row's number with
 
 from typing import Any, NamedTuple
 
+from chimod_server.devices.cpu.lanes import LANES, REGISTER_LANES
 from chimod_server.devices.cpu.references import by_reference
 from clio_client.contract.blocks import Array
 
-PANEL = 16
+PANEL = LANES
+STRIP = REGISTER_LANES  # rows whose bounds are handled together
 SIDE = 4  # centroids that are scored together, unless they are in the lanes; the least width of a group
 BATCH = 32  # the most rows that are scored together; lists of picks are padded by this many
 UNSCANNED = 2**31 - 1  # in place of a packed score
@@ -82,10 +84,10 @@ class Bounds(NamedTuple):
 class Tile(NamedTuple):
     """One thread's scratch space."""
 
-    marks: Array  # (groups, rows / 16) int32: the rows to score against each group; see `picks.py`
+    marks: Array  # (groups, rows / STRIP) int32: the rows to score against each group; see `picks.py`
     firsts: Array  # (groups, rows) int32: for each of those in turn, its least packed score in the group
     seconds: Array  # and the next
-    marked: Array  # (rows / 16,) int32: the rows that whichever step is running will work on
+    marked: Array  # (rows / STRIP,) int32: the rows that whichever step is running will work on
     chosen: Array  # int32: their list
     # An item for each row:
     home: Array  # int32: the group of its centroid, or -1 if its bounds settle it
@@ -95,6 +97,7 @@ class Tile(NamedTuple):
     squared_error: Array  # float32: Q of its error bound
     linear_error: Array  # float32: A of its error bound
     stretch: Array  # float32: R of its error bound
+    rows: Array  # (rows, dims): those of a narrow block that have been widened; empty for other blocks
 
 
 @by_reference
@@ -145,10 +148,19 @@ class Targets(NamedTuple):
 
 
 @by_reference
+class Narrow(NamedTuple):
+    """Rows in a narrow type, as `passes/widen.py` reads them."""
+
+    raw: Array  # (rows, bytes) uint8
+    number: Array  # (): which type
+
+
+@by_reference
 class BlockArrays(NamedTuple):
     """A block of rows, and the arrays that have an item for each of them, from its `Starts` on."""
 
-    rows: Array
+    rows: Array  # empty if they are narrow
+    narrow: Narrow  # empty if they are not
     weights: Array  # empty if there are none
     bounds: Bounds
     codes: Codes

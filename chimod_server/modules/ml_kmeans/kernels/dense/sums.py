@@ -6,7 +6,7 @@ from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.references import thread_part
 from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
-from chimod_server.modules.ml_kmeans.kernels.dense.records import WORK, Sums
+from chimod_server.modules.ml_kmeans.kernels.dense.records import STRIP, WORK, Sums
 from chimod_server.numerics.row_sums import PADDING, add_values, move_row
 
 DRAINED = 64  # clusters at a time: a cache line of `changed`
@@ -37,8 +37,8 @@ def move_rows(
         row = tile.chosen.load(i)
         news.store(i, ids.load(tile.winner.load(row)))
         olds.store(i, (~fresh).where(ids.load(slots.load(row)), -1))
-    for row, live in code.padded_strips(rows.shape[0], 16):
-        slots.store(row, tile.winner.load(row, 16), live)
+    for row, live in code.padded_strips(rows.shape[0], STRIP):
+        slots.store(row, tile.winner.load(row, STRIP), live)
     with code.loop(0, count) as i:
         row, new, old = tile.chosen.load(i), news.load(i), olds.load(i)
         count_in(new, 1)
