@@ -145,7 +145,7 @@ def main() -> int:
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seed", type=int, default=0, help="draws the workloads")
     parser.add_argument("--count", type=int, default=16)
-    parser.add_argument("--work", type=float, default=2e10)
+    parser.add_argument("--work", type=float, default=5e9)
     given = parser.parse_args()
     print(machine())
     warnings.simplefilter("ignore")  # that ten iterations do not converge
