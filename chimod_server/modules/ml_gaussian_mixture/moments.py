@@ -1,5 +1,6 @@
 """First and second moments about each component's own origin, over the rows that are members of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -160,6 +161,10 @@ def _add_variances(
     _emit_variances(rows, weights, table, origins, members, shares, lengths, chunk, partial, sums)
 
 
+def _column(chunk: Buffer, column: Value) -> Callable[[Value], Value]:
+    return lambda row: chunk[row].load(column)
+
+
 @vector_code()
 def _emit_scatters(
     code: Code,
@@ -185,8 +190,9 @@ def _emit_scatters(
                 outs = [(gaps[at], code.constant(F64, 1)), (weighted[at], shares.load(start + at))]
                 write_gaps(rows[tile + members.load(start + at)], origins[component], outs)
             with code.loop(0, dims + 1, SIDE) as first:
-                left, width = lambda i, at: weighted[at].load(first + i), (first + SIDE).min(dims + 1)
-                add_products(left, gaps, length, partial.after(first), width, start.equals(0))
+                columns = [_column(weighted, first + offset) for offset in range(SIDE)]
+                width = (first + SIDE).min(dims + 1)
+                add_products(columns, gaps, length, partial.after(first), width, start.equals(0))
         with code.when(~count.equals(0)):
             add_terms(partial[dims], dims + 1, sums, component * (dims + 1) + TOTALS)
             own = pooled.where(code.index(0), component) * (dims * (dims + 1) >> 1)

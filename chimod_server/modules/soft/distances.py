@@ -4,6 +4,8 @@ Each row has a lane of its own, and its terms are added in column order by fused
 the width of the vectors nor the neighbouring rows can change a bit.
 """
 
+from collections.abc import Iterator
+
 from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.lanes import columns_of
 from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable, vector_code
@@ -22,11 +24,24 @@ def load_strip(rows: Buffer, first: Value, strip: Buffer) -> None:
             strip[column + offset].store(0, values)
 
 
+def cluster_groups(code: Code, k: Value) -> Iterator[tuple[Value, list[Value]]]:
+    """Loops over the clusters, about SIDE at a time. Yields the first of a group, and all its numbers.
+
+    One or two that would be left over join the first group. The last cluster fills up a short one.
+    """
+    start = Variable(code.index(0))
+    for size in SIDE + 1, SIDE + 2:
+        with code.when((k & SIDE - 1).equals(size - SIDE) & ~(k < size)):
+            yield code.index(0), [code.index(cluster) for cluster in range(size)]
+            start.value = code.index(size)
+    with code.loop(start.value, k, SIDE) as first:
+        yield first, [(first + offset).min(k - 1) for offset in range(SIDE)]
+
+
 def strip_distances(strip: Buffer, centers: Buffer, scales: Buffer | None, table: Buffer, at: Value) -> None:
     """Write the sums of `gap**2`, or of `scale * gap**2`, to `table[:, at : at + STRIP]`."""
     code, (k, dims) = strip.code, centers.shape
-    with code.loop(0, k, SIDE) as first:
-        clusters = [(first + offset).min(k - 1) for offset in range(SIDE)]
+    for _, clusters in cluster_groups(code, k):
         totals = [Variable(code.constant(F64, 0, STRIP)) for _ in clusters]
         with code.loop(0, dims) as column:
             values = strip[column].load(0, STRIP)

@@ -5,7 +5,7 @@ where order does not matter. Moments are taken about origins near the rows, so t
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +13,8 @@ import numpy as np
 
 from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
-from chimod_server.modules.soft.batch import CHUNK, SIDE, STRIP, Batch, padded, stride_for
+from chimod_server.modules.soft.batch import CHUNK, SIDE, STRIP, Batch, stride_for
+from chimod_server.modules.soft.distances import cluster_groups
 from chimod_server.modules.soft.tiles import TILE
 from chimod_server.numerics.binned import add_terms
 from clio_client.contract.blocks import Array
@@ -65,7 +66,7 @@ class Means(Moments):
 
     def shape(self, k: int, dims: int) -> Shape:
         sums = first_second_moment(k, dims) + (k if self.with_norms else 0)
-        return Shape(sums, (padded(k, SIDE), stride_for(dims + 2)), k * dims)
+        return Shape(sums, (k + SIDE, stride_for(dims + 2)), k * dims)
 
     def add(self, rows: Array, batch: Batch, partial: Array, sums: Array) -> None:
         _add_means(
@@ -87,17 +88,22 @@ def write_gaps(row: Buffer, origin: Buffer | None, outs: list[tuple[Buffer, Valu
 
 
 def add_products(
-    left: Callable[[int, Value], Value], right: Buffer, count: Value, out: Buffer, width: Value, fresh: Value
+    lefts: Sequence[Callable[[Value], Value]],
+    right: Buffer,
+    count: Value,
+    out: Buffer,
+    width: Value,
+    fresh: Value,
 ) -> None:
-    """`out[i, :width] += left(i, row) * right[row]` for each row, and i below SIDE. From 0 if `fresh`."""
+    """`out[i, :width] += lefts[i](row) * right[row]` for each row and each i. From 0 if `fresh`."""
     code = out.code
     with code.loop(0, width, STRIP) as column:
         zeros = code.constant(F64, 0, STRIP)
-        totals = [Variable(fresh.where(zeros, out[i].load(column, STRIP))) for i in range(SIDE)]
+        totals = [Variable(fresh.where(zeros, out[i].load(column, STRIP))) for i in range(len(lefts))]
         with code.loop(0, count) as row:
             values = right[row].load(column, STRIP)
-            for i, total in enumerate(totals):
-                total.value = values.call("fma", left(i, row), total.value)
+            for left, total in zip(lefts, totals, strict=True):
+                total.value = values.call("fma", left(row), total.value)
         for i, total in enumerate(totals):
             out[i].store(column, total.value)
 
@@ -132,10 +138,10 @@ def _emit_means(
                 write_gaps(row, origin, [(chunk[at], weight)])
                 with code.when(with_norms):
                     chunk[at].store(dims + 1, _squared_norm(row, origin) * weight)
-            with code.loop(0, k, SIDE) as first:
-                memberships = [table[(first + i).min(k - 1)].after(start) for i in range(SIDE)]
-                left, width = lambda i, at: memberships[i].load(at), dims + 1 + with_norms.to(I64)
-                add_products(left, chunk, length, partial.after(first), width, start.equals(tile))
+            for first, clusters in cluster_groups(code, k):
+                memberships = [table[cluster].after(start).load for cluster in clusters]
+                width = dims + 1 + with_norms.to(I64)
+                add_products(memberships, chunk, length, partial.after(first), width, start.equals(tile))
         with code.loop(0, k) as cluster:
             add_terms(partial[cluster], dims + 1, sums, cluster * (dims + 1) + TOTALS)
             with code.when(with_norms):

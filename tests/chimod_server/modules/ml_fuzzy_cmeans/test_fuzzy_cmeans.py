@@ -13,7 +13,7 @@ ROWS = blobs(900, 3, 3, apart=6)
 
 
 @pytest.mark.parametrize("m", [1.0001, 1.3, 2, 5, 3000])
-@pytest.mark.parametrize(("count", "dims", "k"), [(1100, 1, 2), (513, 8, 5), (700, 37, 3)])
+@pytest.mark.parametrize(("count", "dims", "k"), [(1100, 1, 2), (513, 8, 5), (700, 37, 3), (600, 5, 14)])
 def test_iterations_follow_the_definition(m, count, dims, k):
     rows, weights = blobs(count, dims, k, apart=4), np.random.default_rng(1).choice([0, 0.3, 1, 7], count)
     centers = rows[:k] + 0.1
