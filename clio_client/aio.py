@@ -82,7 +82,7 @@ def _size(value: Any) -> float:
             return len(value) * len(row)
     # A sparse matrix or a data frame, but for a lazy one.
     size = getattr(value, "size", None) if hasattr(value, "tocsr") or hasattr(value, "to_numpy") else None
-    return size if isinstance(size, Integral) else math.inf
+    return int(size) if isinstance(size, Integral) else math.inf
 
 
 class _Front[B]:

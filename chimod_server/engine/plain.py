@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from chimod_server.devices.cpu.thread_pool import thread_limit
+from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.devices.cuda import Gpu
 from chimod_server.engine.card_arrays import answered_in_kind, card_source
 from chimod_server.engine.modules import Modules
@@ -19,7 +19,7 @@ from chimod_server.module import FitContext
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.source import Source
-from chimod_server.passes.steps import Steps, finish
+from chimod_server.passes.steps import Step, Steps, finish
 from clio_client.contract.backend import check_top
 from clio_client.contract.blocks import compute_dtype
 from clio_client.contract.inputs import whole_block
@@ -76,15 +76,12 @@ def _fit(
 def reported[T](steps: Steps[T], on_event: Callable[[Event], None] | None) -> T:
     """Run to the end. Whatever interrupts that cancels the work."""
     started = monotonic()
-    with closing(steps):
-        while True:
-            try:
-                step = next(steps)
-            except StopIteration as stop:
-                result: T = stop.value
-                return result
-            if on_event and isinstance(step, Event):
-                on_event(replace(step, elapsed=monotonic() - started))
+
+    def report(step: Step) -> None:
+        if on_event and isinstance(step, Event):
+            on_event(replace(step, elapsed=monotonic() - started))
+
+    return finish(steps, report)
 
 
 def predict(model: Model, data: Any, runtime: Host | None, top: int | None = None) -> Prediction:
@@ -93,8 +90,8 @@ def predict(model: Model, data: Any, runtime: Host | None, top: int | None = Non
         ready = _ready[model] = ReadyModel(model, modules.get(model.module))
     top = None if top is None else check_top(top, model)
     # For a few rows, converting and checking them would take longer than all the rest.
-    is_array = type(data) is np.ndarray and data.ndim == 2 and data.size
-    if is_array and ready.for_arrays and (found := ready.for_arrays.at_once(data, top, thread_limit.get())):
+    is_array = type(data) is np.ndarray and data.ndim == 2 and data.size and data.dtype.char in "efd"
+    if is_array and ready.for_arrays and (found := ready.for_arrays.at_once(data, top, CORES)):
         return found
     resources = _resources(runtime)
     if source := card_source(data, None, resources, compute_dtype(model.centers.dtype)):

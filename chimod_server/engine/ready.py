@@ -16,6 +16,7 @@ from clio_client.contract.results import Model, Prediction
 from clio_client.errors import LimitError
 
 PADDED_VALUE_BYTES = 32  # for each zero that is added to a centre: its copies, and its place in a filter
+COLUMN_BYTES = 8  # in the maps between the rows' columns and those in use
 SCALED_BYTES = 4 << 20  # larger rows are scaled by a pass, as it reads them
 
 
@@ -33,15 +34,18 @@ class ReadyModel:
         """For each row."""
         return self.module.answer_bytes(self.model) * (top or 1)
 
-    def padding_bytes(self, dims: int) -> int:
-        """What is needed beyond `need` for sparse rows of this width, to which the centres are padded."""
+    def padding_bytes(self, dims: int, nonzeros: int) -> int:
+        """What is needed beyond `need` for sparse rows, to whose columns in use the centres are padded."""
         k, own = self.model.centers.shape
-        if k * dims > MAX_CENTROID_VALUES and dims > own:
+        added = min(dims, 2 * (own + nonzeros)) - own
+        if added <= 0:
+            return 0
+        if k * min(dims, own + nonzeros) > MAX_CENTROID_VALUES:
             raise LimitError(
                 f"the rows have {dims:,} columns, and the model {own:,}; padding its {k:,} centres would "
                 f"pass the limit of {MAX_CENTROID_VALUES:,} values"
             )
-        return k * max(0, dims - own) * PADDED_VALUE_BYTES
+        return int(k * added) * PADDED_VALUE_BYTES + dims * COLUMN_BYTES
 
     def steps(
         self, block: Block, top: int | None, resources: Resources, first_row: int = 0
@@ -50,7 +54,7 @@ class ReadyModel:
         model, block = self.model, in_order(block, self.model.columns)
         check_top(top, model)
         if isinstance(block.values, Csr) and not block.values.fixed_width:
-            self.padding_bytes(block.values.dims)
+            self.padding_bytes(block.values.dims, len(block.values.data))  # refuses too many
         if self.prepared and (model.column_scales is None or block.nbytes <= SCALED_BYTES):
             features = features_for(model, block, first_row).values
             if found := (yield from self.prepared.predict(features, top, resources)):

@@ -8,7 +8,7 @@ company.
 import asyncio
 from collections import deque
 from collections.abc import Hashable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -100,5 +100,4 @@ def _predicted(batch: list[_Request]) -> list[Prediction | None]:
 
 
 def _part(whole: Prediction, rows: slice) -> Prediction:
-    arrays = (getattr(whole, each.name) for each in fields(whole))
-    return Prediction(*(array if array is None else array[rows] for array in arrays))
+    return replace(whole, **{name: array[rows] for name, array in vars(whole).items() if array is not None})

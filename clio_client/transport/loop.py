@@ -10,7 +10,7 @@ from contextvars import copy_context
 from typing import Any
 
 import grpc
-from greenlet import getcurrent, greenlet
+from greenlet import getcurrent, greenlet  # type: ignore[import-untyped]
 
 from clio_client import scope
 from clio_client.errors import InputError

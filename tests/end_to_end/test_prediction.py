@@ -70,11 +70,15 @@ def test_a_large_answer_comes_in_pieces(shared, tenant):
         assert (np.sort(labels) == np.arange(100)).all()
 
 
-def test_a_sparse_row_far_wider_than_its_model_is_refused(shared, tenant):
+def test_a_sparse_row_far_wider_than_its_model_is_cheap_or_refused(shared, tenant):
+    def row(count):
+        columns = np.arange(2_000_000 - count, 2_000_000, dtype=np.int32)
+        return Csr(np.ones(count, np.float32), columns, np.array([0, count]), 2_000_000)
+
     client = shared.client(tenant(memory=64 << 20))
-    client.save_model(Model(np.arange(300.0)[:, None]), "m")
-    for dims, error in (2_000_000, errors.LimitError), (500_000, errors.ResourceError):
-        row = Csr(np.ones(1), np.array([dims - 1], np.int32), np.array([0, 1]), dims)
-        for data in row, client.register(row):
-            with pytest.raises(error):
-                client.predict("m", data)
+    client.save_model(Model(np.arange(300, 0, -1, np.float32)[:, None]), "m")
+    for send in (lambda rows: rows), client.register:
+        found = client.predict("m", send(row(3)))
+        assert (found.labels.item(), found.distances.item()) == (299, 2)
+        with pytest.raises(errors.ResourceError, match="this needs"):
+            client.predict("m", send(row(20_000)))

@@ -64,6 +64,7 @@ class Nearest:
     def _ranked(self, shard: Shard, top: int) -> Steps[Prediction]:
         info = shard.info
         ranker = ranker_for(self.metric, self.centroids, sparse=info.nonzeros is not None)
+        ranker.build(top)
         labels, distances = np.empty(info.rows * top, np.int32), np.empty(info.rows * top)
 
         def visit(block: Block, start: int, team: Team) -> None:

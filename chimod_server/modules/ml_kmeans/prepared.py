@@ -1,14 +1,12 @@
 """A k-means model that keeps its filters from one prediction to the next."""
 
 import math
-import threading
 from dataclasses import replace
 from time import monotonic
 from typing import Any
 
 import numpy as np
 
-from chimod_server.devices.cpu.thread_pool import thread_limit
 from chimod_server.modules.ml_kmeans.kernels.cuda import predicts_on_card
 from chimod_server.modules.ml_kmeans.kernels.ranking.dense_ranker import DenseRanker
 from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import Ranker, row_size_of
@@ -19,13 +17,14 @@ from chimod_server.numerics.norms import Euclidean
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Steps
 from chimod_server.passes.validation import magnitudes_of
+from chimod_server.passes.widen import is_laid_out, widened
 from clio_client.contract.blocks import Array, Csr, compute_dtype
 from clio_client.contract.results import Model, Prediction
 
 # No limit of `limits.prepared` is near these, so within them there is nothing more to check.
 SMALLEST, LARGEST = 1e-100, 1e100
 LEAST_ROWS = 4  # fewer cost as much: the centroids must still be read
-TILE_ROWS = 16  # the least that a thread should have of a block
+TILE_ROWS = 32  # the least that a thread should have of a block
 BLOCK_SECONDS = 4e-3  # of each thread's work between two chances to yield
 CONVERTED_BYTES = 1 << 20  # in a block, unless one row is larger
 MOST_SPARSE_VALUES = 1 << 25  # in a sparse ranker's table; a pass makes one of only the columns in use
@@ -38,9 +37,7 @@ class PreparedCentroids:
 
     def __init__(self, model: Model) -> None:
         self._centers, self._metric = model.centers, metric_for(model.metric)
-        self._k, self._dims = model.centers.shape
         self._forms: dict[tuple[np.dtype[Any], bool], _Form | None] = {}  # by the rows' type, and if sparse
-        self._building = threading.Lock()
 
     @property
     def nbytes(self) -> int:
@@ -66,7 +63,7 @@ class PreparedCentroids:
     def predict(self, values: Array | Csr, top: int | None, resources: Resources) -> Steps[Prediction | None]:
         if (form := self._form(values.dtype, isinstance(values, Csr))) is None:
             return None
-        rows, places, threads = len(values), top or 1, min(resources.threads, thread_limit.get())
+        rows, places, threads = len(values), top or 1, resources.threads
         row_seconds = form.ranker.seconds(1, row_size_of(values), places)
         if top is None and self._suits_a_pass(form, rows, rows * row_seconds, resources):
             return None
@@ -92,11 +89,9 @@ class PreparedCentroids:
 
     def _form(self, rows: np.dtype[Any], sparse: bool) -> _Form | None:
         dtype = np.promote_types(compute_dtype(rows), self._centers.dtype)
-        with self._building:
-            if (dtype, sparse) not in self._forms:
-                self._forms[dtype, sparse] = _Form.of(self._metric, self._centers, dtype, sparse)
-            self._forms[rows, sparse] = self._forms[dtype, sparse]
-            return self._forms[rows, sparse]
+        if (dtype, sparse) not in self._forms:  # threads may race here: a lock would not survive a fork
+            self._forms.setdefault((dtype, sparse), _Form.of(self._metric, self._centers, dtype, sparse))
+        return self._forms.setdefault((rows, sparse), self._forms[dtype, sparse])
 
 
 class _Form:
@@ -145,27 +140,22 @@ class _Form:
         return Prediction(labels.reshape(-1, top), distances.reshape(-1, top))
 
     def reads_in_place(self, values: Any) -> bool:
-        if not (self._checks_itself and values.dtype == self._dtype and values.shape[1] == self._dims):
-            return False
-        flags = values.flags
-        return bool(flags.c_contiguous and flags.aligned)
+        in_form = self._checks_itself and values.dtype == self._dtype and values.shape[1] == self._dims
+        return in_form and is_laid_out(values)
 
     def _converted(self, values: Array | Csr) -> Array | Csr | None:
         if values.shape[1] > self._dims or (values.shape[1] < self._dims and not isinstance(values, Csr)):
             return None
-        if isinstance(values, Csr):
-            values = Csr(
-                values.data.astype(self._dtype, copy=False), values.indices, values.indptr, self._dims
-            )
-        else:
-            values = np.require(values, self._dtype, ("C", "A"))
+        values = widened(replace(values, dims=self._dims) if isinstance(values, Csr) else values, self._dtype)
         if not (self._checks_itself or _is_ordinary(self._metric, values)):
             return None
-        if not self._metric.unit:
-            return values
-        unit = np.empty_like(values.data if isinstance(values, Csr) else values)
-        normalize(values, unit.reshape(-1))
-        return replace(values, data=unit) if isinstance(values, Csr) else unit
+        return _at_unit_length(values) if self._metric.unit else values
+
+
+def _at_unit_length(values: Array | Csr) -> Array | Csr:
+    unit = np.empty_like(values.data if isinstance(values, Csr) else values)
+    normalize(values, unit.reshape(-1))
+    return replace(values, data=unit) if isinstance(values, Csr) else unit
 
 
 def _is_ordinary(metric: Metric, values: Array | Csr) -> bool:

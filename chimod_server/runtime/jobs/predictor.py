@@ -54,7 +54,7 @@ class Predictor:
         try:
             self._need += self._datasets.need(self._tenant, stored)
             if stored.info.nonzeros is not None and not stored.info.fixed_width:
-                self._need += self.ready.padding_bytes(stored.info.dims)
+                self._need += self.ready.padding_bytes(stored.info.dims, stored.info.nonzeros)
             self._datasets.ledger.check(self._tenant, self._need)
         except BaseException:
             self.close()
@@ -81,9 +81,9 @@ class Predictor:
 
     def block_jobs(self, block: Block) -> Iterator[Job[Prediction]]:
         """For the next block of rows that the caller sends: one job, unless its answer would be large."""
-        values = block.values
-        padded = isinstance(values, Csr) and not values.fixed_width
-        padding = self.ready.padding_bytes(values.shape[1]) if padded else 0
+        values, padding = block.values, 0
+        if isinstance(values, Csr) and not values.fixed_width:
+            padding = self.ready.padding_bytes(values.dims, len(values.data))
         step = len(block) if self.answer_bytes <= LABEL_BYTES else self.run_rows
         for start in range(0, len(block), step):
             rows = block[start : start + step]

@@ -132,7 +132,7 @@ def test_top_is_from_one_to_k(top):
 
 
 def test_a_model_is_not_padded_past_the_limit():
-    row = Csr(np.ones(1), np.array([1_999_999], np.int32), np.array([0, 1]), 2_000_000)
+    row = Csr(np.ones(10**6), np.arange(0, 2_000_000, 2, np.int32), np.array([0, 10**6]), 2_000_000)
     with pytest.raises(LimitError, match="2,000,000 columns"):
         predict(Model(np.ones((300, 1))), row)
 

@@ -1,6 +1,5 @@
 """The `Ranker` for dense rows under a norm. Every filter gives the same bits, so the choice is about time."""
 
-import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.devices.cpu.team import ALONE, team_for
-from chimod_server.devices.cpu.thread_pool import CORES, thread_limit
+from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.devices.cpu.vector import HAS_BYTE_PRODUCTS, VECTOR_BYTES
 from chimod_server.modules.ml_kmeans.kernels.dense.encode import code_words
 from chimod_server.modules.ml_kmeans.kernels.dense.filters import NO_CODES, Filter
@@ -62,11 +61,10 @@ class DenseRanker:
         self._norm, self._centroids, self._roots = norm, frozen(centroids), roots
         self._k, dims = centroids.shape
         self._choices = _choices(norm, centroids)
-        self._place_seconds = PLACE_SECONDS + dims * PLACE_COLUMN_SECONDS
+        self._place_seconds: float = PLACE_SECONDS + dims * PLACE_COLUMN_SECONDS
         self._candidate_seconds = CANDIDATE_SECONDS + dims * CANDIDATE_COLUMN_SECONDS
         self._threads = _most_threads(*centroids.shape)
         self._spare: list[Scratch] = []  # one at most
-        self._building = threading.Lock()
 
     @property
     def nbytes(self) -> int:
@@ -76,6 +74,9 @@ class DenseRanker:
 
     def is_ready(self, top: int) -> bool:
         return self._choice(top).targets is not None
+
+    def build(self, top: int) -> None:
+        self._build(self._choice(top))
 
     def seconds(self, rows: int, row_size: float, top: int) -> float:
         return rows * (self._choice(top).score_seconds + top * self._place_seconds)
@@ -94,7 +95,7 @@ class DenseRanker:
             if coarser is choice:
                 break
             coarser.loss = max(coarser.loss - seconds * RETRY_SHARE, -PATIENCE)
-        return farthest
+        return float(farthest)
 
     def _choice(self, top: int) -> _Choice:
         for choice in self._choices:
@@ -103,13 +104,11 @@ class DenseRanker:
         return choice
 
     def _build(self, choice: _Choice) -> Targets:
-        with self._building:
-            if choice.targets is None:
-                targets = _targets(self._norm, choice.quantizer, self._centroids)
-                # No rows, only to compile the kernel, for read-only ones, before `is_ready` says so.
-                rank_block(ALONE, self._centroids[:0], targets, self._scratch(1), 1, self._roots, *NO_ANSWERS)
-                choice.targets = targets
-            return choice.targets
+        targets = _targets(self._norm, choice.quantizer, self._centroids)
+        # No rows, only to compile the kernel, for read-only ones, before `is_ready` says so.
+        rank_block(ALONE, self._centroids[:0], targets, self._scratch(1), 1, self._roots, *NO_ANSWERS)
+        choice.targets = targets
+        return targets
 
     def _scratch(self, threads: int) -> Scratch:
         try:
@@ -130,7 +129,7 @@ def dense_ranker_bytes(k: int, dims: int, itemsize: int) -> int:
 
 def _choices(norm: Norm, centroids: Array) -> list[_Choice]:
     """From the coarsest filter to `Direct`. One that is no quicker than the next is left out."""
-    dims, slots = centroids.shape[1], _slots(len(centroids))
+    dims, slots = len(centroids[0]), _slots(len(centroids))
 
     def scoring(column_bytes: int) -> float:
         return ROW_SECONDS + slots * (SCORE_SECONDS + dims * column_bytes * SCORE_BYTE_SECONDS)
@@ -154,10 +153,12 @@ def _targets(norm: Norm, quantizer: Quantizer, centroids: Array) -> Targets:
     k, slots = len(centroids), _slots(len(centroids))
     ids, padding = np.arange(slots, dtype=np.int32), np.arange(slots) >= k
     ids[k:] = -1
-    unused = [np.empty(0, kind) for kind in (np.float32, np.float32, np.int64, np.uint32, np.int32)]
-    slotted = Centroids(centroids, ids, padding, ~padding, *unused, np.array(PANEL))
+    unused = dict.fromkeys(Centroids._fields, np.empty(0))  # they serve centroids that move
+    slotted = Centroids(**unused)._replace(
+        exact=centroids, ids=ids, hidden=padding, stale=~padding, width=np.array(PANEL)
+    )
     made = Filter(quantizer, slotted, 0, 0, FixedBudget(0))
-    made.follow(team_for(centroids.size * ENCODE_COLUMN_SECONDS, thread_limit.get()), every=True)
+    made.follow(team_for(centroids.size * ENCODE_COLUMN_SECONDS, CORES), every=True)
     codes = made.centroids.codes._replace(words=NO_CODES.words)  # the panels have them too
     return Targets(norm, quantizer, slotted, made.centroids._replace(codes=codes))
 

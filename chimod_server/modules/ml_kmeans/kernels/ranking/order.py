@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 from numba import types
 
 from chimod_server.devices.cpu.jit import part
@@ -96,4 +95,4 @@ def write_least(distances: Array, labels: Array, count: int, out_distances: Arra
     for place in range(len(out_labels)):
         out_distances[place], out_labels[place] = distances[0], labels[0]
         last = count - place - 1
-        _sink(distances, labels, last, np.intp(0), distances[last], labels[last])
+        _sink(distances, labels, last, 0, distances[last], labels[last])

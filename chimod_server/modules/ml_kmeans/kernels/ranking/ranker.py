@@ -19,6 +19,9 @@ class Ranker(Protocol):
     def is_ready(self, top: int) -> bool:
         """Whether the next call will have nothing to build or compile."""
 
+    def build(self, top: int) -> None:
+        """Make it ready now. Threads that find it unready each do this, and one's work is kept."""
+
     def seconds(self, rows: int, row_size: float, top: int) -> float:
         """About what so many rows cost one core, if the average one stores `row_size` values."""
 

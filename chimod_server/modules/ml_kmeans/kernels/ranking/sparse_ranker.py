@@ -1,6 +1,6 @@
 """The `Ranker` for sparse rows and for the divergences."""
 
-import threading
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from chimod_server.modules.ml_kmeans.kernels.sparse.assigner import (
 )
 from chimod_server.modules.ml_kmeans.kernels.sparse.divergences import Divergence, Norm
 from chimod_server.modules.ml_kmeans.kernels.sparse.fill import STRIP, describe, fill
-from chimod_server.modules.ml_kmeans.kernels.sparse.records import LANES, NONZEROS, SHORT, Table
+from chimod_server.modules.ml_kmeans.kernels.sparse.records import LANES, NONZEROS, SHORT, Centroids, Table
 from chimod_server.numerics.csr_view import csr_view
 from clio_client.contract.blocks import Array, Csr
 
@@ -26,56 +26,56 @@ PLACE_SECONDS, PLACE_VALUE_SECONDS = 1e-7, 3e-9  # likewise for each of the `top
 THREAD_CENTROID_BYTES = 56  # of `Scratch` and `Lists`
 
 
+class _Built(NamedTuple):
+    centroids: Centroids
+    table: Table  # float64, so that one serves rows of any magnitude
+    short: bool  # the dense formula orders near-ties
+
+
 class SparseRanker:
     def __init__(self, divergence: Divergence, centroids: Array) -> None:
-        self._divergence, self._centroids = divergence, new_centroids(centroids)
-        self._table: Table | None = None
-        self._short = False
-        self._building = threading.Lock()
+        self._divergence, self._centroids = divergence, centroids
+        self._built: _Built | None = None
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in (*self._centroids[1:], *(self._table or ())))
+        return sparse_ranker_bytes(*self._centroids.shape) if self._built else 0
 
     def is_ready(self, top: int) -> bool:
-        return self._table is not None
+        return self._built is not None
+
+    def build(self, top: int) -> None:
+        divergence, centroids = self._divergence, new_centroids(self._centroids)
+        k, dims = self._centroids.shape
+        describe(divergence, centroids.exact, centroids, np.empty(k), 0, k)
+        table = new_table(k, dims, np.float64)
+        table.offsets[:k] = centroids.offsets
+        fill(divergence, centroids.exact, table, 0, -(-dims // STRIP))
+        short = isinstance(divergence, Norm) and bool(centroids.facts[:, NONZEROS].max() <= SHORT)
+        built = _Built(centroids, table, short)
+        # No rows, only to compile the kernel before `is_ready` says so.
+        self._run(ALONE, self._centroids[:0], built, top, *NO_ANSWERS)
+        self._built = built
 
     def seconds(self, rows: int, row_size: float, top: int) -> float:
-        scoring = len(self._centroids.exact) * (CENTROID_SECONDS + row_size * SCORE_VALUE_SECONDS)
+        scoring = len(self._centroids) * (CENTROID_SECONDS + row_size * SCORE_VALUE_SECONDS)
         return rows * (scoring + top * (PLACE_SECONDS + row_size * PLACE_VALUE_SECONDS))
 
     def rank(self, values: Array | Csr, top: int, labels: Array, distances: Array, threads: int) -> float:
-        table = self._table or self._build(values)
+        if self._built is None:
+            self.build(top)
+        assert self._built is not None
         team = team_for(self.seconds(len(values), row_size_of(values), top), threads)
-        self._run(team, values, table, top, labels, distances)
+        self._run(team, values, self._built, top, labels, distances)
         return float(distances.max(initial=0))
 
-    def _build(self, values: Array | Csr) -> Table:
-        """The table is float64, so that one serves rows of any magnitude."""
-        with self._building:
-            if self._table is None:
-                divergence, centroids = self._divergence, self._centroids
-                k, dims = centroids.exact.shape
-                describe(divergence, centroids.exact, centroids, np.empty(k), 0, k)
-                table = new_table(k, dims, np.float64)
-                table.offsets[:k] = centroids.offsets
-                fill(divergence, centroids.exact, table, 0, -(-dims // STRIP))
-                self._short = isinstance(divergence, Norm) and bool(
-                    centroids.facts[:, NONZEROS].max() <= SHORT
-                )
-                # No rows, only to compile the kernel before `is_ready` says so.
-                self._run(ALONE, values[:0], table, 1, *NO_ANSWERS)
-                self._table = table
-            return self._table
-
     def _run(
-        self, team: Team, values: Array | Csr, table: Table, top: int, labels: Array, distances: Array
+        self, team: Team, values: Array | Csr, built: _Built, top: int, labels: Array, distances: Array
     ) -> None:
-        shape = team.size, 2, len(self._centroids.exact)
-        scratches = (each[None].repeat(team.size, axis=0) for each in new_scratch(table.offsets))
-        lists = Lists(*scratches, np.empty(shape, np.int32), np.empty(shape))
-        operands = csr_view(values), self._centroids, table, self._short, lists
-        rank_block(team, self._divergence, *operands, top, labels, distances)
+        shape = team.size, 2, len(self._centroids)
+        scratches = (each[None].repeat(team.size, axis=0) for each in new_scratch(built.table.offsets))
+        lists = Lists._make([*scratches, np.empty(shape, np.int32), np.empty(shape)])
+        rank_block(team, self._divergence, csr_view(values), *built, lists, top, labels, distances)
 
 
 def sparse_ranker_bytes(k: int, dims: int) -> int:
