@@ -77,6 +77,7 @@ class Call:
         self.backend = shared.runtime.backend(tenant, self.client)
         self.usage = shared.usage.get(tenant.name) or shared.usage.setdefault(tenant.name, Usage())
         self._messages = 0
+        self.sole_reply: bytes | None = None  # of a unary method
         self._lease = Lease(shared.runtime.ledger, tenant)
         # Bytes. A handler may well keep its first message to the end, and any other until the next has come.
         self._held = dict.fromkeys(("first", "previous", "latest", "decoded", "reply"), 0)
@@ -99,11 +100,13 @@ class Call:
         self._count({"previous": self._held["latest"], "latest": 0})
         while (raw := await self._context.read()) is not grpc.aio.EOF:
             self._count_message()
-            message = parse(self._method.request, raw)
-            if not decoder.absorb(message):
-                self._count({part: len(decoder.chunks) + RECEIVED_COPIES * len(raw)})
-                return message, decoder
-            del raw, message  # or a caller who pauses would leave them here
+            if not decoder.absorb_raw(self._method.request, raw):
+                message = parse(self._method.request, raw)
+                if not decoder.absorb(message):
+                    self._count({part: len(decoder.chunks) + RECEIVED_COPIES * len(raw)})
+                    return message, decoder
+                del message
+            del raw  # or a caller who pauses would leave it here
             self._count({part: len(decoder.chunks)})
         if decoder.chunks:
             raise InputError("the stream ended after chunks that belong to no message")
@@ -158,6 +161,9 @@ class Call:
 
     async def send(self, content: Any = None, **fields: Any) -> None:
         self._count_message()
+        if self._method.unary:  # always small; the gate sends it with the status
+            (self.sole_reply,) = encode(self._method.reply, content or fields)
+            return
         self._count({"reply": _reply_bytes(bytes_of(content or fields))})
         for raw in encode(self._method.reply, content or fields):
             await self._context.write(raw)

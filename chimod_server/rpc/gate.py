@@ -35,9 +35,9 @@ class Gate:
         self._seconds: defaultdict[str, float] = defaultdict(float)
 
     def guard(self, method: Method, handler: Handler) -> grpc.RpcMethodHandler[bytes, bytes]:
-        """Every method is served as a stream of raw messages, so that none is parsed before the token."""
+        """Every method takes a stream of raw messages, so that none is parsed before the token."""
 
-        async def serve(_: Any, context: Any) -> None:
+        async def serve(_: Any, context: Any) -> bytes | None:
             started, code, tenant = time.monotonic(), grpc.StatusCode.CANCELLED, None
             try:
                 call = Call(self._shared, method, context)
@@ -45,6 +45,7 @@ class Gate:
                 with self._admitted(call, method):
                     await handler(call)
                 code = grpc.StatusCode.OK
+                return call.sole_reply
             except grpc.aio.BaseError:
                 pass  # the caller has gone
             except Exception as error:
@@ -52,7 +53,10 @@ class Gate:
                 clear_variables(error)
             finally:
                 self._record(method, code, tenant, time.monotonic() - started)
+            return None
 
+        if method.unary:  # its headers, reply and status then leave in one write, not three
+            return grpc.stream_unary_rpc_method_handler(serve)
         return grpc.stream_stream_rpc_method_handler(serve)
 
     @contextmanager

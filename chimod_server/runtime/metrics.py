@@ -32,6 +32,7 @@ def _quotas(services: Services, tenant: Tenant, jobs: list[Job[Any]]) -> Iterato
     used = {
         "disk": services.store.disk_used(tenant),
         "memory": ledger.share(tenant).used,
+        "device_memory": services.gpu.used_by(name),
         "jobs": counts["running"],
         "queued": counts["queued"],
         "uploads": ledger.places[name, "uploads"],

@@ -105,6 +105,16 @@ def test_the_other_modules(client, workers, cluster, fit):
     assert bits(fit(dealt(client, workers), cluster=cluster, **options)) == bits(fit(ROWS, **options))
 
 
+@pytest.mark.parametrize("fit", [cm.fit_gaussian_mixture, cm.fit_fuzzy_cmeans])
+def test_soft_clustering_over_tiles_that_span_workers(cluster, fit):
+    chunks = da.from_array(ROWS, chunks=(UNEVEN, -1))
+    options = {"iters": 3, "init_centroids": ROWS[:3], "weights": WEIGHTS, "labels": True}
+    here, there = fit(ROWS, 3, **options), fit(chunks, 3, cluster=cluster, **options)
+    assert bits(there) == bits(here)
+    memberships = cm.predict(here, chunks, cluster=cluster).memberships
+    assert memberships.tobytes() == cm.predict(here, ROWS).memberships.tobytes()
+
+
 def test_every_kind_of_data(client, cluster):
     frame = pd.DataFrame(ROWS).assign(weight=WEIGHTS)
     spread = dd.from_pandas(frame, npartitions=11)
