@@ -14,9 +14,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import csv
+lazy import duckdb
+lazy import polars
 
 from benchmarks.harness import header, machine, row, target
 from benchmarks.workloads import blobs
+from clio_ml.tables.readers.chunks import chunks
 
 CLIO = [sys.executable, "-m", "clio_ml.cli"]
 DIMS, K, ITERS = 16, 8, 20
@@ -124,6 +127,7 @@ def compared(job: str, ours: list[object], peer: str, theirs: list[object], roun
         measured(commands[0])  # compiles the kernels
         runs = np.array([list(map(measured, commands)) for _ in range(rounds)])
         seconds, memory = np.median(runs[..., 0], axis=0), runs[..., 1].max(axis=0)
+        header("job", "program", "seconds", "peak MiB", "objective")
         for at, (name, out) in enumerate((("clio", our_out), (peer, their_out))):
             row(job, name, seconds[at], round(memory[at]), f"{objective(Path(out)):.6g}")
     return [seconds[0], memory[0], seconds[1] / seconds[0]]
@@ -160,7 +164,42 @@ def vectors(folder: Path, rounds: int) -> None:
     target(f"{job}, times faster", lead, at_least=5)
 
 
-JOBS = {"small": small, "csv": large, "same-start": partial(large, same_start=True), "embeddings": vectors}
+def parsers(folder: Path, rounds: int) -> None:
+    """Three libraries on the same 150 MB, in this process. The first two get the chunks that we would."""
+    path = numbers(folder / "medium.csv", 100_000, 15 * 10**7)
+    names = ["id", *(f"x{j}" for j in range(DIMS))]
+    with path.open("rb") as file:
+        file.readline()
+        pieces = [chunk.data for chunk in chunks(file, path.name)]
+
+    def types(text: object, number: object) -> dict[str, object]:
+        return dict.fromkeys(names, number) | {"id": text}
+
+    reading = csv.ReadOptions(use_threads=False, block_size=16 << 20, column_names=names)
+    converting = csv.ConvertOptions(column_types=types(pa.string(), pa.float64()))
+    schema = types(polars.String, polars.Float64)
+    libraries = {
+        "pyarrow": lambda: (csv.read_csv(pa.py_buffer(each), reading, None, converting) for each in pieces),
+        "Polars": lambda: (polars.read_csv(each, has_header=False, schema=schema) for each in pieces),
+        "DuckDB": lambda: duckdb.read_csv(path, columns=types("VARCHAR", "DOUBLE")).to_arrow_reader(100_000),
+    }
+    header("parser", "processor seconds for each GB")
+    for name, batches in libraries.items():
+        times = []
+        for _ in range(rounds):
+            start = time.process_time()
+            sum(map(len, batches()))
+            times.append(time.process_time() - start)
+        row(name, statistics.median(times) / path.stat().st_size * 1e9)
+
+
+JOBS = {
+    "parsers": parsers,
+    "small": small,
+    "csv": large,
+    "same-start": partial(large, same_start=True),
+    "embeddings": vectors,
+}
 
 
 def main() -> None:
@@ -174,7 +213,6 @@ def main() -> None:
     print(machine())
     with tempfile.TemporaryDirectory(prefix="clio-bench-") as scratch:
         for job in arguments.jobs or JOBS:
-            header("job", "program", "seconds", "peak MiB", "objective")
             JOBS[job](arguments.keep or Path(scratch), arguments.rounds)
 
 

@@ -1,57 +1,88 @@
-"""The commands that read a table: one for each method, `predict` and `choose-k`."""
+"""The commands that read a table: one for each method, and those that apply or judge a clustering."""
 
 import re
 from argparse import ArgumentTypeError
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import clio_ml
+from clio_client.contract.silhouette import SilhouetteParams
 from clio_ml.cli.flags import Parser, add_command, add_flags, add_report_flags
 from clio_ml.cli.report import reporting
-from clio_ml.tables.options import METHODS, OUTPUT_FORMATS, PREDICTION_ROLES, Execution, Reading, Roles
+from clio_ml.tables.options import (
+    METHODS,
+    OUTPUT_FORMATS,
+    PREDICTION_ROLES,
+    Execution,
+    Method,
+    Reading,
+    Roles,
+)
+lazy from clio_ml.tables.scores import score_table
 
 MOST_TRIALS = 1000
 
 _FILE = "CSV, Parquet, Feather, JSON, xlsx, .npy or libsvm; a folder or pattern; - for standard input"
+_SCORING_ROLES = Roles.options().keys() - {"start_ids"}
 _MODEL = "a file; with --server, a name without a dot or slash is a model on the server"
 
 
 def add_commands(commands: Any) -> None:
     for name, method in METHODS.items():
-        run = reporting(partial(_fit, method=name))
-        parser = add_command(commands, name, method.help, run, "FILE... --k N --out DIR [options]")
-        parser.add_argument("data", nargs="*", metavar="FILE", help=_FILE)
-        parser.add_argument("--dataset", metavar="NAME", help="cluster a dataset on the server instead")
-        output = _add_output(parser, "assignments, counts, centers and profile")
-        output.add_argument("--save-model", metavar="MODEL", help=_MODEL)
-        output.add_argument(
-            "--plot", metavar="PNG", help="draw the clusters, their sizes and what sets them apart"
-        )
-        output.add_argument(
-            "--communities", metavar="FILE", help="write each cluster's ids; needs --id-column"
-        )
-        add_flags(parser, method.params, "clustering", method.settings({}))
-        _add_input(parser)
+        _add_fit(commands, name, method)
+    for add in (_add_predict, _add_choose_k, _add_silhouette):
+        add(commands)
 
-    run, usage = reporting(_predict), "FILE... --model MODEL --out DIR [options]"
-    parser = add_command(commands, "predict", "apply a saved model to a table", run, usage)
-    parser.add_argument("data", nargs="+", metavar="FILE", help=_FILE)
+
+def _add_reading_command(
+    commands: Any, name: str, help: str, work: Callable[..., dict[str, Any]], usage: str, files: str = "+"
+) -> Parser:
+    parser = add_command(commands, name, help, reporting(work), f"FILE... {usage} [options]")
+    parser.add_argument("data", nargs=files, metavar="FILE", help=_FILE)
+    return parser
+
+
+def _add_fit(commands: Any, name: str, method: Method) -> None:
+    work = partial(_fit, method=name)
+    parser = _add_reading_command(commands, name, method.help, work, "--k N --out DIR", files="*")
+    parser.add_argument("--dataset", metavar="NAME", help="cluster a dataset on the server instead")
+    output = _add_output(parser, "assignments, counts, centers and profile")
+    output.add_argument("--save-model", metavar="MODEL", help=_MODEL)
+    output.add_argument("--plot", metavar="PNG", help="draw the clusters and what sets them apart")
+    output.add_argument("--communities", metavar="FILE", help="write each cluster's ids; needs --id-column")
+    add_flags(parser, method.params, "clustering", method.settings({}))
+    _add_input(parser)
+
+
+def _add_predict(commands: Any) -> None:
+    help = "apply a saved model to a table"
+    parser = _add_reading_command(commands, "predict", help, _predict, "--model MODEL --out DIR")
     parser.add_argument("--model", required=True, help=_MODEL)
     _add_output(parser, "assignments and counts")
     _add_input(parser, PREDICTION_ROLES)
 
-    run, usage = reporting(_choose_k), "FILE... [--k 2-10] [options]"
-    parser = add_command(commands, "choose-k", "compare numbers of clusters on a table", run, usage)
-    parser.add_argument("data", nargs="+", metavar="FILE", help=_FILE)
-    parser.add_argument(
-        "--k", "-k", type=_ranges, metavar="2-10", help="values and ranges, such as 2-8,12,16"
-    )
+
+def _add_choose_k(commands: Any) -> None:
+    help = "compare numbers of clusters on a table"
+    parser = _add_reading_command(commands, "choose-k", help, _choose_k, "[--k 2-10]")
+    parser.add_argument("--k", "-k", type=_ranges, metavar="2-10", help="values and ranges, such as 2-8,12")
     parser.add_argument("--plot", metavar="PNG", help="draw the objective and the silhouette against k")
     add_report_flags(parser)
     kmeans = METHODS["kmeans"]
     free = kmeans.params.options().keys() - {"k", "init_centroids", "init_rows"}
     add_flags(parser, kmeans.params, "clustering", kmeans.settings({}), free)
-    _add_input(parser, Roles.options().keys() - {"start_ids"})
+    _add_input(parser, _SCORING_ROLES)
+
+
+def _add_silhouette(commands: Any) -> None:
+    help, usage = "score clusters that are given", "--labels COLUMN | --assignments FILE"
+    parser = _add_reading_command(commands, "silhouette", help, _silhouette, usage)
+    parser.add_argument("--labels", metavar="COLUMN", help="the column that has each row's cluster")
+    parser.add_argument("--assignments", metavar="FILE", help="or the assignments that a fit wrote")
+    add_report_flags(parser, writes=False)
+    add_flags(parser, SilhouetteParams, "scoring")
+    _add_input(parser, _SCORING_ROLES)
 
 
 def _add_output(parser: Parser, tables: str) -> Any:
@@ -94,3 +125,7 @@ def _predict(**options: Any) -> dict[str, Any]:
 
 def _choose_k(**options: Any) -> dict[str, Any]:
     return clio_ml.choose_k(**options)
+
+
+def _silhouette(**options: Any) -> dict[str, Any]:
+    return score_table(**options)

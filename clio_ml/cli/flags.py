@@ -84,8 +84,9 @@ def add_flags(
         group.add_argument(f"--{name.replace('_', '-')}", *_ALIASES.get(name, ()), **details)
 
 
-def add_report_flags(parser: Any) -> None:
-    parser.add_argument("--force", action="store_true", help="replace outputs that exist")
+def add_report_flags(parser: Any, writes: bool = True) -> None:
+    if writes:
+        parser.add_argument("--force", action="store_true", help="replace outputs that exist")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
     parser.add_argument(
         "--progress", action=argparse.BooleanOptionalAction, help="show progress; by default, on a terminal"

@@ -90,6 +90,11 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         yield "Log-likelihood {log_likelihood:.6g}; BIC {bic:.6g}; AIC {aic:.6g}".format_map(summary)
     if "medoids" in summary:
         yield f"The medoids are the rows {listed(list(map(str, summary['medoids'])))}, counting from 0"
+    if "silhouette" in summary:
+        yield "{rows:,} rows in {k:,} clusters".format_map(summary)
+        yield "Silhouette {silhouette:.4f}, of {sampled_rows:,} rows (higher is better)".format_map(summary)
+        yield f"Calinski-Harabasz {summary['calinski_harabasz']:.6g} (higher is better)"
+        yield f"Davies-Bouldin {summary['davies_bouldin']:.4f} (lower is better)"
     if "scores" in summary:
         yield from aligned(summary["scores"])
         if summary["best_k"]:

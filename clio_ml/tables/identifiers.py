@@ -18,7 +18,8 @@ NUMBERING = "it numbers the rows"  # the weakest sign
 # Ids, a data frame's index and the result of an earlier run: never features, whatever they hold.
 is_label = re.compile(r"id|unnamed: \d+|cluster_index", re.IGNORECASE).fullmatch
 _NAMES_A_CODE = re.compile(
-    r"(.* )?(id|ids|uid|zip|zipcode|postcode|plz|sku|ean|upc|isbn|fips)( \d)?|.* (code|key)|id .*|idx|index"
+    r"(.* )?(id|ids|uid|zip|zipcode|postcode|plz|sku|ean|upc|isbn|fips)( \d)?"
+    r"|.* (code|key|number|no|nr)|id .*|idx|index"
 ).fullmatch
 _MAY_NAME_A_CODE = re.compile(
     r"(.* )?(no|nr|num|code|key|row|ref|serial|account|\w*(phone|number|nummer)|tel|mobile|fax|#)"

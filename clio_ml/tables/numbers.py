@@ -35,8 +35,10 @@ _FITS = {style: re.compile(rf"[-+{_MINUS}]?{_digits(style)}").fullmatch for styl
 _MONEY = "$£¥¢฿\u20a0-\u20c0"  # the range is that of currency symbols
 _MEANT = re.compile(rf"[-+({_MINUS}{_MONEY}]*\s?(?:{NUMBER}|(?i:inf|infinity))\s?[-)%{_MONEY}]*").fullmatch
 # So is one of numbers after a currency's code or a bound, or before a unit.
-_PREFIX = rf"[A-Z]{{3}}\s|USD|EUR|GBP|CHF|INR|(?:R[sMp]?|kr|Fr)\.?\s|[A-Z]{{1,2}}[{_MONEY}]\s?|[<>~≤≥]=?\s?"
-_UNIT = r"(?!(?:st|nd|rd|th)$)[^\d\s.,:;_#-][^\d\s]{0,11}(?:(?<=m)[23])?"
+_PREFIX = (
+    rf"[A-Z]{{3}}\s|(?i:usd|eur|gbp|chf|inr)\s?|(?:R[sMp]?|kr|Fr)\.?\s|[A-Z]{{1,2}}[{_MONEY}]\s?|[<>~≤≥]=?\s?"
+)
+_UNIT = r"(?!(?:st|nd|rd|th)$)[^\d\s.,:;_#-]\D{0,15}(?:(?<=m)[23])?"
 _AMOUNT = re.compile(rf"[-+]?({_PREFIX})?[{_MONEY}]?{NUMBER}\s?({_UNIT})?").fullmatch
 MOST_UNITS = 6  # in one column; with more, they are the words of addresses or the letters of codes
 SHEET_ERROR = re.compile(r"#[A-Z][A-Z0/ _]+[!?]|#{3,}|Err:5\d\d").fullmatch  # as #DIV/0!
@@ -60,7 +62,7 @@ def meant_as_numbers(cells: Sequence[str]) -> bool:
     distinct = set(cells)
     numbers = {cell for cell in distinct if _MEANT(cell) or SHEET_ERROR(cell)}
     amounts = {cell: found.groups() for cell in distinct - numbers if (found := _AMOUNT(cell))}
-    if len(set(amounts.values())) <= MOST_UNITS:
+    if len(set(amounts.values())) <= min(MOST_UNITS, (len(cells) + 1) // 2):
         numbers |= amounts.keys()
     if len(numbers) > max(2, len(distinct) / 2):
         return True

@@ -101,7 +101,8 @@ class Outputs:
         """If it is wanted, one file from one or more tables: Parquet if its name says so, or else CSV."""
         if kind not in self.paths:
             if WORKBOOK in self.paths:
-                self._sheets[kind] = as_sheet(tables)
+                with _writing(self.paths[WORKBOOK]):
+                    self._sheets[kind] = as_sheet(tables)
             return
         write = _write_parquet if self.is_parquet(kind) else _write_csv
         with self.draft(kind) as draft, draft.open("xb") as file:

@@ -146,7 +146,7 @@ def dominance(upload: Upload) -> list[str]:
         return []
     variances = np.square(upload.moments.spreads)
     shares = np.array([variances[clustered].sum() for _, _, clustered in spans(features)])
-    if not shares.any() or (share := shares.max() / shares.sum()) < DOMINANT:
+    if not 0 < shares.sum() < np.inf or (share := shares.max() / shares.sum()) < DOMINANT:
         return []
     return [
         f"Column {features[shares.argmax()].name!r} has {share:.1%} of the variance, "

@@ -10,7 +10,7 @@ import numpy as np
 
 from clio_client import ClioError, Dataset, Event, KMeansClient
 from clio_client.contract.blocks import Block
-from clio_client.errors import InputError
+from clio_client.errors import DataError, InputError
 from clio_client.progress import Listener, listener
 from clio_ml.tables.features import Feature, spans
 from clio_ml.tables.input import Input, Origin
@@ -73,7 +73,10 @@ def uploaded(
             with located_errors(origins, preprocessing.features):
                 dataset = client.register(sample.watch(blocks) if sample else blocks)
         try:
-            preprocessing = preprocessing.measured(moments, roles.standardize) if moments else preprocessing
+            with suppress(DataError):  # rows that need no means may be too large to have them
+                preprocessing = (
+                    preprocessing.measured(moments, roles.standardize) if moments else preprocessing
+                )
             with located_errors(origins, preprocessing.features):
                 yield (
                     dataset,
@@ -87,7 +90,7 @@ def uploaded(
 def _planned(reader: Input) -> Preprocessing:
     for feature in reader.features:
         if not feature.dims:
-            raise InputError(f"column {feature.name!r} has no categories: all its values are missing")
+            raise DataError(f"column {feature.name!r} has no categories: all its values are missing")
     return Preprocessing(reader.features, named=reader.table.named, id_column=reader.id_column)
 
 

@@ -95,8 +95,10 @@ def _names_columns(rows: list[Row], numeric: list[int], name: str) -> bool:
             return True
     elif len(values) > 1 and whole == list(range(len(values))):  # as a data frame names nameless columns
         return len(whole) > 3 or not rows[0].cells[0] or any("." in cell for cell in rows[-1].cells)
-    elif not _stands_apart(list(map(rough_value, top)), [list(map(rough_value, row)) for row in body]):
-        return False
+    else:
+        numbers = [list(map(rough_value, cells)) for cells in (top, *body)]
+        if not _stands_apart(numbers[0], numbers[1:]) and not _heads_labels(rows, numeric, numbers):
+            return False
     raise DataError(f"{name}, line {rows[0].line}: this could be names or data; give --header or --no-header")
 
 
@@ -114,9 +116,24 @@ def _stands_apart(top: list[float], body: list[list[float]]) -> bool:
     return outside == len(top)
 
 
+def _heads_labels(rows: list[Row], numeric: list[int], numbers: list[list[float]]) -> bool:
+    """Whether the first row is a word that no other row has, and then whole numbers in order."""
+    word, *labels = (row.cells[0] for row in rows)
+    if 0 in numeric or not labels or word in labels or re.search(r"\d", word):
+        return False
+    if not (all(map(float.is_integer, numbers[0])) and _is_ordered(numbers[0])):
+        return False
+    unlike = all(len(label) < len(word) or label.islower() != word.islower() for label in labels)
+    return unlike or 2 * sum(map(_is_ordered, numbers[1:])) <= len(labels)
+
+
+def _is_ordered(values: list[float]) -> bool:
+    return all(a < b for a, b in pairwise(values)) or all(a > b for a, b in pairwise(values))
+
+
 def _is_series(values: list[float]) -> bool:
     steps = [after - before for before, after in pairwise(values)]
-    if not steps or not (all(step > 0 for step in steps) or all(step < 0 for step in steps)):
+    if not steps or not _is_ordered(values):
         return False
     even = len(steps) > 1 and max(steps) - min(steps) <= 1e-6 * abs(steps[0])
     dates = all(map(float.is_integer, values)) and min(values) >= max(1000, 0.9 * max(values))

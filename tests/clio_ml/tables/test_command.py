@@ -172,6 +172,18 @@ def test_choose_k(clio, points):
     assert Path("k.png").stat().st_size
 
 
+def test_silhouette_of_a_column_or_of_a_fit(clio, points):
+    frame = pd.DataFrame(points, columns=["x", "y"]).assign(group=np.arange(60) % 3)
+    frame.loc[7, "x"] = None
+    frame.to_csv("t.csv", index=False)
+    expected = pytest.approx(silhouette_score(np.delete(points, 7, 0), frame["group"].drop(7)))
+    clio(f"kmeans t.csv {START} --exclude group --missing drop --out out")
+    for flags in ("--labels group", "--assignments out/assignments.csv --exclude group"):
+        assert json.loads(clio(f"silhouette t.csv {flags} --missing drop --json"))["silhouette"] == expected
+    assert "Silhouette 0." in clio("silhouette t.csv --labels group --missing mean")
+    assert "59 rows, but the table has 60" in clio(f"silhouette t.csv {flags} --missing mean", 2)
+
+
 def test_a_sparse_model_takes_other_keys(clio):
     Path("t.svm").write_text("1 0:1 200:1\n1 0:3\n2 1:9\n")
     clio("kmeans t.svm --init-rows 0,2 --out fit --save-model m.model --plot p.png")

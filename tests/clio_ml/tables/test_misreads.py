@@ -112,7 +112,8 @@ def test_ordinary_rows_are_seldom_taken_for_totals():
 
 
 @pytest.mark.parametrize(
-    "header", ["store,202401,202402", "store,122023,12024", "store,2024.1,2024.2", "store,45355,45386"]
+    "header",
+    ["store,202401,202402", "store,122023,12024", "store,2024.1,2024.2", "store,45355,45386", "store,10,20"],
 )
 def test_a_header_of_numbers_stops_the_job(header):
     text = lines(CLEAN.replace("name,a,b", header))
@@ -122,7 +123,9 @@ def test_a_header_of_numbers_stops_the_job(header):
     assert read(lines(CLEAN.removeprefix("name,a,b/")))[1] == ROWS
 
 
-@pytest.mark.parametrize("form", ["{} kg", "{}m2", "USD {}", "{} EUR", "₹{}", "R$ {}", "{} °C", "<{}"])
+@pytest.mark.parametrize(
+    "form", ["{} kg", "{}m2", "USD {}", "{} EUR", "₹{}", "R$ {}", "{} °C", "<{}", "{} US dollars"]
+)
 def test_amounts_with_units_stop_the_job(form):
     text = "a,b,c\n" + "".join(f"{a},{b},{form.format(b + 900)}\n" for a, b in ROWS)
     with pytest.raises(InputError, match=r"line 2, column 'c': .* --exclude"):
@@ -130,9 +133,14 @@ def test_amounts_with_units_stop_the_job(form):
     assert read(text, exclude="c")[1] == ROWS
 
 
-@pytest.mark.parametrize("form", ["Store {}", "p{}", "{} Main St", "2024-01-{}", "{}th", "10:{}"])
+@pytest.mark.parametrize("form", ["Store {}", "p{}", "2024-01-{}", "{}th", "10:{}"])
 def test_labels_with_digits_are_text(form):
     assert read("a,b,c\n" + "".join(f"{a},{b},{form.format(a + 3)}\n" for a, b in ROWS))[1] == ROWS
+
+
+def test_addresses_are_text():
+    streets = ["12 Main St", "7 Elm Road", "301 High St", "5 Park Lane"]
+    assert read({"a": [1, 2, 50, 55], "address": streets})[0] == ["a"]
 
 
 def test_lakhs():
