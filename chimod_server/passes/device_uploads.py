@@ -69,7 +69,7 @@ def upload(card: Card, shard: Shard, span: Span, staging: Staging | None, wanted
     # One core cannot fill pinned buffers as fast as the link empties them, so several do.
     readers = Resources(shard.resources.budget, min(shard.workers, MOST_READERS))
     row_seconds = landing[:1].nbytes * BYTE_SECONDS
-    finish(Shard(_StoredPart(shard.source, span.rows), readers).scan(send, row_seconds))
+    finish(Shard(_Part(shard.source.unwidened(), span.rows), readers).scan(send, row_seconds))
     if staging is None:
         return
     count, placed = len(span.values), None
@@ -79,8 +79,8 @@ def upload(card: Card, shard: Shard, span: Span, staging: Staging | None, wanted
     widen(card, copies, Tensor.of(landing[:count]), span.values, placed=placed)
 
 
-class _StoredPart(Source):
-    """Some consecutive rows of a source, in the type in which it holds them."""
+class _Part(Source):
+    """Some consecutive rows of a source."""
 
     def __init__(self, source: Source, rows: slice) -> None:
         self._source, self._first = source, int(rows.start)
@@ -90,4 +90,4 @@ class _StoredPart(Source):
         return self._source.cut(self._first + start, want, most) - self._first
 
     def pin(self, start: int, stop: int) -> AbstractContextManager[Block]:
-        return self._source.pin_stored(self._first + start, self._first + stop)
+        return self._source.pin(self._first + start, self._first + stop)

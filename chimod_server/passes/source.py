@@ -112,6 +112,3 @@ class Source(Protocol):
     def unwidened(self) -> Source:
         """The same rows, whose blocks may be in `info.stored_as`, for a reader that widens them itself."""
         return self
-
-    def pin_stored(self, start: int, stop: int) -> AbstractContextManager[Block]:
-        return self.unwidened().pin(start, stop)
