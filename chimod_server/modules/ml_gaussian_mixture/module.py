@@ -41,10 +41,16 @@ class GaussianMixtureModule(SoftModule[GaussianMixtureParams]):
         return MixtureMethod(rows, params)
 
     def memberships(self, estimate: Estimate) -> Densities:
-        covariance, factors = COVARIANCES[int(estimate["covariance"])], estimate["precisions_cholesky"]
-        return densities(
-            covariance, estimate["weights"], estimate["centers"], np.asarray(factors, np.float64)
-        )
+        means = estimate["centers"] + estimate.get("remainders", 0.0)
+        factors = np.asarray(estimate["precisions_cholesky"], np.float64)
+        return densities(COVARIANCES[int(estimate["covariance"])], estimate["weights"], means, factors)
+
+    def rounded(self, estimate: Estimate, dtype: np.dtype[Any]) -> Estimate:
+        """A component can be thinner than float32's rounding, so what that takes from the means is kept."""
+        if dtype == np.float64:
+            return estimate
+        rounded = super().rounded(estimate, dtype)
+        return {**rounded, "remainders": estimate["centers"] - rounded["centers"]}
 
     def loop_bytes(self, info: RowsInfo, params: GaussianMixtureParams) -> int:
         k, dims, covariance = params.k, info.dims, params.covariance
@@ -71,6 +77,8 @@ class GaussianMixtureModule(SoftModule[GaussianMixtureParams]):
             raise DataError(f"a mixture's arrays must have covariance, a position among {COVARIANCES}")
         covariance = COVARIANCES[int(number)]
         shapes = {"weights": (k,), "precisions_cholesky": covariances_shape(covariance, k, dims)}
+        if "remainders" in model.arrays:
+            shapes["remainders"] = k, dims
         for name, shape in shapes.items():
             array = model.arrays.get(name)
             if array is None or array.shape != shape or not np.isfinite(array).all():

@@ -77,7 +77,7 @@ def iterated(method: Method, params: SoftParams, run: Run) -> Steps[Run]:
         # No labels are kept, so rows that swap clusters cancel out.
         moved = int(np.maximum(totals.counts - before.counts, 0).sum())
         yield Event(run.progress.iteration, moved, total=params.iters or 0)
-        if not tol and iters - run.progress.iteration > MOST_ITERS:
+        if not (tol or converged) and iters - run.progress.iteration > MOST_ITERS:
             if all(np.array_equal(array, landmark.estimate[name]) for name, array in estimate.items()):
                 run = _cycled(run, run.progress.iteration - landmark.progress.iteration, iters)
             elif run.progress.iteration >= 2 * landmark.progress.iteration:
@@ -94,9 +94,8 @@ def _cycled(run: Run, period: int, iters: int) -> Run:
     repeats = (iters - 1 - progress.iteration) // period
     repeated = np.tile(progress.history[-period:], min(repeats, KEPT_HISTORY // period + 1))
     history = np.append(progress.history, repeated)[-KEPT_HISTORY:]
-    return Run(
-        run.estimate, progress._replace(iteration=progress.iteration + repeats * period, history=history)
-    )
+    iteration = progress.iteration + repeats * period
+    return Run(run.estimate, progress._replace(iteration=iteration, history=history))
 
 
 def best_run(

@@ -75,10 +75,13 @@ class SoftModule[P: SoftParams](Module[P]):
             distances=found and found.distances,
         )
 
+    def rounded(self, estimate: Estimate, dtype: np.dtype[Any]) -> Estimate:
+        """With centres that the rows' type can hold."""
+        return {**estimate, "centers": estimate["centers"].astype(dtype).astype(np.float64)}
+
     def _measured(self, rows: Rows, run: Run) -> Steps[Run]:
-        """With its centres as they are returned, in the rows' type, and their counts and objective."""
-        centers = run.estimate["centers"].astype(rows.info.dtype).astype(np.float64)
-        estimate = {**run.estimate, "centers": centers}
+        """With its estimate as it is returned, and the counts and the objective of that."""
+        estimate = self.rounded(run.estimate, rows.info.dtype)
         counts, cost, nearest, weight = yield from totalled(rows, self.memberships(estimate))
         end = run.progress._replace(
             counts=counts, objective=cost, weight=weight, mean_nearest=nearest / weight

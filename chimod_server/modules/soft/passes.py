@@ -20,6 +20,7 @@ from chimod_server.modules.soft.moments import (
 )
 from chimod_server.modules.soft.tiles import TILE, Fragment, Tiler, next_tile
 from chimod_server.numerics.binned import SUM_BYTES, merge_sums, new_sums, values_of
+from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.parallel import ThreadMemory
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.shard import Shard, Visit
@@ -72,9 +73,8 @@ class _Batches:
 def _scan(shard: Shard, visit: Visit, memberships: Memberships, shape: Shape, threads: int) -> Steps[None]:
     products = memberships.products + shape.products + OVERHEAD_PRODUCTS * shard.info.dims
     row_seconds = products * PRODUCT_SECONDS + (memberships.k + 1) * MEMBERSHIP_SECONDS
-    return shard.scan(
-        visit, row_seconds, min(threads, 1 + int(shard.info.rows * row_seconds / THREAD_SECONDS))
-    )
+    worthwhile = 1 + int(shard.info.rows * row_seconds / THREAD_SECONDS)
+    return shard.scan(visit, row_seconds, min(threads, worthwhile))
 
 
 class Totals(NamedTuple):
@@ -163,7 +163,9 @@ class _Sum:
     def run(self, shard: Shard) -> Steps[_Part]:
         batches = shard.keep(BATCHES, _Batches).take(shard, self.memberships.k, self.shape)
         adders: dict[int, _Adder] = {}
-        tiler, in_place = Tiler(self.info.rows), shard.alone and shard.at_hand
+        tiler = Tiler(self.info.rows)
+        # Pages that are at hand now may be taken back before the pass ends; an array cannot be.
+        in_place = shard.alone and shard.at_hand and isinstance(shard.source, ArraySource)
 
         def visit(block: Block, start: int, thread: int) -> None:
             adder = adders[thread] = adders.get(thread) or _Adder(self, batches[thread])

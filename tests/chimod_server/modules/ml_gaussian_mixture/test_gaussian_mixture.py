@@ -180,10 +180,12 @@ def test_only_the_ratios_of_weights_matter(scale):
 
 
 def test_float32_rows_are_computed_as_their_float64_values():
-    rows = ROWS.astype(np.float32)
+    whole = np.round(ROWS * 10) + 4e6  # with their sum, in a plane that rounded means would miss
+    rows = np.column_stack([whole, whole.sum(axis=1)]).astype(np.float32)
     narrow, wide = (fit(each, 3, iters=2, init_centroids=rows[:3]) for each in (rows, rows.astype(float)))
     assert narrow.covariances.tobytes() == wide.covariances.tobytes()
     assert narrow.centers.tobytes() == wide.centers.astype(np.float32).tobytes()
+    assert narrow.log_likelihood == wide.log_likelihood
     assert narrow.log_likelihood == pytest.approx(cm.predict(narrow, rows).log_densities.sum(), rel=1e-14)
 
 
@@ -231,6 +233,7 @@ def test_rows_that_cannot_be_used():
         {"covariance": np.asarray(7)},
         {"covariance": np.asarray(1)},
         {"weights": np.ones(2)},
+        {"remainders": np.ones(2)},
         {"weights": np.zeros(3)},
         {"precisions_cholesky": np.full((3, 3, 3), np.nan)},
         {"precisions_cholesky": np.zeros((3, 3, 3))},
