@@ -12,6 +12,7 @@ from typing import IO, Any
 from clio_client.errors import ResourceError
 
 THREADS = min(8, os.process_cpu_count() or 1)
+TASKS_AHEAD = 2 * THREADS  # so that no thread idles while the caller stores a result
 RUN_VALUES = 1 << 16  # which stay in the processor's cache
 SPOOL_BYTES = 16 << 20  # kept in memory; more goes to a temporary file with no name
 
@@ -22,7 +23,7 @@ def in_order[T](tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
     with ThreadPoolExecutor(THREADS, "clio-tables") as pool:
         for task in tasks:
             pending.append(pool.submit(task))
-            if len(pending) > THREADS:
+            if len(pending) > TASKS_AHEAD:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
