@@ -59,10 +59,6 @@ class _Runner:
             pool.shutdown(wait=False)
 
 
-def _is_light(*arguments: Any) -> bool:
-    return sum(map(_size, arguments)) <= _LIGHT_VALUES
-
-
 def _size(value: Any) -> float:
     """How many numbers it holds; infinite if reading them may block, or if it is the caller's code."""
     match value:
@@ -80,9 +76,12 @@ def _size(value: Any) -> float:
             return len(value)
         case [[Number(), *_] | np.ndarray(ndim=1) as row, *_]:
             return len(value) * len(row)
-    # A sparse matrix or a data frame, but for a lazy one.
-    size = getattr(value, "size", None) if hasattr(value, "tocsr") or hasattr(value, "to_numpy") else None
-    return int(size) if isinstance(size, Integral) else math.inf
+    if hasattr(value, "tocsr"):
+        return int(value.nnz + value.shape[0])
+    # A frame of plain numbers. A lazy one does not know its size.
+    if hasattr(value, "iloc") and value.ndim == 2 and isinstance(value.size, Integral):
+        return int(value.size) if all(dtype.kind in "fiub" for dtype in value.dtypes) else math.inf
+    return math.inf
 
 
 class _Front[B]:
@@ -93,7 +92,7 @@ class _Front[B]:
         def bridged(value: Any) -> Any:
             return _pulled(value, loop, scope) if isinstance(value, AsyncIterable) else value
 
-        loop, light = asyncio.get_running_loop(), _is_light(*args, *kwargs.values())
+        loop, light = asyncio.get_running_loop(), sum(map(_size, (*args, *kwargs.values()))) <= _LIGHT_VALUES
         given = {name: bridged(value) for name, value in kwargs.items()}
         return await self._runner.run(
             scope, lambda: method(self._blocking, *map(bridged, args), **given), light
@@ -141,7 +140,8 @@ def _streamed[B, **P, T](
 ) -> Callable[Concatenate[_Front[B], P], AsyncGenerator[T]]:
     @functools.wraps(method)
     async def call(self: _Front[B], /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[T]:
-        scope, light = Scope(), _is_light(*args, *kwargs.values())
+        # An iterator cannot start again on a thread, so only one that is given no rows runs on the loop.
+        scope, light = Scope(), not any(map(_size, (*args, *kwargs.values())))
         items = await self._call(scope, method, *args, **kwargs)
         try:
             while (item := await self._runner.run(scope, lambda: next(items, _END), light)) is not _END:

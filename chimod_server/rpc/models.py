@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from chimod_server.rpc.batching import without_a_job
 from chimod_server.rpc.call import Call, request_id
@@ -18,6 +19,8 @@ from clio_client.contract.checks import BlockChecker, sole_block
 from clio_client.contract.results import Model, Prediction
 from clio_client.errors import InputError, LimitError
 from clio_client.wire.codec import Decoder
+
+_loading: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()  # by tenant and name
 
 
 async def _save(call: Call) -> None:
@@ -87,11 +90,19 @@ async def _with_rows(call: Call, start: Any, decode: Decoder) -> tuple[Predictor
 
 
 async def _predictor(call: Call, start: Any, decode: Decoder) -> Predictor:
-    named, top = start.HasField("model_name"), _top(start)
-    predictor = call.backend.cached_predictor(start.model_name, top) if named else None
-    if predictor is None:
-        predictor = await call.work(call.backend.predictor, await _model(call, start, decode), top)
-        call.hold(predictor.ready.model)
+    if not start.HasField("model_name"):
+        return await _new_predictor(call, start, decode)
+    cached = partial(call.backend.cached_predictor, start.model_name, _top(start))
+    if predictor := cached():
+        return predictor
+    # Calls that come together wait for the first, or each would be charged for a copy that only one reads.
+    async with _loading.setdefault((call.backend.tenant.name, check_name(start.model_name)), asyncio.Lock()):
+        return cached() or await _new_predictor(call, start, decode)
+
+
+async def _new_predictor(call: Call, start: Any, decode: Decoder) -> Predictor:
+    predictor = await call.work(call.backend.predictor, await _model(call, start, decode), _top(start))
+    call.hold(predictor.ready.model)
     return predictor
 
 

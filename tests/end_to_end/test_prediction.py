@@ -1,6 +1,9 @@
-"""Prediction through a server: the path with no job, its batches, and the asyncio client's threads."""
+"""Prediction through a server: the path with no job, large answers, and the asyncio client's threads."""
 
 import asyncio
+import os
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -11,7 +14,6 @@ from clio_client.contract.blocks import Csr
 from tests import oracle
 
 RNG = np.random.default_rng(0)
-# Large enough that a row goes to a thread, where calls are served together.
 CENTERS, ROWS = (RNG.normal(size=(count, 128)).astype(np.float32) for count in (3072, 60))
 
 
@@ -49,6 +51,17 @@ def test_concurrent_calls_get_their_own_answers_and_take_no_threads(shared, tena
             assert found.labels.tolist() == [table[at].argsort()[: 1 + at % 2].tolist()]
 
 
+def test_many_first_calls_share_one_reading_of_a_model(shared, tenant):
+    token = shared.tokens[tenant(memory=32 << 20)]
+
+    async def scenario():
+        async with AsyncKMeansClient(shared.address, token) as client:
+            await client.save_model(Model(CENTERS), "m")
+            return await asyncio.gather(*(client.predict("m", CENTERS[at : at + 1]) for at in range(40)))
+
+    assert [found.labels.item() for found in asyncio.run(scenario())] == list(range(40))
+
+
 def test_one_asyncio_client_serves_one_loop_after_another(shared, tenant):
     client = AsyncKMeansClient(shared.address, shared.tokens[tenant()])
     for _ in range(2):
@@ -82,3 +95,20 @@ def test_a_sparse_row_far_wider_than_its_model_is_cheap_or_refused(shared, tenan
         assert (found.labels.item(), found.distances.item()) == (299, 2)
         with pytest.raises(errors.ResourceError, match="this needs"):
             client.predict("m", send(row(20_000)))
+
+
+def test_the_asyncio_client_outlives_a_fork_and_needs_nothing_that_windows_lacks(shared, tenant):
+    code = """
+import asyncio, os, signal, sys
+import concurrent.futures.thread, random, numpy  # these use what follows only because `os.fork` is there
+del signal.SIGHUP, os.getuid, os.register_at_fork
+from clio_client import AsyncKMeansClient, KMeansClient
+client = AsyncKMeansClient(*sys.argv[1:])
+assert asyncio.run(client.models()) == KMeansClient(*sys.argv[1:]).models() == []
+if not (child := os.fork()):
+    signal.alarm(60)
+    os._exit(len(asyncio.run(client.models())))
+assert os.waitpid(child, 0)[1] == 0
+"""
+    command = [sys.executable, "-c", code, shared.address, shared.tokens[tenant()]]
+    subprocess.run(command, env=os.environ | shared.env, check=True, timeout=120)
