@@ -12,7 +12,7 @@ from clio_client.contract.options import Params, option
 from clio_client.errors import ParamsError
 
 METRICS = ("euclidean", "cosine", "cityblock", "kl", "itakura_saito")
-STARTS = ("auto", "first", "random", "uniform", "kmeans++", "kmeans||", "farthest", "hierarchical")
+STARTS = ("auto", "tree", "first", "random", "uniform", "kmeans++", "kmeans||", "farthest", "hierarchical")
 OTHER_SPELLINGS = {"k-means++": "kmeans++", "k-means||": "kmeans||"}  # scikit-learn's and Spark's
 MAX_SEED = 2**63 - 1
 
@@ -28,7 +28,9 @@ class KMeansParams(Params):
         None, int, "most iterations to run; by default, until converged", kw_only=False
     )
     threads: int = option(256, int, "most threads to use; never changes a result", low=1, kw_only=False)
-    init_centroids: Array | None = option(None, np.ndarray, "k x dims centroids to start from", kw_only=False)
+    init_centroids: Array | None = option(
+        None, np.ndarray, "k centroids to start from, or fewer", kw_only=False
+    )
     metric: str = option("euclidean", str, "how distance is measured", choices=METRICS)
     center: str | None = option(
         None, str, "what a centroid is; by default the metric's own", choices=("mean", "median")
@@ -64,7 +66,9 @@ class KMeansParams(Params):
         if len(starts) > 1:
             raise ParamsError(f"give one start, not both {starts[0]} and {starts[1]}")
         if self.init_centroids is not None:
-            object.__setattr__(self, "init_centroids", checked_centroids(self.init_centroids, self.k))
+            object.__setattr__(
+                self, "init_centroids", checked_centroids(self.init_centroids, self.k, or_fewer=True)
+            )
         if self.init_rows is not None:
             object.__setattr__(self, "init_rows", row_positions(self.init_rows, self.k))
 
@@ -83,6 +87,11 @@ class KMeansParams(Params):
             return None
         return self.init or "auto"
 
+    @property
+    def warm(self) -> bool:
+        """Whether `init_centroids` are fewer than k, so that the rest are drawn."""
+        return self.init_centroids is not None and len(self.init_centroids) < self.k
+
     def for_array(self) -> Self:
         return replace(self, init="first") if self.is_fixed_run else self
 
@@ -100,12 +109,12 @@ def numeric_array(name: str, value: Any, kinds: str, wanted: str) -> Array:
     return array
 
 
-def checked_centroids(value: Any, k: int) -> Array:
+def checked_centroids(value: Any, k: int, or_fewer: bool = False) -> Array:
     """k x dims, from that shape or from the flat form that a result's `centroids` has."""
     array = numeric_array("init_centroids", value, "fiub", "numbers")
     if array.ndim == 1 and array.size % k == 0:
         array = array.reshape(k, -1)
-    if array.ndim != 2 or len(array) != k or not array.size:
+    if array.ndim != 2 or not array.size or len(array) > k or (len(array) < k and not or_fewer):
         raise ParamsError(f"init_centroids has shape {array.shape}, but k={k} needs ({k}, dims)")
     check_finite("init_centroids", array)
     return array

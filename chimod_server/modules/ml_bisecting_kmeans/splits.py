@@ -1,7 +1,7 @@
 """Finding where to split some leaves: several trials on each one's rows, or on a sample of them."""
 
 import math
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from chimod_server.modules.ml_bisecting_kmeans.kernels.split import Room, Sample
 from chimod_server.modules.ml_bisecting_kmeans.passes import Draw, Routes
 from chimod_server.numerics.random import derived
 from chimod_server.passes.parallel import parallel_ranges
-from chimod_server.passes.rows import Rows
+from chimod_server.passes.rows import Rows, once
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
@@ -22,6 +22,7 @@ from clio_client.contract.blocks import Array
 SAMPLE_SHARE, SAMPLE_ROWS = 32, (256, 4096)
 SAMPLE_VALUES, FEWEST_ROWS = 1 << 20, 48  # for very wide rows: the most values, but never fewer rows
 BATCH_BYTES = 8 << 20  # of the samples that are held at once
+TRIAL_ROW_SECONDS, TRIAL_BYTE_SECONDS = 3e-8, 1e-10
 ROW_BYTES = 64  # what describes a row of a sample
 
 
@@ -63,9 +64,9 @@ def best_splits(
     for batch in dict.fromkeys(batches.tolist()):
         members = batches == batch
         samples = yield from _samples(rows, routes, leaves[members], odds[members], seed)
-        found = yield from rows.run(_Trials(samples, trials, pivots.dtype))
-        assert found is not None
-        pivots[members], divided[members] = found
+        pivots[members], divided[members] = yield from once(
+            rows, partial(_best_trials, samples, trials, pivots.dtype)
+        )
     return pivots, divided
 
 
@@ -79,32 +80,17 @@ def _samples(rows: Rows, routes: Routes, leaves: Array, odds: Array, seed: int) 
     return Samples(frozen(points), picks, facts[:, 2][picks], starts, leaves ^ derived(seed, -2))
 
 
-@dataclass(frozen=True, slots=True)
-class _Trials:
-    """It needs none of a shard's rows, only threads, so the first shard does it all."""
+def _best_trials(
+    samples: Samples, trials: int, dtype: np.dtype[Any], shard: Shard
+) -> Steps[tuple[Array, Array]]:
+    leaves, (rows, dims) = len(samples.seeds), samples.rows.shape
+    costs, pivots = np.full((leaves, trials), math.inf), aligned((leaves, trials, 2, dims), dtype)
 
-    samples: Samples
-    trials: int
-    dtype: np.dtype[Any]
+    def work(start: int, stop: int) -> None:
+        sums = aligned((2, dims + -dims % 8), np.float64)
+        room = Room(sums, np.empty(2), np.empty(rows, np.int8), np.empty(rows))
+        run_trials(samples, start, stop, room, costs, pivots)
 
-    def run(self, shard: Shard) -> Steps[tuple[Array, Array] | None]:
-        if shard.first_row:
-            return None
-        leaves, (rows, dims) = len(self.samples.seeds), self.samples.rows.shape
-        costs = np.full((leaves, self.trials), math.inf)
-        pivots = aligned((leaves, self.trials, 2, dims), self.dtype)
-
-        def work(start: int, stop: int) -> None:
-            sums = aligned((2, dims + -dims % 8), np.float64)
-            room = Room(sums, np.empty(2), np.empty(rows, np.int8), np.empty(rows))
-            run_trials(self.samples, start, stop, room, costs, pivots)
-
-        yield from parallel_ranges(
-            shard, work, costs.size, (8 + rows / leaves) * (3e-8 + pivots[0, 0, 0].nbytes * 1e-10)
-        )
-        return pivots[np.arange(leaves), costs.argmin(axis=1)], costs.min(axis=1) < math.inf
-
-    def merge(
-        self, first: tuple[Array, Array] | None, second: tuple[Array, Array] | None
-    ) -> tuple[Array, Array] | None:
-        return first or second
+    row_seconds = TRIAL_ROW_SECONDS + dims * dtype.itemsize * TRIAL_BYTE_SECONDS
+    yield from parallel_ranges(shard, work, costs.size, (8 + rows / leaves) * row_seconds)
+    return pivots[np.arange(leaves), costs.argmin(axis=1)], costs.min(axis=1) < math.inf

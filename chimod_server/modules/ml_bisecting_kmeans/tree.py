@@ -5,7 +5,7 @@ A child never ranks above its parent, so those are the splits that one at a time
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from clio_client.contract.results import Event
 
 UNSPLIT, INDIVISIBLE = 0, -1
 ACCUMULATOR_PLACES = LOWEST_BIT + ACCUMULATOR_BITS * np.arange(ACCUMULATOR_DIGITS, dtype=np.int32)
+ROOT_ROWS = 7
+FAINT = 2.0**-39  # below it, distinct float32 values may be so close that the square of their gap vanishes
 PREFIX = "tree "  # of its arrays in a checkpoint
 
 
@@ -59,13 +61,26 @@ class Tree(NamedTuple):
 
 def grown(rows: Rows, params: BisectingParams, seed: int, saved: Mapping[str, Array]) -> Steps[Tree]:
     """`saved` is the last checkpoint, or empty."""
-    if saved:
-        tree = restored(Tree, saved, PREFIX)
-    else:
-        # Any point amid the rows will do for the root's pivot, and a median is not led off by an outlier.
-        some = yield from rows.fetch(np.arange(1, 14, 2) * rows.info.rows // 14)
-        pivot = np.sort(some, axis=0)[3:4].astype(measuring_type(rows.info))
-        tree = yield from _with_nodes(rows, params, None, np.array([-1]), pivot)
+    tree = (
+        restored(Tree, saved, PREFIX)
+        if saved
+        else (yield from _root(rows, params, measuring_type(rows.info)))
+    )
+    tree = yield from _split(rows, params, seed, tree)
+    too_few = len(tree.splits(params.k)) < params.k - 1
+    if too_few and tree.pivots.dtype == np.float32 and rows.info.values.smallest < FAINT:
+        tree = yield from _split(rows, params, seed, (yield from _root(rows, params, np.dtype(np.float64))))
+    return tree
+
+
+def _root(rows: Rows, params: BisectingParams, dtype: np.dtype[Any]) -> Steps[Tree]:
+    """Any point amid the rows will do for its pivot, and a median is not led off by an outlier."""
+    some = yield from rows.fetch(np.arange(1, 2 * ROOT_ROWS, 2) * rows.info.rows // (2 * ROOT_ROWS))
+    pivot = np.sort(some, axis=0)[None, ROOT_ROWS // 2].astype(dtype)
+    return (yield from _with_nodes(rows, params, None, np.array([-1]), pivot))
+
+
+def _split(rows: Rows, params: BisectingParams, seed: int, tree: Tree) -> Steps[Tree]:
     while len(leaves := (splits := tree.splits(params.k))[tree.children[splits] == UNSPLIT]):
         yield Event(len(splits) - len(leaves), 0, stage="split", total=params.k - 1)
         sizes = tree.counts[leaves], tree.masses[leaves], tree.costs[leaves]

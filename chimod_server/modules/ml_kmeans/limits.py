@@ -10,7 +10,7 @@ from chimod_server.modules.ml_kmeans.metrics.prepare import Prepared, prepare
 from chimod_server.numerics.limbs import limbs_for
 from chimod_server.numerics.ranges import Ranges
 from chimod_server.passes.rows import Rows
-from chimod_server.passes.source import RowsInfo
+from chimod_server.passes.source import Magnitudes, RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import MAX_CENTROID_VALUES, Array
 from clio_client.contract.checks import check_width
@@ -19,6 +19,7 @@ from clio_client.errors import DataError, LimitError, ParamsError
 LARGEST_TOTAL = 1.7e308
 LARGEST_TERM = 1e290  # of a sum: splitting it into limbs takes some room above it
 SMALLEST_TERM = 2.0**-1022  # below it, a value times a weight loses digits
+SMALLEST_WEIGHT, LIGHT_WEIGHT = 1e-280, 1e-30  # of the heaviest row
 MOST_ACCUMULATED = 2**31
 SMALLEST_SPREAD = 1.5e-154  # whose square is the smallest normal float64
 
@@ -68,11 +69,8 @@ def prepared(rows: Rows, metric: Metric, centroids: Array | None, fitting: bool 
 def check_range(rows: Rows, centroids: Array | None = None, summed: bool = True) -> Steps[None]:
     """Refuse rows whose float64 distances stop meaning anything, or whose sums do if they are `summed`."""
     info = rows.info
-    if summed and info.weights and 0 < info.values.largest < SMALLEST_TERM / info.weights.largest:
-        raise LimitError(
-            f"values of at most {info.values.largest:.3g} times weights of at most "
-            f"{info.weights.largest:.3g} underflow float64; scale the weights up"
-        )
+    if summed and info.weights:
+        _check_light_weights(info.values, info.weights.largest)
     terms = max(info.rows * (info.weights.largest if info.weights else 1.0), 1.0) if summed else 1.0
     largest = max(info.values.largest, 0.0 if centroids is None else _largest(centroids))
     smallest = min(info.values.smallest, largest or math.inf)
@@ -92,6 +90,18 @@ def check_range(rows: Rows, centroids: Array | None = None, summed: bool = True)
         raise LimitError(
             f"the values are at most {widest:.3g} apart, which underflows float64 when squared; "
             "scale the data up"
+        )
+
+
+def _check_light_weights(values: Magnitudes, heaviest: float) -> None:
+    """Under ordinary weights only the largest values count, as larger weights would not save the others."""
+    if heaviest < SMALLEST_WEIGHT:
+        raise LimitError(f"weights of at most {heaviest:.3g} underflow float64 in sums; scale the weights up")
+    value = values.smallest if heaviest < LIGHT_WEIGHT else values.largest
+    if 0 < value < SMALLEST_TERM / heaviest:
+        raise LimitError(
+            f"values of {value:.3g} times weights of at most {heaviest:.3g} underflow float64; "
+            "scale the weights up"
         )
 
 

@@ -16,8 +16,10 @@ from chimod_server.modules.ml_kmeans.predict import Nearest, ranker_bytes
 from chimod_server.modules.ml_kmeans.prepared import PreparedCentroids
 from chimod_server.modules.ml_kmeans.reference import reference
 from chimod_server.modules.ml_kmeans.restarts import best_run
+from chimod_server.modules.ml_kmeans.seeding.effort import COARSE_K
 from chimod_server.modules.ml_kmeans.seeding.refine import depth_for
 from chimod_server.modules.ml_kmeans.seeding.starts import STARTS
+from chimod_server.modules.ml_kmeans.seeding.ward import merging_memory
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
@@ -25,6 +27,7 @@ from clio_client.contract.options import Params
 from clio_client.contract.params import KMeansParams
 from clio_client.contract.results import KMeansResult, Model, Prediction
 from clio_client.errors import ParamsError
+lazy from chimod_server.modules.ml_kmeans.kernels.cuda.probe import probe
 
 REPEATABLE_STARTS = ("auto", "tree")  # without a seed they take 0, so that the plain call has one answer
 
@@ -58,8 +61,6 @@ class KMeansModule(CentroidModule[KMeansParams]):
     params = KMeansParams
 
     def probe(self, device: GpuShare) -> None:
-        from chimod_server.modules.ml_kmeans.kernels.cuda.probe import probe
-
         probe(device, reference)
 
     def admit(self, info: RowsInfo, params: KMeansParams) -> int:
@@ -75,10 +76,14 @@ class KMeansModule(CentroidModule[KMeansParams]):
             )
         limits.check_terms(info)
         used = narrowed(info, params.init_centroids)
-        held = STARTS[params.start].holds(used, params.k) if params.start else params.k
-        most = max(held, params.k + depth_for(params.k) * params.refine)
+        start = STARTS[params.start or ("kmeans++" if params.warm else "first")]
+        most, merging = start.holds(used, params.k), 0
+        if params.refine:
+            most = max(most, grown := params.k + depth_for(params.k))
+            merging = merging_memory(used, grown)
         extra = metric_for(params.metric, params.center).admit(info, most, params.init_centroids)
-        return limits.least_memory(used, most) + extra
+        starting = start.memory(used, params.k) + limits.least_memory(used, min(params.k, COARSE_K))
+        return max(limits.least_memory(used, most) + merging, starting) + extra
 
     def fit(self, rows: Rows, params: KMeansParams, context: FitContext) -> Steps[KMeansResult]:
         metric = metric_for(params.metric, params.center)
@@ -87,13 +92,16 @@ class KMeansModule(CentroidModule[KMeansParams]):
         rules = LloydOptions(
             metric, params.iters, Variance(ready.dims), params.tol, params.accuracy, on_empty
         )
-        seed = 0 if params.seed is None and params.start in REPEATABLE_STARTS else context.seed
+        seed = (
+            0 if params.seed is None and (params.start in REPEATABLE_STARTS or params.warm) else context.seed
+        )
         end = yield from best_run(ready.rows, rules, params, ready.centroids, seed, context.resume)
         arrays = yield from model_arrays(ready.rows, metric, end.centroids)
-        measure = yield from ready.rows.run(Evaluate(metric, end.centroids, context.labels))
+        measure = yield from ready.rows.run(Evaluate(metric, end.centroids, context.labels, last=True))
+        ran_out = end.iteration and not end.stopped
         return KMeansResult(
             centers=ready.restore(end.centroids),
-            counts=measure.counts if end.stopped or end.counts is None else end.counts,
+            counts=end.counts if ran_out and end.counts is not None else measure.counts,
             objective=metric.objective(measure.objective),
             iterations=end.iteration,
             stop_reason=REASONS[end.stopped],
@@ -110,7 +118,7 @@ class KMeansModule(CentroidModule[KMeansParams]):
 def _needs_cpu(params: KMeansParams) -> bool:
     """Whether a stage of the fit works on the CPU even beside a card."""
     start = params.start is not None and STARTS[params.start].on_cpu
-    return start or params.refine or params.center == "median"
+    return start or params.refine or params.center == "median" or bool(params.accuracy)
 
 
 def _warnings(measure: Evaluation) -> tuple[str, ...]:

@@ -8,8 +8,9 @@ import numpy as np
 from chimod_server.modules.ml_kmeans.kernels.tasks import ASSIGNER, Evaluate
 from chimod_server.modules.ml_kmeans.lloyd.loop import lloyd
 from chimod_server.modules.ml_kmeans.lloyd.state import LloydOptions, LloydState
+from chimod_server.modules.ml_kmeans.seeding.numbering import renumbered
 from chimod_server.modules.ml_kmeans.seeding.refine import refined
-from chimod_server.modules.ml_kmeans.seeding.starts import STARTS, first_centroids
+from chimod_server.modules.ml_kmeans.seeding.starts import STARTS, completed, first_centroids
 from chimod_server.numerics.random import derived
 from chimod_server.numerics.superaccumulator import rounded
 from chimod_server.passes.checkpoints import as_arrays, restored
@@ -17,6 +18,8 @@ from chimod_server.passes.rows import Forget, Rows
 from chimod_server.passes.steps import Steps, also_saving
 from clio_client.contract.blocks import Array
 from clio_client.contract.params import KMeansParams
+
+NUMBERED_AFTER = "numbered after"  # in a checkpoint of refinement: the centroids whose numbers are to be kept
 
 
 def best_run(
@@ -33,14 +36,14 @@ def best_run(
         if "iteration" in saved:
             return (yield from lloyd(rows, rules, restored(LloydState, saved)))
         if saved:
-            start = yield from refined(rows, rules, saved)
+            start = yield from _refined(rows, rules, saved, saved.get(NUMBERED_AFTER))
         else:
             start = yield from _start(rows, rules, params, given, derived(seed, number))
             if params.refine:
-                start = yield from refined(rows, rules, start)
+                start = yield from _refined(rows, rules, start, None if given is None else start)
         return (yield from lloyd(rows, rules, LloydState(start)))
 
-    if params.n_init == 1 or params.start is None or not STARTS[params.start].random:
+    if params.n_init == 1 or not (params.warm or (params.start and STARTS[params.start].random)):
         return (yield from run(0, saved))
     first = int(saved.get("run", 0))
     best, least = (restored(LloydState, saved, "best "), float(saved["least"])) if first else (None, math.inf)
@@ -48,7 +51,7 @@ def best_run(
         so_far = {
             "run": np.asarray(number),
             "least": np.asarray(least),
-            **(as_arrays(best, "best ") if best else {}),
+            **(_with_arrays(best) if best else {}),
         }
         end = yield from also_saving(run(number, saved if number == first else {}), so_far)
         objective = rounded((yield from rows.run(Evaluate(rules.metric, end.centroids))).objective)
@@ -60,12 +63,28 @@ def best_run(
     return best
 
 
+def _with_arrays(best: LloydState) -> dict[str, Array]:
+    """A run of no iterations has no previous centroids and no counts, which a checkpoint cannot say."""
+    if best.counts is None:
+        best = best._replace(previous=best.centroids[:0], counts=np.empty(0, np.int64))
+    return as_arrays(best, "best ")
+
+
 def _start(
     rows: Rows, rules: LloydOptions, params: KMeansParams, given: Array | None, seed: int
 ) -> Steps[Array]:
     if given is not None:
-        return given
+        return (yield from completed(rows, rules.metric, given, params.k, seed)) if params.warm else given
     if params.init_rows is not None:
         return (yield from rows.fetch(params.init_rows))
     assert params.start is not None
     return (yield from first_centroids(rows, rules.metric, params.start, params.k, seed))
+
+
+def _refined(
+    rows: Rows, rules: LloydOptions, start: Array | Mapping[str, Array], numbered_after: Array | None
+) -> Steps[Array]:
+    if numbered_after is None:
+        return (yield from refined(rows, rules, start))
+    found = yield from also_saving(refined(rows, rules, start), {NUMBERED_AFTER: numbered_after})
+    return (yield from renumbered(rows, rules.metric, numbered_after, found))

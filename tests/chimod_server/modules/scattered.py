@@ -29,6 +29,7 @@ class Scattered:
         values, weights = in_place(rows, weights)
         self._whole = shard_of(values, weights)
         self.info, self._chance, self._shards = self._whole.info, np.random.default_rng(0), []
+        self.resources = Resources(FixedBudget(0), threads=1)
         for start, stop in pairwise([0, len(values) // 5, len(values) // 2, len(values)]):
             resources = Resources(FixedBudget(1 << 30 if start else 0))
             source = SmallBlocks(

@@ -1,5 +1,6 @@
 """The passes of Lloyd's loop. Each is a pure function of a shard and some centroids."""
 
+from contextlib import closing
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -104,9 +105,13 @@ class Evaluate:
     metric: Distance
     centroids: Array
     labels: bool = False
+    last: bool = False  # no pass follows, so nothing is made for one
 
     def run(self, shard: Shard) -> Steps[Evaluation]:
         kept = shard.keep(ASSIGNER, _Kept)
+        if self.last and kept.assigner is None:
+            with closing(assigner_for(self.metric, shard, self.centroids, repeated=False)) as assigner:
+                return (yield from assigner.evaluate(self.centroids, self.labels))
         assigner = kept.take(shard, self.metric, self.centroids)
         measure = yield from assigner.evaluate(self.centroids, self.labels)
         kept.centroids = self.centroids

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from chimod_server.modules.ml_kmeans.kernels.assigner import ClusterSums
-from chimod_server.modules.ml_kmeans.kernels.tasks import Assign, Evaluate
+from chimod_server.modules.ml_kmeans.kernels.tasks import Assign
 from chimod_server.modules.ml_kmeans.lloyd import stopping
 from chimod_server.modules.ml_kmeans.lloyd.empty import refilled
 from chimod_server.modules.ml_kmeans.lloyd.state import LloydOptions, LloydState
@@ -17,25 +17,23 @@ MOST_IDLE_EVENTS = 10_000  # as many as a job's log holds
 
 def lloyd(rows: Rows, rules: LloydOptions, at: LloydState) -> Steps[LloydState]:
     """Iterate from `at` until a rule stops the loop: assign, update, test."""
-    metric = rules.metric
     while at.iteration < rules.most_iters and not at.stopped:
         at, sums = yield from _assign(rows, rules, at)
-        old, sums = yield from refilled(rows, metric, rules.on_empty, at.centroids, at.previous, sums)
-        new = (yield from metric.update(rows, sums, old)) if sums.moved else at.centroids
-        after = LloydState(new, old, sums.counts.copy(), at.iteration + 1, at.objective)
+        if rules.accuracy and (at := (yield from stopping.check_accuracy(rows, rules, at))).stopped:
+            break
 
-        if _measures_now(rows, rules, at):
-            objective = metric.objective((yield from rows.run(Evaluate(metric, old))).objective)
-            if reason := stopping.objective_reason(rows.info, rules, at, objective):
-                return at._replace(centroids=old).stopped_by(reason)
-            after = after._replace(objective=objective)
-
+        old, sums = yield from refilled(rows, rules.metric, rules.on_empty, at.centroids, at.previous, sums)
+        counts = sums.counts.copy()
+        new = (yield from rules.metric.update(rows, sums, old)) if sums.moved else at.centroids
         yield from _events(rules, at.iteration, [sums.moved])
-        if reason := (yield from stopping.shift_reason(rows, rules, sums, at.centroids, new)):
-            after = after.stopped_by(reason)
+
+        before, at = at.centroids, LloydState(new, old, counts, at.iteration + 1, at.objective)
+        if rules.tol is not None:
+            at = yield from stopping.check_tol(rows, rules, at, sums, before)
+        elif rules.until_converged:
+            at = yield from stopping.check_gain(rows, rules, at, sums, old)
         elif not sums.moved and not rules.accuracy:
-            after = yield from _idle(rules, after)
-        at = after
+            at = yield from _idle(rules, at)
         yield Checkpoint(as_arrays(at))
     return at
 
@@ -49,11 +47,6 @@ def _assign(rows: Rows, rules: LloydOptions, at: LloydState) -> Steps[tuple[Lloy
         iteration = at.iteration + len(fused.moves)
         at = LloydState(fused.centroids, fused.previous, None, iteration, at.objective)
     return at, sums
-
-
-def _measures_now(rows: Rows, rules: LloydOptions, at: LloydState) -> bool:
-    interval = stopping.measuring_interval(rows.info, rules, len(at.centroids))
-    return interval is not None and at.iteration % interval == 0
 
 
 def _idle(rules: LloydOptions, at: LloydState) -> Steps[LloydState]:

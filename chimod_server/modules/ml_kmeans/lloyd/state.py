@@ -28,7 +28,7 @@ class LloydOptions(NamedTuple):
         return MOST_ITERS if self.iters is None else self.iters
 
     @property
-    def watches_gain(self) -> bool:
+    def until_converged(self) -> bool:
         """Whether the loop decides for itself when more iterations are not worth having."""
         return self.iters is None and self.tol is None and not self.accuracy
 

@@ -72,7 +72,7 @@ class _Statistics:
     commutes: ClassVar[bool] = True
 
     def run(self, shard: Shard) -> Steps[Array]:
-        found = np.zeros((shard.workers, len(self.centroids), 4), np.int64)
+        found = np.zeros((shard.threads, len(self.centroids), 4), np.int64)
 
         def visit(block: Block, first: int, thread: int, labels: Array, distances: Array) -> None:
             count_in(labels, distances, weights_of(block), first, self.scales, found[thread])
@@ -100,7 +100,7 @@ class Outliers:
     count: int
 
     def run(self, shard: Shard) -> Steps[tuple[Array, Array]]:
-        found = [(np.empty(0), np.empty(0, np.int64))] * shard.workers
+        found = [(np.empty(0), np.empty(0, np.int64))] * shard.threads
 
         def visit(block: Block, first: int, thread: int, labels: Array, distances: Array) -> None:
             if block.weights is not None:

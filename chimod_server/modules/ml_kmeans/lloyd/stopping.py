@@ -1,10 +1,11 @@
 """When Lloyd's loop stops. docs/algorithms.md gives the rules.
 
-Each rule depends only on the rows and the iteration's number, so a device that fuses iterations, or a fit
-that resumes from a checkpoint, stops in the same place.
+Each `check_` function returns the state, marked as stopped if its rule holds. A rule depends only on the rows
+and the iteration's number, so a device that fuses iterations, or a fit that resumes, stops in the same place.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,22 +13,24 @@ from chimod_server.devices.cpu.jit import frozen
 from chimod_server.modules.ml_kmeans.kernels.assigner import NO_FUSION, ClusterSums, FusedLimits
 from chimod_server.modules.ml_kmeans.kernels.statistics import squared_shift
 from chimod_server.modules.ml_kmeans.lloyd.state import LloydOptions, LloydState
+from chimod_server.modules.ml_kmeans.lloyd.statistics import Cost, masses_of
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric
 from chimod_server.numerics.csr_view import row_size
+from chimod_server.numerics.sampling import Sample
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
-from clio_client.contract.blocks import Array
+from clio_client.contract.blocks import Array, Block
 
-# An iteration that lowers the objective by a smaller share is not worth having. The share grows with the
-# work of an iteration, between these limits.
-LEAST_GAIN, MOST_GAIN, GAIN_PER_WORK = 1e-7, 2e-4, 1e-13
+# An update that saves a small enough share of the objective ends a fit. The iterations that would follow it
+# number about the root of a cluster's rows, so the share is this over that root...
+TOTAL_GAIN = 5e-3
+GAIN_PER_WORK = 5e-13  # ... or less, where iterations are cheap
 ROW_OVERHEAD = 16  # what a row costs each centroid beside its columns, counted in columns
-
-# Measuring the objective costs about as much as assigning the rows to this many centroids.
-MEASURING_COST = 1024
-LONGEST_INTERVAL = 8  # iterations between two measurements
-CHEAP_WORK, CHEAP_INTERVAL = 1e7, 32  # below this work, an iteration costs less than a call from Python
+# The gain is looked at after about this much work, as a device is faster while it fuses iterations.
+WORK_BETWEEN_CHECKS, LONGEST_INTERVAL = 5e7, 64
+TYPICAL_ROWS, TYPICAL_VALUES, FEWEST_TYPICAL = 128, 1 << 16, 4  # the rows that stand for the rest
+TRIMMED = 32  # of those, one in this many is too far to count
 
 
 def work_of(info: RowsInfo, k: int) -> float:
@@ -35,55 +38,87 @@ def work_of(info: RowsInfo, k: int) -> float:
     return info.rows * k * (row_size(info) + ROW_OVERHEAD)
 
 
-def measuring_interval(info: RowsInfo, rules: LloydOptions, k: int) -> int | None:
-    """The iterations from one measurement of the objective to the next; None if no rule needs any."""
-    if rules.accuracy:
-        return 1
-    if not rules.watches_gain:
-        return None
-    if work_of(info, k) < CHEAP_WORK:
-        return CHEAP_INTERVAL
-    return min(LONGEST_INTERVAL, math.ceil(MEASURING_COST / k))
+def check_accuracy(rows: Rows, rules: LloydOptions, at: LloydState) -> Steps[LloydState]:
+    assert rules.accuracy is not None
+    units = yield from rows.run(Cost(rules.metric, at.centroids))
+    now = at._replace(objective=rules.metric.objective(units))
+    return now.stopped_by("accuracy") if abs(now.objective - at.objective) < rules.accuracy else now
 
 
-def objective_reason(info: RowsInfo, rules: LloydOptions, at: LloydState, objective: float) -> str | None:
-    """The rule that stops the loop, now that the objective has gone from that of `at` to this."""
-    if rules.accuracy:
-        return "accuracy" if abs(at.objective - objective) < rules.accuracy else None
-    k = len(at.centroids)
-    worthwhile = min(max(work_of(info, k) * GAIN_PER_WORK, LEAST_GAIN), MOST_GAIN)
-    gain = (at.objective - objective) / (measuring_interval(info, rules, k) or 1)
-    return "converged" if gain <= worthwhile * objective else None
+def check_tol(
+    rows: Rows, rules: LloydOptions, at: LloydState, sums: ClusterSums, old: Array
+) -> Steps[LloydState]:
+    """The centroids have just moved from `old`."""
+    shift = squared_shift(frozen(old), frozen(at.centroids))
+    if not shift or not rules.tol:  # a shift of zero may be an underflow
+        close = not shift and np.array_equal(old, at.centroids)
+    elif shift > _largest_shift(rows.info, rules):
+        close = False
+    else:
+        close = shift <= rules.tol * (yield from rules.variance.of(rows, sums))
+    return at.stopped_by("tol") if close else at
 
 
-def shift_reason(
-    rows: Rows, rules: LloydOptions, sums: ClusterSums, old: Array, new: Array
-) -> Steps[str | None]:
-    """The rule that stops the loop, now that the centroids have moved from `old` to `new`."""
-    if rules.tol is None:
-        return "converged" if rules.watches_gain and not sums.moved else None
-    shift = squared_shift(frozen(old), frozen(new))
-    if not shift:  # which may be an underflow
-        return "tol" if np.array_equal(old, new) else None
-    if shift > _largest_shift(rows.info, rules):
-        return None
-    return "tol" if shift <= rules.tol * (yield from rules.variance.of(rows, sums)) else None
+def check_gain(
+    rows: Rows, rules: LloydOptions, at: LloydState, sums: ClusterSums, old: Array
+) -> Steps[LloydState]:
+    """The centroids have just moved from `old`, to which the `sums` belong.
+
+    The gain is set against the objective of typical rows. One far row can make the variance, or the true
+    objective, as large as it likes.
+    """
+    info, metric, k = rows.info, rules.metric, len(old)
+    if not sums.moved:
+        return at.stopped_by("converged")
+    if at.iteration % _interval(info, k):
+        return at
+    # What moving a centroid to its mean saves is its mass times the distance moved. For a median, no more.
+    moved, masses = Block(at.centroids), masses_of(info, sums)
+    distances = metric.exact_distances(old, _dense(info)).own(moved, np.arange(k, dtype=np.int32))
+    gain = math.fsum((masses * distances).tolist())
+    negligible = min(TOTAL_GAIN * math.sqrt(k / info.rows), GAIN_PER_WORK * work_of(info, k))
+    if gain <= negligible * at.objective:  # an earlier objective is higher, so it can only rule a stop out
+        typical = yield from _typical_distance(rows, metric, at.centroids)
+        at = at._replace(objective=typical * math.fsum(masses.tolist()))
+    return at.stopped_by("converged") if gain <= negligible * at.objective else at
 
 
 def fusion_limits(info: RowsInfo, rules: LloydOptions, at: LloydState) -> FusedLimits:
     """How far a device may go by itself from `at`, without passing an iteration that a rule has to see."""
-    iterations = rules.most_iters - at.iteration - 1
-    if interval := measuring_interval(info, rules, len(at.centroids)):
-        iterations = min(iterations, -at.iteration % interval)
-    if not iterations or not _takes_plain_means(info, rules.metric):
+    iterations, metric = rules.most_iters - at.iteration - 1, rules.metric
+    if rules.until_converged:
+        iterations = min(iterations, -(at.iteration + 1) % _interval(info, len(at.centroids)))
+    plain_means = metric.center == "mean" and metric.norm is not None and info.weights is None
+    if not iterations or not plain_means or rules.accuracy:
         return NO_FUSION
     shift = NO_FUSION.shift if rules.tol is None else _largest_shift(info, rules)
-    return FusedLimits(iterations, shift, filled=rules.on_empty != "keep", unit=rules.metric.unit)
+    return FusedLimits(iterations, shift, filled=rules.on_empty != "keep", unit=metric.unit)
 
 
-def _takes_plain_means(info: RowsInfo, metric: Metric) -> bool:
-    """Whether updating the centroids is no more than a `FusedLimits` lets a device do."""
-    return metric.center == "mean" and metric.norm is not None and info.weights is None
+def _typical_distance(rows: Rows, metric: Metric, centroids: Array) -> Steps[float]:
+    """A trimmed mean, over a few rows, of the distance to the nearest centroid."""
+    info = rows.info
+    count = min(max(TYPICAL_VALUES // info.dims, FEWEST_TYPICAL), TYPICAL_ROWS, info.rows)
+    if info.weights is None:
+        positions = np.arange(1, 2 * count, 2) * info.rows // (2 * count)
+    else:
+        _, places, weights = (yield from rows.run(Sample(0, count))).T
+        positions = places[weights > 0].astype(np.int64)
+    some, nearest = Block((yield from rows.fetch(positions))), np.full(len(positions), math.inf)
+    for start in range(0, len(centroids), TYPICAL_ROWS):
+        table = metric.approximate_distances(centroids[start : start + TYPICAL_ROWS], _dense(info))
+        nearest = np.minimum(nearest, table.capped(some, nearest).min(axis=0))
+        yield None
+    near = sorted(nearest.tolist())[: -1 - len(nearest) // TRIMMED]
+    return math.fsum(near) / max(len(near), 1)
+
+
+def _dense(info: RowsInfo) -> RowsInfo:
+    return replace(info, nonzeros=None)
+
+
+def _interval(info: RowsInfo, k: int) -> int:
+    return min(math.ceil(WORK_BETWEEN_CHECKS / work_of(info, k)), LONGEST_INTERVAL)
 
 
 def _largest_shift(info: RowsInfo, rules: LloydOptions) -> float:

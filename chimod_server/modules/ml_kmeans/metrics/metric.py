@@ -27,6 +27,8 @@ from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 
+LN_2 = 0.6931471805599453
+
 
 def _any_points(points: Array, fallback: Array) -> Array:
     return np.require(points, fallback.dtype, ("C", "A"))
@@ -55,8 +57,16 @@ def _at_least(least: float, points: Array, fallback: Array) -> Array:
     return points if points.min() >= least else np.where(points >= least, points, fallback)
 
 
-def _unchanged(distances: Array) -> Array:
-    return distances
+def _unchanged(values: Array) -> Array:
+    return values
+
+
+def _logarithms(values: Array) -> Array:
+    """To three digits, by arithmetic alone: the last bits of `np.log` vary with the CPU."""
+    fractions, exponents = np.frexp(values.astype(np.float64))
+    z = (fractions - 1) / (fractions + 1)
+    logarithms: Array = 2 * z * (1 + z * z * (1 / 3 + z * z / 5)) + exponents * LN_2
+    return logarithms
 
 
 def _roots(distances: Array) -> Array:
@@ -86,6 +96,8 @@ class Metric:
     valid: Callable[[Array, Array], Array] = _any_points
     # Distances as users see them, from those that the objective adds. May work in place.
     reported: Callable[[Array], Array] = _unchanged
+    # Values between which Euclidean distances go about as the metric's own do, for the starts that search.
+    embedded: Callable[[Array], Array] = _unchanged
     objective: Callable[[int], float] = rounded  # from the exact sum of the distances
 
     def __reduce__(self) -> tuple[Callable[[str, str], Metric], tuple[str, str]]:
@@ -154,6 +166,7 @@ METRICS = {
             domain=domains.not_negative,
             check_magnitudes=domains.check_for_kl,
             valid=_not_negative_points,
+            embedded=np.sqrt,
         ),
         Metric(
             "itakura_saito",
@@ -161,6 +174,7 @@ METRICS = {
             domain=domains.positive,
             check_magnitudes=domains.check_for_itakura_saito,
             valid=_positive_points,
+            embedded=_logarithms,
         ),
     )
 }

@@ -13,12 +13,14 @@ from chimod_server.numerics.csr_view import row_size
 from chimod_server.numerics.normalize import normalize
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.fetch import fetched
+from chimod_server.passes.resources import Resources
 from chimod_server.passes.rows import Rows
-from chimod_server.passes.shard import Shard, Task
+from chimod_server.passes.shard import Shard, Task, commutes
 from chimod_server.passes.source import Magnitudes, RowsInfo, Source
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block, Csr
 
+VIEW = "view"  # the key that a shard keeps its changed rows under
 CHANGED_BYTES = 4 << 20  # the most that one block holds when rows are changed as they are read
 
 
@@ -49,11 +51,26 @@ class View:
     def info(self) -> RowsInfo:
         return self.change.describe(self.inner.info)
 
+    @property
+    def resources(self) -> Resources:
+        return self.inner.resources
+
     def run[R](self, task: Task[R]) -> Steps[R]:
         return self.inner.run(_Through(task, self.change, self.repeated))
 
     def fetch(self, positions: Array) -> Steps[Array]:
         return fetched(self, positions)
+
+
+def rows_in_memory(rows: Rows) -> Steps[Array | None]:
+    """All the dense rows as one array that stays valid, if this machine holds them so anyway."""
+    if isinstance(rows, View) and isinstance(outer := rows.inner, Shard) and rows.repeated:
+        copy = yield from outer.keep(VIEW, lambda: ChangedRows(outer, rows.change)).copied()
+        return None if copy is None else copy.array
+    if isinstance(rows, Shard) and isinstance(rows.source, ArraySource) and rows.at_hand:
+        with rows.source.pin(0, rows.info.rows) as block:
+            return block.array
+    return None
 
 
 @dataclass(frozen=True)
@@ -64,10 +81,10 @@ class _Through[R]:
 
     @property
     def commutes(self) -> bool:
-        return getattr(self.task, "commutes", False)
+        return commutes(self.task)
 
     def run(self, shard: Shard) -> Steps[R]:
-        changed = shard.keep("view", lambda: ChangedRows(shard, self.change))
+        changed = shard.keep(VIEW, lambda: ChangedRows(shard, self.change))
         if self.repeated:
             yield from changed.copied()
         return (yield from self.task.run(changed.shard))

@@ -109,7 +109,7 @@ class FirstWeighted:
     count: int
 
     def run(self, shard: Shard) -> Steps[Array]:
-        found = [np.empty(0, np.int64)] * shard.workers
+        found = [np.empty(0, np.int64)] * shard.threads
 
         def visit(block: Block, start: int, thread: int) -> None:
             positions = shard.first_row + start + np.flatnonzero(weights_of(block))[: self.count]

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
-from chimod_server.devices.cpu.team import team_for
 from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_seeder
 from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
 from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import FINISHED, decide, scale_for
@@ -58,13 +57,15 @@ class Draws:
         return self._rows.run(Forget(self._key))
 
 
-def plus_plus(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
-    """Fewer than k centres if there are no more distinct rows."""
+def plus_plus(rows: Rows, metric: Metric, k: int, seed: int, given: Array | None = None) -> Steps[Array]:
+    """The `given` centres come first. There are fewer than k if there are no more distinct rows."""
     info = rows.info
-    if metric.is_plain(info) and (found := (yield from rows.run(_AllAtOnce(k, seed)))) is not None:
-        return found
-    centres, count = np.empty((k, info.dims), info.dtype), 1
-    centres[:1] = yield from first_centre(rows, seed)
+    if given is None:
+        if metric.is_plain(info) and (found := (yield from rows.run(_AllAtOnce(k, seed)))) is not None:
+            return found
+        given = yield from first_centre(rows, seed)
+    centres, count = np.empty((k, info.dims), info.dtype), len(given)
+    centres[:count] = given
     draws, candidates = Draws(rows, metric, seed), centres[:0]
     while count < k:
         best, wanted = yield from draws.trial(centres[:count], candidates)
@@ -95,7 +96,7 @@ class _AllAtOnce:
             with closing(seeder):
                 first = yield from first_centre(shard, self.seed)
                 return (yield from seeder.grow(first, self.k, self.seed, self._progress))
-        if seconds > LONGEST_BLOCK * shard.workers or not shard.at_hand or not budget.take(n * ROW_BYTES):
+        if seconds > LONGEST_BLOCK * shard.threads or not shard.at_hand or not budget.take(n * ROW_BYTES):
             return None
         try:
             return (yield from self._grown(shard, seconds))
@@ -109,7 +110,7 @@ class _AllAtOnce:
         return Event(count, 0, stage=STAGE, total=self.k)
 
     def _grown(self, shard: Shard, seconds: float) -> Steps[Array]:
-        n, team = shard.info.rows, team_for(seconds, shard.workers)
+        n, team = shard.info.rows, shard.team(seconds)
         step, count, drawn, scale = 0, 0, 0, 0.0
         while count < self.k and drawn != FINISHED:
             with shard.source.pin(0, n) as block:

@@ -7,18 +7,20 @@ from typing import NamedTuple
 import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import FINISHED, MANY
+from chimod_server.modules.ml_kmeans.kernels.tasks import Assign
+from chimod_server.modules.ml_kmeans.lloyd.empty import refilled
 from chimod_server.modules.ml_kmeans.lloyd.loop import lloyd
 from chimod_server.modules.ml_kmeans.lloyd.state import LloydOptions, LloydState
 from chimod_server.modules.ml_kmeans.lloyd.statistics import cluster_statistics
 from chimod_server.modules.ml_kmeans.lloyd.variance import Variance
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric
-from chimod_server.modules.ml_kmeans.seeding.auto import auto
+from chimod_server.modules.ml_kmeans.seeding.drawing import by_weight
+from chimod_server.modules.ml_kmeans.seeding.effort import auto_plan, tree_plan
 from chimod_server.modules.ml_kmeans.seeding.passes import Farthest, FirstWeighted
 from chimod_server.modules.ml_kmeans.seeding.plus_plus import STAGE, Draws, first_centre, plus_plus
-from chimod_server.modules.ml_kmeans.seeding.refine import depth_for
-from chimod_server.modules.ml_kmeans.seeding.ward import merged
+from chimod_server.modules.ml_kmeans.seeding.search import search_memory, searched
+from chimod_server.modules.ml_kmeans.seeding.ward import merged, merging_memory
 from chimod_server.numerics.ranges import Ranges
-from chimod_server.numerics.sampling import Sample
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.resources import FixedBudget, Resources
 from chimod_server.passes.rows import Forget, Rows
@@ -28,7 +30,7 @@ from chimod_server.passes.steps import Steps, silently
 from clio_client.contract.blocks import Array
 from clio_client.contract.results import Event
 
-ROUNDS = 5  # of k-means||
+ROUNDS, PARALLEL_ITERS = 5, 10  # of k-means||: its draws, and the iterations on what it drew
 SAMPLE_ROWS, SAMPLE_VALUES = 1024, 1 << 20  # of a hierarchical start, where k leaves the choice
 
 
@@ -38,14 +40,7 @@ def _first(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
 
 
 def _random(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
-    return (yield from _sample(rows, k, seed))[0]
-
-
-def _sample(rows: Rows, count: int, seed: int) -> Steps[tuple[Array, Array]]:
-    """Rows that have weight, and the weight that each stands for."""
-    times, positions, weights = (yield from rows.run(Sample(seed, count))).T
-    masses = weights if count == rows.info.rows else np.maximum(weights, 1 / times[-1])
-    return (yield from rows.fetch(positions[weights > 0].astype(np.int64))), masses[weights > 0]
+    return (yield from rows.fetch((yield from by_weight(rows, k, seed)).positions))
 
 
 def _uniform(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
@@ -88,7 +83,7 @@ def _parallel(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
     with closing(Shard(ArraySource(points, masses / masses.max(), resources), resources)) as few:
         start = LloydState((yield from plus_plus(few, metric, k, seed)))
         return (
-            yield from silently(lloyd(few, LloydOptions(metric, 10, Variance(1), tol=0), start))
+            yield from silently(lloyd(few, LloydOptions(metric, PARALLEL_ITERS, Variance(1), tol=0), start))
         ).centroids
 
 
@@ -97,32 +92,63 @@ def _sample_size(info: RowsInfo, k: int) -> int:
 
 
 def _hierarchical(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
-    points, masses = yield from _sample(rows, _sample_size(rows.info, k), seed)
-    return (yield from merged(metric, rows.info, points, masses, k))
+    drawn = yield from by_weight(rows, _sample_size(rows.info, k), seed)
+    assert drawn.weights is not None
+    return (yield from merged(metric, rows.info, (yield from rows.fetch(drawn.positions)), drawn.weights, k))
+
+
+def _auto(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
+    return searched(rows, metric, k, seed, auto_plan(rows.info, k))
+
+
+def _tree(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
+    return searched(rows, metric, k, seed, tree_plan(rows.info, k))
 
 
 class Start(NamedTuple):
     choose: Callable[[Rows, Metric, int, int], Steps[Array]]  # may find fewer than k centroids
-    random: bool
-    holds: Callable[[RowsInfo, int], int] = lambda info, k: k  # its memory, counted in centroids
+    random: bool = True
+    holds: Callable[[RowsInfo, int], int] = lambda info, k: k  # the most centroids that a pass is given
+    memory: Callable[[RowsInfo, int], int] = lambda info, k: 0  # bytes that it needs, where that is more
     on_cpu: bool = False  # it measures distances in a way that a card has no kernel for
 
 
 STARTS = {
-    "auto": Start(auto, True, lambda info, k: max(k + depth_for(k), MANY)),
-    "first": Start(_first, False),
-    "uniform": Start(_uniform, False),
-    "random": Start(_random, True),
-    "kmeans++": Start(plus_plus, True, lambda info, k: max(k, MANY)),
-    "kmeans||": Start(_parallel, True, lambda info, k: min(info.rows, ROUNDS * (k + 8) + 1), on_cpu=True),
-    "farthest": Start(_farthest, True, on_cpu=True),
+    "auto": Start(_auto, memory=lambda info, k: search_memory(info, auto_plan(info, k)), on_cpu=True),
+    "tree": Start(_tree, memory=lambda info, k: search_memory(info, tree_plan(info, k)), on_cpu=True),
+    "first": Start(_first, random=False),
+    "uniform": Start(_uniform, random=False),
+    "random": Start(_random),
+    "kmeans++": Start(plus_plus, holds=lambda info, k: max(k, MANY)),
+    "kmeans||": Start(_parallel, holds=lambda info, k: min(info.rows, ROUNDS * (k + 8) + 1), on_cpu=True),
+    "farthest": Start(_farthest, on_cpu=True),
     "hierarchical": Start(
-        _hierarchical, True, lambda info, k: max(k, _sample_size(info, k) // 3), on_cpu=True
+        _hierarchical, memory=lambda info, k: merging_memory(info, _sample_size(info, k)), on_cpu=True
     ),
 }
 
 
 def first_centroids(rows: Rows, metric: Metric, init: str, k: int, seed: int) -> Steps[Array]:
-    """Where the rows run out, copies of the first centroid make up the number. They can win no row."""
-    found = yield from STARTS[init].choose(rows, metric, k, seed)
-    return found if len(found) == k else np.concatenate([found, np.repeat(found[:1], k - len(found), axis=0)])
+    return (yield from _made_up(rows, metric, (yield from STARTS[init].choose(rows, metric, k, seed)), k))
+
+
+def completed(rows: Rows, metric: Metric, given: Array, k: int, seed: int) -> Steps[Array]:
+    """The `given` centroids, and then more by k-means++."""
+    largest = rows.info.values.largest  # seeding can only measure points of the rows' own magnitude
+    found = yield from plus_plus(rows, metric, k, seed, given.clip(-largest, largest))
+    found[: len(given)] = given
+    return (yield from _made_up(rows, metric, found, k, kept=len(given)))
+
+
+def _made_up(rows: Rows, metric: Metric, found: Array, k: int, kept: int = 0) -> Steps[Array]:
+    """k centroids from as many or fewer.
+
+    A start may take rows for equal that exact distances tell apart, so the farthest rows are added. Where the
+    rows have truly run out, copies of the first centroid make up the number. They can win no row.
+    """
+    if len(found) == k:
+        return found
+    padded = np.concatenate([found, np.repeat(found[:1], k - len(found), axis=0)])
+    sums = yield from rows.run(Assign(metric, padded, None))
+    filled, _ = yield from refilled(rows, metric, "farthest", padded, None, sums)
+    return np.concatenate([found[:kept], filled[kept:]])

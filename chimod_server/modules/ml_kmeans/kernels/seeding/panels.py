@@ -55,13 +55,13 @@ def units(masses: Value, scale: Value) -> Value:
     return masses.call("fma", scale, WHOLE).view(I64) - scale.like(WHOLE).view(I64)
 
 
-def _lanes(panel: Buffer) -> int:
+def lanes_of(panel: Buffer) -> int:
     return PANEL_BYTES // panel.item_bytes
 
 
-def _squares(code: Code, rows: list[Buffer], panel: Buffer, ahead: Any = None) -> Iterator[Value]:
+def panel_squares(code: Code, rows: list[Buffer], panel: Buffer, ahead: Any = None) -> Iterator[Value]:
     """`ahead(column)` is a row to prefetch at that column."""
-    lanes = _lanes(panel)
+    lanes = lanes_of(panel)
     totals = [Variable(code.constant(panel.kind, 0, lanes)) for _ in rows]
     with code.loop(0, panel.shape[0]) as column:
         values = panel.load(column * lanes, lanes)
@@ -77,8 +77,10 @@ def _squares(code: Code, rows: list[Buffer], panel: Buffer, ahead: Any = None) -
 def _table(code: Code, rows: Buffer, panels: Buffer, out: Buffer) -> None:
     with code.loop(0, rows.shape[0], HEIGHT) as at, code.loop(0, panels.shape[0]) as number:
         picks, panel = [(at + i).min(rows.shape[0] - 1) for i in range(HEIGHT)], panels[number]
-        for pick, squares in zip(picks, _squares(code, [rows[pick] for pick in picks], panel), strict=True):
-            out[pick].store(number * _lanes(panel), squares)
+        for pick, squares in zip(
+            picks, panel_squares(code, [rows[pick] for pick in picks], panel), strict=True
+        ):
+            out[pick].store(number * lanes_of(panel), squares)
 
 
 @kernel
@@ -102,7 +104,7 @@ def try_picks(
     gains: Buffer,
 ) -> None:
     """Lane 0 is the centre called `label`; add to `gains` what each other lane would take off."""
-    lanes, last = _lanes(panel), count - 1
+    lanes, last = lanes_of(panel), count - 1
     sums = Variable(code.constant(I64, 0, lanes))
     factors = [Variable(code.constant(F64, 1)) for _ in range(HEIGHT)]
     with code.loop(0, count, HEIGHT) as at:
@@ -114,7 +116,7 @@ def try_picks(
         def ahead(column: Value) -> Buffer:
             return rows[picks.load((at + HEIGHT + (column & HEIGHT - 1)).min(last))]
 
-        for i, squares in enumerate(_squares(code, [rows[pick] for pick in chosen], panel, ahead)):
+        for i, squares in enumerate(panel_squares(code, [rows[pick] for pick in chosen], panel, ahead)):
             pick = chosen[i]
             before, after = nearest.load(pick), squares.lane(0)
             owner.store(pick, (after < before).where(label.to(I32), owner.load(pick)))

@@ -87,7 +87,7 @@ class CpuSeeder:
         new = centres[self._taken :]
         prepare = self._by_contest if self._dense and len(new) <= 1 else self._by_tables
         measure, row_seconds = prepare(centres, candidates, scale)
-        gains = np.zeros((self._shard.workers, GAINS), np.int64)
+        gains = np.zeros((self._shard.threads, GAINS), np.int64)
 
         def visit(block: Block, start: int, thread: int) -> None:
             span = start, start + len(block)

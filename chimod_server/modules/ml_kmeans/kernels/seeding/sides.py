@@ -9,9 +9,8 @@ from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable,
 STRIP_BYTES = 64  # whatever the machine, so that every machine adds the same terms in the same order
 
 
-@vector_code(types.UniTuple(types.float64, 2))
-def squares_to_both(code: Code, row: Buffer, left: Buffer, right: Buffer) -> Value:
-    """The squared distance to each pivot, worked out in the pivots' type."""
+def emit_squares(code: Code, row: Buffer, left: Buffer, right: Buffer) -> tuple[Value, Value]:
+    """The squared distance to each pivot, worked out in the pivots' type and returned as float64."""
     lanes, dims = STRIP_BYTES // left.item_bytes, row.shape[0]
 
     def zeros(width: int) -> list[Variable]:
@@ -34,4 +33,10 @@ def squares_to_both(code: Code, row: Buffer, left: Buffer, right: Buffer) -> Val
     for column, mask in code.masked_strips(dims - whole, lanes):
         add(totals, whole + column, mask)
     (both,) = fold_each([(total.value,) for total in totals], lambda a, b: (a[0] + b[0],))
-    return both.made(cgutils.pack_array(code.builder, [both.to(F64).lane(side).ir for side in range(2)]))
+    return both.to(F64).lane(0), both.to(F64).lane(1)
+
+
+@vector_code(types.UniTuple(types.float64, 2))
+def squares_to_both(code: Code, row: Buffer, left: Buffer, right: Buffer) -> Value:
+    both = [squares.ir for squares in emit_squares(code, row, left, right)]
+    return Value(code.builder, cgutils.pack_array(code.builder, both))

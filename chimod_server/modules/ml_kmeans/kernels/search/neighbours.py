@@ -1,0 +1,109 @@
+"""Each centroid's nearest others, and Ward's merging among them."""
+
+import math
+
+from numba import types
+
+from chimod_server.devices.cpu.jit import kernel
+from chimod_server.devices.cpu.references import thread_part
+from chimod_server.devices.cpu.team import Team, parallel_for
+from chimod_server.devices.cpu.vector import I32, Buffer, Code, Value, Variable, vector_code
+from chimod_server.modules.ml_kmeans.kernels.search.partition import STRIP, join, ward_cost
+from chimod_server.modules.ml_kmeans.kernels.search.sweep import Scratch, fill_panel
+from chimod_server.modules.ml_kmeans.kernels.seeding.panels import HEIGHT, lanes_of, panel_squares
+from clio_client.contract.blocks import Array
+
+PARTNERS = 16  # the nearest neighbours that a cluster may be merged with
+
+
+@vector_code(types.int64)
+def _nearer(code: Code, centroids: Buffer, at: Value, panel: Buffer, limits: Buffer, out: Buffer) -> Value:
+    """Write the panel's distances to HEIGHT centroids. Returns a bit for each lane that has a near one."""
+    lanes, last = lanes_of(panel), centroids.shape[0] - 1
+    panel.shape[0] = centroids.shape[1]
+    least = Variable(code.constant(panel.kind, math.inf, lanes))
+    some = [centroids[(at + i).min(last)] for i in range(HEIGHT)]
+    for i, squares in enumerate(panel_squares(code, some, panel)):
+        out.store(i * lanes, squares)
+        least.value = least.value.min(squares)
+    return (least.value < limits.load(0, lanes)).mask_bits()
+
+
+@vector_code(types.int64)
+def _lowest_bit(code: Code, bits: Value) -> Value:
+    return (~bits & (bits - 1)).call("ctpop")
+
+
+@vector_code()
+def _insert(code: Code, label: Value, distance: Value, labels: Buffer, distances: Buffer) -> None:
+    """Into a sorted list, after its first item. Its last is farther, and drops out."""
+    with code.loop(0, labels.shape[0] - 1, STRIP) as done:
+        at = labels.shape[0] - STRIP - done
+        with code.when(distance < distances.load(at + STRIP - 1)):
+            shifted, displaced = (distance < distances.load(at - back, STRIP) for back in (1, 0))
+            for items, new in (labels, label.to(I32)), (distances, distance):
+                here = displaced.where(new, items.load(at, STRIP))
+                items.store(at, shifted.where(items.load(at - 1, STRIP), here))
+
+
+def list_room(width: int) -> int:
+    """The items that `find_neighbours` needs for a list of this width."""
+    return 1 + -(-width // STRIP) * STRIP
+
+
+@kernel
+def find_neighbours(
+    team: Team, centroids: Array, clusters: Array, out: Array, distances: Array, scratches: Scratch
+) -> None:
+    """For each of `clusters`: itself, then the others, the nearest first. `distances` is like `out`."""
+    scratch = thread_part(scratches, team.thread)
+    lanes, squares, limits = scratch.panel.shape[1], scratch.own, scratch.costs
+    for start in parallel_for(team, len(clusters), lanes):
+        filled = min(lanes, len(clusters) - start)
+        fill_panel(centroids, clusters[start:], filled, scratch.panel)
+        for lane in range(filled):
+            limits[lane] = math.inf
+            for place in range(out.shape[1]):
+                out[start + lane, place] = clusters[start + lane]
+                distances[start + lane, place] = math.inf if place else -1.0
+        for at in range(0, len(centroids), HEIGHT):
+            near = _nearer(centroids, at, scratch.panel, limits, squares) & (1 << filled) - 1
+            while near:
+                lane, near = _lowest_bit(near), near & near - 1
+                for other in range(at, min(at + HEIGHT, len(centroids))):
+                    distance = squares[(other - at) * lanes + lane]
+                    if distance < limits[lane] and other != clusters[start + lane]:
+                        _insert(other, distance, out[start + lane], distances[start + lane])
+                        limits[lane] = distances[start + lane, -1]
+
+
+@kernel
+def merge_cheap(
+    clusters: Array,
+    limit: float,
+    neighbours: Array,
+    centroids: Array,
+    masses: Array,
+    costs: Array,
+    heirs: Array,
+) -> tuple[int, float]:
+    """Merge each of `clusters` into its best partner if that costs at most `limit`, or else note the cost.
+
+    A cluster that has gone names its heir; the others name themselves. Returns the merges and their cost.
+    """
+    merges, total = 0, 0.0
+    for cluster in clusters:
+        partner, costs[cluster] = cluster, math.inf
+        for place in range(min(PARTNERS, neighbours.shape[1])):
+            other = neighbours[cluster, place]
+            while heirs[other] != other:
+                other = heirs[other]
+            cost = ward_cost(cluster, other, centroids, masses)
+            if other != cluster and cost < costs[cluster]:
+                partner, costs[cluster] = other, cost
+        if partner != cluster and costs[cluster] <= limit:
+            if masses[cluster]:
+                join(centroids[cluster], masses[cluster], partner, centroids, masses)
+            merges, total = merges + 1, total + costs[cluster]
+            heirs[cluster], costs[cluster] = partner, math.inf
+    return merges, total

@@ -1,0 +1,161 @@
+"""Splitting clusters in two: try each on a few of its rows, then route all the rows of the best."""
+
+from typing import NamedTuple
+
+from chimod_server.devices.cpu.jit import kernel, part
+from chimod_server.devices.cpu.references import by_reference
+from chimod_server.devices.cpu.team import Team, parallel_for
+from chimod_server.devices.cpu.vector import Buffer, Code, vector_code
+from chimod_server.modules.ml_kmeans.kernels.search.partition import (
+    Members,
+    Window,
+    join,
+    try_move,
+    ward_cost,
+    weight_of,
+)
+from chimod_server.modules.ml_kmeans.kernels.seeding.sides import squares_to_both
+from chimod_server.numerics.random import uniform
+from clio_client.contract.blocks import Array
+
+ROUNDS = 2  # of Hartigan's steps over a trial's rows
+AHEAD = 4  # rows from the one in hand to the one that is prefetched
+
+
+@by_reference
+class Trials(NamedTuple):
+    """Cluster c is tried on the items from `starts[c]` to `starts[c + 1]`."""
+
+    starts: Array
+    rows: Array  # int32: places in the sample
+    weights: Array  # that each stands for
+    sides: Array  # int8
+    pivots: Array  # (clusters, 2, dims): the means of the two sides
+    masses: Array  # (clusters, 2 or more)
+    gains: Array  # (clusters,)
+
+
+@vector_code()
+def _prefetch(code: Code, row: Buffer) -> None:
+    with code.loop(0, row.shape[0], 64 // row.item_bytes) as column:
+        row.prefetch(column)
+
+
+@kernel
+def draw_trial_rows(seed: int, weights: Array, members: Members, quotas: Array, trials: Trials) -> None:
+    """At most its quota from each cluster, evenly along its items: half by weight, and half by cost.
+
+    So a few far rows are not missed.
+    """
+    count = 0
+    for cluster in range(len(quotas)):
+        items, first = range(members.starts[cluster], members.starts[cluster + 1]), count
+        mass = cost = 0.0
+        for item in items:
+            weight = weight_of(weights, members.rows[item])
+            mass, cost = mass + weight, cost + weight * members.distances[item]
+        by_mass, by_cost = quotas[cluster] / 2 / mass, quotas[cluster] / 2 / cost if cost else 0.0
+        due, everyone = uniform(seed, cluster), len(items) <= quotas[cluster]
+        for item in items:
+            weight = weight_of(weights, members.rows[item])
+            chance = 1.0 if everyone else min(1.0, weight * (by_mass + by_cost * members.distances[item]))
+            due += chance
+            if due >= 1 and count - first < quotas[cluster]:
+                trials.rows[count], trials.weights[count] = members.rows[item], weight / chance
+                due, count = due - 1, count + 1
+        trials.starts[cluster], trials.starts[cluster + 1] = first, count
+
+
+@part
+def _trial(
+    seed: int, values: Array, picks: Array, weights: Array, sides: Array, pivots: Array, masses: Array
+) -> float:
+    """Two-means from two rows that are drawn by their cost. Returns what the split saves.
+
+    Growing one side from a single row would peel off one small group at a time, and make the tree deep.
+    """
+    masses[0] = masses[1] = 0.0
+    for at in range(len(picks)):
+        _prefetch(values[picks[min(at + AHEAD, len(picks) - 1)]])
+        join(values[picks[at]], weights[at], 0, pivots, masses)
+    left, right, total = 0, 0, 0.0
+    for at in range(len(picks)):
+        cost = weights[at] * squares_to_both(values[picks[at]], pivots[0], pivots[0])[0]
+        total += cost
+        chance = uniform(seed, at) * total
+        left, right = at if chance < cost else left, at if total - chance < cost else right
+    if not total:
+        return 0.0
+    one, other = values[picks[left]], values[picks[right]]
+    for at in range(len(picks)):  # if the two are equal, any other row will do
+        if squares_to_both(one, other, other)[0]:
+            break
+        one = values[picks[at]]
+    masses[0] = 0.0
+    for at in range(len(picks)):
+        to_one, to_other = squares_to_both(values[picks[at]], one, other)
+        sides[at] = to_other < to_one
+        join(values[picks[at]], weights[at], sides[at], pivots, masses)
+    for _ in range(ROUNDS):
+        moves = 0
+        for at in range(len(picks)):
+            if try_move(values[picks[at]], weights[at], sides[at], 1 - sides[at], pivots, masses):
+                sides[at], moves = 1 - sides[at], moves + 1
+        if not moves:
+            break
+    return float(ward_cost(0, 1, pivots, masses))
+
+
+@kernel
+def try_splits(team: Team, seed: int, window: Window, first: int, last: int, trials: Trials) -> None:
+    """The clusters from `first` to `last`, whose trials' rows are in the window."""
+    for number in parallel_for(team, last - first, 1):
+        cluster = first + number
+        start, stop = trials.starts[cluster], trials.starts[cluster + 1]
+        trials.gains[cluster] = _trial(
+            seed ^ cluster,
+            window.values,
+            window.picks[start - window.first : stop - window.first],
+            trials.weights[start:stop],
+            trials.sides[start:stop],
+            trials.pivots[cluster],
+            trials.masses[cluster],
+        )
+
+
+@kernel
+def route(
+    team: Team,
+    window: Window,
+    weights: Array,
+    members: Members,
+    clusters: Array,
+    twins: Array,
+    pivots: Array,
+    centroids: Array,
+    masses: Array,
+) -> None:
+    """Each row of these clusters joins its cluster anew, or the twin if the second pivot is nearer.
+
+    Their masses start from zero, so they end as the means of their rows.
+    """
+    last = window.first + len(window.picks)
+    for number in parallel_for(team, len(clusters), 1):
+        cluster = clusters[number]
+        left, right = pivots[cluster, 0], pivots[cluster, 1]
+        start, stop = max(members.starts[cluster], window.first), min(members.starts[cluster + 1], last)
+        for item in range(start, stop):
+            _prefetch(window.values[window.picks[min(item + AHEAD, stop - 1) - window.first]])
+            point = window.values[window.picks[item - window.first]]
+            to_left, to_right = squares_to_both(point, left, right)
+            label = twins[number] if to_right < to_left else cluster
+            members.labels[item], members.distances[item] = label, min(to_left, to_right)
+            join(point, weight_of(weights, members.rows[item]), label, centroids, masses)
+
+
+@kernel
+def split_gain(clusters: Array, twins: Array, centroids: Array, masses: Array) -> float:
+    gain = 0.0
+    for number in range(len(clusters)):
+        gain += ward_cost(clusters[number], twins[number], centroids, masses)
+    return gain

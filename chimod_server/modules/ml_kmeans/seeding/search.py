@@ -1,0 +1,141 @@
+"""The starts `auto` and `tree`: grow clusters top-down on a sample, and improve them by local search.
+
+docs/algorithms.md describes the method. All its choices depend on the rows, k and the seed alone.
+"""
+
+from contextlib import closing
+
+import numpy as np
+
+from chimod_server.modules.ml_kmeans.metrics.metric import Metric
+from chimod_server.modules.ml_kmeans.seeding import effort as tuned
+from chimod_server.modules.ml_kmeans.seeding.clusters import Clusters
+from chimod_server.modules.ml_kmeans.seeding.drawing import Drawn, by_cost, evenly
+from chimod_server.modules.ml_kmeans.seeding.effort import Effort, Plan
+from chimod_server.modules.ml_kmeans.seeding.plus_plus import STAGE
+from chimod_server.modules.ml_kmeans.seeding.sample import Points, point_bytes, window_size
+from chimod_server.numerics.random import derived
+from chimod_server.passes.rows import Rows
+from chimod_server.passes.source import RowsInfo
+from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Array
+from clio_client.contract.results import Event
+
+# A level's splits each gain at least a share of the one that is a quarter of the way down the list.
+SPLIT_RANK, SPLIT_SHARE = 4, 0.25
+HOPEFUL = 0.12  # a split is worth trying if it gains this share of what a merge costs: sweeps do the rest
+MOST_ROUNDS = 64
+SETTLING_SWEEPS = 3  # the most after a round's merges
+FIRST_SWEEPS = 2  # the most on the labels of a coarse stage
+
+# What a search holds at its peak: a round has half as many clusters again, and keeps the state before it.
+ROW_BYTES, CLUSTER_BYTES = 96, 128
+WINDOW_COPIES, CENTROID_COPIES, LIST_COPIES = 3, 6, 4
+
+
+def search_memory(info: RowsInfo, plan: Plan) -> int:
+    """Bytes, beside the coarse stage's pass and the sample's points, which spill to a file if they must."""
+    effort, size = plan.fine, point_bytes(info)
+    count = max(effort.rows, plan.coarse.rows if plan.coarse else 0)
+    sample = count * ROW_BYTES + WINDOW_COPIES * min(count, window_size(info)) * size
+    cluster = CLUSTER_BYTES + CENTROID_COPIES * size + LIST_COPIES * 4 * min(effort.widest, effort.k)
+    means = 2 * 8 * info.dims
+    return sample + effort.k * (cluster + means)
+
+
+def searched(rows: Rows, metric: Metric, k: int, seed: int, plan: Plan) -> Steps[Array]:
+    """Fewer than k centroids if the sample has no more distinct points."""
+    first = plan.coarse or plan.fine
+    drawn = yield from evenly(rows, first.rows, derived(seed, 0))
+    centroids = yield from _stage(rows, metric, drawn, first, derived(seed, 1))
+    if plan.coarse is None:
+        return centroids
+    drawn = yield from by_cost(rows, metric, centroids, plan.fine.rows, derived(seed, 2))
+    return (yield from _stage(rows, metric, drawn, plan.fine, derived(seed, 3)))
+
+
+def _stage(rows: Rows, metric: Metric, drawn: Drawn, effort: Effort, seed: int) -> Steps[Array]:
+    with closing(Points(rows.info, drawn)) as points:
+        yield from points.read(rows, metric)
+        clusters = Clusters(points, rows.resources, seed)
+        yield from clusters.begin(drawn.labels)
+        yield from _Search(clusters, effort).run()
+        plain = metric.is_plain(rows.info)
+        means = clusters.centroids if plain else (yield from points.means(rows, clusters.labels()))
+    anywhere = np.ones((1, rows.info.dims), rows.info.dtype)  # for a mean that is no centroid of the metric
+    return metric.valid(means, np.broadcast_to(metric.valid(anywhere, anywhere), means.shape))
+
+
+class _Search:
+    def __init__(self, clusters: Clusters, effort: Effort) -> None:
+        self._clusters, self._effort = clusters, effort
+        self._width = min(tuned.FIRST_WIDTH, effort.widest)
+
+    def run(self) -> Steps[None]:
+        clusters, effort = self._clusters, self._effort
+        yield from self._grow()
+        if len(clusters) < effort.k:
+            yield from clusters.recentre()  # so that equal rows give back that very row
+            return
+        if effort.idle_rounds and effort.k > 1:
+            yield from self._settle(tuned.SWEEP_PRICE, SETTLING_SWEEPS)
+            yield from self._swap()
+        yield from self._settle(tuned.LAST_PRICE, effort.last_sweeps)
+
+    def _grow(self) -> Steps[None]:
+        """Level by level, split the clusters that gain most from it. So centroids go where the error is."""
+        clusters, effort = self._clusters, self._effort
+        sweeps = 1 if len(clusters) == 1 else FIRST_SWEEPS  # these also measure the rows, for the trials
+        while len(clusters) < effort.k:
+            yield from self._settle(tuned.LEVEL_PRICE, sweeps)
+            trials = yield from clusters.try_splits()
+            order = (-trials.gains).argsort(kind="stable")
+            bar = trials.gains[order[len(order) // SPLIT_RANK]] * SPLIT_SHARE
+            count = min(effort.k - len(clusters), np.count_nonzero(trials.gains > bar))
+            if not count:
+                return
+            yield from clusters.split(order[:count], trials)
+            sweeps = effort.level_sweeps if len(clusters) > tuned.NARROWEST else 0
+            yield Event(len(clusters), 0, stage=STAGE, total=effort.k)
+
+    def _swap(self) -> Steps[None]:
+        """Move centroids from where they are least missed to where they gain most.
+
+        A round splits, sweeps, merges and sweeps again. If that raises the objective, it is undone.
+        """
+        clusters, effort = self._clusters, self._effort
+        idle, depth = 0, max(2, int(tuned.DEPTH * effort.k))
+        for _ in range(MOST_ROUNDS):
+            trials = yield from clusters.try_splits()
+            order = (-trials.gains).argsort(kind="stable")[: effort.k // 2 + 1]
+            gains, costs = trials.gains[order], np.sort((yield from clusters.merge_costs()))[: len(order)]
+            count = max(np.count_nonzero(gains > costs), np.count_nonzero((gains > HOPEFUL * costs)[:depth]))
+            if not count:
+                return
+            before = clusters.saved()
+            gain = yield from clusters.split(order[:count], trials)
+            gain += yield from self._settle(tuned.SWEEP_PRICE, 1)
+            gain -= yield from clusters.merge(effort.k)
+            gain += yield from self._settle(tuned.SWEEP_PRICE, SETTLING_SWEEPS)
+            if gain < 0:
+                clusters.restore(before)
+                depth = (depth + 1) // 2
+            idle += gain <= effort.round_gain * clusters.cost
+            if idle == effort.idle_rounds:
+                return
+
+    def _settle(self, price: float, most: int) -> Steps[float]:
+        """Sweep while it is worth the price, as widely as the farthest candidates are. Returns the gain."""
+        clusters, total = self._clusters, 0.0
+        for _ in range(most):
+            width = min(self._width, len(clusters))
+            gain, outer_gain = yield from clusters.sweep(width)
+            total += gain
+            due = price * self._effort.candidate * clusters.cost  # for each candidate
+            if outer_gain > due * width and width == self._width:
+                self._width = min(2 * width, self._effort.widest)
+            elif outer_gain < due * width / 4:
+                self._width = max(self._width // 2, tuned.NARROWEST)
+            if gain <= due * (width + tuned.SWEEP_OVERHEAD):
+                break
+        return total
