@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 
 from chimod_server.engine.modules import Modules
-from chimod_server.engine.placement import fit_steps, predict_steps
+from chimod_server.engine.placement import fit_steps
+from chimod_server.engine.ready import ReadyModel
 from chimod_server.module import FitContext
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Steps
 from clio_client.contract.bisecting import BisectingParams
-from clio_client.contract.blocks import Array, Csr
+from clio_client.contract.blocks import Array, Block, Csr
 from clio_client.contract.kmedoids import KMedoidsParams
 from clio_client.contract.options import Params
 from clio_client.contract.params import METRICS, STARTS, KMeansParams
 from clio_client.contract.soft import COVARIANCES, FuzzyParams, GaussianMixtureParams
 
-ROWS = 2000
-NARROW, WIDE = 4, 384  # columns: rows that are read as they are, and rows that are worth quantizing
-FEW, SOME, MANY = 4, 64, 256  # centroids: on wide rows, each number gets another filter
-FEW_ROWS = 4  # a prediction of so few needs no filter
+ROWS, FEW_ROWS = 3000, 100  # enough to need a filter, and too few
+NARROW, WIDE = 4, 128  # columns: rows that are read as they are, and rows that are worth quantizing
+FEW, SOME, MANY = 4, 100, 1000  # centroids: on wide rows, each number gets another filter
 SIBLINGS: tuple[Params, ...] = (
     BisectingParams(FEW),
     KMedoidsParams(FEW),
@@ -42,7 +42,7 @@ def warm(
 ) -> None:
     """Compile or load the CPU's kernels for dense Euclidean k-means, or for `everything`.
 
-    `on_step` is told what comes next. Once `stop` is set, this returns after the pass that is running.
+    `on_step` is told what comes next. Once `stop` is set, this returns after the iteration that is running.
     """
     with closing(Modules()) as modules:
         for name, job in _jobs(modules, everything):
@@ -63,7 +63,8 @@ def _jobs(modules: Modules, everything: bool) -> Iterator[tuple[str, Job]]:
     for name, wide in tables.items():
         starts = _kmeans(init="kmeans++"), _kmeans(init="random", tol=1e-4), KMeansParams(FEW)
         yield f"k-means on narrow {name} rows", job(wide[:, :NARROW].copy(), *starts)
-        yield f"k-means on wide {name} rows", job(wide, _kmeans(SOME), _kmeans(MANY))
+        yield f"k-means on a few {name} rows", job(wide[:FEW_ROWS, :NARROW].copy(), *starts)
+        yield f"k-means on wide {name} rows", job(wide, _kmeans(SOME), KMeansParams(MANY))
     for name, wide in tables.items() if everything else ():
         narrow, weights = wide[:, :NARROW].copy(), np.ones(ROWS)
         others = *(_kmeans(init=start) for start in STARTS), _kmeans(refine=True, on_empty="largest_sse")
@@ -87,11 +88,10 @@ def _as_sparse(rows: Array) -> Csr:
 def _fit_and_predict(
     modules: Modules, rows: Array | Csr, weights: Array | None, each: tuple[Params, ...]
 ) -> Steps[None]:
-    resources = Resources(deadline=0.0)  # always past, so that every pass yields
+    resources = Resources()
     for params in each:
         module = modules.get(params.module)
         source, params = ArraySource(rows, weights, resources), params.for_array()
         module.admit(source.info, params)
         result = yield from fit_steps(module, source, params, FitContext(seed=0, labels=True), resources)
-        for some in rows, rows[:FEW_ROWS]:
-            yield from predict_steps(module, ArraySource(some, None, resources), result.model, resources)
+        yield from ReadyModel(result.model, module).steps(Block(rows[:FEW_ROWS]), None, resources)

@@ -51,6 +51,3 @@ _exact_distances = vector_code()(write_distances)
 def exact_distances(norm: Any, rows: Array, centroids: Array, labels: Array, out: Array) -> None:
     """Each row's distance to the centroid of its label."""
     _exact_distances(norm, rows, centroids, labels, out)
-
-
-_side_by_side = side_by_side

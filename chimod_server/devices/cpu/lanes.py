@@ -1,16 +1,22 @@
 """Vector code that moves values between lanes. With AVX-512 some of it is one instruction."""
 
 from collections.abc import Callable
+from functools import reduce
 from itertools import repeat
+from operator import add
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
+from chimod_server.devices.cpu.memory import LINE
 from chimod_server.devices.cpu.vector import (
     HAS_AVX2,
+    HAS_BYTE_PRODUCTS,
     I1,
     I8,
+    I16,
     I32,
     VECTOR_BYTES,
     Buffer,
@@ -118,15 +124,34 @@ def looked_up(table: Buffer, places: Value) -> Value:
     return found.value
 
 
-def byte_products(total: Value, unsigned: Value, signed: Value) -> Value:
-    """Add to each int32 lane the products of its four bytes. Only where HAS_BYTE_PRODUCTS."""
-    lanes = VECTOR_BYTES // 4
+def short_products(left: Value, right: Value) -> Value:
+    """In each int32 lane, the sum of the products of its two int16. LLVM makes it pmaddwd or vpdpwssd."""
+    products = left.view(I16).to(I32) * right.view(I16).to(I32)
+    return products.shuffled(range(0, products.lanes, 2)) + products.shuffled(range(1, products.lanes, 2))
+
+
+def byte_products(total: Value, pairs: list[tuple[Value, Value]]) -> Value:
+    """Add to each int32 lane the products of its four bytes in each (unsigned, signed) pair. It needs AVX2.
+
+    Without VNNI the products first meet in int16, so there may be two pairs at most, of 7-bit numbers.
+    """
+    lanes = REGISTER_LANES if HAS_BYTE_PRODUCTS else 8
     if total.lanes > lanes:
-        halves = range(lanes), range(lanes, 2 * lanes)
         return joined(
-            [byte_products(*(v.shuffled(half) for v in (total, unsigned, signed))) for half in halves]
+            [
+                byte_products(total.shuffled(half), [(u.shuffled(half), s.shuffled(half)) for u, s in pairs])
+                for half in (range(lanes), range(lanes, 2 * lanes))
+            ]
         )
-    return called(f"llvm.x86.avx512.vpdpbusd.{8 * VECTOR_BYTES}", total, total, unsigned, signed)
+    if HAS_BYTE_PRODUCTS:
+        for pair in pairs:
+            total = called(f"llvm.x86.avx512.vpdpbusd.{8 * VECTOR_BYTES}", total, total, *pair)
+        return total
+    like = total.view(I16)
+    shorts = reduce(
+        add, (called("llvm.x86.avx2.pmadd.ub.sw", like, u.view(I8), s.view(I8)) for u, s in pairs)
+    )
+    return total + called("llvm.x86.avx2.pmadd.wd", total, shorts, shorts.like(1).spread(shorts.lanes))
 
 
 def _mask(bits: Value) -> Value:
@@ -145,7 +170,13 @@ def _permuted(items: Value, places: Value) -> Value:
     return items.made(result)
 
 
-def _table(code: Code, name: str, by_byte: Array) -> Buffer:
-    module, content = code.builder.module, cgutils.make_bytearray(by_byte.astype(np.int8).tobytes())
-    table = module.globals.get(name) or cgutils.global_constant(module, name, content)
-    return Buffer(code, code.builder.bitcast(table, I8.as_pointer()), I8, [], [])
+def numbers(code: Code, count: int) -> Buffer:
+    """A table of the int32 from 0 on."""
+    return _table(code, f"numbers{count}", np.arange(count), I32)
+
+
+def _table(code: Code, name: str, items: Array, kind: Any = I8) -> Buffer:
+    b, content = code.builder, cgutils.make_bytearray(items.astype(f"i{kind.width // 8}").tobytes())
+    table = b.module.globals.get(name) or cgutils.global_constant(b.module, name, content)
+    table.align = LINE
+    return Buffer(code, b.bitcast(table, kind.as_pointer()), kind, [], [code.index(kind.width // 8)])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from chimod_server.devices.cpu import team as team
 from chimod_server.module import FitContext
 from chimod_server.modules.ml_kmeans import MODULE, reference
-from chimod_server.modules.ml_kmeans.kernels.dense import assigner
+from chimod_server.modules.ml_kmeans.kernels.dense import assigner, small
 from chimod_server.modules.ml_kmeans.kernels.dense.plan import Plan, quantizers_for
 from chimod_server.passes import shard
 from chimod_server.passes.resources import FixedBudget, Resources
@@ -25,8 +25,10 @@ def expected(case):
     return oracle.fit(case.rows, case.rows[: case.k], case.iters, case.weights)
 
 
+@pytest.mark.parametrize("most_terms", [0, np.inf], ids=["filtered", "as a small fit"])
 @pytest.mark.parametrize("name", CASES)
-def test_case(name):
+def test_case(name, most_terms, monkeypatch):
+    monkeypatch.setattr(small, "MOST_TERMS", most_terms)
     oracle.assert_same(fit(CASES[name]), expected(CASES[name]))
 
 
@@ -70,6 +72,7 @@ def test_any_plan_budget_and_threads(case, plan, spare, threads):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(assigner, "plan_for", forced)
+        patch.setattr(small, "MOST_TERMS", 0)
         patch.setattr(shard, "SHORTEST_BLOCK", 0)  # many small blocks, on every thread
         patch.setattr(shard, "SHORTEST_SHARE", 1e-12)
         patch.setattr(team, "SHORTEST_SHARE", 1e-12)
@@ -86,9 +89,13 @@ def test_row_order_does_not_matter():
     assert (first.centers.tobytes(), first.objective) == (second.centers.tobytes(), second.objective)
 
 
+@pytest.mark.parametrize("most_terms", [0, np.inf])
 @pytest.mark.parametrize(("block_seconds", "saved_after"), [(1e-9, [1, 2, 3, 4, 5, 6]), (1, [6])])
-def test_events_count_moved_rows_and_any_checkpoint_resumes(block_seconds, saved_after, monkeypatch):
+def test_events_count_moved_rows_and_any_checkpoint_resumes(
+    block_seconds, saved_after, most_terms, monkeypatch
+):
     monkeypatch.setattr(shard, "LONGEST_BLOCK", block_seconds)
+    monkeypatch.setattr(small, "MOST_TERMS", most_terms)
     rows = rows_of("blobs", 500, 5)
     params, want = KMeansParams(12, 6, init_centroids=rows[:12]), oracle.fit(rows, rows[:12], 6)
     steps = list(MODULE().fit(shard_of(rows), params, FitContext(0)))

@@ -3,17 +3,22 @@
 import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen, typed_by
-from chimod_server.devices.cpu.team import Team, team_for
+from chimod_server.devices.cpu.team import Team
 from chimod_server.modules.ml_kmeans.kernels.assigner import (
     NO_FUSION,
+    Assigner,
     ClusterSums,
     Evaluation,
     FusedLimits,
-    FusedResult,
 )
 from chimod_server.modules.ml_kmeans.kernels.dense.assign import assign_block, form_of
 from chimod_server.modules.ml_kmeans.kernels.dense.filters import Filters
-from chimod_server.modules.ml_kmeans.kernels.dense.fused import FusedState, iterate, new_fused_state
+from chimod_server.modules.ml_kmeans.kernels.dense.fused import (
+    FusedState,
+    fused_result,
+    iterate,
+    new_fused_state,
+)
 from chimod_server.modules.ml_kmeans.kernels.dense.layout import move_to, new_centroids
 from chimod_server.modules.ml_kmeans.kernels.dense.plan import plan_for
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
@@ -30,6 +35,7 @@ from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     Targets,
     Workspace,
 )
+from chimod_server.modules.ml_kmeans.kernels.dense.small import SmallAssigner, is_small
 from chimod_server.modules.ml_kmeans.kernels.dense.state import RowBounds, new_shares, new_tiles, scratch_rows
 from chimod_server.modules.ml_kmeans.kernels.dense.sums import drain
 from chimod_server.numerics.csr_view import weights_of
@@ -45,15 +51,24 @@ from clio_client.contract.blocks import Array, Block, is_narrow
 NO_LIMBS = np.empty(0)
 NOT_NARROW = Narrow(frozen(np.empty((0, 0), np.uint8)), np.array(0))
 NO_READOUT = Readout(np.empty(0, np.int32), np.empty(0))
-CENTROID_SECONDS = 2e-10  # about what each step between two passes costs, for each value of a centroid
+# What each of the steps between two passes costs: for a centroid, and for each of its values.
+CENTROID_SECONDS, VALUE_SECONDS = 1e-8, 2e-10
+STEPS_BETWEEN = 4
+PASS_SECONDS = 1e-5  # the least that a fused pass costs
 
 _assign_block = typed_by(form_of)(assign_block)
 _iterate = typed_by(form_of)(iterate)
 
 
+def dense_assigner(shard: Shard, first: Array, norm: Norm, summing: bool, repeated: bool) -> Assigner:
+    """`first` are the first centroids. `summing` keeps sums; `repeated` prepares for many passes."""
+    if summing and is_small(shard, len(first)):
+        return SmallAssigner(shard, first, norm)
+    return DenseAssigner(shard, first, norm, summing, repeated)
+
+
 class DenseAssigner:
     def __init__(self, shard: Shard, first: Array, norm: Norm, summing: bool, repeated: bool) -> None:
-        """`first` are the first centroids. `summing` keeps sums; `repeated` prepares for many passes."""
         if shard.info.stored_as is not None:
             shard = Shard(shard.source.unwidened(), shard.resources, shard.first_row, shard.whole)
         self._shard, self._norm, self._fresh = shard, norm, True
@@ -62,14 +77,14 @@ class DenseAssigner:
         self._magic = Magic(
             limbs.magic if limbs else NO_LIMBS, mass_limbs.magic if mass_limbs and info.weights else NO_LIMBS
         )
-        self._room = ThreadMemory(shard, k * dims * self._magic.sums.nbytes)
+        self._memory = ThreadMemory(shard, k * dims * self._magic.sums.nbytes)
         self._plan = plan = plan_for(
-            info, k, isinstance(norm, Euclidean), budget.spare, repeated, self._room.threads
+            info, k, isinstance(norm, Euclidean), budget.spare, repeated, self._memory.threads
         )
-        self._team = team_for(info.rows * plan.row_seconds, self._room.threads)
+        self._team = shard.team(info.rows * plan.row_seconds, self._memory.threads)
         self._threads = threads = self._team.size
-        self._between_seconds = k * (dims + 50) * CENTROID_SECONDS
-        self._between = team_for(self._between_seconds, threads)
+        self._between_seconds = k * (CENTROID_SECONDS + dims * VALUE_SECONDS)
+        self._between = shard.team(self._between_seconds, threads)
         self._unfused = new_fused_state(self._between, first, NO_FUSION)
         self._scratch_rows = scratch_rows(threads, plan.tile_rows)
         self._centroids = new_centroids(first, plan.width)
@@ -81,34 +96,32 @@ class DenseAssigner:
         self._workspace = Workspace(self._tiles, shares, self._magic, np.array(plan.slack))
         self._work = shares.work[:, :WORK]
         mass = shares.mass[0, :k] if shares.mass.size else None
-        self._totals = shares.counts[0, :k], shares.sums[0, :k], mass, shares.changed[0, :k]
+        self._counts, self._changed = shares.counts[0, :k], shares.changed[0, :k]
+        self._totals = self._counts, shares.sums[0, :k], mass, self._changed
 
     def assign(self, centroids: Array, fusion: FusedLimits = NO_FUSION) -> Steps[ClusterSums]:
-        fused, passed = self._unfused, None
+        fused = self._unfused
         if fusion.iterations and (more := min(fusion.iterations, self._passes_in_a_block() - 1)) > 0:
             fused = new_fused_state(self._between, centroids, fusion._replace(iterations=more))
         yield from self._pass(centroids, fused)
-        if moves := [moved for moved in fused.moves.tolist() if moved]:
-            passed = FusedResult(
-                moves, self._centroids.exact.copy(), fused.previous if fusion.filled else None
-            )
+        result = fused_result(fused, self._centroids.exact)
         work = self._work[0].tolist()
         return ClusterSums(
-            *self._totals, work[MOVED], "cpu", work[SCORED], work[RECHECKED], None, self._threads, passed
+            *self._totals, work[MOVED], "cpu", work[SCORED], work[RECHECKED], None, self._threads, result
         )
 
     def _passes_in_a_block(self) -> int:
         if self._bounds.whole is None or not self._shard.at_hand:
             return 0
-        seconds = self._shard.info.rows * self._plan.row_seconds + 4 * self._between_seconds
-        return int(self._shard.block_seconds * self._threads / (seconds + 1e-5))
+        seconds = self._shard.info.rows * self._plan.row_seconds + STEPS_BETWEEN * self._between_seconds
+        return int(self._shard.block_seconds * self._threads / (seconds + PASS_SECONDS))
 
     def evaluate(self, centroids: Array, labels: bool) -> Steps[Evaluation]:
         rows = self._shard.info.rows if labels else self._scratch_rows
         readout = Readout(np.empty(rows, np.int32), np.empty(rows))
         objective = yield from self._pass(centroids, self._unfused, readout, kept=labels)
         found, distances = readout if labels else (None, None)
-        return Evaluation(objective, self._totals[0].copy(), found, distances, "cpu")
+        return Evaluation(objective, self._counts.copy(), found, distances, "cpu")
 
     def labels(self, start: int, stop: int) -> Array:
         with self._bounds.slots(start, stop) as slots:
@@ -117,7 +130,7 @@ class DenseAssigner:
     def close(self) -> None:
         self._bounds.close()
         self._filters.close()
-        self._room.close()
+        self._memory.close()
 
     def _pass(
         self, centroids: Array, fused: FusedState, readout: Readout = NO_READOUT, kept: bool = False
@@ -130,7 +143,7 @@ class DenseAssigner:
         # A read-only array would have the kernel compiled a second time.
         move_to(self._between, self._norm, new if new.flags.carray else new.copy(), self._centroids)
         self._filters.begin_pass(self._between)
-        self._totals[3].fill(self._fresh)
+        self._changed.fill(self._fresh)
         self._work.fill(0)
 
         def visit(block: Block, start: int, team: Team) -> None:

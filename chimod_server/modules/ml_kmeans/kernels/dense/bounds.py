@@ -1,6 +1,5 @@
 """The bookkeeping around a scan, a strip of rows at a time. `bounds` begin at the tile's first row."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +7,7 @@ from chimod_server.devices.cpu.lanes import looked_up
 from chimod_server.devices.cpu.memory import LINE
 from chimod_server.devices.cpu.vector import F32, I32, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.dense.errors import Errors
-from chimod_server.modules.ml_kmeans.kernels.dense.picks import mark, strip_scores
+from chimod_server.modules.ml_kmeans.kernels.dense.picks import also_mark, is_marked, mark, strip_scores
 from chimod_server.modules.ml_kmeans.kernels.dense.records import RESIDUAL, STRIP, UNSCANNED
 from chimod_server.modules.ml_kmeans.kernels.dense.scores import scores_of
 from chimod_server.modules.ml_kmeans.kernels.error import DOWN, UP
@@ -42,6 +41,7 @@ def raise_uppers(code: Code, bounds: Any, count: Value, drifts: Buffer, share: V
         upper = bounds.upper.load(row, STRIP, live)
         drift = looked_up(drifts, bounds.slot.load(row, STRIP, live))
         tile.upper.store(row, (upper + drift) * UP)
+        tile.home.store(row, (~drift.equals(0)).to(I32))  # for `pick`
         mark(tile.marked, row, live & (upper * share.to(F32) < drift))
 
 
@@ -52,19 +52,28 @@ def _lowered(bounds: Any, group_drift: Buffer, group: Value, row: Value, live: V
 
 @vector_code(separate=True)
 def pick(code: Code, bounds: Any, count: Value, group_drift: Buffer, width: Value, tile: Any) -> None:
-    """For each group, mark the unsettled rows that it might win or that it holds now."""
+    """For each group, mark the unsettled rows that it might win or that it holds now.
+
+    Whatever the bounds say, a group that has not moved cannot win a row from a centroid that has not moved.
+    """
     place_bits = (width - 1).call("ctpop").to(I32)
+
+    def is_rival(group: Value, row: Value, live: Value, upper: Value, still: Value) -> Value:
+        could_win = _lowered(bounds, group_drift, group, row, live) <= upper
+        return could_win & ~(still & group_drift.load(group).equals(0))
+
     for groups in _one_or_more(code, bounds.lower.shape[0]):
         for row, live in code.padded_strips(count, STRIP):
-            upper, least = tile.upper.load(row, STRIP), Variable(code.constant(F32, math.inf, STRIP))
+            upper, still = tile.upper.load(row, STRIP), tile.home.load(row, STRIP).equals(0)
+            unsettled = Variable(code.index(0))
             with code.loop(0, groups) as group:
-                least.value = least.value.min(_lowered(bounds, group_drift, group, row, live))
-            unsettled = live & (least.value <= upper)
-            home = unsettled.where(bounds.slot.load(row, STRIP, live) >> place_bits, -1)
-            with code.loop(0, groups) as group:
-                rival = _lowered(bounds, group_drift, group, row, live) <= upper
-                mark(tile.marks[group], row, unsettled & rival | home.equals(group.to(I32)))
+                unsettled.value |= mark(
+                    tile.marks[group], row, live & is_rival(group, row, live, upper, still)
+                )
+            home = is_marked(unsettled.value).where(bounds.slot.load(row, STRIP, live) >> place_bits, -1)
             tile.home.store(row, home)
+            with code.when(~groups.equals(1)), code.loop(0, groups) as group:
+                also_mark(tile.marks[group], row, home.equals(group.to(I32)))
 
 
 @vector_code(separate=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from chimod_server.devices.cpu.memory import reused
 from chimod_server.devices.cpu.vector import F32, I32, Buffer, Code, Value, Variable, vector_code
-from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int8, Quantizer
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import INT8_BIAS, Direct, Int8, Quantizer
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     FACTS,
     HEADER,
@@ -23,7 +23,10 @@ COLUMNS = 32  # at a time: two vectors or more, so that one total does not wait 
 
 def code_words(quantizer: Quantizer, dims: int) -> int:
     """The int32 words in one code."""
-    return 0 if isinstance(quantizer, Direct) else HEADER + -(-dims // quantizer.columns_a_word())
+    if isinstance(quantizer, Direct):
+        return 0
+    step = quantizer.words_a_step()
+    return HEADER + -(-dims // (quantizer.columns_a_word() * step)) * step
 
 
 def new_codes(quantizer: Quantizer, count: int, dims: int, spare: int = 0) -> Codes:
@@ -73,7 +76,7 @@ def _encode(
         ahead.prefetch(column, COLUMNS)
         scaled = centred(column, mask) * scale
         whole = scaled.call("rint")
-        items = whole.to(I32) + 128 * isinstance(quantizer, Int8)
+        items = whole.to(I32) + INT8_BIAS * isinstance(quantizer, Int8)
         packed, word = items.to(quantizer.item()).view(I32), column / quantizer.columns_a_word() + HEADER
         words.store(word, packed, mask and code.counting(packed.lanes) < (words.shape[0] - word).to(I32))
         code_sum.value += whole
@@ -88,7 +91,7 @@ def _encode(
         words.store(fact, value)
     codes.facts[RESIDUAL].store(at, residual * 1.02 + length * length_error(dims) * 2 + 2 * FLOOR)
     if isinstance(quantizer, Int8):
-        codes.facts[OFFSET].store(at, code_sum.value.total() * -128)
+        codes.facts[OFFSET].store(at, code_sum.value.total() * -INT8_BIAS)
 
 
 encode = vector_code()(_encode)

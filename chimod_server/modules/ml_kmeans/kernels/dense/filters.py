@@ -15,6 +15,7 @@ from chimod_server.modules.ml_kmeans.kernels.dense.plan import CODED_RANGE, Plan
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int8, Quantizer
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     FACTS,
+    HEADER,
     PANEL,
     REACH,
     SCORED,
@@ -29,6 +30,8 @@ from clio_client.contract.blocks import Array
 
 ORIGIN_SAMPLE = 256
 PATIENCE = 200_000  # scores' worth of time that a filter may lose before it is dropped
+# A step of a re-check costs as much as a filter saves on this many scores. Int8 saves less on narrow rows.
+INT16_STEP, INT8_STEP, INT8_STEP_COLUMNS = 16, 22, 3000
 NO_CODES = Codes(np.empty((0, 0), np.int32), np.empty((FACTS, 0), np.float32))
 NO_LIMITS = np.zeros(3, np.float32)
 
@@ -50,7 +53,7 @@ class Filter:
             return
         self.centroids = CodedCentroids(
             codes=new_codes(quantizer, slots, dims),
-            panels=aligned((slots // PANEL, -(-dims // quantizer.columns_a_word()), PANEL), np.int32),
+            panels=aligned((slots // PANEL, code_words(quantizer, dims) - HEADER, PANEL), np.int32),
             origin=_origin(exact),
             limits=np.zeros(3, np.float32),
         )
@@ -81,8 +84,7 @@ class Filters:
     ) -> None:
         self._terms = centroids, rows * plan.keep_codes, scratch_rows, budget
         self._quantizers = iter(plan.quantizers)
-        # The scores whose saving one step of settling eats.
-        self._int8_step = 22 + 3000 // centroids.exact.shape[1]
+        self._int8_step = INT8_STEP + INT8_STEP_COLUMNS // centroids.exact.shape[1]
         self._lock = threading.Lock()
         self._current: Filter | None = None
         self._before = 0, 0  # the work that the pass had done when the current filter began
@@ -106,10 +108,8 @@ class Filters:
             if used is self._current:
                 done = work.sum(axis=0).tolist()
                 scored, settling = done[SCORED] - self._before[0], done[SETTLING] - self._before[1]
-                if (
-                    scored - settling * (self._int8_step if isinstance(used.quantizer, Int8) else 16)
-                    < -PATIENCE
-                ):
+                step = self._int8_step if isinstance(used.quantizer, Int8) else INT16_STEP
+                if settling * step - scored > PATIENCE:
                     self._before = done[SCORED], done[SETTLING]
                     self._step_down(ALONE)
 

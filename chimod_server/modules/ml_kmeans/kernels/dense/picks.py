@@ -18,8 +18,20 @@ def _strip_of(row: Value) -> Value:
     return row >> STRIP.bit_length() - 1
 
 
-def mark(marks: Buffer, row: Value, wanted: Value) -> None:
-    marks.store(_strip_of(row), wanted.mask_bits().to(I32))
+def mark(marks: Buffer, row: Value, wanted: Value) -> Value:
+    """Returns the mark: a bit for each row of the strip."""
+    marks.store(_strip_of(row), (bits := wanted.mask_bits()).to(I32))
+    return bits
+
+
+def also_mark(marks: Buffer, row: Value, wanted: Value) -> None:
+    marks.store(_strip_of(row), marks.load(_strip_of(row)) | wanted.mask_bits().to(I32))
+
+
+def is_marked(bits: Value) -> Value:
+    """A mark as a mask."""
+    code = Code(bits.builder)
+    return ~(code.constant(I32, 1, STRIP) << code.counting(STRIP) & bits.to(I32)).equals(0)
 
 
 def listed(marks: Buffer, count: Value, step: Value, to: Buffer) -> Value:

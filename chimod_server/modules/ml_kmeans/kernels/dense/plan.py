@@ -3,18 +3,38 @@
 import math
 from dataclasses import dataclass
 
-from chimod_server.devices.cpu.vector import HAS_BYTE_PRODUCTS
+from chimod_server.devices.cpu.lanes import FULL_WIDTH
+from chimod_server.devices.cpu.memory import LINE
+from chimod_server.devices.cpu.vector import HAS_AVX2, HAS_BYTE_PRODUCTS
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int8, Int16, Quantizer
-from chimod_server.modules.ml_kmeans.kernels.dense.records import PANEL, SIDE
+from chimod_server.modules.ml_kmeans.kernels.dense.records import MAX_WIDTH, PANEL, SIDE
 from chimod_server.passes.source import RowsInfo
 
 # Outside this range of magnitudes a code's float32 steps would overflow or say nothing.
 CODED_RANGE = 2.0**-36, 2.0**48
 INT8_DIMS = 1 << 16  # past this, a product of int8 codes could overflow
-MAX_WIDTH = 256  # more place bits than this cost the scores too much precision
 MAX_GROUPS = 256
-TILE_ROWS, TILE_BYTES = 2048, 1 << 19  # to stay in a core's L2 cache
-SLACK = 0.1  # `Plan.slack`, where a fresh bound can save enough scores to pay for itself
+TILE_ROWS = 2048
+TILE_BYTES = 1 << 19 if FULL_WIDTH else 1 << 18  # to stay in a core's L2 cache, which is larger with AVX-512
+LEAST_TILE_ROWS, LEAST_GROUPED_TILE_ROWS = 48, 256  # with many groups, each is picked by few of a tile's rows
+FEW_GROUPS = 4
+MOST_TILE_BYTES = 2 << 20
+TILES_A_THREAD = 4  # at least, so that threads finish together
+SLACK, SLACK_GROUPS = 0.1, 8  # `Plan.slack`, from so many groups on, where a fresh bound pays for itself
+WIDE_BYTES = 400  # in a row whose scores cost far more than a group's bookkeeping
+
+# What a row costs one core: for itself, for each column, and for each byte of it that meets a centroid.
+ROW_SECONDS, COLUMN_SECONDS = 2e-9, 1e-10
+SCORE_BYTE_SECONDS = 2e-12 if FULL_WIDTH else 4e-12
+SCORE_BYTES = 16  # keeping a score costs as much as so many more
+
+# Quantizing pays when enough bytes of a row meet enough centroids: beyond FREE_BYTES, and beyond the first
+# number of centroids here, their product must reach the second.
+FREE_BYTES = 28
+QUANTIZED_ONCE, QUANTIZED_EACH_PASS = (8, 750), (40, 12_000)
+NARROW_BYTES, MANY_CENTROIDS = 24, 400  # it also pays from these on, if it is done once
+INT8_LEAST_DIMS, INT8_LEAST_VALUES = 32, 90_000
+INT8_CENTROIDS = 128 if HAS_BYTE_PRODUCTS else 400
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,9 +51,7 @@ def quantizers_for(info: RowsInfo) -> tuple[Quantizer, ...]:
     """All that can serve for these rows under the Euclidean norm."""
     if not CODED_RANGE[0] < info.values.largest < CODED_RANGE[1]:
         return (Direct(),)
-    return (
-        (Int8(), Int16(), Direct()) if HAS_BYTE_PRODUCTS and info.dims <= INT8_DIMS else (Int16(), Direct())
-    )
+    return (Int8(), Int16(), Direct()) if HAS_AVX2 and info.dims <= INT8_DIMS else (Int16(), Direct())
 
 
 def plan_for(info: RowsInfo, k: int, euclidean: bool, spare: int, repeated: bool, threads: int) -> Plan:
@@ -49,29 +67,37 @@ def plan_for(info: RowsInfo, k: int, euclidean: bool, spare: int, repeated: bool
     width = min(MAX_WIDTH, 1 << (max(SIDE, width, -(-k // most_groups)) - 1).bit_length())
     groups = -(-k // width)
 
-    tile_rows = max(TILE_BYTES // (row_bytes + 8 * groups), 256 if groups > 4 else 48)
-    tile_rows = min(tile_rows, TILE_ROWS, 4 * TILE_BYTES // row_bytes, max(rows // (4 * threads), 256), rows)
+    least = LEAST_GROUPED_TILE_ROWS if groups > FEW_GROUPS else LEAST_TILE_ROWS
+    shared = max(rows // (TILES_A_THREAD * threads), LEAST_GROUPED_TILE_ROWS)
+    tile_rows = max(TILE_BYTES // (row_bytes + 8 * groups), least)
+    tile_rows = min(tile_rows, TILE_ROWS, MOST_TILE_BYTES // row_bytes, shared, rows)
     return Plan(
         quantizers,
         keep_codes,
         width,
         tile_rows // PANEL * PANEL | PANEL,  # an odd number of cache lines, or the groups would crowd one set
-        SLACK if groups >= 8 and row_bytes >= 64 else math.inf,
-        2e-9 + dims * 1e-10 + k * (row_bytes + 16) * 2e-12,
+        SLACK if groups >= SLACK_GROUPS and row_bytes >= LINE else math.inf,
+        ROW_SECONDS + dims * COLUMN_SECONDS + k * (row_bytes + SCORE_BYTES) * SCORE_BYTE_SECONDS,
     )
 
 
 def _best_width(k: int, row_bytes: int, coded: bool) -> int:
-    """Narrow groups skip more scores, but each costs every row some bookkeeping."""
-    least = 32 if row_bytes < 400 else PANEL if coded else 8
-    width = max(least, min(int(10 * math.sqrt(k / (row_bytes + 50))), 128))
-    return width if k > 1.75 * width else max(k, PANEL * coded)
+    """Narrow groups skip more scores, but each costs every row some bookkeeping. The formula is a fit."""
+    balanced = min(int(10 * math.sqrt(k / (row_bytes + 50))), MAX_WIDTH // 2)
+    if row_bytes >= WIDE_BYTES and coded:
+        return max(PANEL, balanced)
+    width = max(2 * SIDE if row_bytes >= WIDE_BYTES else 2 * PANEL, balanced)
+    if k > 1.75 * width:  # or a second group would be too small to repay its bookkeeping
+        return width
+    return max(k, PANEL) if coded else k
 
 
 def _worth_trying(info: RowsInfo, k: int, keep_codes: bool) -> int:
-    """How many filters, counting back from Direct. A code pays only when enough centroids share its cost."""
+    """How many filters, counting back from Direct."""
     row_bytes = info.dims * info.dtype.itemsize
-    gain = max(0, row_bytes - 28) * (k - (8 if keep_codes else 40))
-    if gain < (750 if keep_codes else 12000) and not (keep_codes and row_bytes >= 24 and k >= 400):
+    free_centroids, least = QUANTIZED_ONCE if keep_codes else QUANTIZED_EACH_PASS
+    many = keep_codes and row_bytes >= NARROW_BYTES and k >= MANY_CENTROIDS
+    if max(0, row_bytes - FREE_BYTES) * (k - free_centroids) < least and not many:
         return 1
-    return 3 if info.dims >= 32 and k >= 128 and k * info.dims >= 90_000 else 2
+    large = info.dims >= INT8_LEAST_DIMS and k >= INT8_CENTROIDS and k * info.dims >= INT8_LEAST_VALUES
+    return 3 if large else 2

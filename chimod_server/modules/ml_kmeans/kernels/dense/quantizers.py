@@ -2,8 +2,15 @@
 
 from typing import NamedTuple
 
-from chimod_server.devices.cpu.lanes import byte_products
-from chimod_server.devices.cpu.vector import I8, I16, I32, Value
+from chimod_server.devices.cpu.lanes import byte_products, short_products
+from chimod_server.devices.cpu.vector import HAS_BYTE_PRODUCTS, I8, I16, Value
+
+# At this length, and with its roundings, no product of two int16 vectors overflows int32.
+INT16_LENGTH, INT16_PEAK = 45_500, 32_700
+INT8_PEAK = 127 if HAS_BYTE_PRODUCTS else 63  # see `byte_products`
+INT8_BIAS = INT8_PEAK + 1
+
+type Pairs = list[tuple[Value, Value]]  # a word of some rows, and the same word of some centroids
 
 
 class Direct(NamedTuple):
@@ -19,20 +26,18 @@ class Int16(NamedTuple):
     def columns_a_word(self) -> int:
         return 2
 
-    def scale(self, length: Value, peak: Value) -> Value:
-        """At this length no value overflows int16, and no product of two codes overflows int32."""
-        return length.like(32700) / length
+    def words_a_step(self) -> int:
+        return 1
 
-    def add_products(self, total: Value, centroids: Value, row: Value) -> Value:
-        """The form that LLVM turns into pmaddwd or vpdpwssd."""
-        products = centroids.view(I16).to(I32) * row.view(I16).to(I32)
-        return total + (
-            products.shuffled(range(0, products.lanes, 2)) + products.shuffled(range(1, products.lanes, 2))
-        )
+    def scale(self, length: Value, peak: Value) -> Value:
+        return (length.like(INT16_LENGTH) / length).min(peak.like(INT16_PEAK) / peak)
+
+    def add_products(self, total: Value, pairs: Pairs) -> Value:
+        return sum((short_products(*pair) for pair in pairs), total)
 
 
 class Int8(NamedTuple):
-    """Four times the columns an instruction, where the CPU has one. It leaves most rows a few candidates."""
+    """Four times the columns an instruction, or three without VNNI. Most rows keep a few candidates."""
 
     def item(self) -> object:
         return I8
@@ -40,12 +45,15 @@ class Int8(NamedTuple):
     def columns_a_word(self) -> int:
         return 4
 
-    def scale(self, length: Value, peak: Value) -> Value:
-        return peak.like(127) / peak
+    def words_a_step(self) -> int:
+        return 1 if HAS_BYTE_PRODUCTS else 2
 
-    def add_products(self, total: Value, centroids: Value, row: Value) -> Value:
-        """One side must be unsigned, so codes have 128 added, but for panels. OFFSET takes that back."""
-        return byte_products(total, row, centroids)
+    def scale(self, length: Value, peak: Value) -> Value:
+        return peak.like(INT8_PEAK) / peak
+
+    def add_products(self, total: Value, pairs: Pairs) -> Value:
+        """One side must be unsigned, so INT8_BIAS is added to all but panels. OFFSET takes that back."""
+        return byte_products(total, pairs)
 
 
 Coded = Int16 | Int8

@@ -13,6 +13,7 @@ from clio_client.contract.blocks import Array
 PANEL = LANES
 STRIP = REGISTER_LANES  # rows whose bounds are handled together
 SIDE = 4  # centroids that are scored together, unless they are in the lanes; the least width of a group
+MAX_WIDTH = 256  # of a group; more place bits than this cost the scores too much precision
 BATCH = 32  # the most rows that are scored together; lists of picks are padded by this many
 UNSCANNED = 2**31 - 1  # in place of a packed score
 SCRATCH = -1  # in place of where a block starts in an array that only has a tile for each thread

@@ -12,7 +12,7 @@ from typing import Any
 
 from numba import types
 
-from chimod_server.devices.cpu.lanes import LANES, Bundle, columns_of, fold_each
+from chimod_server.devices.cpu.lanes import LANES, Bundle, columns_of, fold_each, numbers
 from chimod_server.devices.cpu.memory import LINE
 from chimod_server.devices.cpu.vector import (
     F32,
@@ -26,8 +26,9 @@ from chimod_server.devices.cpu.vector import (
     vector_code,
 )
 from chimod_server.modules.ml_kmeans.kernels.dense.picks import listed
-from chimod_server.modules.ml_kmeans.kernels.dense.records import BATCH, PANEL, SIDE
-from chimod_server.modules.ml_kmeans.kernels.dense.scores import Differences, scores_of
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Int8
+from chimod_server.modules.ml_kmeans.kernels.dense.records import BATCH, MAX_WIDTH, PANEL, SIDE
+from chimod_server.modules.ml_kmeans.kernels.dense.scores import Differences, Products, scores_of
 
 INFINITE = 0x7F800000
 # Transposing a row repays its cost up to this many columns for each centroid, or this many words of a code.
@@ -41,6 +42,9 @@ def scan(code: Code, view: Any, group: Value, tile: Any) -> Value:
     """Returns the number of scores."""
     scanner = _Scan(code, view, group, tile)
     scores = scanner.scores
+    if isinstance(scores, Products) and isinstance(view.quantizer, Int8):  # it is only tried on wide rows
+        scanner.centroids_in_lanes(scores)
+        return scanner.picked * scanner.live
     values = (scanner.live * NARROW_VALUES).min(MOST_TRANSPOSED)
     most = values if isinstance(scores, Differences) else NARROW_WORDS
     with code.either(scanner.depth <= most) as (narrow, wide):
@@ -50,7 +54,7 @@ def scan(code: Code, view: Any, group: Value, tile: Any) -> Value:
             if isinstance(scores, Differences):
                 scanner.columns_in_lanes(scores)
             else:
-                scanner.centroids_in_lanes()
+                scanner.centroids_in_lanes(scores)
     return scanner.picked * scanner.live
 
 
@@ -77,35 +81,37 @@ class _Scan:
         side = min(SIDE, self._room)
         strips = range(0, min(2, self._room // side) * LANES, LANES)
         columns = code.room(scores.rows.kind, MOST_TRANSPOSED, strips.stop)
+        places = numbers(code, MAX_WIDTH + SIDE)  # to read one into all lanes costs no arithmetic
+        lines = (scores.rows.strides[0] + LINE - 1) / LINE * strips.stop
+        pace = (lines / 2 * side + self.live - 1) / self.live  # the other half come while rows are transposed
         with code.loop(0, self.picked, strips.stop) as at:
             fetch = self._fetcher(at, strips.stop)
             for column, mask in code.masked_strips(self.depth + scores.header, 4):
                 with code.loop(0, strips.stop, LANES) as lane:
-                    fetch(2)
+                    fetch(code.index(2))
                     pieces = [row.load(column, 4, mask) for row in self._rows(at + lane, LANES)]
                     for i, values in enumerate(columns_of(pieces)):
                         columns[column + i].store(lane, values)
             facts = [scores.of_rows(partial(_lanes_of, columns, strip)) for strip in strips]
             least = [self._no_scores(LANES) for _ in strips]
-            places = Variable(code.constant(I32, 0, LANES))
             with code.loop(self._first, self._first + self.live, side) as slot:
                 panel = scores.panels[slot >> 4].bytes_on((slot & PANEL - 1) * scores.panels.item_bytes)
                 centroids = [scores.of_slots(slot + i, 0) for i in range(side)]
                 totals = [[Variable(scores.start(centroid)) for _ in strips] for centroid in centroids]
+                fetch(pace)
                 with code.loop(0, self.depth) as column:
-                    fetch(1)
                     lanes = [_lanes_of(columns, strip, column + scores.header) for strip in strips]
                     for i, each in enumerate(totals):
                         for total, values in zip(each, lanes, strict=True):
                             total.value = scores.add(total.value, panel.load(column * PANEL + i), values)
-                for centroid, each in zip(centroids, totals, strict=True):
+                for i, (centroid, each) in enumerate(zip(centroids, totals, strict=True)):
+                    place = places.after(slot - self._first).load(i)
                     for total, row, two in zip(each, facts, least, strict=True):
-                        self._keep(two, scores.score(total.value, row, centroid), places.value)
-                    places.value += 1
+                        self._keep(two, scores.score(total.value, row, centroid), place)
             for strip, (one, other) in zip(strips, least, strict=True):
                 self._store(at + strip, (one.value, other.value))
 
-    def centroids_in_lanes(self) -> None:
+    def centroids_in_lanes(self, scores: Products) -> None:
         """A panel against one word of each row at a time."""
         code, height = self._code, min(8, self._room)
         with code.loop(0, self.picked, height) as at:
@@ -115,25 +121,32 @@ class _Scan:
             if self._room >= 2 * height:  # room to use each row's word twice
                 rest = self.live + PANEL - 1 & -2 * PANEL
                 with code.loop(0, rest, 2 * PANEL) as place:
-                    self._score_panels([place, place + PANEL], rows, coming, least)
+                    self._score_panels(scores, [place, place + PANEL], rows, coming, least)
             with code.loop(rest, self.live, PANEL) as place:
-                self._score_panels([place], rows, coming, least)
+                self._score_panels(scores, [place], rows, coming, least)
             self._store(at, fold_each([(one.value, two.value) for one, two in least], _least_two))
 
     def _score_panels(
-        self, places: list[Value], rows: list[Buffer], coming: Buffer, least: list[list[Variable]]
+        self,
+        scores: Products,
+        places: list[Value],
+        rows: list[Buffer],
+        coming: Buffer,
+        least: list[list[Variable]],
     ) -> None:
-        code, scores = self._code, self.scores
+        code = self._code
         panels = [scores.panels[self._first + place >> 4] for place in places]
         totals = [
             [Variable(scores.start(scores.of_slots(self._first + at, PANEL))) for at in places] for _ in rows
         ]
-        with code.loop(0, self.depth) as column:
-            scores.rows.bytes_on(coming.load(column & len(rows) - 1)).prefetch(column)
-            values = [panel.load(column * PANEL, PANEL) for panel in panels]
+        with code.loop(0, self.depth, scores.step) as first:
+            scores.rows.bytes_on(coming.load(first >> scores.step - 1 & len(rows) - 1)).prefetch(first)
+            columns = [first + i for i in range(scores.step)]
+            values = [[panel.load(column * PANEL, PANEL) for column in columns] for panel in panels]
             for row, each in zip(rows, totals, strict=True):
-                for value, total in zip(values, each, strict=True):
-                    total.value = scores.add(total.value, value, row.load(column + scores.header))
+                words = [row.load(column + scores.header) for column in columns]
+                for of_panel, total in zip(values, each, strict=True):
+                    total.value = scores.add_all(total.value, list(zip(words, of_panel, strict=True)))
         for row, each, two in zip(rows, totals, least, strict=True):
             for place, total in zip(places, each, strict=True):
                 score = scores.score(
@@ -171,14 +184,14 @@ class _Scan:
                     self._keep(least, shown.where(sums.to(F32), math.inf), (place + i).to(I32))
             self._store(at, (least[0].value, least[1].value))
 
-    def _fetcher(self, at: Value, height: int) -> Callable[[int], None]:
-        """Fetches a later batch: so many cache lines of float32 at a call, until it has them all."""
+    def _fetcher(self, at: Value, height: int) -> Callable[[Value], None]:
+        """Fetches a later batch: so many cache lines at a call, until it has them all."""
         code, rows = self._code, self.scores.rows
         coming, done = self._offsets.after((at + 2 * height).min(self.picked)), Variable(code.index(0))
         last = (rows.strides[0] + LINE - 1) / LINE * height - 1
 
-        def fetch(lines: int) -> None:
-            for _ in range(lines * rows.item_bytes // 4):
+        def fetch(lines: Value) -> None:
+            with code.loop(0, lines):
                 row, line = rows.bytes_on(coming.load(done.value & height - 1)), done.value & -height
                 row.bytes_on(line * (LINE // height)).prefetch(code.index(0))
                 done.value = (done.value + 1).min(last)

@@ -5,7 +5,7 @@ from typing import Any
 
 from chimod_server.devices.cpu.lanes import Bundle
 from chimod_server.devices.cpu.vector import F32, I32, Buffer, Value
-from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Coded, Direct, Int8
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Coded, Direct, Int8, Pairs
 from chimod_server.modules.ml_kmeans.kernels.dense.records import HEADER, NORM, OFFSET, PANEL, UNIT
 from chimod_server.numerics.norms import Norm
 
@@ -44,6 +44,7 @@ class Products:
 
     def __init__(self, quantizer: Coded, codes: Any, coded: Any) -> None:
         self._quantizer, self._slots = quantizer, coded.codes.facts
+        self.step = quantizer.words_a_step()
         self.rows: Buffer = codes.words
         self.panels: Buffer = coded.panels
 
@@ -62,7 +63,11 @@ class Products:
         return centroid[2].to(I32).spread(PANEL) if isinstance(self._quantizer, Int8) else self.zero()
 
     def add(self, total: Value, centroid: Value, row: Value) -> Value:
-        return self._quantizer.add_products(total, centroid.spread(PANEL), row.spread(PANEL))
+        return self.add_all(total, [(row, centroid)])
+
+    def add_all(self, total: Value, pairs: Pairs) -> Value:
+        spread = [(row.spread(PANEL), centroid.spread(PANEL)) for row, centroid in pairs]
+        return self._quantizer.add_products(total, spread)
 
     def score(self, total: Value, row: Bundle, centroid: Bundle) -> Value:
         return (total.to(F32) * centroid[0]).call("fmuladd", row[0], centroid[1] + row[1])

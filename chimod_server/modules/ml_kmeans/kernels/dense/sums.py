@@ -12,6 +12,11 @@ from chimod_server.numerics.row_sums import PADDING, add_values, move_row
 DRAINED = 64  # clusters at a time: a cache line of `changed`
 
 
+def count_in(totals: Any, cluster: Value, change: int) -> None:
+    totals.counts.store(cluster, totals.counts.load(cluster) + change)
+    totals.changed.store(cluster, totals.counts.code.constant(totals.changed.kind, 1))
+
+
 @vector_code(separate=True)
 def move_rows(
     code: Code,
@@ -28,10 +33,6 @@ def move_rows(
     """Take the chosen rows to their winners, from their slots or, if they are `fresh`, from nowhere."""
     weight, (news, olds) = Variable(code.constant(F64, 1)), (tile.cutoff, tile.home)  # those are done with
 
-    def count_in(cluster: Value, change: int) -> None:
-        out.counts.store(cluster, out.counts.load(cluster) + change)
-        out.changed.store(cluster, code.constant(out.changed.kind, 1))
-
     # Looked up first, since each load of the second loop waits until the stores before it have an address.
     with code.loop(0, count) as i:
         row = tile.chosen.load(i)
@@ -41,9 +42,9 @@ def move_rows(
         slots.store(row, tile.winner.load(row, STRIP), live)
     with code.loop(0, count) as i:
         row, new, old = tile.chosen.load(i), news.load(i), olds.load(i)
-        count_in(new, 1)
+        count_in(out, new, 1)
         with code.when(~fresh):
-            count_in(old, -1)
+            count_in(out, old, -1)
         with code.when(~out.mass.shape[1].equals(0)):
             weight.value = weights.load(row)
             add_values(weight.value, 0, magic.mass, out.mass, new, old)

@@ -195,6 +195,3 @@ def new_scratch(offsets: Array) -> Scratch:
         np.zeros((DIGITS, WIDE_LANES), np.int64),
         np.empty(DIGITS, np.int64),
     )
-
-
-_new_centroids, _new_table, _scratch, _filter_type = new_centroids, new_table, new_scratch, filter_type

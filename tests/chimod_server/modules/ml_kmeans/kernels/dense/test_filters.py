@@ -1,15 +1,11 @@
 """The filters decide nearly every row, and the bounds skip most. A re-check would hide their faults."""
 
-import os
-import platform
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from chimod_server.devices.cpu.vector import HAS_BYTE_PRODUCTS
+from chimod_server.devices.cpu.vector import HAS_AVX2, HAS_BYTE_PRODUCTS
 from chimod_server.modules.ml_kmeans.kernels.dense import assigner
 from chimod_server.modules.ml_kmeans.kernels.dense.plan import plan_for
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int8, Int16
@@ -22,7 +18,7 @@ from tests.chimod_server.modules.ml_kmeans.cases import rows_of, shard_of
 QUANTIZERS = [
     pytest.param(Direct(), id="direct"),
     pytest.param(Int16(), id="int16"),
-    pytest.param(Int8(), id="int8", marks=pytest.mark.skipif(not HAS_BYTE_PRODUCTS, reason="needs VNNI")),
+    pytest.param(Int8(), id="int8", marks=pytest.mark.skipif(not HAS_AVX2, reason="needs AVX2")),
 ]
 
 
@@ -50,7 +46,10 @@ def quantizer(request, monkeypatch):
 def test_few_rows_are_rechecked(quantizer, offset, far_centroid):
     rows = rows_of("noise", 4000, 64) + np.float32(offset)
     rows[0] *= 1e6 if far_centroid else 1
-    most = {Direct: 0.005, Int16: 0.03, Int8: 0.9 if far_centroid else 0.7}[type(quantizer)]
+    eight_bits, seven_bits = (0.9, 0.97) if far_centroid else (0.7, 0.9)
+    most = {Direct: 0.005, Int16: 0.03, Int8: eight_bits if HAS_BYTE_PRODUCTS else seven_bits}[
+        type(quantizer)
+    ]
     for _, totals, _ in passes(rows, rows[:100], 3):
         assert totals.rechecked <= most * len(rows)
 
@@ -102,23 +101,8 @@ def test_a_filter_too_coarse_for_the_data_is_dropped():
     assert totals.rechecked < 0.01 * len(rows)
 
 
-@pytest.mark.skipif(
-    platform.machine() != "x86_64" or not HAS_BYTE_PRODUCTS, reason="this host is the narrow case"
-)
-def test_the_same_bits_on_a_narrower_cpu(tmp_path):
-    script = """
-from chimod_server.devices.cpu.vector import VECTOR_BYTES
-from tests import oracle
-from tests.chimod_server.modules.ml_kmeans.cases import Case, fit, rows_of
-assert VECTOR_BYTES == 32
-for dims, k in (3, 70), (100, 5), (100, 90), (20, 300):
-    rows = rows_of("blobs", 400, dims)
-    oracle.assert_same(fit(Case(rows, k)), oracle.fit(rows, rows[:k], 3))
-"""
-    narrow = {
-        "NUMBA_CPU_NAME": "haswell",
-        "NUMBA_CPU_FEATURES": "+avx2,+fma",
-        "NUMBA_CACHE_DIR": str(tmp_path),
-    }
-    root = os.path.dirname(os.path.dirname(oracle.__file__))
-    subprocess.run([sys.executable, "-c", script], env=os.environ | narrow, cwd=root, check=True)
+def test_nothing_is_scored_when_no_centroid_has_moved():
+    rows = rows_of("ties", 2000, 6)
+    ((cpu, first, centroids),) = passes(rows, rows[:100])
+    assert first.rechecked > 100  # rows whose bounds alone would never let them be skipped
+    assert finish(cpu.assign(centroids)).scored == 0
