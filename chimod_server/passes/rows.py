@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
+from chimod_server.passes.resources import Resources
 from chimod_server.passes.shard import Shard, Task
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
@@ -15,6 +16,10 @@ class Rows(Protocol):
 
     @property
     def info(self) -> RowsInfo: ...
+
+    @property
+    def resources(self) -> Resources:
+        """Those of the machine that runs the fit itself."""
 
     def run[R](self, task: Task[R]) -> Steps[R]: ...
 

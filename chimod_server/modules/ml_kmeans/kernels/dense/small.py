@@ -109,8 +109,7 @@ def _iterate(state: _State, fused: FusedState) -> int:
         for cluster in range(len(state.centroids)):
             for column in range(state.centroids.shape[1]):
                 state.centroids[cluster, column] = fused.means[cluster, column]
-    moved = _assign(state)
-    return moved
+    return int(_assign(state))
 
 
 @vector_code(types.int64, separate=True)

@@ -47,11 +47,9 @@ def test_few_rows_are_rechecked(quantizer, offset, far_centroid):
     rows = rows_of("noise", 4000, 64) + np.float32(offset)
     rows[0] *= 1e6 if far_centroid else 1
     eight_bits, seven_bits = (0.9, 0.97) if far_centroid else (0.7, 0.9)
-    most = {Direct: 0.005, Int16: 0.03, Int8: eight_bits if HAS_BYTE_PRODUCTS else seven_bits}[
-        type(quantizer)
-    ]
+    most = {Direct: 0.005, Int16: 0.03, Int8: eight_bits if HAS_BYTE_PRODUCTS else seven_bits}
     for _, totals, _ in passes(rows, rows[:100], 3):
-        assert totals.rechecked <= most * len(rows)
+        assert totals.rechecked <= most[type(quantizer)] * len(rows)
 
 
 def test_rows_beside_a_bisector(quantizer):
