@@ -1,28 +1,36 @@
-"""Ordeals for a real server: a crowd of clients, and kills at random moments.
+"""Ordeals for a real server: a crowd of clients, greedy tenants, a large catalog, and kills at any moment.
 
-scripts/bench soak [crowd] [kills]
+scripts/bench soak [crowd] [memory] [fairness] [catalog] [admitted] [kills]
 """
 
 import itertools
 import random
+import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import psutil
 
 import clio_ml
+from benchmarks import pressure
 from benchmarks.harness import header, machine, row, target
+from chimod_server.runtime.runtime import Runtime
+from chimod_server.runtime.settings import Settings
+from chimod_server.storage.directory import UNFINISHED, read_format
 from clio_client import KMeansClient, KMeansParams, KMeansResult, errors
 from clio_client.contract.blocks import Array
-from tests.serving import ServerProcess
+from tests.serving import COMMAND, ROOT, ServerProcess
 
 SHAPES = (4096, 8), (30_000, 20), (150_000, 8)
 PARAMS = KMeansParams(k=6, iters=12, init="first")
@@ -31,6 +39,8 @@ PARAMS = KMeansParams(k=6, iters=12, init="first")
 @dataclass
 class Report:
     acknowledged: int = 0
+    restored: int = 0  # backups
+    cut_short: int = 0
     faults: list[str] = field(default_factory=list)
 
     def expect(self, holds: bool, what: str) -> None:
@@ -138,20 +148,57 @@ class _Promises:
             report.expect(np.array_equal(saved, _case(index)[1].centers), "a job's model is wrong")
 
 
-def kills(count: int, seed: int) -> Report:
-    """Kill a busy server this many times, and check after each that it has kept its word."""
+def _audit_backup(folder: Path, promises: _Promises, report: Report) -> None:
+    """It must hold what was promised before it began, and whatever else it holds must be whole."""
+    if read_format(folder) in ("", UNFINISHED):
+        report.cut_short += 1
+    else:
+        with Runtime(Settings(folder, device="cpu")) as runtime:
+            client = KMeansClient(backend=runtime.backend())
+            for info in client.jobs():
+                report.expect(
+                    _is_right(client.job(info.id).result(), int(info.dataset[-1])), "a restored job is wrong"
+                )
+            promises.audit(client, report)
+        report.restored += 1
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def kills(count: int, seed: int, backup_every: int = 4) -> Report:
+    """Kill a busy server this many times, and check after each that it has kept its word.
+
+    Now and then a backup is being taken too. Every other one is killed with the server.
+    """
     report, promises, chance, numbers = Report(), _Promises(), random.Random(seed), itertools.count()
     with ServerProcess("--checkpoint-seconds", "0.001") as server:
         with KMeansClient(server.address) as client:
             promises.gather(client, itertools.islice(numbers, 3), report)  # which compiles the kernels
-        for _ in range(count):
-            killer = threading.Timer(chance.uniform(0, 0.3), server.stop, [signal.SIGKILL])
+        copy = server.folder / "backup"
+
+        def kill(seconds: float, backup: subprocess.Popen[bytes] | None, too: bool) -> None:
+            while backup and backup.poll() is None and not copy.exists():
+                time.sleep(0.001)
+            time.sleep(seconds)
+            server.stop(signal.SIGKILL)
+            if backup and too:
+                backup.kill()
+
+        for number in range(count):
+            backup, before, seconds = None, deepcopy(promises), chance.uniform(0, 0.3)
+            if number % backup_every == 0:
+                command = [*COMMAND, "backup", copy, "--data-dir", server.data_dir]
+                backup, seconds = subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=ROOT), seconds / 10
+            killer = threading.Thread(target=kill, args=(seconds, backup, number % (2 * backup_every) > 0))
             with KMeansClient(server.address, retry_seconds=0) as client, suppress(errors.UnavailableError):
                 killer.start()
                 promises.gather(client, numbers, report)
             killer.join()
             with KMeansClient(server.start().address) as client:
                 promises.audit(client, report)
+            if backup:
+                report.expect(backup.wait() in (0, -signal.SIGKILL), "a backup failed")
+                still = {name: index for name, index in before.datasets.items() if name in promises.datasets}
+                _audit_backup(copy, _Promises(still, before.dropped, before.jobs), report)
     return report
 
 
@@ -188,10 +235,20 @@ def _run_crowd(seconds: float = 120) -> None:
 def _run_kills() -> None:
     report = kills(100, seed=1)
     print(f"\n100 kills, {report.acknowledged} acknowledged uploads, jobs and drops")
+    print(f"{report.restored} backups restored, and {report.cut_short} were cut short")
     target(f"broken promises {sorted(set(report.faults))}", len(report.faults), at_most=0)
 
 
+PARTS = {
+    "crowd": _run_crowd,
+    "memory": pressure.memory,
+    "fairness": pressure.fairness,
+    "catalog": pressure.catalog,
+    "admitted": pressure.admitted,
+    "kills": _run_kills,
+}
+
 if __name__ == "__main__":
     print(machine())
-    for part in sys.argv[1:] or ("crowd", "kills"):
-        {"crowd": _run_crowd, "kills": _run_kills}[part]()
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()

@@ -57,7 +57,7 @@ async def _serve(settings: Settings, listening: Listening, operation: Operation)
     def stop(*_: object) -> None:
         loop.call_soon_threadsafe(stopping.set)
 
-    recycle_memory(loop)
+    recycle_memory(loop, settings.memory)
     for number in signal.SIGTERM, signal.SIGINT:
         loop.add_signal_handler(number, stop)
     certificates = listening.certificates

@@ -5,46 +5,46 @@ import threading
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import grpc
 
-from chimod_server.runtime.objects.ledger import Lease
+from chimod_server.rpc.memory import CallMemory, Kept, Part
 from chimod_server.runtime.objects.sizes import bytes_of
 from chimod_server.runtime.runtime import Runtime
 from chimod_server.runtime.scheduling.job import Job
-from chimod_server.runtime.tenants import Tenant
+from chimod_server.runtime.scheduling.scheduler import STUCK_SECONDS
+from chimod_server.runtime.tenants import OWNER, Tenant
 from chimod_server.storage.catalog import Kind
 from clio_client.contract.backend import check_name
 from clio_client.contract.options import Params
 from clio_client.errors import AuthError, InputError
-from clio_client.wire.arrays import INLINE_BYTES
+from clio_client.wire.arrays import CHUNK_BYTES, INLINE_BYTES
 from clio_client.wire.codec import Decoder, encode, parse
 from clio_client.wire.schema import CLIENT_KEY, TOKEN_KEY, Method
 
 type Handler = Callable[["Call"], Awaitable[None]]
 
 THREADS, THREADS_PER_TENANT = 24, 8  # for disk work; fits run on the runtime's own
-UNCOUNTED_BYTES = 16 << 10  # a call that holds no more is never refused, so a tenant can always cancel
 RECEIVED_COPIES = 2  # of what a message carries inside it: protobuf's, and the arrays read from that
 SENT_COPIES = 3  # of a reply that waits for its reader: protobuf's message, its bytes, and gRPC's
 
 
-@dataclass
-class _Kept:
-    value: object
-    lease: Lease
-    calls: int = 0
+# A message's size is known only once it has been read, so few calls may read their first at the same time.
+FIRST_READS, OWNERS_FIRST_READS = 8, 64  # for a tenant, and where there are no tenants
+FIRST_READ_SECONDS = 0.25  # after which a caller who is slow to send lets the next one begin
 
 
 @dataclass
 class Usage:
     """What one tenant's calls hold of the server. Only the event loop touches it."""
 
+    first_reads: asyncio.Semaphore
     unary_calls: int = 0
-    kept: dict[int, _Kept] = field(default_factory=dict)  # what calls hold, by its identity
+    kept: dict[int, Kept] = field(default_factory=dict)  # what calls hold, by its identity
     threads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(THREADS_PER_TENANT))
     drops: OrderedDict[str, asyncio.Future[None]] = field(default_factory=OrderedDict)  # by request id
 
@@ -75,13 +75,14 @@ class Call:
         tenant = self._authenticate()
         self.client: str = metadata.get(CLIENT_KEY, "")[:200]
         self.backend = shared.runtime.backend(tenant, self.client)
-        self.usage = shared.usage.get(tenant.name) or shared.usage.setdefault(tenant.name, Usage())
+        if tenant.name not in shared.usage:
+            shared.usage[tenant.name] = Usage(
+                asyncio.Semaphore(OWNERS_FIRST_READS if tenant is OWNER else FIRST_READS)
+            )
+        self.usage = shared.usage[tenant.name]
         self._messages = 0
         self.sole_reply: bytes | None = None  # of a unary method
-        self._lease = Lease(shared.runtime.ledger, tenant)
-        # Bytes. A handler may well keep its first message to the end, and any other until the next has come.
-        self._held = dict.fromkeys(("first", "previous", "latest", "decoded", "reply"), 0)
-        self._kept: list[_Kept] = []
+        self._memory = CallMemory(shared.runtime.ledger, tenant, self.usage.kept)
 
     def _authenticate(self) -> Tenant:
         if (tenant := self.runtime.tenants.authenticate(self._token)) is None:
@@ -94,23 +95,36 @@ class Call:
         if self._messages > 2:  # one each way needs no second look
             self._authenticate()
 
-    async def receive(self) -> tuple[Any, Decoder] | None:
-        """The next message and the way to read its parts, or None at the end of the stream."""
-        decoder, part = Decoder(self._shared.params), "latest" if self._messages else "first"
-        self._count({"previous": self._held["latest"], "latest": 0})
-        while (raw := await self._context.read()) is not grpc.aio.EOF:
+    async def receive(self, expected: int = 0) -> tuple[Any, Decoder] | None:
+        """The next message and the way to read its parts, or None at the end of the stream.
+
+        If the handler says what size is `expected`, a message that finds no room waits a while for it.
+        """
+        decoder, kind, memory = Decoder(self._shared.params), self._method.request, self._memory
+        part: Part = "latest" if self._messages else "first"
+        patience = STUCK_SECONDS if expected else 0
+        memory.begin_message()
+        while (raw := await self._read()) is not grpc.aio.EOF:
             self._count_message()
-            if not decoder.absorb_raw(self._method.request, raw):
-                message = parse(self._method.request, raw)
-                if not decoder.absorb(message):
-                    self._count({part: len(decoder.chunks) + RECEIVED_COPIES * len(raw)})
-                    return message, decoder
-                del message
-            del raw  # or a caller who pauses would leave it here
-            self._count({part: len(decoder.chunks)})
+            message = None if decoder.absorb_raw(kind, raw) else parse(kind, raw)
+            if message is not None and not decoder.absorb(message):
+                await memory.count_in_time(part, len(decoder.chunks) + RECEIVED_COPIES * len(raw), patience)
+                return message, decoder
+            del raw, message  # or a caller who pauses would leave them here
+            # The next chunk counts already, as gRPC takes it in before it is seen here.
+            await memory.count_in_time(part, max(expected, len(decoder.chunks) + CHUNK_BYTES), patience)
         if decoder.chunks:
             raise InputError("the stream ended after chunks that belong to no message")
         return None
+
+    async def _read(self) -> Any:
+        if self._messages or not _carries_arrays(self._method.request):
+            return await self._context.read()
+        await self.usage.first_reads.acquire()
+        with ExitStack() as turn:
+            turn.callback(self.usage.first_reads.release)
+            turn.callback(asyncio.get_running_loop().call_later(FIRST_READ_SECONDS, turn.close).cancel)
+            return await self._context.read()
 
     async def request(self) -> tuple[Any, Decoder]:
         if (received := await self.receive()) is None:
@@ -121,57 +135,44 @@ class Call:
         request, _ = await self.request()
         return check_name(request.name)
 
-    def _count(self, parts: dict[str, int], force: bool = False) -> None:
-        self._lease.resize(_counted(sum((self._held | parts).values())), force)
-        self._held |= parts
-
     def discard_messages(self) -> None:
-        """Say that the handler has let go of all that it received, but for what `decoded` gave it."""
-        self._count({"first": 0, "previous": 0, "latest": 0})
+        """Say that the handler has let go of its first and earlier messages, but for what `decoded` gave."""
+        self._memory.count("first", 0)
+        self._memory.count("previous", 0)
 
     async def make_room(self, kind: Kind, name: str) -> None:
         """Before a stored model or result is read into memory, to be sent or held."""
         entry = await self.work(self.runtime.store.find, self.backend.tenant, kind, name)
-        self._count({"reply": _reply_bytes(entry.nbytes)})
+        self._memory.count("reply", _reply_bytes(entry.nbytes))
 
     def hold(self, value: object) -> None:
         """Count what the handler keeps in use to the end of the call. Calls that share it pay once."""
-        self._count({"reply": 0})
-        if id(value) not in self.usage.kept:
-            lease, nbytes = Lease(self.runtime.ledger, self.backend.tenant), bytes_of(value)
-            lease.resize(_counted(nbytes))
-            self.usage.kept[id(value)] = _Kept(value, lease)
-        self._kept.append(self.usage.kept[id(value)])
-        self._kept[-1].calls += 1
+        self._memory.count("reply", 0)
+        self._memory.keep(value)
 
     def collect[T](self, job: Job[T]) -> T:
         """The result of a job that has ended, to be sent next. Its memory passes from the job to the call."""
         result = job.result()
-        self._count({"reply": _reply_bytes(bytes_of(result))}, force=True)
+        self._memory.count("reply", _reply_bytes(bytes_of(result)), force=True)
         job.release()
         return result
 
     def close(self) -> None:
-        self._lease.resize(0)
-        while self._kept:
-            kept = self._kept.pop()
-            kept.calls -= 1
-            if not kept.calls:
-                self.usage.kept.pop(id(kept.value)).lease.resize(0)
+        self._memory.close()
 
     async def send(self, content: Any = None, **fields: Any) -> None:
         self._count_message()
         if self._method.unary:  # always small; the gate sends it with the status
             (self.sole_reply,) = encode(self._method.reply, content or fields)
             return
-        self._count({"reply": _reply_bytes(bytes_of(content or fields))})
+        self._memory.count("reply", _reply_bytes(bytes_of(content or fields)))
         for raw in encode(self._method.reply, content or fields):
             await self._context.write(raw)
-        self._count({"reply": 0})
+        self._memory.count("reply", 0)
 
     async def decoded(self, decode: Decoder, message: Any) -> Any:
         """Small messages are read at once; checking a large one would hold up the loop."""
-        self._count({"decoded": self._held["first"]})  # params and models copy their arrays
+        self._memory.count("decoded", self._memory["first"])  # params and models copy their arrays
         return await self.work(decode, message) if decode.chunks else decode(message)
 
     async def work[T](self, function: Callable[..., T], *arguments: Any) -> T:
@@ -196,8 +197,9 @@ class Call:
                 await asyncio.shield(self.work(release, made[0]))
 
 
-def _counted(nbytes: int) -> int:
-    return nbytes if nbytes > UNCOUNTED_BYTES else 0
+@cache
+def _carries_arrays(request: Any) -> bool:
+    return any(each.message_type for each in request.DESCRIPTOR.fields)
 
 
 def _reply_bytes(nbytes: int) -> int:

@@ -1,5 +1,6 @@
 """The Datasets service."""
 
+import asyncio
 from typing import Any
 
 from chimod_server.rpc.call import Call, request_id
@@ -8,8 +9,10 @@ from chimod_server.runtime.backend import TenantBackend
 from chimod_server.runtime.objects.upload import Upload
 from clio_client.contract.checks import BlockChecker
 from clio_client.errors import DataError, InputError
-from clio_client.wire.arrays import checksum
+from clio_client.wire.arrays import CHUNK_BYTES, INLINE_BYTES, checksum
 from clio_client.wire.codec import Decoder
+
+BLOCK_BYTES = INLINE_BYTES + CHUNK_BYTES  # what receiving one of the client's blocks takes
 
 
 async def _register(call: Call) -> None:
@@ -37,10 +40,18 @@ async def _receive_rows(call: Call, upload: Upload) -> None:
             upload.append(block)
         return checksum(block, total)
 
-    while (received := await call.receive()) and received[0].HasField("block"):
-        total = await call.work(append, *received)
-        del received
-        call.discard_messages()
+    received = await call.receive(BLOCK_BYTES)
+    while received and received[0].HasField("block"):
+        following = asyncio.ensure_future(call.receive(BLOCK_BYTES))  # it arrives while this one is written
+        try:
+            total = await call.work(append, *received)
+            del received
+            call.discard_messages()
+            received = await following
+        except BaseException:
+            following.cancel()
+            await asyncio.gather(following, return_exceptions=True)
+            raise
     if not received or not received[0].HasField("finish"):
         raise DataError(f"the upload was cut after {checker.rows} rows, with no `finish`; nothing was stored")
     finish = received[0].finish

@@ -22,6 +22,9 @@ SERVICES = sorted({f"{PACKAGE}.{name.partition('.')[0]}" for name in HANDLERS})
 
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server would share the port without a word
+    # Left to itself, gRPC takes in 4 MiB of every stream before a handler has asked for it, or can count it.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 64 << 10,
     # Take clients' keepalive pings, and send our own, so that a frozen caller's fit is cancelled.
     "grpc.http2.min_ping_interval_without_data_ms": 5_000,
     "grpc.http2.max_ping_strikes": 0,

@@ -34,6 +34,7 @@ class Ledger:
     def __init__(self, limit: int, store: Store) -> None:
         self.pool = Pool(limit)
         self.store = store
+        self._light_bytes = int(min(LIGHT_BYTES, limit * LIGHT_SHARE))
         self.on_room: Callable[[], None] = lambda: None  # called when a lease has made room for jobs
         # These are by tenant, and change under the pool's lock.
         self.cached: Counter[str] = Counter()  # what jobs hold beyond their need
@@ -63,10 +64,13 @@ class Ledger:
         with self.pool.lock:
             own, limit = self.share(tenant).charged + need, self.pool.limit
             total = sum(share.charged for share in self.pool.shares.values()) + need
-            light = int(min(LIGHT_BYTES, limit * LIGHT_SHARE))
-            if own <= light:
-                limit += LIGHT_TENANTS * light
+            if self.is_light(tenant, need):
+                limit += LIGHT_TENANTS * self._light_bytes
             return Shortfall(total - limit, own - self.limit(tenant))
+
+    def is_light(self, tenant: Tenant, need: int) -> bool:
+        """Whether the tenant would still hold little with `need` more bytes."""
+        return self.share(tenant).charged + need <= self._light_bytes
 
     def open(self, tenant: Tenant, need: int) -> Account | None:
         """Set a job's need aside, evicting pages if that makes room. None if it must wait."""
@@ -189,9 +193,13 @@ class Lease:
         return max(min(most - own, CALL_BYTES - leased.total()), LEAST_CALL_BYTES - own, 0)
 
     def _check(self, more: int, nbytes: int) -> None:
-        """Several calls together get only half of a tenant's memory, so that its jobs can still start."""
-        leased, limit = self._ledger.leased[self._tenant.name], self._ledger.limit(self._tenant)
-        too_many = leased > self._within and leased + more > limit // 2
+        """So that jobs can still start, several calls get only half of a tenant's memory, and of all."""
+        ledger, limit = self._ledger, self._ledger.limit(self._tenant)
+        scopes = (ledger.leased[self._tenant.name], limit), (ledger.leased.total(), ledger.pool.limit)
+        light = ledger.is_light(self._tenant, more)
+        too_many = not light and any(
+            leased > self._within and leased + more > most // 2 for leased, most in scopes
+        )
         if too_many or max(self._ledger.shortfall(self._tenant, more)) > 0:
             raise ResourceError(
                 f"this call needs at least {format_size(nbytes)} of memory, and jobs and other open calls "
