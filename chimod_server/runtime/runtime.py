@@ -113,7 +113,10 @@ class Runtime:
 
     def after_fork(self) -> None:
         """In a child, carry on with the parent's datasets but none of its jobs. For a temporary runtime."""
+        inherited = self._services
         self._begin()
+        vars(inherited).update(vars(self._services))  # which backends made before the fork still use
+        self._services = inherited
         self.store.borrowed = self._catalog.ids()
         self.upkeep.start()
 

@@ -12,8 +12,10 @@ from chimod_server.runtime.objects.store import Store
 from chimod_server.runtime.scheduling.scheduler import Scheduler
 
 
-@dataclass(frozen=True)
+@dataclass
 class Services:
+    """A forked child gets new parts in the same record."""
+
     modules: Modules
     gpu: Gpu
     store: Store
