@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 import clio_ml as cm
@@ -21,10 +20,10 @@ SHAPES = [
     (1_000_000, 16, 32, "first"),
     (400_000, 128, 16, "first"),
     (200_000, 128, 256, "first"),
-    (40_000, 768, 512, "first"),
+    (20_000, 768, 512, "first"),
     (200_000, 128, 64, "auto"),
 ]
-TYPES = {"float32": np.float32, "int8": np.int8, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+TYPES = {"float32": np.float32, "int8": np.int8, "float16": np.float16}
 
 
 def whole_numbers(rows: int, dims: int, k: int) -> Array:
