@@ -8,27 +8,27 @@ from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.modules.ml_kmeans.kernels.dense.bounds import (
     conclude,
     forget,
+    mark_active,
     mark_movers,
-    mark_uncoded,
-    mark_unsettled,
+    mark_unquantized,
     pick,
     raise_uppers,
 )
-from chimod_server.modules.ml_kmeans.kernels.dense.encode import encode_rows
 from chimod_server.modules.ml_kmeans.kernels.dense.picks import chosen
+from chimod_server.modules.ml_kmeans.kernels.dense.quantize import quantize_rows
 from chimod_server.modules.ml_kmeans.kernels.dense.readout import read_out
-from chimod_server.modules.ml_kmeans.kernels.dense.recheck import settle, tighten
+from chimod_server.modules.ml_kmeans.kernels.dense.recheck import recheck, tighten
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     BATCH,
     MOVED,
     PANEL,
+    RECHECK_STEPS,
     RECHECKED,
     SCORED,
     SCRATCH,
-    SETTLING,
     BlockArrays,
     Bounds,
-    Codes,
+    Quantized,
     Readout,
     Starts,
     Targets,
@@ -57,10 +57,12 @@ def assign_block(
             raw = raw[:0]  # none is left to widen
         at = scratch if starts.bounds == SCRATCH else starts.bounds + start
         bounds = Bounds(state.slot[starts.slots + start :], state.upper[at:], state.lower[:, at:])
-        at = scratch if starts.codes == SCRATCH else starts.codes + start
-        codes = Codes(block.codes.words[at:], block.codes.facts[:, at:])
-        view, count = View(targets.norm, targets.quantizer, rows, codes, centroids, targets.coded), len(rows)
+        at = scratch if starts.quantized == SCRATCH else starts.quantized + start
+        quantized = Quantized(block.quantized.words[at:], block.quantized.scales[:, at:])
+        view = View(targets.norm, targets.quantizer, rows, quantized, centroids, targets.panels)
+        count = len(rows)
 
+        # Skip by bounds.
         if fresh:
             forget(bounds, count)
         raise_uppers(bounds, count, centroids.drift, workspace.slack, tile)
@@ -69,16 +71,17 @@ def assign_block(
             widen_rows(number, raw, tile.rows, tile.chosen, loose)
             tighten(targets.norm, rows, centroids, bounds.slot, loose, tile)
         pick(bounds, count, centroids.group_drift, centroids.width, tile)
-        if codes.words.size:
-            mark_uncoded(codes, count, starts.codes == SCRATCH, tile)
+        if quantized.words.size:
+            mark_unquantized(quantized, count, starts.quantized == SCRATCH, tile)
             lacking = chosen(tile, count)
             widen_rows(number, raw, tile.rows, tile.chosen, lacking)
-            encode_rows(view, lacking, tile)
+            quantize_rows(view, lacking, tile)
         elif len(raw):
-            mark_unsettled(count, tile)
+            mark_active(count, tile)
             widen_rows(number, raw, tile.rows, tile.chosen, chosen(tile, count))
             raw = raw[:0]
 
+        # Filter, and verify.
         for group in range(len(bounds.lower)):
             out.work[SCORED] += scan(view, group, tile)
         conclude(view, bounds, tile)
@@ -86,10 +89,11 @@ def assign_block(
         widen_rows(number, raw, tile.rows, tile.chosen, ambiguous)
         for i in range(ambiguous):
             row = tile.chosen[i]
-            tile.winner[row], bounds.upper[row], steps = settle(view, row, rows[tile.chosen[i + 3]], tile)
+            tile.winner[row], bounds.upper[row], steps = recheck(view, row, rows[tile.chosen[i + 3]], tile)
             out.work[RECHECKED] += 1
-            out.work[SETTLING] += steps
+            out.work[RECHECK_STEPS] += steps
 
+        # Update the sums.
         mark_movers(bounds.slot, count, fresh, tile)
         moved = chosen(tile, count)
         widen_rows(number, raw, tile.rows, tile.chosen, moved)
@@ -103,7 +107,7 @@ def assign_block(
 
 @part
 def _tile_rows(rows: int, most: int, threads: int) -> int:
-    """So many that each thread gets as many tiles."""
+    """At most `most`, and such that the threads get equally many tiles."""
     tiles = -(-rows // (most * threads)) * threads
     return -(-rows // max(tiles * PANEL, 1)) * PANEL or PANEL
 
@@ -111,4 +115,5 @@ def _tile_rows(rows: int, most: int, threads: int) -> int:
 def form_of(
     team: Team, block: BlockArrays, starts: Starts, targets: Targets, *_: object
 ) -> tuple[object, ...]:
+    """What decides the types of the arguments."""
     return type(targets.norm), type(targets.quantizer), block.rows.itemsize

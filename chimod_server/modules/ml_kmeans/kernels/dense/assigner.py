@@ -151,10 +151,10 @@ class DenseAssigner:
             if is_narrow(rows.dtype):
                 narrow = Narrow(bytes_of(rows), np.array(type_number(rows.dtype)))
                 rows = frozen(self._tiles.rows[0, :0])
-            codes, in_codes = filter_.codes_from(start)
+            quantized, in_quantized = filter_.quantized_from(start)
             with self._bounds.open(start, start + len(block)) as (bounds, in_slots, in_bounds):
-                arrays = BlockArrays(rows, narrow, weights_of(block), bounds, codes, readout)
-                starts = Starts(in_slots, in_bounds, in_codes, start if kept else SCRATCH)
+                arrays = BlockArrays(rows, narrow, weights_of(block), bounds, quantized, readout)
+                starts = Starts(in_slots, in_bounds, in_quantized, start if kept else SCRATCH)
                 targets = Targets(self._norm, filter_.quantizer, self._centroids, filter_.centroids)
                 if fused is self._unfused:
                     _assign_block(team, arrays, starts, targets, self._workspace, self._fresh)

@@ -52,7 +52,7 @@ def _lowered(bounds: Any, group_drift: Buffer, group: Value, row: Value, live: V
 
 @vector_code(separate=True)
 def pick(code: Code, bounds: Any, count: Value, group_drift: Buffer, width: Value, tile: Any) -> None:
-    """For each group, mark the unsettled rows that it might win or that it holds now.
+    """For each group, mark the active rows that it might win or that it holds now.
 
     Whatever the bounds say, a group that has not moved cannot win a row from a centroid that has not moved.
     """
@@ -65,29 +65,27 @@ def pick(code: Code, bounds: Any, count: Value, group_drift: Buffer, width: Valu
     for groups in _one_or_more(code, bounds.lower.shape[0]):
         for row, live in code.padded_strips(count, STRIP):
             upper, still = tile.upper.load(row, STRIP), tile.home.load(row, STRIP).equals(0)
-            unsettled = Variable(code.index(0))
+            active = Variable(code.index(0))
             with code.loop(0, groups) as group:
-                unsettled.value |= mark(
-                    tile.marks[group], row, live & is_rival(group, row, live, upper, still)
-                )
-            home = is_marked(unsettled.value).where(bounds.slot.load(row, STRIP, live) >> place_bits, -1)
+                active.value |= mark(tile.marks[group], row, live & is_rival(group, row, live, upper, still))
+            home = is_marked(active.value).where(bounds.slot.load(row, STRIP, live) >> place_bits, -1)
             tile.home.store(row, home)
             with code.when(~groups.equals(1)), code.loop(0, groups) as group:
                 also_mark(tile.marks[group], row, home.equals(group.to(I32)))
 
 
 @vector_code(separate=True)
-def mark_unsettled(code: Code, count: Value, tile: Any) -> None:
+def mark_active(code: Code, count: Value, tile: Any) -> None:
     """Mark the rows that `pick` has marked for some group."""
     for row, live in code.padded_strips(count, STRIP):
         mark(tile.marked, row, live & ~(tile.home.load(row, STRIP) < 0))
 
 
 @vector_code(separate=True)
-def mark_uncoded(code: Code, codes: Any, count: Value, stale: Value, tile: Any) -> None:
-    """Mark the unsettled rows that have no code. If the codes are `stale`, none has."""
+def mark_unquantized(code: Code, quantized: Any, count: Value, stale: Value, tile: Any) -> None:
+    """Mark the active rows that are not yet quantized. If the quantized rows are `stale`, none is."""
     for row, live in code.padded_strips(count, STRIP):
-        lacking = codes.facts[RESIDUAL].load(row, STRIP, live).equals(0) | stale
+        lacking = quantized.scales[RESIDUAL].load(row, STRIP, live).equals(0) | stale
         mark(tile.marked, row, lacking & ~(tile.home.load(row, STRIP) < 0))
 
 

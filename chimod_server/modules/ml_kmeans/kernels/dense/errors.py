@@ -5,11 +5,11 @@ from typing import Any
 
 from chimod_server.devices.cpu.lanes import LANES
 from chimod_server.devices.cpu.vector import F32, Value
-from chimod_server.modules.ml_kmeans.kernels.dense.encode import length_error
+from chimod_server.modules.ml_kmeans.kernels.dense.quantize import length_error
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
+    LONGEST,
     NORM,
-    REACH,
     RESIDUAL,
     WORST_RESIDUAL,
     WORST_SHARE,
@@ -56,7 +56,7 @@ class Errors:
         if isinstance(view.quantizer, Direct):
             self._plain = self._stretch(exact.shape[1].to(F32) * (1.1 * ROUNDOFF if exact.kind == F32 else 0))
         else:
-            self._limits = [view.coded.limits.load(item) for item in (REACH, WORST_RESIDUAL, WORST_SHARE)]
+            self._limits = [view.panels.limits.load(item) for item in (LONGEST, WORST_RESIDUAL, WORST_SHARE)]
             self._rounding = length_error(exact.shape[1])
             self._plain, self._stretched = (
                 self._stretch(self._rounding * 0),
@@ -64,15 +64,17 @@ class Errors:
             )
 
     def of_strip(self, row: Value, live: Value, best: Value) -> Error:
-        """Two bounds hold for codes. Each row takes the tighter at its best score."""
+        """Two bounds hold for quantized rows. Each row takes the tighter at its best score."""
         view, plain = self._view, self._plain
         if isinstance(view.quantizer, Direct):
             return Error(view.norm, plain.like(0), plain.like(FLOOR), plain)
-        (reach, worst, share), rounding = self._limits, self._rounding
-        norm, residual = (view.codes.facts[fact].load(row, live.lanes, live) for fact in (NORM, RESIDUAL))
+        (longest, worst, share), rounding = self._limits, self._rounding
+        norm, residual = (
+            view.quantized.scales[fact].load(row, live.lanes, live) for fact in (NORM, RESIDUAL)
+        )
         length, distance = norm.call("sqrt"), best.call("sqrt")
         # Tight when centroids are near the origin, as on noise.
-        by_products = (residual * reach + length * worst) * 2.1 + (norm + reach * reach) * rounding
+        by_products = (residual * longest + length * worst) * 2.1 + (norm + longest * longest) * rounding
         # Tight when rows are near their centroids, and untouched by a far centroid.
         squared, linear = norm * rounding * 3.2, residual + length * share * 1.1 + 4 * FLOOR
         products_win = by_products < squared + distance * (linear + distance * share) * 2

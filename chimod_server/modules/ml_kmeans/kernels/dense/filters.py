@@ -9,21 +9,21 @@ import numpy as np
 
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.devices.cpu.team import ALONE, Team
-from chimod_server.modules.ml_kmeans.kernels.dense.encode import code_words, new_codes
 from chimod_server.modules.ml_kmeans.kernels.dense.panels import write_panels
-from chimod_server.modules.ml_kmeans.kernels.dense.plan import CODED_RANGE, Plan
+from chimod_server.modules.ml_kmeans.kernels.dense.plan import QUANTIZED_RANGE, Plan
+from chimod_server.modules.ml_kmeans.kernels.dense.quantize import new_quantized, quantized_words
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int8, Quantizer
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
-    FACTS,
     HEADER,
+    LONGEST,
     PANEL,
-    REACH,
+    RECHECK_STEPS,
+    SCALES,
     SCORED,
     SCRATCH,
-    SETTLING,
+    CentroidPanels,
     Centroids,
-    CodedCentroids,
-    Codes,
+    Quantized,
 )
 from chimod_server.passes.resources import Budget
 from clio_client.contract.blocks import Array
@@ -32,46 +32,47 @@ ORIGIN_SAMPLE = 256
 PATIENCE = 200_000  # scores' worth of time that a filter may lose before it is dropped
 # A step of a re-check costs as much as a filter saves on this many scores. Int8 saves less on narrow rows.
 INT16_STEP, INT8_STEP, INT8_STEP_COLUMNS = 16, 22, 3000
-NO_CODES = Codes(np.empty((0, 0), np.int32), np.empty((FACTS, 0), np.float32))
+NOT_QUANTIZED = Quantized(np.empty((0, 0), np.int32), np.empty((SCALES, 0), np.float32))
+LONGEST_QUANTIZED = QUANTIZED_RANGE[1] * 2**11  # a vector of the largest values, in the most columns
 NO_LIMITS = np.zeros(3, np.float32)
 
 
 class Filter:
-    """One quantizer of the centroids and of the rows."""
+    """The centroids and the rows in one quantizer's form."""
 
     def __init__(
         self, quantizer: Quantizer, centroids: Centroids, rows: int, scratch_rows: int, budget: Budget
     ) -> None:
-        """`rows` are those whose codes are worth keeping: all, or none."""
+        """`rows` are those that are worth keeping quantized: all, or none."""
         self.quantizer, self._source, self._budget = quantizer, centroids, budget
         exact, slots, dims = centroids.exact, len(centroids.ids), centroids.exact.shape[1]
-        self._kept: Codes | None = None
-        self._scratch, self._taken = NO_CODES, 0
+        self._kept: Quantized | None = None
+        self._scratch, self._taken = NOT_QUANTIZED, 0
         if isinstance(quantizer, Direct):
             panels = aligned((slots // PANEL, dims, PANEL), exact.dtype)
-            self.centroids = CodedCentroids(NO_CODES, panels, exact[0], NO_LIMITS)
+            self.centroids = CentroidPanels(NOT_QUANTIZED, panels, exact[0], NO_LIMITS)
             return
-        self.centroids = CodedCentroids(
-            codes=new_codes(quantizer, slots, dims),
-            panels=aligned((slots // PANEL, code_words(quantizer, dims) - HEADER, PANEL), np.int32),
+        self.centroids = CentroidPanels(
+            quantized=new_quantized(quantizer, slots, dims),
+            values=aligned((slots // PANEL, quantized_words(quantizer, dims) - HEADER, PANEL), np.int32),
             origin=_origin(exact),
             limits=np.zeros(3, np.float32),
         )
-        self.centroids.codes.facts.fill(0)
-        nbytes = rows * 4 * (code_words(quantizer, dims) + FACTS)
+        self.centroids.quantized.scales.fill(0)
+        nbytes = rows * 4 * (quantized_words(quantizer, dims) + SCALES)
         if rows and budget.take(nbytes):
-            self._kept, self._taken = new_codes(quantizer, rows, dims, budget.spare), nbytes
-        self._scratch = new_codes(quantizer, scratch_rows, dims)
+            self._kept, self._taken = new_quantized(quantizer, rows, dims, budget.spare), nbytes
+        self._scratch = new_quantized(quantizer, scratch_rows, dims)
 
-    def codes_from(self, start: int) -> tuple[Codes, int]:
-        """The rows' codes, and where a block from this row starts in them."""
+    def quantized_from(self, start: int) -> tuple[Quantized, int]:
+        """The quantized rows, and where a block from this row starts in them."""
         kept = self._kept  # another thread may be closing this filter
         return (self._scratch, SCRATCH) if kept is None else (kept, start)
 
     def follow(self, team: Team, every: bool) -> bool:
-        """Catch up with the centroids. Returns whether they are within the range that a code can hold."""
+        """Catch up with the centroids. Returns whether they are within the range that can be quantized."""
         write_panels(team, self.quantizer, self._source, every, self.centroids)
-        return self._scratch is NO_CODES or bool(self.centroids.limits[REACH] < CODED_RANGE[1] * 2**11)
+        return isinstance(self.quantizer, Direct) or bool(self.centroids.limits[LONGEST] < LONGEST_QUANTIZED)
 
     def close(self) -> None:
         self._budget.give(self._taken)
@@ -82,7 +83,7 @@ class Filters:
     def __init__(
         self, plan: Plan, centroids: Centroids, rows: int, scratch_rows: int, budget: Budget
     ) -> None:
-        self._terms = centroids, rows * plan.keep_codes, scratch_rows, budget
+        self._arguments = centroids, rows if plan.keep_quantized else 0, scratch_rows, budget
         self._quantizers = iter(plan.quantizers)
         self._int8_step = INT8_STEP + INT8_STEP_COLUMNS // centroids.exact.shape[1]
         self._lock = threading.Lock()
@@ -101,22 +102,22 @@ class Filters:
             self._step_down(team)
 
     def judge(self, used: Filter, work: Array) -> None:
-        """Weigh what the filter has saved, over the next finer one, against the doubts that it has left."""
+        """Weigh what the filter has saved, over the next finer one, against its re-checks."""
         if isinstance(used.quantizer, Direct):
             return
         with self._lock:
             if used is self._current:
                 done = work.sum(axis=0).tolist()
-                scored, settling = done[SCORED] - self._before[0], done[SETTLING] - self._before[1]
+                scored, steps = done[SCORED] - self._before[0], done[RECHECK_STEPS] - self._before[1]
                 step = self._int8_step if isinstance(used.quantizer, Int8) else INT16_STEP
-                if settling * step - scored > PATIENCE:
-                    self._before = done[SCORED], done[SETTLING]
+                if steps * step - scored > PATIENCE:
+                    self._before = done[SCORED], done[RECHECK_STEPS]
                     self._step_down(ALONE)
 
     def _step_down(self, team: Team) -> None:
         self.close()
         for quantizer in self._quantizers:
-            finer = Filter(quantizer, *self._terms)
+            finer = Filter(quantizer, *self._arguments)
             if finer.follow(team, every=True):
                 self._current = finer
                 return
@@ -129,7 +130,7 @@ class Filters:
 
 def _origin(centroids: Array) -> Array:
     """A point amid the data that a few far centroids do not drag away."""
-    sample = centroids[:: -(-len(centroids) // ORIGIN_SAMPLE)].clip(-CODED_RANGE[1], CODED_RANGE[1])
+    sample = centroids[:: -(-len(centroids) // ORIGIN_SAMPLE)].clip(-QUANTIZED_RANGE[1], QUANTIZED_RANGE[1])
     gaps = sample - sample.mean(axis=0)
     lengths = np.einsum("ij,ij->i", gaps, gaps)
     origin: Array = sample[lengths <= 4 * np.sort(lengths)[len(sample) // 2]].mean(axis=0)

@@ -14,8 +14,8 @@ from chimod_server.modules.ml_kmeans.kernels.dense.layout import move_to
 from chimod_server.modules.ml_kmeans.kernels.dense.panels import write_panels
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     MOVED,
+    RECHECK_STEPS,
     SCORED,
-    SETTLING,
     BlockArrays,
     Starts,
     Targets,
@@ -77,7 +77,7 @@ def _finish_iteration(fused: FusedState, done: int, targets: Targets, workspace:
     """Move the centroids to their means, and get ready for another pass. Or return False, and leave them."""
     centroids, total = targets.centroids, thread_part(workspace.shares, 0)
     drain(fused.team, workspace.shares, len(centroids.exact))
-    too_coarse = total.work[SETTLING] * INT16_STEP > total.work[SCORED] + FUSED_PATIENCE
+    too_coarse = total.work[RECHECK_STEPS] * INT16_STEP > total.work[SCORED] + FUSED_PATIENCE
     if too_coarse or not total.work[MOVED]:
         return False
     if not next_means(fused, done, centroids.exact, total, workspace.magic.sums):
@@ -85,7 +85,7 @@ def _finish_iteration(fused: FusedState, done: int, targets: Targets, workspace:
     fused.moves[done], total.work[MOVED] = total.work[MOVED], 0
     move_to(fused.team, targets.norm, fused.means, centroids)
     every = done < 0  # never; but a literal False would compile the kernel a second time
-    write_panels(fused.team, targets.quantizer, centroids, every, targets.coded)
+    write_panels(fused.team, targets.quantizer, centroids, every, targets.panels)
     return True
 
 

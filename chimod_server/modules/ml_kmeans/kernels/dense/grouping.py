@@ -91,9 +91,9 @@ def _project(code: Code, sketch: Buffer, members: Buffer, part: Value, keys: Buf
             peak.value = abs(turned.load(at, WIDE_LANES)).max(peak.value)
         with code.loop(0, dims, WIDE_LANES) as at:
             axis.store(at, turned.load(at, WIDE_LANES) / peak.value.folded(Value.max))
-    reach = Variable(code.constant(F64, 1e-300))
+    longest = Variable(code.constant(F64, 1e-300))
     with code.loop(0, count) as i:
         keys.store(i, key := along(sketch[members.load(i)], axis))
-        reach.value = abs(key).max(reach.value)
+        longest.value = abs(key).max(longest.value)
     with code.loop(0, count) as i:
-        keys.store(i, keys.load(i) / reach.value + (part * 4).to(F64))
+        keys.store(i, keys.load(i) / longest.value + (part * 4).to(F64))

@@ -88,7 +88,7 @@ def move_to(team: Team, norm: Any, new: Array, to: Centroids) -> None:
     for index in range(len(new)):
         slot = to.slot_of[index]
         drift = to.drift[slot]
-        # A copy of an earlier centroid loses every tie. Left in, it would put all its twin's rows in doubt.
+        # A copy of an earlier centroid loses every tie. Left in, it would make all its twin's rows ambiguous.
         entry = hashes[index] & (len(table) - 1)
         while table[entry] >= 0 and not (
             hashes[table[entry]] == hashes[index] and _equal(to.exact[table[entry]], to.exact[index])

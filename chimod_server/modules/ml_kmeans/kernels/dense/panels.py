@@ -9,51 +9,51 @@ from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.lanes import columns_of
 from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.devices.cpu.vector import I8, I32, Buffer, Code, Value, vector_code
-from chimod_server.modules.ml_kmeans.kernels.dense.encode import encode
+from chimod_server.modules.ml_kmeans.kernels.dense.quantize import quantize
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import INT8_BIAS, Direct, Int8, Quantizer
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     HEADER,
+    LONGEST,
     NORM,
     PANEL,
-    REACH,
     RESIDUAL,
     WORST_RESIDUAL,
     WORST_SHARE,
+    CentroidPanels,
     Centroids,
-    CodedCentroids,
 )
 from chimod_server.modules.ml_kmeans.kernels.error import FLOOR
 
 
 @kernel
-def write_panels(team: Team, quantizer: Any, centroids: Centroids, every: bool, out: CodedCentroids) -> None:
+def write_panels(team: Team, quantizer: Any, centroids: Centroids, every: bool, out: CentroidPanels) -> None:
     """Those with a stale centroid, or `every` one."""
     exact, ids = centroids.exact, centroids.ids
     for first in parallel_for(team, len(ids), PANEL):
         if not (every or _any_of_panel(centroids.stale, first)):
             continue
-        for slot in range(first, first + PANEL if out.codes.words.size else 0):
+        for slot in range(first, first + PANEL if out.quantized.words.size else 0):
             if centroids.hidden[slot]:
-                out.codes.facts[NORM, slot] = np.inf
+                out.quantized.scales[NORM, slot] = np.inf
             elif every or centroids.stale[slot]:
-                encode(
+                quantize(
                     quantizer,
                     exact[ids[slot]],
                     out.origin,
-                    out.codes,
+                    out.quantized,
                     slot,
                     exact[ids[min(slot + 2, len(ids) - 1)]],
                 )
         _write_panel(quantizer, centroids, out, first)
-    if team.call or not out.codes.words.size:
+    if team.call or not out.quantized.words.size:
         return
-    reach = worst = share = 0.0
+    longest = worst = share = 0.0
     for slot in range(len(exact)):
         if not centroids.hidden[slot]:
-            length, residual = np.sqrt(out.codes.facts[NORM, slot]), out.codes.facts[RESIDUAL, slot]
-            reach, worst = max(reach, length), max(worst, residual)
+            length, residual = np.sqrt(out.quantized.scales[NORM, slot]), out.quantized.scales[RESIDUAL, slot]
+            longest, worst = max(longest, length), max(worst, residual)
             share = max(share, (residual - 3 * FLOOR) / max(length, FLOOR))
-    out.limits[REACH], out.limits[WORST_RESIDUAL], out.limits[WORST_SHARE] = reach, worst, share
+    out.limits[LONGEST], out.limits[WORST_RESIDUAL], out.limits[WORST_SHARE] = longest, worst, share
 
 
 @vector_code(types.boolean)
@@ -63,11 +63,11 @@ def _any_of_panel(code: Code, flags: Buffer, slot: Value) -> Value:
 
 @vector_code()
 def _write_panel(code: Code, quantizer: Quantizer, centroids: Any, out: Any, first: Value) -> None:
-    panel, shown = out.panels[first >> 4], centroids.hidden.load(first, PANEL).equals(0)
+    panel, shown = out.values[first >> 4], centroids.hidden.load(first, PANEL).equals(0)
     if isinstance(quantizer, Direct):
         vectors = [centroids.exact[centroids.ids.load(first + i).max(0)] for i in range(PANEL)]
     else:
-        vectors = [out.codes.words[first + i].after(HEADER) for i in range(PANEL)]
+        vectors = [out.quantized.words[first + i].after(HEADER) for i in range(PANEL)]
     for column, live in code.padded_strips(panel.shape[0], 4):
         for i, lanes in enumerate(columns_of([vector.load(column, 4, live) for vector in vectors])):
             lanes = (lanes.view(I8) + -INT8_BIAS).view(I32) if isinstance(quantizer, Int8) else lanes

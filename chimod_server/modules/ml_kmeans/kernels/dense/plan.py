@@ -10,9 +10,9 @@ from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int
 from chimod_server.modules.ml_kmeans.kernels.dense.records import MAX_WIDTH, PANEL, SIDE
 from chimod_server.passes.source import RowsInfo
 
-# Outside this range of magnitudes a code's float32 steps would overflow or say nothing.
-CODED_RANGE = 2.0**-36, 2.0**48
-INT8_DIMS = 1 << 16  # past this, a product of int8 codes could overflow
+# Outside this range of magnitudes a quantizer's float32 steps would overflow or say nothing.
+QUANTIZED_RANGE = 2.0**-36, 2.0**48
+INT8_DIMS = 1 << 16  # past this, a product of int8 vectors could overflow
 MAX_GROUPS = 256
 TILE_ROWS = 2048
 TILE_BYTES = 1 << 19 if FULL_WIDTH else 1 << 18  # to stay in a core's L2 cache, which is larger with AVX-512
@@ -29,7 +29,7 @@ SCORE_BYTE_SECONDS = 2e-12 if FULL_WIDTH else 4e-12
 SCORE_BYTES = 16  # keeping a score costs as much as so many more
 
 # Quantizing pays when enough bytes of a row meet enough centroids: beyond FREE_BYTES, and beyond the first
-# number of centroids here, their product must reach the second.
+# number of centroids here, their product must longest the second.
 FREE_BYTES = 28
 QUANTIZED_ONCE, QUANTIZED_EACH_PASS = (8, 750), (40, 12_000)
 NARROW_BYTES, MANY_CENTROIDS = 24, 400  # it also pays from these on, if it is done once
@@ -40,7 +40,7 @@ INT8_CENTROIDS = 128 if HAS_BYTE_PRODUCTS else 400
 @dataclass(frozen=True, slots=True)
 class Plan:
     quantizers: tuple[Quantizer, ...]  # the filters to try, from the coarsest to Direct
-    keep_codes: bool  # encode each row once, not in every pass that needs it
+    keep_quantized: bool  # quantize each row once, not in every pass that needs it
     width: int  # slots in a group
     tile_rows: int
     slack: float  # the share by which an upper bound may grow before it is worth measuring anew
@@ -49,7 +49,7 @@ class Plan:
 
 def quantizers_for(info: RowsInfo) -> tuple[Quantizer, ...]:
     """All that can serve for these rows under the Euclidean norm."""
-    if not CODED_RANGE[0] < info.values.largest < CODED_RANGE[1]:
+    if not QUANTIZED_RANGE[0] < info.values.largest < QUANTIZED_RANGE[1]:
         return (Direct(),)
     return (Int8(), Int16(), Direct()) if HAS_AVX2 and info.dims <= INT8_DIMS else (Int16(), Direct())
 
@@ -57,8 +57,8 @@ def quantizers_for(info: RowsInfo) -> tuple[Quantizer, ...]:
 def plan_for(info: RowsInfo, k: int, euclidean: bool, spare: int, repeated: bool, threads: int) -> Plan:
     """`spare` is the memory that there is for per-row state; `repeated`, whether more passes will follow."""
     rows, dims = max(info.rows, 1), info.dims
-    keep_codes = repeated and rows * (2 * dims + 64) <= spare
-    tries = _worth_trying(info, k, keep_codes) if euclidean else 1
+    keep_quantized = repeated and rows * (2 * dims + 64) <= spare
+    tries = _worth_trying(info, k, keep_quantized) if euclidean else 1
     quantizers = quantizers_for(info)[-tries:]
     row_bytes = dims * (info.dtype.itemsize, 2, 1)[len(quantizers) - 1]
 
@@ -73,7 +73,7 @@ def plan_for(info: RowsInfo, k: int, euclidean: bool, spare: int, repeated: bool
     tile_rows = min(tile_rows, TILE_ROWS, MOST_TILE_BYTES // row_bytes, shared, rows)
     return Plan(
         quantizers,
-        keep_codes,
+        keep_quantized,
         width,
         tile_rows // PANEL * PANEL | PANEL,  # an odd number of cache lines, or the groups would crowd one set
         SLACK if groups >= SLACK_GROUPS and row_bytes >= LINE else math.inf,
@@ -81,22 +81,22 @@ def plan_for(info: RowsInfo, k: int, euclidean: bool, spare: int, repeated: bool
     )
 
 
-def _best_width(k: int, row_bytes: int, coded: bool) -> int:
+def _best_width(k: int, row_bytes: int, quantized: bool) -> int:
     """Narrow groups skip more scores, but each costs every row some bookkeeping. The formula is a fit."""
     balanced = min(int(10 * math.sqrt(k / (row_bytes + 50))), MAX_WIDTH // 2)
-    if row_bytes >= WIDE_BYTES and coded:
+    if row_bytes >= WIDE_BYTES and quantized:
         return max(PANEL, balanced)
     width = max(2 * SIDE if row_bytes >= WIDE_BYTES else 2 * PANEL, balanced)
     if k > 1.75 * width:  # or a second group would be too small to repay its bookkeeping
         return width
-    return max(k, PANEL) if coded else k
+    return max(k, PANEL) if quantized else k
 
 
-def _worth_trying(info: RowsInfo, k: int, keep_codes: bool) -> int:
+def _worth_trying(info: RowsInfo, k: int, keep_quantized: bool) -> int:
     """How many filters, counting back from Direct."""
     row_bytes = info.dims * info.dtype.itemsize
-    free_centroids, least = QUANTIZED_ONCE if keep_codes else QUANTIZED_EACH_PASS
-    many = keep_codes and row_bytes >= NARROW_BYTES and k >= MANY_CENTROIDS
+    free_centroids, least = QUANTIZED_ONCE if keep_quantized else QUANTIZED_EACH_PASS
+    many = keep_quantized and row_bytes >= NARROW_BYTES and k >= MANY_CENTROIDS
     if max(0, row_bytes - FREE_BYTES) * (k - free_centroids) < least and not many:
         return 1
     large = info.dims >= INT8_LEAST_DIMS and k >= INT8_CENTROIDS and k * info.dims >= INT8_LEAST_VALUES

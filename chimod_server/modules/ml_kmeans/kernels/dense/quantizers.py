@@ -56,5 +56,5 @@ class Int8(NamedTuple):
         return byte_products(total, pairs)
 
 
-Coded = Int16 | Int8
-Quantizer = Direct | Coded
+Integers = Int16 | Int8
+Quantizer = Direct | Integers

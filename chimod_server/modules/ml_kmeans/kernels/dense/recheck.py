@@ -1,4 +1,4 @@
-"""Deciding a row that the filter left in doubt, among its candidates only."""
+"""Deciding a row that the filter left ambiguous, among its candidates only."""
 
 from functools import reduce
 from typing import Any
@@ -91,7 +91,7 @@ def tighten(
 
 
 @part
-def settle(view: View, at: int, ahead: Array, tile: Tile) -> tuple[int, Any, int]:
+def recheck(view: View, at: int, ahead: Array, tile: Tile) -> tuple[int, Any, int]:
     """The slot of the row's nearest centroid, an upper bound on its distance, and the steps taken.
 
     Candidates are ranked roughly, the filter's favourite first; only near-ties need float64.

@@ -1,7 +1,8 @@
-"""The arrays that the CPU kernels work on.
+"""The arrays that the dense kernels work on.
 
 Centroids sit in *slots*, ordered so that neighbours share a *group*. A *panel* is 16 slots, stored column by
-column. Rows are handled a *tile* at a time, and a *pick* is a row's number within its tile.
+column. Rows are handled a *tile* at a time, and a *pick* is a row's number within its tile. A row is *active*
+if its bounds do not let it be skipped, and *ambiguous* if its scores leave it more than one candidate.
 """
 
 from typing import Any, NamedTuple
@@ -18,23 +19,23 @@ BATCH = 32  # the most rows that are scored together; lists of picks are padded 
 UNSCANNED = 2**31 - 1  # in place of a packed score
 SCRATCH = -1  # in place of where a block starts in an array that only has a tile for each thread
 
-# The rows of `Codes.facts`, and the items of `CodedCentroids.limits` and `Sums.work`.
-UNIT, NORM, RESIDUAL, OFFSET, FACTS = range(5)
+# The rows of `Quantized.scales`, and the items of `CentroidPanels.limits` and `Sums.work`.
+UNIT, NORM, RESIDUAL, OFFSET, SCALES = range(5)
 HEADER = 2
-REACH, WORST_RESIDUAL, WORST_SHARE = range(3)
-MOVED, SCORED, RECHECKED, SETTLING = range(4)
+LONGEST, WORST_RESIDUAL, WORST_SHARE = range(3)
+MOVED, SCORED, RECHECKED, RECHECK_STEPS = range(4)
 WORK = 16
 
 
 @by_reference
-class Codes(NamedTuple):
+class Quantized(NamedTuple):
     """Vectors less the origin, each as a unit times small integers, of the same length as the real one."""
 
-    # (vectors, HEADER + words) int32: the bits of the first two facts, then two or four columns to a word.
+    # (vectors, HEADER + words) int32: the unit and the squared length, then two or four columns a word.
     words: Array
-    # (FACTS, vectors) float32: the unit, the squared length, a bound on the distance to the real vector
-    # (zero until it is encoded), and what `Int8` adds to each product with it.
-    facts: Array
+    # (SCALES, vectors) float32: the unit, the squared length, a bound on the distance to the real vector
+    # (zero until it is quantized), and what `Int8` adds to each product with it.
+    scales: Array
 
 
 @by_reference
@@ -52,11 +53,11 @@ class Centroids(NamedTuple):
 
 
 @by_reference
-class CodedCentroids(NamedTuple):
+class CentroidPanels(NamedTuple):
     """The centroids as one filter reads them."""
 
-    codes: Codes  # by slot; the squared length is infinite where hidden
-    panels: Array  # (slots / 16, words, 16) int32; or, with no codes, the values, infinite where hidden
+    quantized: Quantized  # by slot; the squared length is infinite where hidden
+    values: Array  # (slots / 16, words, 16) int32; or, with no quantizer, the values, infinite where hidden
     origin: Array  # (dims,)
     limits: Array  # (3,) float32: the greatest length, residual, and residual as a share of the length
 
@@ -67,9 +68,9 @@ class View(NamedTuple):
     norm: Any
     quantizer: Any
     rows: Array
-    codes: Codes  # from the tile's first row on
+    quantized: Quantized  # from the tile's first row on
     centroids: Centroids
-    coded: CodedCentroids
+    panels: CentroidPanels
 
 
 @by_reference
@@ -91,7 +92,7 @@ class Tile(NamedTuple):
     marked: Array  # (rows / STRIP,) int32: the rows that whichever step is running will work on
     chosen: Array  # int32: their list
     # An item for each row:
-    home: Array  # int32: the group of its centroid, or -1 if its bounds settle it
+    home: Array  # int32: the group of its centroid, or -1 if its bounds let it be skipped
     winner: Array  # int32: the slot with its least score
     cutoff: Array  # int32: a packed score above this cannot be the nearest centroid's
     upper: Array  # float32: its upper bound, now that the centroids have moved
@@ -134,7 +135,7 @@ class Starts(NamedTuple):
 
     slots: int
     bounds: int
-    codes: int
+    quantized: int
     readout: int
 
 
@@ -145,7 +146,7 @@ class Targets(NamedTuple):
     norm: Any
     quantizer: Any
     centroids: Centroids
-    coded: CodedCentroids
+    panels: CentroidPanels
 
 
 @by_reference
@@ -164,7 +165,7 @@ class BlockArrays(NamedTuple):
     narrow: Narrow  # empty if they are not
     weights: Array  # empty if there are none
     bounds: Bounds
-    codes: Codes
+    quantized: Quantized
     readout: Readout
 
 

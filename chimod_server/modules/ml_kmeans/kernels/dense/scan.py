@@ -31,7 +31,7 @@ from chimod_server.modules.ml_kmeans.kernels.dense.records import BATCH, MAX_WID
 from chimod_server.modules.ml_kmeans.kernels.dense.scores import Differences, Products, scores_of
 
 INFINITE = 0x7F800000
-# Transposing a row repays its cost up to this many columns for each centroid, or this many words of a code.
+# Transposing a row repays its cost up to this many columns for each centroid, or this many quantized words.
 NARROW_VALUES, NARROW_WORDS = 8, 16
 MOST_TRANSPOSED = 96
 AHEAD = 4096  # bytes of rows that it takes to hide the latency of memory
@@ -92,7 +92,7 @@ class _Scan:
                     pieces = [row.load(column, 4, mask) for row in self._rows(at + lane, LANES)]
                     for i, values in enumerate(columns_of(pieces)):
                         columns[column + i].store(lane, values)
-            facts = [scores.of_rows(partial(_lanes_of, columns, strip)) for strip in strips]
+            scales = [scores.of_rows(partial(_lanes_of, columns, strip)) for strip in strips]
             least = [self._no_scores(LANES) for _ in strips]
             with code.loop(self._first, self._first + self.live, side) as slot:
                 panel = scores.panels[slot >> 4].bytes_on((slot & PANEL - 1) * scores.panels.item_bytes)
@@ -106,7 +106,7 @@ class _Scan:
                             total.value = scores.add(total.value, panel.load(column * PANEL + i), values)
                 for i, (centroid, each) in enumerate(zip(centroids, totals, strict=True)):
                     place = places.after(slot - self._first).load(i)
-                    for total, row, two in zip(each, facts, least, strict=True):
+                    for total, row, two in zip(each, scales, least, strict=True):
                         self._keep(two, scores.score(total.value, row, centroid), place)
             for strip, (one, other) in zip(strips, least, strict=True):
                 self._store(at + strip, (one.value, other.value))

@@ -5,7 +5,7 @@ from typing import Any
 
 from chimod_server.devices.cpu.lanes import Bundle
 from chimod_server.devices.cpu.vector import F32, I32, Buffer, Value
-from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Coded, Direct, Int8, Pairs
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int8, Integers, Pairs
 from chimod_server.modules.ml_kmeans.kernels.dense.records import HEADER, NORM, OFFSET, PANEL, UNIT
 from chimod_server.numerics.norms import Norm
 
@@ -38,22 +38,22 @@ class Differences:
 
 
 class Products:
-    """|x|^2 + |c|^2 - 2 x.c, from the exact product of two codes."""
+    """|x|^2 + |c|^2 - 2 x.c, from the exact product of two quantized vectors."""
 
     header = HEADER
 
-    def __init__(self, quantizer: Coded, codes: Any, coded: Any) -> None:
-        self._quantizer, self._slots = quantizer, coded.codes.facts
+    def __init__(self, quantizer: Integers, quantized: Any, panels: Any) -> None:
+        self._quantizer, self._scales = quantizer, panels.quantized.scales
         self.step = quantizer.words_a_step()
-        self.rows: Buffer = codes.words
-        self.panels: Buffer = coded.panels
+        self.rows: Buffer = quantized.words
+        self.panels: Buffer = panels.values
 
     def of_rows(self, word: Callable[[int], Value]) -> Bundle:
         """What `score` needs to know of one row, or of a row a lane, given the way to their words."""
         return _doubled_once(word(UNIT).view(F32)), word(NORM).view(F32)
 
     def of_slots(self, slot: Value, lanes: int) -> Bundle:
-        unit, norm, offset = (self._slots[fact].load(slot, lanes) for fact in (UNIT, NORM, OFFSET))
+        unit, norm, offset = (self._scales[which].load(slot, lanes) for which in (UNIT, NORM, OFFSET))
         return _doubled_once(unit), norm, offset
 
     def zero(self) -> Value:
@@ -84,5 +84,5 @@ Scores = Differences | Products
 def scores_of(view: Any) -> Scores:
     """For a `View`, inside vector code."""
     if isinstance(view.quantizer, Direct):
-        return Differences(view.norm, view.rows, view.coded.panels)
-    return Products(view.quantizer, view.codes, view.coded)
+        return Differences(view.norm, view.rows, view.panels.values)
+    return Products(view.quantizer, view.quantized, view.panels)

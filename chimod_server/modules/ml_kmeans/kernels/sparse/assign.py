@@ -40,7 +40,7 @@ def _recheck(
     least = np.inf
     for at in range(k if short and close > 1 else 0):
         if found[at] <= limit:
-            support = centroids.supports[at, : centroids.facts[at, NONZEROS]]
+            support = centroids.supports[at, : centroids.summary[at, NONZEROS]]
             dense = dense_distance(divergence, csr, row, centroids.exact[at], support)
             if dense < least:
                 winner, least = at, dense

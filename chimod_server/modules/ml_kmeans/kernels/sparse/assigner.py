@@ -86,7 +86,7 @@ class SparseAssigner:
         table, drifts = yield from self._move_to(frozen(new))
         centroids, closings = self._centroids, drifts + max(drifts[:-1].tolist())
         short = isinstance(divergence, Norm) and (
-            new.shape[1] <= SHORT or max(centroids.facts[:, NONZEROS].tolist()) <= SHORT
+            new.shape[1] <= SHORT or max(centroids.summary[:, NONZEROS].tolist()) <= SHORT
         )
         sums.changed.fill(fresh)
         work = [(0, 0, 0)]
@@ -178,8 +178,10 @@ def _width(k: int) -> int:
 def new_centroids(exact: Array) -> Centroids:
     k, dims = exact.shape
     supports = np.empty((k, min(dims, SHORT)), np.int32)
-    digits, facts = np.empty((k, DIGITS), np.int64), np.empty((k, 3), np.int64)
-    return Centroids(frozen(np.ascontiguousarray(exact)), digits, facts, supports, np.empty(k), UNITS, MAGIC)
+    digits, summary = np.empty((k, DIGITS), np.int64), np.empty((k, 3), np.int64)
+    return Centroids(
+        frozen(np.ascontiguousarray(exact)), digits, summary, supports, np.empty(k), UNITS, MAGIC
+    )
 
 
 def new_table(k: int, dims: int, kind: type) -> Table:

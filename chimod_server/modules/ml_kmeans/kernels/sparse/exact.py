@@ -55,14 +55,14 @@ def _sum_up(code: Code, divergence: Divergence, centroids: Any, at: Value, scrat
 
     Threads may do this at the same time: they write only final values, and last the one that says so.
     """
-    facts, centroid = centroids.facts[at], centroids.exact[at]
+    summary, centroid = centroids.summary[at], centroids.exact[at]
 
     def parts() -> Iterator[tuple[Value, Value]]:
         with code.loop(0, centroid.shape[0], WIDE_LANES) as column:
             mask = code.counting(WIDE_LANES) < (centroid.shape[0] - column).to(I32)
             yield column, centroid.load(column, WIDE_LANES, mask).to(F64)
 
-    with code.when(facts.load(HIGH).equals(0)):
+    with code.when(summary.load(HIGH).equals(0)):
         largest, smallest = (Variable(code.constant(F64, first, WIDE_LANES)) for first in (0, np.inf))
         for _, c in parts():
             absent = divergence.absent(c)
@@ -74,7 +74,7 @@ def _sum_up(code: Code, divergence: Divergence, centroids: Any, at: Value, scrat
         listed = Variable(code.index(0))
         for column, c in parts():
             _deposit(code, divergence.absent(c), low, high, centroids.magic, scratch.lanes)
-            bits = Variable((facts.load(NONZEROS) <= SHORT).where((~c.equals(0)).mask_bits(), 0))
+            bits = Variable((summary.load(NONZEROS) <= SHORT).where((~c.equals(0)).mask_bits(), 0))
             with code.loop(0, bits.value.call("ctpop")):
                 lane = (~bits.value & bits.value - 1).call("ctpop")
                 centroids.supports[at].store(listed.value, (column + lane).to(I32))
@@ -82,9 +82,9 @@ def _sum_up(code: Code, divergence: Divergence, centroids: Any, at: Value, scrat
                 listed.value += 1
         for digit, deposited in _withdrawn(code, low, high, scratch.lanes):
             centroids.digits[at].store(digit, deposited)
-        facts.store(LOW, low)
+        summary.store(LOW, low)
         code.builder.fence("release")
-        facts.store(HIGH, high)
+        summary.store(HIGH, high)
     code.builder.fence("acquire")
 
 
@@ -93,7 +93,7 @@ def distance(
     code: Code, divergence: Divergence, csr: Any, row: Value, centroids: Any, at: Value, scratch: Any
 ) -> Value:
     _sum_up(code, divergence, centroids, at, scratch)
-    low, high = (centroids.facts[at].load(item) for item in (LOW, HIGH))
+    low, high = (centroids.summary[at].load(item) for item in (LOW, HIGH))
     total = Variable(code.constant(F64, 0))
     for x, columns in Row(code, csr, row).parts(WIDE_LANES):
         c = centroids.exact[at].gather(columns).to(F64)

@@ -33,8 +33,8 @@ def _describe(code: Code, divergence: Divergence, old: Buffer, to: Any, at: Valu
         if isinstance(divergence, Norm):
             moved.value += divergence.term(c, before)
     to.offsets.store(at, offset.value.total())
-    to.facts[at].store(NONZEROS, nonzeros.value)
-    to.facts[at].store(HIGH, code.index(0))
+    to.summary[at].store(NONZEROS, nonzeros.value)
+    to.summary[at].store(HIGH, code.index(0))
     drift = code.constant(F64, np.inf)
     if isinstance(divergence, Norm):
         drift = divergence.root(moved.value.total()) * (1 + 2.0**-20) + 2.0**-500
@@ -43,7 +43,7 @@ def _describe(code: Code, divergence: Divergence, old: Buffer, to: Any, at: Valu
 
 @kernel
 def describe(divergence: Any, old: Array, to: Centroids, drifts: Array, start: int, stop: int) -> None:
-    """Note the facts of some centroids, and a bound on each one's move: zero only if there was none."""
+    """Describe some centroids, with a bound on each one's move: zero only if there was none."""
     for at in range(start, stop):
         drifts[at] = _describe(divergence, old[at], to, at)
 

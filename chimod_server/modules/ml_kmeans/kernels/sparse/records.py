@@ -13,7 +13,7 @@ DIGIT_BITS = 40
 DIGITS = 52
 LARGEST_VALUE = 1e140  # whose square still leaves room to split it
 
-LOW, HIGH, NONZEROS = range(3)  # the columns of `Centroids.facts`
+LOW, HIGH, NONZEROS = range(3)  # the columns of `Centroids.summary`
 CUTOFF, MARGIN, LEAST_OWN = range(3)  # the items of `Scratch.verdict`
 
 
@@ -22,7 +22,7 @@ class Centroids(NamedTuple):
 
     exact: Array  # (k, dims)
     digits: Array  # (k, DIGITS) int64: the exact sum of `absent` over all the columns
-    facts: Array  # (k, 3) int64: the range of digits in use (HIGH is 0 until known), and the non-zeros
+    summary: Array  # (k, 3) int64: the range of digits in use (HIGH is 0 until known), and the non-zeros
     supports: Array  # (k, up to SHORT) int32: the non-zeros' columns, if they are few enough
     offsets: Array  # (k,) float64: the sum of `offset`
     units: Array  # (DIGITS,) float64: what a one is worth in each digit

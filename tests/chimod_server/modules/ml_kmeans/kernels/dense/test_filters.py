@@ -87,7 +87,7 @@ def test_bounds_skip_most_scores_once_centroids_slow_down():
     assert scored[-1] < 0.2 * scored[0]
 
 
-def test_copies_of_a_centroid_leave_no_row_in_doubt():
+def test_copies_of_a_centroid_leave_no_row_ambiguous():
     rows = rows_of("noise", 1000, 8)
     ((_, totals, _),) = passes(rows, np.repeat(rows[:1], 50, axis=0))
     assert (totals.rechecked, totals.counts[0]) == (0, 1000)
