@@ -10,7 +10,7 @@ from chimod_server.devices.cpu.lanes import LANES
 from chimod_server.devices.cpu.references import thread_part
 from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.devices.cpu.vector import F32, F64, I1, I32, Buffer, Code, Value, Variable, vector_code
-from chimod_server.modules.ml_kmeans.kernels.dense.encode import encode
+from chimod_server.modules.ml_kmeans.kernels.dense.quantize import quantize
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Quantizer
 from chimod_server.modules.ml_kmeans.kernels.dense.recheck import (
     UNDERFLOW,
@@ -19,7 +19,7 @@ from chimod_server.modules.ml_kmeans.kernels.dense.recheck import (
     rough_stretch,
     upper_bound,
 )
-from chimod_server.modules.ml_kmeans.kernels.dense.records import FACTS, PANEL, Codes, Targets, View
+from chimod_server.modules.ml_kmeans.kernels.dense.records import PANEL, SCALES, Quantized, Targets, View
 from chimod_server.modules.ml_kmeans.kernels.error import CEILING, UP
 from chimod_server.modules.ml_kmeans.kernels.ranking.order import nth_least, write_least
 from chimod_server.modules.ml_kmeans.kernels.ranking.records import (
@@ -59,24 +59,29 @@ def rank_block(
 
     The greatest distance is infinite if a row is not finite, and then the answers mean nothing.
     """
-    norm, quantizer, centroids, coded = (
+    norm, quantizer, centroids, panels = (
         targets.norm,
         targets.quantizer,
         targets.centroids.exact,
-        targets.coded,
+        targets.panels,
     )
     scratch, k = thread_part(scratches, team.thread), len(centroids)
-    table, minima, facts, tally = scratch.scores[0], scratch.scores[1], scratch.facts, scratch.tally
-    likely, cutoff = facts[FACTS].view(np.int32), facts[FACTS + 1].view(np.int32)
-    limits = Limits(likely, cutoff, facts[FACTS + 2], facts[FACTS + 3], facts[FACTS + 4])
+    table, minima, scales, tally = scratch.scores[0], scratch.scores[1], scratch.scales, scratch.tally
+    likely, cutoff = scales[SCALES].view(np.int32), scales[SCALES + 1].view(np.int32)
+    limits = Limits(likely, cutoff, scales[SCALES + 2], scales[SCALES + 3], scales[SCALES + 4])
     buckets = (min(k, max(BUCKETS_A_PLACE * top, k // LARGEST_BUCKET)) + PANEL - 1) // PANEL * PANEL
     height = min(len(table), max(1, -(-len(block) // (team.size * HEIGHT))) * HEIGHT)
     for start in parallel_for(team, len(block), height):
         rows = block[start : start + height]
-        view = View(norm, quantizer, rows, Codes(scratch.words, facts), targets.centroids, coded)
+        view = View(norm, quantizer, rows, Quantized(scratch.words, scales), targets.centroids, panels)
         for at in range(len(rows) if _is_coded(quantizer) else 0):
-            encode(
-                quantizer, rows[at], coded.origin, view.codes, at, block[min(start + at + 2, len(block) - 1)]
+            quantize(
+                quantizer,
+                rows[at],
+                panels.origin,
+                view.quantized,
+                at,
+                block[min(start + at + 2, len(block) - 1)],
             )
         score_tile(view, table, minima, buckets)
         set_limits(view, minima, buckets, top, limits)

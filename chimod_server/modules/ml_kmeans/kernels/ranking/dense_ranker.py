@@ -9,11 +9,11 @@ from chimod_server.devices.cpu.memory import aligned
 from chimod_server.devices.cpu.team import ALONE, team_for
 from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.devices.cpu.vector import HAS_BYTE_PRODUCTS, VECTOR_BYTES
-from chimod_server.modules.ml_kmeans.kernels.dense.encode import code_words
-from chimod_server.modules.ml_kmeans.kernels.dense.filters import NO_CODES, Filter
-from chimod_server.modules.ml_kmeans.kernels.dense.plan import CODED_RANGE, INT8_DIMS
+from chimod_server.modules.ml_kmeans.kernels.dense.filters import NOT_QUANTIZED, Filter
+from chimod_server.modules.ml_kmeans.kernels.dense.plan import INT8_DIMS, QUANTIZED_RANGE
+from chimod_server.modules.ml_kmeans.kernels.dense.quantize import quantized_words
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int8, Int16, Quantizer
-from chimod_server.modules.ml_kmeans.kernels.dense.records import FACTS, PANEL, Centroids, Targets
+from chimod_server.modules.ml_kmeans.kernels.dense.records import PANEL, SCALES, Centroids, Targets
 from chimod_server.modules.ml_kmeans.kernels.ranking.dense import rank_block
 from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import NO_ANSWERS
 from chimod_server.modules.ml_kmeans.kernels.ranking.records import Limits, Scratch
@@ -37,7 +37,7 @@ INT8_LEAST_DIMS = 32
 PATIENCE = 1e-3  # seconds that a filter may lose before the next finer one takes over
 RETRY_SHARE = 1 / 32  # of the time that may go to trying it again
 
-CODED_VALUE_BYTES, SLOT_BYTES = 5, 96  # two filters and the codes behind one; all else for a centroid
+CODED_VALUE_BYTES, SLOT_BYTES = 5, 96  # two filters and the words behind one; all else for a centroid
 TILE_ROWS, TILE_BYTES = 64, 1 << 19
 MOST_SCRATCH_BYTES = 256 << 20  # for all threads
 THREAD_GAP = 1024  # items left unused, or one core would prefetch what the next one writes
@@ -68,8 +68,8 @@ class DenseRanker:
 
     @property
     def nbytes(self) -> int:
-        built = (choice.targets.coded for choice in self._choices if choice.targets)
-        filters = sum(coded.panels.nbytes + coded.codes.facts.nbytes for coded in built)
+        built = (choice.targets.panels for choice in self._choices if choice.targets)
+        filters = sum(panels.values.nbytes + panels.quantized.scales.nbytes for panels in built)
         return filters + self._threads * _scratch_bytes(*self._centroids.shape)
 
     def is_ready(self, top: int) -> bool:
@@ -136,7 +136,7 @@ def _choices(norm: Norm, centroids: Array) -> list[_Choice]:
 
     choices = [_Choice(Direct(), scoring(centroids.itemsize))]
     codable = isinstance(norm, Euclidean) and len(centroids) >= LEAST_CODED
-    if codable and CODED_RANGE[0] < magnitudes_of(centroids).largest < CODED_RANGE[1]:
+    if codable and QUANTIZED_RANGE[0] < magnitudes_of(centroids).largest < QUANTIZED_RANGE[1]:
         coding = ENCODE_SECONDS + dims * ENCODE_COLUMN_SECONDS + slots * SCORE_SECONDS / 2
         coarser = [_Choice(Int16(), scoring(2) + coding)]
         if HAS_BYTE_PRODUCTS and INT8_LEAST_DIMS <= dims <= INT8_DIMS:
@@ -159,8 +159,8 @@ def _targets(norm: Norm, quantizer: Quantizer, centroids: Array) -> Targets:
     )
     made = Filter(quantizer, slotted, 0, 0, FixedBudget(0))
     made.follow(team_for(centroids.size * ENCODE_COLUMN_SECONDS, CORES), every=True)
-    codes = made.centroids.codes._replace(words=NO_CODES.words)  # the panels have them too
-    return Targets(norm, quantizer, slotted, made.centroids._replace(codes=codes))
+    quantized = made.centroids.quantized._replace(words=NOT_QUANTIZED.words)  # the panels have them too
+    return Targets(norm, quantizer, slotted, made.centroids._replace(quantized=quantized))
 
 
 def _slots(k: int) -> int:
@@ -169,13 +169,13 @@ def _slots(k: int) -> int:
 
 def _scratch_forms(k: int, dims: int) -> list[tuple[tuple[int, ...], type]]:
     """Wide rows need a tall tile, to share the cost of reading each panel; narrow ones, a tile in cache."""
-    slots, words = _slots(k) + PANEL, code_words(Int16(), dims) if k >= LEAST_CODED else 1
+    slots, words = _slots(k) + PANEL, quantized_words(Int16(), dims) if k >= LEAST_CODED else 1
     rows = max(TILE_BYTES // (4 * (slots + words)), min(dims // 4, TILE_BYTES // words))
     rows = min(max(rows // PANEL * PANEL, PANEL), TILE_ROWS)
     return [
         ((2, rows, slots | PANEL), np.int32),  # an odd number of cache lines, or the rows would crowd one set
         ((rows, words), np.int32),
-        ((FACTS + len(Limits._fields) + THREAD_GAP // rows, rows), np.float32),
+        ((SCALES + len(Limits._fields) + THREAD_GAP // rows, rows), np.float32),
         ((2, slots + THREAD_GAP), np.int32),
         ((slots + THREAD_GAP,), np.float64),
         ((THREAD_GAP,), np.float64),

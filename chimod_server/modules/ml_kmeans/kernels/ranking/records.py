@@ -28,8 +28,8 @@ class Scratch(NamedTuple):
     """One thread's. Scores are the bits of their magnitudes, which order as the numbers do."""
 
     scores: Array  # (2, rows, slots) int32: every score of a tile, and the least in each bucket
-    words: Array  # the tile's `Codes`
-    facts: Array  # (FACTS + 5, rows) float32: the rest of those, then the `Limits`
+    words: Array  # the tile's `Quantized`
+    scales: Array  # (SCALES + 5, rows) float32: the rest of those, then the `Limits`
     lists: Array  # (2, slots) int32: one row's candidates, and keys by which to choose among them
     distances: Array  # (slots,) float64: of those candidates
     tally: Array  # float64: the candidates that the filter has left, and the greatest distance written

@@ -102,7 +102,7 @@ def set_limits(code: Code, view: Any, minima: Buffer, buckets: Value, top: Value
         cutoff = error.cutoff(error.above(likely))
         sound = cutoff < CEILING
         if not isinstance(view.quantizer, Direct):
-            sound &= view.codes.facts[NORM].load(row, LANES, live) < LONGEST_SQUARED
+            sound &= view.quantized.scales[NORM].load(row, LANES, live) < LONGEST_SQUARED
         limits.cutoff.store(row, sound.where(cutoff.view(I32), NO_SCORE))
         error.store(limits, row)
 

@@ -114,7 +114,7 @@ def _use_dense_formula(
         at, key = lists.labels[1, i], keys[i]
         near_last = i > 0 and key - keys[i - 1] <= key * closeness
         if near_last or (i + 1 < count and keys[i + 1] - key <= keys[i + 1] * closeness):
-            support = centroids.supports[at, : centroids.facts[at, NONZEROS]]
+            support = centroids.supports[at, : centroids.summary[at, NONZEROS]]
             key, changed = dense_distance(divergence, csr, row, centroids.exact[at], support), True
         lists.labels[0, i], lists.keys[0, i] = at, key
     return changed

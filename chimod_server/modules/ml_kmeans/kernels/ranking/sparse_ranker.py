@@ -51,7 +51,7 @@ class SparseRanker:
         table = new_table(k, dims, np.float64)
         table.offsets[:k] = centroids.offsets
         fill(divergence, centroids.exact, table, 0, -(-dims // STRIP))
-        short = isinstance(divergence, Norm) and bool(centroids.facts[:, NONZEROS].max() <= SHORT)
+        short = isinstance(divergence, Norm) and bool(centroids.summary[:, NONZEROS].max() <= SHORT)
         built = _Built(centroids, table, short)
         # No rows, only to compile the kernel before `is_ready` says so.
         self._run(ALONE, self._centroids[:0], built, top, *NO_ANSWERS)
