@@ -17,7 +17,7 @@ DEV void move_columns(const Rows& rows, const State& state, const Work& work, co
       move_term(term, magic, limbs, stride, old_sum, sum + to * stride * limbs, add);
     };
     const Real* point = rows.values + row * rows.dims + first;
-    for (int start = lane; start < width; start += 4 * lanes) {
+    for (int start = lane; sums.limbs && start < width; start += 4 * lanes) {
       Real values[4];  // all four loads are on their way before the first is needed
       UNROLL for (int i = 0; i < 4; i++) values[i] = start + i * lanes < width ? point[start + i * lanes] : 0;
       UNROLL for (int i = 0; i < 4; i++)
