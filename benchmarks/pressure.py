@@ -42,8 +42,8 @@ STALLED = 60  # calls of each of four kinds that a tenant leaves hanging; its qu
 ENDLESS = {"iters": 10, "init": "random", "seed": 0, "n_init": 1_000_000}  # restarts keep the work steady
 
 
-def _server(*flags: str) -> ServerProcess:
-    server = ServerProcess("--memory", f"{MEMORY}MiB", *flags, warm=True)
+def _server(warm: bool = False) -> ServerProcess:
+    server = ServerProcess("--memory", f"{MEMORY}MiB", warm=warm)
     for name in TENANTS:
         server.add_tenant(name, queued=QUEUED)
     return server
@@ -119,7 +119,7 @@ def memory(seconds: float = 30) -> None:
     warnings.simplefilter("ignore", errors.ClioWarning)  # awkward rows leave clusters empty
     rng, peaks = np.random.default_rng(0), {}
     wide, tall = rng.random((2000, 1000), np.float32), rng.random((900_000, 2), np.float32)
-    with _server() as server, ThreadPoolExecutor(2 * len(TENANTS)) as threads:
+    with _server(warm=True) as server, ThreadPoolExecutor(2 * len(TENANTS)) as threads:
         clients, jobs = [server.client(name) for name in TENANTS], []
 
         hasty = [server.client(name, timeout=5) for name in TENANTS]
@@ -156,18 +156,18 @@ def memory(seconds: float = 30) -> None:
     target("peak beyond --memory, MiB", max(peaks.values()) - MEMORY, at_most=OVERHEAD)
 
 
-def fairness(seconds: float = 10) -> None:
+def fairness(seconds: float = 15) -> None:
     """Seven tenants keep their queues full of fits that take all the memory; the eighth sends small ones."""
-    rows, small = np.random.default_rng(0).random((20_000, 256), np.float32), blobs(4096, 8, 4)
+    rows, small = np.random.default_rng(0).random((2000, 1000), np.float32), blobs(4096, 8, 4)
     header("beside seven tenants with full queues", "4096 x 8 fit: median, ms", "p95, ms", "gap in work, %")
     p95s, gaps = [], []
     for what, k, restarts in (
-        ("long fits", 500, ENDLESS["n_init"]),
-        ("short fits that wait for memory", 6000, 1),
+        ("long fits", 600, ENDLESS["n_init"]),
+        ("short fits that wait for memory", 1000, 2),
     ):
-        with _server("--no-warm") as server:
+        with _server() as server:
             quick, *busy = (server.client(name) for name in TENANTS)
-            params = KMeansParams(k, **ENDLESS | {"n_init": restarts, "iters": 2 if restarts == 1 else 10})
+            params = KMeansParams(k, **ENDLESS | {"n_init": restarts, "iters": 1})
             for client in busy:
                 client.register(rows, "rows")
             busy[0].fit("rows", KMeansParams(k, 2, init="random"))

@@ -13,6 +13,7 @@ LONG_SLICE = 0.015  # while only long ones wait: every switch empties the proces
 SHORTEST = 0.001  # a turn is not cut shorter than this for a newcomer
 OVERRUN = 0.025  # after this long past its end (say, in the compiler) a turn no longer holds others up
 CREDIT = 0.012  # how far behind the others a tenant that was idle may start
+FEW_TENANTS = 2  # among more busy tenants, a job's first slice counts for less, in proportion
 LONGEST_CHARGE = 0.2  # one overrun must not cost a tenant its turns for seconds
 
 
@@ -36,6 +37,7 @@ class Turns:
         self.seconds: dict[str, float] = defaultdict(float)  # by tenant
         self._lock = threading.Lock()
         self._holder: Seat | None = None
+        self._displaced: Seat | None = None  # a long job that may still be finishing its step
         self._waiting: list[Seat] = []
         self._clocks: dict[str, float] = {}
         self._now = 0.0  # the clock of the tenant that is furthest behind, among those with work
@@ -49,10 +51,14 @@ class Turns:
             if self._holder:
                 self._charge(self._holder)
             self._join(seat)
-            if self._holder:
-                self._hurry(self._holder, seat)
-            else:
+            if not self._holder:
                 self._pass_on()
+            elif self._may_cut_in(seat, self._holder):
+                self._displaced = self._holder
+                self._displaced.resources.deadline = monotonic()
+                self._grant(seat)
+            else:
+                self._hurry(self._holder, seat)
         while not seat.call.acquire(timeout=OVERRUN * (1 + len(self._waiting) // 8)):
             with self._lock:
                 if self._holder and self._waiting and monotonic() > self._holder.resources.deadline + OVERRUN:
@@ -72,15 +78,26 @@ class Turns:
         self._clocks[seat.tenant.name] = max(self._clock(seat), self._now - CREDIT)
         self._waiting.append(seat)
 
+    def _may_cut_in(self, newcomer: Seat, holder: Seat) -> bool:
+        """A small job would spend longer waiting for a long one's step to end than working beside it."""
+        is_next = all(self._clock(newcomer) <= self._clock(other) for other in self._waiting)
+        is_owed = self._clock(newcomer) < self._clock(holder)
+        return not newcomer.used and holder.used > LONG_SLICE and is_next and is_owed
+
     def _hurry(self, holder: Seat, newcomer: Seat) -> None:
         length = SHORTEST if self._clock(newcomer) < self._clock(holder) else SLICE
         end = max(holder.granted + length, monotonic())
         holder.resources.deadline = min(holder.resources.deadline, end)
 
     def _pass_on(self) -> None:
-        if not self._waiting:
-            return
-        seat = self._holder = min(self._waiting, key=lambda each: (not each.urgent, self._clock(each)))
+        displaced, self._displaced = self._displaced, None
+        if displaced and displaced.since is not None:
+            self._holder = displaced
+        elif self._waiting:
+            self._grant(min(self._waiting, key=lambda each: (not each.urgent, self._clock(each))))
+
+    def _grant(self, seat: Seat) -> None:
+        self._holder = seat
         self._waiting.remove(seat)
         seat.since = seat.granted = monotonic()
         lengths = (SLICE if other.used < LONG_SLICE else LONG_SLICE for other in self._waiting)
@@ -97,9 +114,17 @@ class Turns:
         if seat.since is not None:
             now = monotonic()
             used, seat.since = now - seat.since, now
+            cost = min(used, LONGEST_CHARGE) - self._discount(seat, used)
             seat.used += used
             self.seconds[seat.tenant.name] += used
-            self._clocks[seat.tenant.name] += min(used, LONGEST_CHARGE) / seat.tenant.quota.weight
+            self._clocks[seat.tenant.name] += cost / seat.tenant.quota.weight
+
+    def _discount(self, seat: Seat, used: float) -> float:
+        """In a crowd a job's first slice is cheap, or one small job after another would each wait a round."""
+        if seat.used >= SLICE:
+            return 0.0
+        tenants = len({each.tenant.name for each in (seat, *self._waiting)})
+        return min(used, SLICE - seat.used) * max(0.0, 1 - FEW_TENANTS / tenants)
 
     def _clock(self, seat: Seat) -> float:
         return self._clocks.get(seat.tenant.name, 0.0)

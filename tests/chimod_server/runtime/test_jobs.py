@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from chimod_server.passes.resources import Resources
 from chimod_server.runtime.jobs.fits import Fits
 from chimod_server.runtime.objects.store import DAY
 from chimod_server.runtime.scheduling import job as job_module
 from chimod_server.runtime.scheduling import turns
+from chimod_server.runtime.tenants import Quota, Tenant
 from clio_client import MAIN_STAGE, KMeansClient, KMeansParams
 from clio_client.contract.backend import FitRequest, SaveAs
 from clio_client.errors import ClioError, DeadlineError, JobCancelledError, UnavailableError
@@ -240,3 +242,16 @@ def test_concurrent_fits_under_tight_memory_get_the_right_answers(start):
         assert {result.centers.tobytes() for result in results} == {expected.centers.tobytes()}
     memory = client.status().memory
     assert memory["used"] == memory["pages"] <= memory["limit"]
+
+
+def test_a_new_job_works_beside_a_long_ones_step_and_then_hands_the_cores_back(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(turns, "monotonic", lambda: now[0])
+    rota = turns.Turns()
+    long, small = (turns.Seat(Tenant(name, Quota()), Resources()) for name in ("ada", "bob"))
+    rota.take(long)
+    now[0] = 1.0
+    rota.take(small)  # the clock stands still, so this would never return if it waited
+    assert (long.resources.deadline, small.since) == (1.0, 1.0)
+    rota.leave(small)
+    assert rota._holder is long
