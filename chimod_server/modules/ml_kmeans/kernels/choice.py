@@ -4,7 +4,7 @@ from typing import Protocol
 
 from chimod_server.modules.ml_kmeans.kernels.assigner import Assigner
 from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_assigner
-from chimod_server.modules.ml_kmeans.kernels.dense.assigner import DenseAssigner
+from chimod_server.modules.ml_kmeans.kernels.dense.assigner import dense_assigner
 from chimod_server.modules.ml_kmeans.kernels.sparse.assigner import SparseAssigner
 from chimod_server.modules.ml_kmeans.kernels.sparse.divergences import Divergence
 from chimod_server.numerics.norms import Euclidean, Norm
@@ -31,4 +31,4 @@ def assigner_for(metric: Distance, shard: Shard, first: Array, repeated: bool) -
     if metric.norm is None or shard.info.nonzeros is not None:
         return SparseAssigner(shard, first, metric.divergence, summing)
     on_card = cuda_assigner(shard, first, repeated) if isinstance(metric.norm, Euclidean) else None
-    return on_card or DenseAssigner(shard, first, metric.norm, summing, repeated)
+    return on_card or dense_assigner(shard, first, metric.norm, summing, repeated)

@@ -22,10 +22,9 @@ from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
 
-# An update that saves a small enough share of the objective ends a fit. The iterations that would follow it
-# number about the root of a cluster's rows, so the share is this over that root...
-TOTAL_GAIN = 5e-3
-GAIN_PER_WORK = 5e-13  # ... or less, where iterations are cheap
+# An update that saves a small enough share of the objective ends a fit. Large clusters creep on for longer,
+# so the share falls with their rows, up to a point; and it rises with the root of what an iteration costs.
+GAIN_SCALE, LARGEST_CLUSTER, MOST_GAIN = 1e-6, 2000, 1e-3
 ROW_OVERHEAD = 16  # what a row costs each centroid beside its columns, counted in columns
 # The gain is looked at after about this much work, as a device is faster while it fuses iterations.
 WORK_BETWEEN_CHECKS, LONGEST_INTERVAL = 5e7, 64
@@ -76,7 +75,9 @@ def check_gain(
     moved, masses = Block(at.centroids), masses_of(info, sums)
     distances = metric.exact_distances(old, _dense(info)).own(moved, np.arange(k, dtype=np.int32))
     gain = math.fsum((masses * distances).tolist())
-    negligible = min(TOTAL_GAIN * math.sqrt(k / info.rows), GAIN_PER_WORK * work_of(info, k))
+    negligible = min(
+        GAIN_SCALE * math.sqrt(work_of(info, k)) / min(info.rows / k, LARGEST_CLUSTER), MOST_GAIN
+    )
     if gain <= negligible * at.objective:  # an earlier objective is higher, so it can only rule a stop out
         typical = yield from _typical_distance(rows, metric, at.centroids)
         at = at._replace(objective=typical * math.fsum(masses.tolist()))

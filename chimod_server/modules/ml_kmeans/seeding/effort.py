@@ -4,28 +4,35 @@ Work is counted in *passes*: exact assignments of all the rows to all k centroid
 the objective that a step has to gain for each pass that it costs, if it is to be repeated.
 """
 
+import math
 from typing import NamedTuple
 
+from chimod_server.modules.ml_kmeans.lloyd.stopping import work_of
 from chimod_server.modules.ml_kmeans.seeding.sample import point_dims
 from chimod_server.passes.source import RowsInfo
 
-# The sample has these many rows for each centroid, more for more centroids; and a share of many rows.
-ROWS_EACH, TREE_ROWS_EACH, COARSE_ROWS_EACH = (64, 192), 48, 32
-SAMPLE_SHARE, SHARED_ROWS = 16, (1024, 1 << 15)
-MOST_ROWS, FEWEST_EACH = 1 << 21, 16
+# The sample's rows for each centroid. A pair gives the least and the most.
+ROWS_EACH, TREE_ROWS_EACH, COARSE_ROWS_EACH = (64, 192), (48, 192), 32
+SHARES = (4, 1 << 13), (16, 1 << 15)  # for auto, also one row in so many, up to so many rows
+FEWEST_ROWS, MOST_ROWS, FEWEST_EACH = 1024, 1 << 21, 16
+FEWEST_SKETCHES = 4096  # the sketch of a sparse row is mostly noise
 NEARLY_ALL = 1.4  # rows that are fewer than this many samples are all taken
 COARSE_K, FEWEST_COARSE_ROWS = 64, 256
 ONE_STAGE_ROWS = 2048
 
 # A width is the number of centroids that a sweep offers each row.
 NARROWEST, FIRST_WIDTH, WIDEST = 8, 16, (32, 256)
+LAST_SWEEPS = 12  # the most
 SWEEP_OVERHEAD, PASS_OVERHEAD = 12, 24  # what each costs beside its distances, counted in centroids
 SLOWER = 1.7  # a distance in a sweep, beside one in an exact pass, which works in 16 bits
+ROUND_OVERHEAD = 4e6  # a round's Python, in the units of `work_of`
 SWAP_WIDTHS = 110  # a round of swaps costs about as much as one sweep of this width
 
 LEVEL_PRICE, SWEEP_PRICE, SWAP_PRICE, LAST_PRICE = 0.1, 0.02, 0.015, 0.003
 GROSS = 0.005  # of the objective: a round of swaps that gains this much is repeated whatever it costs
-IDLE_PASSES, MOST_IDLE_ROUNDS = 1.0, 8  # for rounds that do not gain their price, as the next one may
+# Rounds that do not gain their price may take some passes all the same, as the next one may find a better
+# arrangement. That matters less the more centroids there are, as luck then evens out.
+MOST_IDLE_PASSES, IDLE_PASSES_TIMES_K, IDLE_ROUNDS = 4, 128, (1, 8)
 DEPTH = 0.1  # the share of the centroids that a round moves on the off chance
 
 
@@ -48,18 +55,22 @@ class Plan(NamedTuple):
 
 
 def tree_plan(info: RowsInfo, k: int) -> Plan:
-    return Plan(None, Effort(k, _sample_rows(info, k, TREE_ROWS_EACH * k), FIRST_WIDTH))
+    # A mean of r rows misses by 1 / r of their spread. In few dimensions the tree gains far more than that.
+    rows = _sample_rows(info, k, k * _within(2 * point_dims(info), TREE_ROWS_EACH))
+    return _plan(info, max(1, math.isqrt(k)), Effort(k, rows, FIRST_WIDTH))
 
 
 def auto_plan(info: RowsInfo, k: int) -> Plan:
-    rows = _sample_rows(
-        info, k, max(k * _within(k, ROWS_EACH), _within(info.rows // SAMPLE_SHARE, SHARED_ROWS))
-    )
-    coarse_k = min(k, COARSE_K)
+    shared = max(min(info.rows // share, most) for share, most in SHARES)
+    rows = _sample_rows(info, k, max(k * _within(k, ROWS_EACH), shared))
+    return _plan(info, k, _thorough(info, k, info.rows if info.rows <= ONE_STAGE_ROWS else rows))
+
+
+def _plan(info: RowsInfo, coarse_k: int, fine: Effort) -> Plan:
+    coarse_k = min(coarse_k, COARSE_K)
     coarse = Effort(coarse_k, max(COARSE_ROWS_EACH * coarse_k, FEWEST_COARSE_ROWS))
-    if info.rows <= ONE_STAGE_ROWS or rows == info.rows <= 2 * coarse.rows:
-        return Plan(None, _thorough(info, k, info.rows))
-    return Plan(coarse, _thorough(info, k, rows))
+    needless = fine.rows == info.rows <= max(2 * coarse.rows, ONE_STAGE_ROWS)
+    return Plan(None if needless else coarse, fine)
 
 
 def _thorough(info: RowsInfo, k: int, rows: int) -> Effort:
@@ -67,12 +78,14 @@ def _thorough(info: RowsInfo, k: int, rows: int) -> Effort:
     swap = SWAP_WIDTHS * candidate + SLOWER * k / info.rows  # the second term finds the neighbours
     # Sorting a list of neighbours takes the square of its width, and must not outlast the sweeps that use it.
     widest = _within(rows // k * (point_dims(info) + 8) // 8, WIDEST)
-    idle_rounds = _within(int(IDLE_PASSES / swap), (1, MOST_IDLE_ROUNDS))
-    return Effort(k, rows, widest, candidate, 1, idle_rounds, min(SWAP_PRICE * swap, GROSS), last_sweeps=12)
+    idle_passes = min(IDLE_PASSES_TIMES_K / k, MOST_IDLE_PASSES)
+    idle_rounds = _within(int(idle_passes / (swap + ROUND_OVERHEAD / work_of(info, k))), IDLE_ROUNDS)
+    return Effort(k, rows, widest, candidate, 1, idle_rounds, min(SWAP_PRICE * swap, GROSS), LAST_SWEEPS)
 
 
 def _sample_rows(info: RowsInfo, k: int, wanted: int) -> int:
-    rows = max(min(wanted, MOST_ROWS), FEWEST_EACH * k, SHARED_ROWS[0])
+    fewest = FEWEST_SKETCHES if point_dims(info) < info.dims else FEWEST_ROWS
+    rows = max(min(wanted, MOST_ROWS), FEWEST_EACH * k, fewest)
     return info.rows if info.rows < NEARLY_ALL * rows else rows
 
 

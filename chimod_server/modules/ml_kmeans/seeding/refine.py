@@ -29,7 +29,9 @@ def depth_for(k: int) -> int:
     return 0 if k == 1 else min(k, max(5, k // 10))
 
 
-def refined(rows: Rows, rules: LloydOptions, start: Array | Mapping[str, Array]) -> Steps[Array]:
+def refined(
+    rows: Rows, rules: LloydOptions, start: Array | Mapping[str, Array], cycles: int = MOST_CYCLES
+) -> Steps[Array]:
     """Centroids no worse than Lloyd's from `start`, which may also be one of this function's checkpoints."""
     if isinstance(start, Mapping):
         best, now, (cycle, depth) = start["refined"], start["refining"], start["cycle"].tolist()
@@ -40,7 +42,7 @@ def refined(rows: Rows, rules: LloydOptions, start: Array | Mapping[str, Array])
     if now is not best:
         objective = yield from _objective(rows, rules, now)
     settling = LloydOptions(rules.metric, SETTLING_ITERS, rules.variance, SETTLING_TOL)
-    while depth and least and cycle < MOST_CYCLES:
+    while depth and least and cycle < cycles:
         yield Event(cycle, 0, stage="refine")
         yield Checkpoint({"refined": best, "refining": now, "cycle": np.array([cycle, depth])})
         now = yield from silently(_cycle(rows, settling, now, objective, depth))

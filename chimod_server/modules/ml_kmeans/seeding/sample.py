@@ -23,6 +23,7 @@ from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 
 WINDOW_BYTES, FEWEST_IN_WINDOW, MOST_IN_WINDOW = 2 << 20, 16, 1 << 14  # points that are handled together
+SCATTERED_BYTES = 256  # rows this wide are read as fast where they lie as from a compact copy
 SKETCH_DIMS = 256  # of the points of wider sparse rows
 PIECE_VALUES = 1 << 16  # of rows that are sketched or summed at once
 LIGHTEST = 1e-100  # of the heaviest weight: a lighter point counts as this, so that no product underflows
@@ -51,6 +52,7 @@ class Points:
             self.weights = frozen(np.maximum(drawn.weights / drawn.weights.max(), LIGHTEST))
         self._drawn = drawn
         self._values: Array | None = None
+        self._positions: Array | None = None  # of the points among the values, if those are more
         self._kept: RowState | None = None
 
     @property
@@ -59,9 +61,11 @@ class Points:
 
     def read(self, rows: Rows, metric: Metric) -> Steps[None]:
         info, positions = rows.info, self._drawn.positions
-        as_they_are = self.count == info.rows and self.dtype == info.dtype and metric.is_plain(info)
-        if as_they_are and (whole := (yield from rows_in_memory(rows))) is not None:
+        as_they_are = self.dtype == info.dtype and metric.is_plain(info) and info.rows < 2**31
+        in_place = as_they_are and (self.count == info.rows or point_bytes(info) >= SCATTERED_BYTES)
+        if in_place and (whole := (yield from rows_in_memory(rows))) is not None:
             self._values = frozen(whole)
+            self._positions = None if self.count == info.rows else positions.astype(np.int32)
             return
         if self.count <= self.window_size:
             self._values = frozen((yield from _points(rows, metric, positions)))
@@ -76,7 +80,10 @@ class Points:
     def window(self, places: Array, start: int, stop: int) -> Window:
         """The points at `places[start:stop]`: no more than `most_at_once`."""
         if self._values is not None:
-            return Window(self._values, places[start:stop], start)
+            picks = places[start:stop]
+            return Window(
+                self._values, picks if self._positions is None else self._positions.take(picks), start
+            )
         assert self._kept is not None
         values = self._kept.take(places[start:stop])
         return Window(frozen(values), np.arange(len(values), dtype=np.int32), start)

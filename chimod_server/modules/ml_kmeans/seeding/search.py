@@ -26,7 +26,6 @@ SPLIT_RANK, SPLIT_SHARE = 4, 0.25
 HOPEFUL = 0.12  # a split is worth trying if it gains this share of what a merge costs: sweeps do the rest
 MOST_ROUNDS = 64
 SETTLING_SWEEPS = 3  # the most after a round's merges
-FIRST_SWEEPS = 2  # the most on the labels of a coarse stage
 
 # What a search holds at its peak: a round has half as many clusters again, and keeps the state before it.
 ROW_BYTES, CLUSTER_BYTES = 96, 128
@@ -85,7 +84,7 @@ class _Search:
     def _grow(self) -> Steps[None]:
         """Level by level, split the clusters that gain most from it. So centroids go where the error is."""
         clusters, effort = self._clusters, self._effort
-        sweeps = 1 if len(clusters) == 1 else FIRST_SWEEPS  # these also measure the rows, for the trials
+        sweeps = 1 + effort.level_sweeps  # the first also measures the rows, for the trials
         while len(clusters) < effort.k:
             yield from self._settle(tuned.LEVEL_PRICE, sweeps)
             trials = yield from clusters.try_splits()

@@ -12,12 +12,15 @@ from chimod_server.modules.ml_kmeans.lloyd.empty import refilled
 from chimod_server.modules.ml_kmeans.lloyd.loop import lloyd
 from chimod_server.modules.ml_kmeans.lloyd.state import LloydOptions, LloydState
 from chimod_server.modules.ml_kmeans.lloyd.statistics import cluster_statistics
+from chimod_server.modules.ml_kmeans.lloyd.stopping import work_of
 from chimod_server.modules.ml_kmeans.lloyd.variance import Variance
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric
 from chimod_server.modules.ml_kmeans.seeding.drawing import by_weight
 from chimod_server.modules.ml_kmeans.seeding.effort import auto_plan, tree_plan
 from chimod_server.modules.ml_kmeans.seeding.passes import Farthest, FirstWeighted
 from chimod_server.modules.ml_kmeans.seeding.plus_plus import STAGE, Draws, first_centre, plus_plus
+from chimod_server.modules.ml_kmeans.seeding.refine import SETTLING_ITERS, SETTLING_TOL, depth_for, refined
+from chimod_server.modules.ml_kmeans.seeding.sample import point_dims
 from chimod_server.modules.ml_kmeans.seeding.search import search_memory, searched
 from chimod_server.modules.ml_kmeans.seeding.ward import merged, merging_memory
 from chimod_server.numerics.ranges import Ranges
@@ -31,6 +34,7 @@ from clio_client.contract.blocks import Array
 from clio_client.contract.results import Event
 
 ROUNDS, PARALLEL_ITERS = 5, 10  # of k-means||: its draws, and the iterations on what it drew
+MENDING_CYCLES, MENDING_WORK = 1, 1e7
 SAMPLE_ROWS, SAMPLE_VALUES = 1024, 1 << 20  # of a hierarchical start, where k leaves the choice
 
 
@@ -98,7 +102,17 @@ def _hierarchical(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]
 
 
 def _auto(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
-    return searched(rows, metric, k, seed, auto_plan(rows.info, k))
+    found = yield from searched(rows, metric, k, seed, auto_plan(rows.info, k))
+    if len(found) < k or not _mends(rows.info, metric, k):
+        return found
+    rules = LloydOptions(metric, SETTLING_ITERS, Variance(rows.info.dims), SETTLING_TOL)
+    return (yield from silently(refined(rows, rules, found, MENDING_CYCLES)))
+
+
+def _mends(info: RowsInfo, metric: Metric, k: int) -> bool:
+    """Whether the search only approximates the metric, and refining by the true one is cheap."""
+    approximates = not metric.squared or point_dims(info) < info.dims
+    return approximates and work_of(info, k) <= MENDING_WORK
 
 
 def _tree(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
@@ -114,7 +128,12 @@ class Start(NamedTuple):
 
 
 STARTS = {
-    "auto": Start(_auto, memory=lambda info, k: search_memory(info, auto_plan(info, k)), on_cpu=True),
+    "auto": Start(
+        _auto,
+        holds=lambda info, k: k + depth_for(k) if work_of(info, k) <= MENDING_WORK else k,
+        memory=lambda info, k: search_memory(info, auto_plan(info, k)),
+        on_cpu=True,
+    ),
     "tree": Start(_tree, memory=lambda info, k: search_memory(info, tree_plan(info, k)), on_cpu=True),
     "first": Start(_first, random=False),
     "uniform": Start(_uniform, random=False),

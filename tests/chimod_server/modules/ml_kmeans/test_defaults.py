@@ -48,7 +48,7 @@ def test_without_iters_a_fit_converges(start):
 
 
 def test_one_far_row_does_not_end_a_fit_that_stops_by_its_gain(monkeypatch):
-    monkeypatch.setattr(stopping, "GAIN_PER_WORK", 1.0)
+    monkeypatch.setattr(stopping, "GAIN_SCALE", 1e-4)
     monkeypatch.setattr(stopping, "WORK_BETWEEN_CHECKS", 1.0)
     rows = np.vstack([SKEWED, np.full((1, 3), 999_999.0)])
     result, best = (cm.fit_kmeans(rows, k=2, init="first", **rule) for rule in ({}, {"tol": 0}))
@@ -59,7 +59,7 @@ def test_one_far_row_does_not_end_a_fit_that_stops_by_its_gain(monkeypatch):
 
 
 def test_a_fit_stops_in_the_same_place_on_shards_and_after_a_restart(monkeypatch):
-    monkeypatch.setattr(stopping, "GAIN_PER_WORK", 1.0)
+    monkeypatch.setattr(stopping, "GAIN_SCALE", 1e-4)
     monkeypatch.setattr(stopping, "WORK_BETWEEN_CHECKS", 1e6)
     rows, options = SKEWED[:2000], {"k": 12, "init": "first"}
     expected, steps = run(together(rows), **options)

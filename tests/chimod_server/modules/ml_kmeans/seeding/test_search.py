@@ -136,9 +136,9 @@ def test_a_tree_gives_centroids_to_the_error_and_not_only_to_the_rows():
 @pytest.mark.parametrize("form", ["dense", "weighted", "cosine", "sparse"])
 def test_a_sample_in_a_file_or_on_shards_gives_the_same_bits(init, form, monkeypatch):
     monkeypatch.setattr(sample, "MOST_IN_WINDOW", 300)
-    rows = rows_of("blobs", 5000, 7)
+    rows = rows_of("blobs", 6000, 64 if form == "dense" else 7)
     rows = scipy.sparse.csr_array(rows * (rows > 0)) if form == "sparse" else rows
-    weights = np.random.default_rng(0).choice([0, 0.1, 1, 30], 5000) if form == "weighted" else None
+    weights = np.random.default_rng(0).choice([0, 0.1, 1, 30], 6000) if form == "weighted" else None
     options = {"k": 20, "init": init, "iters": 0, "metric": "cosine" if form == "cosine" else "euclidean"}
     assert bits(run(Scattered(rows, weights), **options)[0]) == bits(
         run(together(rows, weights), **options)[0]
