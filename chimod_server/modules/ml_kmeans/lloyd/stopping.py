@@ -14,9 +14,8 @@ from chimod_server.modules.ml_kmeans.kernels.assigner import NO_FUSION, ClusterS
 from chimod_server.modules.ml_kmeans.kernels.statistics import squared_shift
 from chimod_server.modules.ml_kmeans.lloyd.state import LloydOptions, LloydState
 from chimod_server.modules.ml_kmeans.lloyd.statistics import Cost, masses_of
-from chimod_server.modules.ml_kmeans.metrics.metric import Metric
+from chimod_server.modules.ml_kmeans.lloyd.typical import typical_distance
 from chimod_server.numerics.csr_view import row_size
-from chimod_server.numerics.sampling import Sample
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
@@ -28,8 +27,6 @@ GAIN_SCALE, LARGEST_CLUSTER, MOST_GAIN = 1e-6, 2000, 1e-3
 ROW_OVERHEAD = 16  # what a row costs each centroid beside its columns, counted in columns
 # The gain is looked at after about this much work, as a device is faster while it fuses iterations.
 WORK_BETWEEN_CHECKS, LONGEST_INTERVAL = 5e7, 64
-TYPICAL_ROWS, TYPICAL_VALUES, FEWEST_TYPICAL = 128, 1 << 16, 4  # the rows that stand for the rest
-TRIMMED = 32  # of those, one in this many is too far to count
 
 
 def work_of(info: RowsInfo, k: int) -> float:
@@ -73,13 +70,15 @@ def check_gain(
         return at
     # What moving a centroid to its mean saves is its mass times the distance moved. For a median, no more.
     moved, masses = Block(at.centroids), masses_of(info, sums)
-    distances = metric.exact_distances(old, _dense(info)).own(moved, np.arange(k, dtype=np.int32))
+    distances = metric.exact_distances(old, replace(info, nonzeros=None)).own(
+        moved, np.arange(k, dtype=np.int32)
+    )
     gain = math.fsum((masses * distances).tolist())
     negligible = min(
         GAIN_SCALE * math.sqrt(work_of(info, k)) / min(info.rows / k, LARGEST_CLUSTER), MOST_GAIN
     )
     if gain <= negligible * at.objective:  # an earlier objective is higher, so it can only rule a stop out
-        typical = yield from _typical_distance(rows, metric, at.centroids)
+        typical = yield from typical_distance(rows, metric, at.centroids)
         at = at._replace(objective=typical * math.fsum(masses.tolist()))
     return at.stopped_by("converged") if gain <= negligible * at.objective else at
 
@@ -94,28 +93,6 @@ def fusion_limits(info: RowsInfo, rules: LloydOptions, at: LloydState) -> FusedL
         return NO_FUSION
     shift = NO_FUSION.shift if rules.tol is None else _largest_shift(info, rules)
     return FusedLimits(iterations, shift, filled=rules.on_empty != "keep", unit=metric.unit)
-
-
-def _typical_distance(rows: Rows, metric: Metric, centroids: Array) -> Steps[float]:
-    """A trimmed mean, over a few rows, of the distance to the nearest centroid."""
-    info = rows.info
-    count = min(max(TYPICAL_VALUES // info.dims, FEWEST_TYPICAL), TYPICAL_ROWS, info.rows)
-    if info.weights is None:
-        positions = np.arange(1, 2 * count, 2) * info.rows // (2 * count)
-    else:
-        _, places, weights = (yield from rows.run(Sample(0, count))).T
-        positions = places[weights > 0].astype(np.int64)
-    some, nearest = Block((yield from rows.fetch(positions))), np.full(len(positions), math.inf)
-    for start in range(0, len(centroids), TYPICAL_ROWS):
-        table = metric.approximate_distances(centroids[start : start + TYPICAL_ROWS], _dense(info))
-        nearest = np.minimum(nearest, table.capped(some, nearest).min(axis=0))
-        yield None
-    near = sorted(nearest.tolist())[: -1 - len(nearest) // TRIMMED]
-    return math.fsum(near) / max(len(near), 1)
-
-
-def _dense(info: RowsInfo) -> RowsInfo:
-    return replace(info, nonzeros=None)
 
 
 def _interval(info: RowsInfo, k: int) -> int:

@@ -62,7 +62,10 @@ class Clusters:
         """From each point's label, or else from one cluster."""
         points = self._points
         labels = np.zeros(points.count, np.int32) if labels is None else labels
-        count = int(labels.max()) + 1
+        used = np.bincount(labels) > 0
+        if not used.all():
+            labels = (used.cumsum(dtype=np.int32) - 1)[labels]
+        count = np.count_nonzero(used)
         self.centroids, self.masses = np.zeros((count, points.dims), points.dtype), np.zeros(count)
         everyone = np.arange(points.count, dtype=np.int32)
         self._members = Members(everyone, labels, np.zeros(points.count, points.dtype), np.empty(0, np.int64))

@@ -10,6 +10,7 @@ import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.choice import assigner_for
 from chimod_server.modules.ml_kmeans.kernels.search.draws import draw_by_priority
+from chimod_server.modules.ml_kmeans.lloyd.typical import typical_distance
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric
 from chimod_server.numerics.csr_view import UNWEIGHTED, weights_of
 from chimod_server.numerics.random import draw_targets
@@ -20,6 +21,7 @@ from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
 
 FAR_SHARE = 4  # of a sample, one row in this many is drawn for its cost
+LEAST_FLOOR = 1e-25  # times the least weight that a fit accepts, this does not underflow
 DRAW_SECONDS = 2e-9  # for each row
 MEASURED_BYTES = 12  # of a row's label and distance
 FIRST_PIECE = 1 << 13
@@ -65,8 +67,11 @@ def by_cost(rows: Rows, metric: Metric, centroids: Array, count: int, seed: int)
     """
     if count >= rows.info.rows:
         return (yield from _everyone(rows, metric, centroids))
-    far = count // FAR_SHARE
-    draw = _ByCost(metric, centroids, seed, (count - far) / rows.info.rows, far)
+    far, floor = count // FAR_SHARE, 0.0
+    if rows.info.weights is not None:
+        # A heavy row holds its centroid close, so it costs little; and a uniform draw would seldom find it.
+        far, floor = count // 2, (yield from typical_distance(rows, metric, centroids)) or LEAST_FLOOR
+    draw = _ByCost(metric, centroids, seed, (count - far) / rows.info.rows, far, floor)
     found = yield from rows.run(draw)
     bar = draw.bar(found)
     found = found.chosen((found.chances < draw.share) | (found.priorities > bar))
@@ -105,12 +110,15 @@ class _ByCost:
     seed: int
     share: float
     far: int
+    floor: float  # is added to each distance
 
     def run(self, shard: Shard) -> Steps[_Candidates]:
         parts: dict[int, _Candidates] = {}
         highest, bars = [np.empty(0)] * shard.threads, [0.0] * shard.threads
 
         def visit(first: int, thread: int, weights: Array, labels: Array, distances: Array) -> None:
+            if self.floor:
+                distances += self.floor
             kept, chances = np.empty(len(labels), np.int32), np.empty(len(labels))
             kept = kept[
                 : draw_by_priority(self.seed, first, self.share, max(bars), weights, distances, kept, chances)

@@ -107,6 +107,15 @@ def test_a_few_rows_between_large_groups_get_their_centroid():
     assert sorted(cm.fit_kmeans(rows, k=3).counts) == [2, 99_999, 99_999]
 
 
+@pytest.mark.parametrize("init", SEARCHES)
+@pytest.mark.parametrize("others", [0, 1e-9])
+def test_a_few_heavy_rows_among_many_are_the_centroids(init, others):
+    rows, weights, heavy = rows_of("noise", 30_000, 3), np.full(30_000, float(others)), [5, 9000, 29_999]
+    weights[heavy] = 1
+    result = cm.fit_kmeans(rows, k=3, init=init, iters=0, weights=weights)
+    np.testing.assert_allclose(sorted(result.centers.tolist()), sorted(rows[heavy].tolist()), atol=1e-3)
+
+
 def test_an_image_of_four_colours_with_a_border():
     colours = np.array([[255, 255, 255], [200, 30, 30], [30, 200, 30], [30, 30, 200]], np.uint8)
     result = cm.fit_kmeans(np.repeat(colours, [6000, 900, 700, 3], axis=0), k=4)
