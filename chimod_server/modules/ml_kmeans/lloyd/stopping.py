@@ -24,6 +24,7 @@ from clio_client.contract.blocks import Array, Block
 # An update that saves a small enough share of the objective ends a fit. Large clusters creep on for longer,
 # so the share falls with their rows, up to a point; and it rises with the root of what an iteration costs.
 GAIN_SCALE, LARGEST_CLUSTER, MOST_GAIN = 1e-6, 2000, 1e-3
+AS_IF_DENSE = 512  # up to these columns, sparse rows get the start and the stop of their dense form
 ROW_OVERHEAD = 16  # what a row costs each centroid beside its columns, counted in columns
 # The gain is looked at after about this much work, as a device is faster while it fuses iterations.
 WORK_BETWEEN_CHECKS, LONGEST_INTERVAL = 5e7, 64
@@ -31,7 +32,7 @@ WORK_BETWEEN_CHECKS, LONGEST_INTERVAL = 5e7, 64
 
 def work_of(info: RowsInfo, k: int) -> float:
     """The multiplications in a full assignment of the rows. It depends on nothing about the machine."""
-    return info.rows * k * (row_size(info) + ROW_OVERHEAD)
+    return info.rows * k * ((info.dims if info.dims <= AS_IF_DENSE else row_size(info)) + ROW_OVERHEAD)
 
 
 def check_accuracy(rows: Rows, rules: LloydOptions, at: LloydState) -> Steps[LloydState]:

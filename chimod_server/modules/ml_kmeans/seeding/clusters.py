@@ -32,6 +32,7 @@ from clio_client.contract.blocks import Array
 
 TRIAL_SHARE, FEWEST_TRIED, MOST_TRIED = 4, 32, 256  # a split is tried on a share of a cluster's rows
 SCRATCH_BYTES = 2 << 20  # for the threads beyond the first
+SORTING_SECONDS = 2e-6  # for each place in the lists of a panel's neighbours
 ROUTE_COST, TRIAL_COST = 2, 8  # for each row, in `panel_seconds`
 
 
@@ -223,7 +224,11 @@ class Clusters:
         count = len(self)
         clusters, found = np.arange(count, dtype=np.int32), np.empty((count, list_room(width)), np.int32)
         team = self._team(count * count / self._lanes)
-        step = self._lanes * team.size * max(1, int(LONGEST_BLOCK / (count * self._seconds)))
+        step = (
+            self._lanes
+            * team.size
+            * max(1, int(LONGEST_BLOCK / (count * self._seconds + width * SORTING_SECONDS)))
+        )
         distances = np.empty((min(step, count), found.shape[1]), self._points.dtype)
         for start in range(0, count, step):
             some = slice(start, start + step)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.choice import assigner_for
-from chimod_server.modules.ml_kmeans.kernels.search.draws import draw_by_priority
+from chimod_server.modules.ml_kmeans.kernels.search.draws import coarsen, draw_by_priority
 from chimod_server.modules.ml_kmeans.lloyd.typical import typical_distance
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric
 from chimod_server.numerics.csr_view import UNWEIGHTED, weights_of
@@ -117,8 +117,7 @@ class _ByCost:
         highest, bars = [np.empty(0)] * shard.threads, [0.0] * shard.threads
 
         def visit(first: int, thread: int, weights: Array, labels: Array, distances: Array) -> None:
-            if self.floor:
-                distances += self.floor
+            coarsen(distances, self.floor)
             kept, chances = np.empty(len(labels), np.int32), np.empty(len(labels))
             kept = kept[
                 : draw_by_priority(self.seed, first, self.share, max(bars), weights, distances, kept, chances)

@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from chimod_server.modules.ml_kmeans.lloyd.stopping import work_of
-from chimod_server.modules.ml_kmeans.seeding.sample import point_dims
+from chimod_server.modules.ml_kmeans.seeding.sample import is_sketched, point_dims
 from chimod_server.passes.source import RowsInfo
 
 # The sample's rows for each centroid. A pair gives the least and the most.
@@ -84,7 +84,7 @@ def _thorough(info: RowsInfo, k: int, rows: int) -> Effort:
 
 
 def _sample_rows(info: RowsInfo, k: int, wanted: int) -> int:
-    fewest = FEWEST_SKETCHES if point_dims(info) < info.dims else FEWEST_ROWS
+    fewest = FEWEST_SKETCHES if is_sketched(info) else FEWEST_ROWS
     rows = max(min(wanted, MOST_ROWS), FEWEST_EACH * k, fewest)
     return info.rows if info.rows < NEARLY_ALL * rows else rows
 

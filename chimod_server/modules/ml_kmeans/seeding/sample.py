@@ -11,6 +11,7 @@ from chimod_server.devices.cpu.jit import frozen
 from chimod_server.modules.ml_kmeans.kernels.search.partition import Window
 from chimod_server.modules.ml_kmeans.kernels.search.sketch import add_rows, sketch
 from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
+from chimod_server.modules.ml_kmeans.lloyd.stopping import AS_IF_DENSE
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric
 from chimod_server.modules.ml_kmeans.metrics.views import rows_in_memory
 from chimod_server.modules.ml_kmeans.seeding.drawing import Drawn
@@ -24,13 +25,22 @@ from clio_client.contract.blocks import Array
 
 WINDOW_BYTES, FEWEST_IN_WINDOW, MOST_IN_WINDOW = 2 << 20, 16, 1 << 14  # points that are handled together
 SCATTERED_BYTES = 256  # rows this wide are read as fast where they lie as from a compact copy
-SKETCH_DIMS = 256  # of the points of wider sparse rows
+SKETCH_DIMS = 256
 PIECE_VALUES = 1 << 16  # of rows that are sketched or summed at once
 LIGHTEST = 1e-100  # of the heaviest weight: a lighter point counts as this, so that no product underflows
 
 
 def point_dims(info: RowsInfo) -> int:
-    return info.dims if info.nonzeros is None else min(info.dims, SKETCH_DIMS)
+    return SKETCH_DIMS if is_sketched(info) else info.dims
+
+
+def is_sketched(info: RowsInfo) -> bool:
+    return info.nonzeros is not None and info.dims > AS_IF_DENSE
+
+
+def is_faithful(info: RowsInfo, metric: Metric) -> bool:
+    """Whether the points are the rows themselves, and their distance the metric's own."""
+    return metric.squared and not is_sketched(info)
 
 
 def point_bytes(info: RowsInfo) -> int:
@@ -112,7 +122,7 @@ def _points(rows: Rows, metric: Metric, positions: Array) -> Steps[Array]:
     for some in _pieces(info, len(positions)):
         csr = csr_view((yield from take(rows, positions[some])).values)
         values = frozen(metric.embedded(csr.data).astype(info.dtype, copy=False))
-        sketch(csr._replace(data=values), info.dims > SKETCH_DIMS, points[some])
+        sketch(csr._replace(data=values), is_sketched(info), points[some])
     return points
 
 

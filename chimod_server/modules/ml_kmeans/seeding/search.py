@@ -13,7 +13,7 @@ from chimod_server.modules.ml_kmeans.seeding.clusters import Clusters
 from chimod_server.modules.ml_kmeans.seeding.drawing import Drawn, by_cost, evenly
 from chimod_server.modules.ml_kmeans.seeding.effort import Effort, Plan
 from chimod_server.modules.ml_kmeans.seeding.plus_plus import STAGE
-from chimod_server.modules.ml_kmeans.seeding.sample import Points, point_bytes, window_size
+from chimod_server.modules.ml_kmeans.seeding.sample import Points, is_faithful, point_bytes, window_size
 from chimod_server.numerics.random import derived
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo
@@ -59,8 +59,8 @@ def _stage(rows: Rows, metric: Metric, drawn: Drawn, effort: Effort, seed: int) 
         clusters = Clusters(points, rows.resources, seed)
         yield from clusters.begin(drawn.labels)
         yield from _Search(clusters, effort).run()
-        plain = metric.is_plain(rows.info)
-        means = clusters.centroids if plain else (yield from points.means(rows, clusters.labels()))
+        faithful = is_faithful(rows.info, metric)
+        means = clusters.centroids if faithful else (yield from points.means(rows, clusters.labels()))
     anywhere = np.ones((1, rows.info.dims), rows.info.dtype)  # for a mean that is no centroid of the metric
     return metric.valid(means, np.broadcast_to(metric.valid(anywhere, anywhere), means.shape))
 

@@ -20,7 +20,7 @@ from chimod_server.modules.ml_kmeans.seeding.effort import auto_plan, tree_plan
 from chimod_server.modules.ml_kmeans.seeding.passes import Farthest, FirstWeighted
 from chimod_server.modules.ml_kmeans.seeding.plus_plus import STAGE, Draws, first_centre, plus_plus
 from chimod_server.modules.ml_kmeans.seeding.refine import SETTLING_ITERS, SETTLING_TOL, depth_for, refined
-from chimod_server.modules.ml_kmeans.seeding.sample import point_dims
+from chimod_server.modules.ml_kmeans.seeding.sample import is_faithful
 from chimod_server.modules.ml_kmeans.seeding.search import search_memory, searched
 from chimod_server.modules.ml_kmeans.seeding.ward import merged, merging_memory
 from chimod_server.numerics.ranges import Ranges
@@ -103,16 +103,11 @@ def _hierarchical(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]
 
 def _auto(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
     found = yield from searched(rows, metric, k, seed, auto_plan(rows.info, k))
-    if len(found) < k or not _mends(rows.info, metric, k):
+    if len(found) < k or is_faithful(rows.info, metric) or work_of(rows.info, k) > MENDING_WORK:
         return found
+    # The search only approximated the metric, and refining by the true one is cheap.
     rules = LloydOptions(metric, SETTLING_ITERS, Variance(rows.info.dims), SETTLING_TOL)
     return (yield from silently(refined(rows, rules, found, MENDING_CYCLES)))
-
-
-def _mends(info: RowsInfo, metric: Metric, k: int) -> bool:
-    """Whether the search only approximates the metric, and refining by the true one is cheap."""
-    approximates = not metric.squared or point_dims(info) < info.dims
-    return approximates and work_of(info, k) <= MENDING_WORK
 
 
 def _tree(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:

@@ -5,7 +5,17 @@ from chimod_server.modules.ml_kmeans.kernels.search.partition import weight_of
 from chimod_server.numerics.random import uniform
 from clio_client.contract.blocks import Array
 
+SPLITTER, LARGEST_SPLIT = 2.0**33 + 1, 1e290  # leaves 20 bits
 LENIENCE = 0.999  # so that rounding here loses no row whose priority reaches the bar
+
+
+@kernel
+def coarsen(distances: Array, floor: float) -> None:
+    """Add `floor`, and round away the last bits, in which a row's sparse and dense forms may differ."""
+    for row in range(len(distances)):
+        distance = distances[row] + floor
+        split = min(distance, LARGEST_SPLIT) * SPLITTER  # Veltkamp's splitting
+        distances[row] = split - (split - distance)
 
 
 @kernel

@@ -126,9 +126,19 @@ def test_an_image_of_four_colours_with_a_border():
 @pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array])
 def test_every_metric_finds_clear_groups_in_wide_rows(metric, form):
     rng = np.random.default_rng(0)
-    rows = np.repeat(np.exp(rng.normal(size=(9, 300))), 20, axis=0) * rng.uniform(1, 1.1, (180, 300))
+    rows = np.repeat(np.exp(rng.normal(size=(9, 600))), 20, axis=0) * rng.uniform(1, 1.1, (180, 600))
     result, _ = run(together(form(rows.astype(np.float32))), k=9, metric=metric, init="auto", iters=0)
     assert result.counts.tolist() == [20] * 9
+
+
+@pytest.mark.parametrize("metric", METRICS[:4])
+def test_sparse_rows_get_the_answer_of_their_dense_form(metric):
+    rng = np.random.default_rng(0)
+    rows = (rng.uniform(size=(3000, 40)) * (rng.uniform(size=(3000, 40)) < 0.4)).astype(np.float32)
+    dense, sparse = (
+        cm.fit_kmeans(form(rows), k=5, metric=metric) for form in (np.array, scipy.sparse.csr_array)
+    )
+    assert dense.centers.tobytes() == sparse.centers.tobytes()
 
 
 def test_a_tree_gives_centroids_to_the_error_and_not_only_to_the_rows():
