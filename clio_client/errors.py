@@ -1,6 +1,10 @@
 """Every error that clio-ml raises. `reason` is stable, and is what crosses the wire."""
 
+import warnings
+from pathlib import Path
 from typing import ClassVar
+
+_OUR_FILES = str(Path(__file__).parent.with_name("clio_"))  # begins the paths of clio_client and clio_ml
 
 
 class ClioError(Exception):
@@ -85,3 +89,8 @@ class DeadlineError(ClioError, TimeoutError):
 
 class ClioWarning(UserWarning):
     """A result is right, but may not be what the caller hoped for."""
+
+
+def warn(text: str, category: type[Warning] = ClioWarning) -> None:
+    """Warn at the caller's own line, however deep in our code this is."""
+    warnings.warn(text, category, stacklevel=2, skip_file_prefixes=(_OUR_FILES,))

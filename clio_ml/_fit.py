@@ -3,9 +3,13 @@
 import numbers
 from typing import Any
 
+import numpy as np
+
 from clio_client import Dataset, KMeansParams, KMeansResult, Model, ModelInfo, Prediction
+from clio_client.contract.blocks import Array
 from clio_client.contract.columnar import is_table, names_of
-from clio_client.contract.inputs import in_place, whole_block
+from clio_client.contract.inputs import in_place, is_rows, whole_block
+from clio_client.contract.numeric import is_vector
 from clio_client.contract.options import Params
 from clio_client.contract.results import issue_warnings
 from clio_client.errors import ParamsError
@@ -46,25 +50,28 @@ def fit(
     return result
 
 
-def fit_with(X: Any, kind: type[Params], k: int, options: dict[str, Any]) -> KMeansResult:
-    """For a module's `fit_` function, whose keywords are the fields of its params and those of `fit`."""
+def fit_with(X: Any, kind: type[Params], k: Any, options: dict[str, Any]) -> KMeansResult:
+    """For a module's `fit_` function, whose keywords are the fields of its params and those of `fit`.
+
+    Centroids may stand in the place of `k`. None means as many as `init_centroids`, or the default.
+    """
     how = {name: options.pop(name) for name in FIT_KEYWORDS if name in options}
-    if "init_centroids" in options:
-        options["init_centroids"] = _in_columns_of(X, options["init_centroids"])
-    return fit(X, kind(**options, **{"k": k}), **how)
+    if _is_matrix(k) and "init_centroids" in kind.options().keys() - options.keys():
+        options["init_centroids"], k = k, None
+    if _is_matrix(start := options.get("init_centroids")):
+        if not isinstance(start, list | tuple | np.ndarray):
+            options["init_centroids"] = start = _centroids_for(X, start)
+        k = len(start) if k is None else k
+    return fit(X, kind(**options, **({} if k is None else {"k": k})), **how)
 
 
-def _in_columns_of(X: Any, centroids: Any) -> Any:
-    """Centroids in a data frame are matched to the rows' columns by name."""
-    if is_table(centroids) and is_table(X):
-        return whole_block(centroids, columns=names_of(X)).values
-    return centroids
+def _centroids_for(X: Any, centroids: Any) -> Array:
+    """Those in a data frame are matched to the rows' columns by name."""
+    return whole_block(centroids, columns=names_of(X) if is_table(X) else None).array
 
 
 def _is_matrix(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return bool(value) and hasattr(value[0], "__len__")
-    return len(getattr(value, "shape", ())) == 2 and not hasattr(value, "tocsr")
+    return is_vector(value[0]) if isinstance(value, list | tuple) and value else is_rows(value)
 
 
 def fit_kmeans(
@@ -82,14 +89,18 @@ def fit_kmeans(
     `options` are the fields of `KMeansParams`. `k` may stand in the place of `init_centroids`, and may be
     left out beside them.
     """
-    if isinstance(init_centroids, numbers.Integral) and "k" not in options:
-        options["k"] = init_centroids
-    elif init_centroids is not None:
-        options["init_centroids"] = start = _in_columns_of(X, init_centroids)
-        if "k" not in options and _is_matrix(start):
-            options["k"] = len(start)
-    params = KMeansParams(**options)
-    return fit(X, params, weights=weights, labels=labels, progress=progress, cluster=cluster)
+    k = options.pop("k", None)
+    if isinstance(init_centroids, Params | KMeansResult | Model | str):
+        raise ParamsError(
+            f"the second argument is k or init_centroids, not a {type(init_centroids).__name__}: "
+            "params go to fit(), a start's name to init=, and a model's start is its centers"
+        )
+    if isinstance(init_centroids, numbers.Real):
+        if k is not None:
+            raise ParamsError(f"k is given twice: as the second argument, {init_centroids}, and as k={k}")
+        k, init_centroids = init_centroids, None
+    how = {"weights": weights, "labels": labels, "progress": progress, "cluster": cluster}
+    return fit_with(X, KMeansParams, k, options | how | {"init_centroids": init_centroids})
 
 
 def fit_kmeans_reference(X: Any, init_centroids: Any, iters: int = 10) -> KMeansResult:
@@ -124,6 +135,6 @@ def _as_model(model: Any, X: Any) -> Model | ModelInfo | str:
     if isinstance(own := getattr(model, "model", None), Model):  # a table's result
         return own
     if not _is_matrix(model):
-        raise ParamsError(f"expected a result, a Model or k x dims centres, not {type(model).__name__}")
-    centers = whole_block(model)
-    return Model(centers.array, columns=centers.columns)
+        found = f"{type(model).__name__} of shape {model.shape}" if hasattr(model, "shape") else repr(model)
+        raise ParamsError(f"expected a result, a Model or k x dims centres, not {found:.80}")
+    return Model(model)

@@ -6,11 +6,20 @@ from clio_client.contract.soft import FuzzyParams, FuzzyResult, GaussianMixtureP
 from clio_ml._fit import fit_with
 
 
-def fit_gaussian_mixture(X: Any, k: int = 8, **options: Any) -> GaussianMixtureResult:
-    """Fit k Gaussians. `options` are `GaussianMixtureParams`' fields and `fit`'s keywords."""
+def fit_gaussian_mixture(
+    X: Any, k: int | None = None, covariance: str = "full", **options: Any
+) -> GaussianMixtureResult:
+    """Fit k Gaussians: by default 8, or as many as `init_centroids`.
+
+    `options` are `GaussianMixtureParams`' fields and `fit`'s keywords.
+    """
+    options["covariance"] = covariance
     return cast(GaussianMixtureResult, fit_with(X, GaussianMixtureParams, k, options))
 
 
-def fit_fuzzy_cmeans(X: Any, k: int = 8, **options: Any) -> FuzzyResult:
-    """Give every row a share in k clusters. `options` are `FuzzyParams`' fields and `fit`'s keywords."""
-    return cast(FuzzyResult, fit_with(X, FuzzyParams, k, options))
+def fit_fuzzy_cmeans(X: Any, k: int | None = None, m: float = 2.0, **options: Any) -> FuzzyResult:
+    """Give every row a share in k clusters: by default 8, or as many as `init_centroids`.
+
+    `options` are `FuzzyParams`' fields and `fit`'s keywords.
+    """
+    return cast(FuzzyResult, fit_with(X, FuzzyParams, k, options | {"m": m}))

@@ -23,14 +23,13 @@ from clio_client.contract.results import KMeansResult, Model, Prediction
 
 def seed_of(params: Params, request_id: str = "") -> int:
     """The caller's seed, or a drawn one. Every try of one request draws the same."""
-    seed: int | None = getattr(params, "seed", None)
-    if seed is not None:
-        return seed
+    if params.seed is not None:
+        return params.seed
     return zlib.crc32(request_id.encode() or os.urandom(8)) >> 1
 
 
 def threads_of(params: Params) -> int:
-    return min(CORES, getattr(params, "threads", CORES))
+    return min(CORES, params.threads)
 
 
 def fit_steps(

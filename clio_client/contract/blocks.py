@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 lazy import ml_dtypes
 
+from clio_client.errors import DataError
+
 type Array = NDArray[Any]
 type Names = tuple[str, ...]
 
@@ -107,7 +109,8 @@ def joined_blocks(blocks: list[Block]) -> Block:
 
 
 def is_real(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "fiub" or is_narrow(dtype)
+    """Types that NumPy does not know itself, such as bfloat16 and float8, are of the kind V."""
+    return dtype.kind in "fiub" or (dtype.kind == "V" and np.can_cast(dtype, np.float32))
 
 
 def is_narrow(dtype: np.dtype[Any]) -> bool:
@@ -127,18 +130,30 @@ def compute_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The type in which numbers of this type are held, sent and stored."""
-    if dtype.itemsize > 2:
-        return compute_dtype(dtype)
-    return np.dtype(np.uint8 if dtype.kind == "b" else dtype.type)
+    if dtype.kind == "b":
+        return np.dtype(np.uint8)
+    return np.dtype(dtype.type) if dtype.type.__name__ in NARROW_TYPES else compute_dtype(dtype)
 
 
 def on_host(value: Any) -> Any:
     """A tensor, or an array on a GPU, in a form that NumPy can read. Anything else is returned as it is."""
-    if hasattr(type(value), "detach"):  # PyTorch hands over neither bfloat16 nor what needs gradients
-        value = value.detach().cpu()
-        if str(value.dtype) == "torch.bfloat16":
-            return value.view(sys.modules["torch"].int16).numpy().view(ml_dtypes.bfloat16)
+    if is_tensor(value):
+        return _from_torch(value)
     if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
         in_host_memory = value.__dlpack_device__()[0] == 1
         return value if in_host_memory else np.from_dlpack(value, device="cpu")
     return value
+
+
+def is_tensor(value: Any) -> bool:
+    return hasattr(type(value), "detach")
+
+
+def _from_torch(tensor: Any) -> Any:
+    """PyTorch hands NumPy neither what needs gradients nor the floats that NumPy lacks."""
+    if "sparse" in str(getattr(tensor, "layout", "")):
+        raise DataError("a sparse tensor cannot be read; pass a SciPy sparse matrix")
+    tensor, dtype = tensor.detach().cpu(), str(tensor.dtype)
+    if dtype == "torch.bfloat16":
+        return tensor.view(sys.modules["torch"].int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.float() if dtype.startswith("torch.float8") else tensor

@@ -16,9 +16,9 @@ from clio_client.contract.checks import (
     checked,
     first_disorder,
 )
-from clio_client.contract.columnar import column_values, is_table, table_rows
+from clio_client.contract.columnar import column_values, holds_vectors, is_table, table_rows
 from clio_client.contract.columns import in_order
-from clio_client.contract.numeric import as_array, real_numbers
+from clio_client.contract.numeric import as_array, is_vector, real_numbers
 from clio_client.errors import DataError
 
 BLOCK_BYTES = 4 << 20  # the most that is converted at once, unless one row is larger
@@ -82,6 +82,11 @@ class _Whole:
 def _streamed(parts: Iterable[Any], weights: Array | None, columns: Names | None) -> Iterator[Block]:
     dtype, start, names = np.dtype(np.float32), 0, None
     for part in parts:
+        if _is_one_vector(part):
+            raise DataError(
+                f"an iterator must give two-dimensional blocks of rows, not vectors of {len(part)} values; "
+                "if those are rows, pass a list of them"
+            )
         block = _rows(part, start, columns)
         if not len(block):
             continue
@@ -122,19 +127,23 @@ def _contiguous(array: Array, dtype: Any) -> Array:
         return np.require(array, dtype, ("C", "A"))
 
 
-def _has_rows(data: Any) -> bool:
-    return isinstance(data, Block | Csr) or len(getattr(data, "shape", ())) == 2
+def is_rows(data: Any) -> bool:
+    """Whether this is one block of rows: a matrix, a table or a column of vectors. Lists are not."""
+    return isinstance(data, Block | Csr) or len(getattr(data, "shape", ())) == 2 or holds_vectors(data)
+
+
+def _is_one_vector(data: Any) -> bool:
+    return is_vector(data) and not is_rows(data) and len(data) > 0 and not is_vector(next(iter(data)))
 
 
 def _is_stream(data: Any) -> bool:
     if isinstance(data, np.ndarray):
         return False
     if isinstance(data, list | tuple):
-        return bool(data) and _has_rows(data[0])
-    whole = _has_rows(data) or hasattr(data, "__array__") or hasattr(data, "tocsr")
-    return (
-        isinstance(data, Iterable) and not whole and not isinstance(data, str | bytes | range | Mapping | Set)
-    )
+        return bool(data) and is_rows(data[0])
+    if hasattr(data, "__array__") or hasattr(data, "tocsr") or is_rows(data):
+        return False
+    return isinstance(data, Iterable) and not isinstance(data, str | bytes | range | Mapping | Set)
 
 
 def _rows(data: Any, first_row: int, columns: Names | None) -> Block:
@@ -163,8 +172,9 @@ def _rows(data: Any, first_row: int, columns: Names | None) -> Block:
         raise DataError(f"the data must be rows of numbers, not {type(data).__name__} {data!r:.60}")
     if array.shape == (0,):
         return Block(np.empty((0, 1)))
+    array = real_numbers(array, "the data", first_row)
     check_shape(array.shape)
-    return Block(real_numbers(array, "the data", first_row))
+    return Block(array)
 
 
 def check_shape(shape: tuple[int, ...]) -> None:

@@ -1,7 +1,6 @@
 """What a fit or a prediction gives back."""
 
 import os
-import warnings
 from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
@@ -11,8 +10,9 @@ import numpy as np
 
 from clio_client.contract.blocks import Array, Names, compute_dtype, is_real, on_host
 from clio_client.contract.checks import check_finite
+from clio_client.contract.inputs import is_rows, whole_block
 from clio_client.contract.model_file import TABLE_NOTE, fields_in_table_note, read_model, write_model
-from clio_client.errors import ClioWarning, DataError
+from clio_client.errors import DataError, warn
 
 MAIN_STAGE = "iteration"  # the stage of every module's main loop
 
@@ -82,6 +82,11 @@ class Model(_Fitted):
     notes: dict[str, str] = field(default_factory=dict)  # the caller's own
 
     def __post_init__(self) -> None:
+        if not isinstance(self.centers, np.ndarray | list | tuple) and is_rows(self.centers):
+            rows = whole_block(self.centers)
+            vars(self).update(
+                centers=rows.array, columns=rows.columns if self.columns is None else self.columns
+            )
         centers = _real_array("centers", self.centers)
         if centers.ndim != 2 or not centers.size:
             raise DataError(f"a model needs k x dims numbers, not {centers.dtype} of shape {centers.shape}")
@@ -110,9 +115,8 @@ class Model(_Fitted):
                 checked[name] = array = _snapshot(_real_array(name, given), np.float64)
                 if array.shape != (dims,) or not np.isfinite(array).all():
                     raise DataError(f"a model's {name} must be {dims} finite numbers")
-        if self.column_scales is not None and (
-            self.column_means is None or checked["column_scales"].min() <= 0
-        ):
+        scales = checked.get("column_scales")
+        if scales is not None and (self.column_means is None or scales.min() <= 0):
             raise DataError("a model's column_scales must be positive, and need column_means")
         return checked
 
@@ -248,6 +252,5 @@ def _has(model: Model, centers: Array, arrays: dict[str, Array]) -> bool:
 
 
 def issue_warnings(result: KMeansResult) -> None:
-    """Raise a result's warnings at the line that called our caller."""
     for text in result.warnings if issuing_warnings.get() else ():
-        warnings.warn(text, ClioWarning, stacklevel=3)
+        warn(text)

@@ -30,7 +30,7 @@ class SoftParams(Params):
         None, int, f"most iterations to run; by default {MOST_ITERS}, with a tolerance"
     )
     threads: int = option(256, int, "most threads to use; never changes a result", low=1)
-    init_centroids: Array | None = option(None, np.ndarray, "k x dims centres to start from")
+    init_centroids: Array | None = option(None, np.ndarray, "k centres to start from, or fewer")
     init: str | None = option(
         None, str, "a start of k-means to take as it is; by default a whole k-means fit", choices=STARTS
     )
@@ -53,6 +53,11 @@ class SoftParams(Params):
         if self.init is None and self.init_centroids is None:
             return KMeansParams(self.k, init="auto", tol=START_TOL)
         return KMeansParams(self.k, iters=0, init_centroids=self.init_centroids, init=self.init)
+
+    @property
+    def has_all_centers(self) -> bool:
+        """Whether `init_centroids` leave none to be drawn."""
+        return self.init_centroids is not None and len(self.init_centroids) == self.k
 
 
 @dataclass(frozen=True, eq=False)

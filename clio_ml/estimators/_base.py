@@ -16,6 +16,7 @@ from clio_client import KMeansResult, Model, Prediction
 from clio_client.contract.blocks import Array, compute_dtype
 from clio_client.contract.checks import check_weight_values
 from clio_client.contract.inputs import check_weights, in_place
+from clio_client.contract.numeric import as_array
 from clio_client.contract.options import Params
 from clio_client.contract.params import MAX_SEED
 from clio_client.errors import ParamsError
@@ -128,7 +129,7 @@ class Clusterer(Placed, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clust
         return kept
 
     def _centers(self) -> Array:
-        return np.asarray(self.cluster_centers_)
+        return as_array(self.cluster_centers_, what="cluster_centers_")
 
     def _metric(self) -> str:
         return getattr(self, "metric", "euclidean")

@@ -1,6 +1,5 @@
 """K-means as a scikit-learn estimator."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,7 +13,7 @@ from clio_client.contract.inputs import check_weights, in_place, whole_block
 from clio_client.contract.options import Option
 from clio_client.contract.params import STARTS
 from clio_client.contract.results import MAIN_STAGE, Event
-from clio_client.errors import ParamsError
+from clio_client.errors import ParamsError, warn
 from clio_client.progress import Listener
 from clio_ml._runtime import current
 from clio_ml.estimators._base import Clusterer
@@ -192,7 +191,7 @@ def _variance_share(result: KMeansResult, weights: Any) -> float:
 
 
 def _warn(text: str) -> None:
-    warnings.warn(text, RuntimeWarning, stacklevel=2)
+    warn(text, RuntimeWarning)
 
 
 def _report(event: Event) -> None:

@@ -49,13 +49,14 @@ class KMedoids(Clusterer):
         random_state: Any = None,
         server: str | None = None,
     ) -> None:
-        self.n_clusters, self.metric, self.init, self.n_init = n_clusters, metric, init, n_init
-        self.max_iter, self.sample_rows, self.random_state, self.server = (
-            max_iter,
-            sample_rows,
-            random_state,
-            server,
-        )
+        self.n_clusters = n_clusters
+        self.metric = metric
+        self.init = init
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.sample_rows = sample_rows
+        self.random_state = random_state
+        self.server = server
 
     def transform(self, X: Any) -> Array:
         """Each row's distance to every medoid, as (rows, n_clusters)."""

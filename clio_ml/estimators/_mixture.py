@@ -132,8 +132,8 @@ class GaussianMixture(Placed, TheirMixture):  # type: ignore[misc]
     def _best_start(self, X: Any) -> GaussianMixtureResult:
         """As scikit-learn does, this compares runs by the bound with which their last iteration began."""
         params = self._params(self.weights_init, self.means_init, self._inverted(self.precisions_init))
-        chance, runs = check_random_state(self.random_state), self.n_init if self.means_init is None else 1
-        seeds = chance.randint(MAX_SEED, size=runs, dtype=np.int64)
+        runs = self.n_init if self.means_init is None else 1
+        seeds = check_random_state(self.random_state).randint(MAX_SEED, size=runs, dtype=np.int64)
         results = (self._one_run(X, replace(params, seed=seed), run) for run, seed in enumerate(seeds))
         return max(results, key=_lower_bound)
 

@@ -11,8 +11,9 @@ from threadpoolctl import ThreadpoolController
 import clio_ml
 from chimod_server.devices.cpu.thread_pool import CORES, limited_to
 from clio_client import KMeansClient, KMeansResult, Model, Prediction
+from clio_client.contract.blocks import is_real
 from clio_client.contract.inputs import whole_block
-from clio_client.contract.numeric import RoundingError
+from clio_client.contract.numeric import RoundingError, VectorsError
 from clio_client.contract.options import Params
 from clio_client.contract.results import issuing_warnings
 from clio_client.errors import InputError
@@ -41,13 +42,15 @@ class Placed:
         if not hasattr(X, "tocsr"):
             try:
                 rows = whole_block(X)
-            except RoundingError:
-                raise  # which their check would pass over
+            except RoundingError, VectorsError:
+                raise  # their check would pass over the one, and not explain the other
             except InputError:
                 pass
             else:
                 validate_data(self, X if rows.columns else rows.values, reset=reset, skip_check_array=True)
                 return rows.values
+        elif X.ndim == 2 and all(X.shape) and is_real(X.dtype):
+            return validate_data(self, X.tocsr(), reset=reset, skip_check_array=True)
         return validate_data(self, X, reset=reset, accept_sparse="csr", dtype=FLOATS, ensure_all_finite=False)
 
     def _run(

@@ -82,6 +82,19 @@ def test_a_fit_remembers_its_columns(client):
         assert np.array_equal(client.predict(found, SHUFFLED).labels, expected.labels)
 
 
+def test_the_labels_that_pandas_makes_up_match_only_each_other(client):
+    numbered, order = pd.DataFrame(X), [2, 0, 1]
+    expected = cm.fit(X, PARAMS, labels=True).labels
+    for fitted, given in (
+        (numbered, numbered[order]),
+        (numbered[order], numbered),
+        ([numbered[:100], numbered[100:][order]], X),
+        (numbered, FRAME),
+        (FRAME, numbered),
+    ):
+        assert np.array_equal(client.predict(client.fit(fitted, PARAMS), given).labels, expected)
+
+
 def test_the_runtime_itself_matches_a_datasets_blocks_by_name(client):
     blocks = [Block(X[:100], None, ("a", "b", "c")), Block(X[100:, ::-1].copy(), None, ("c", "b", "a"))]
     dataset = client._backend.register(blocks, DatasetOptions())
@@ -149,10 +162,28 @@ def test_common_slips_work_or_are_named():
     result = cm.fit_kmeans(X, X[:5], labels=True)
     assert np.array_equal(result.centers, cm.fit_kmeans(X, k=5, init_centroids=X[:5]).centers)
     assert np.array_equal(cm.predict(result.centers, X).labels, result.labels)
+    with pytest.raises(ClioError, match="k is given twice"):
+        cm.fit_kmeans(X, 3, k=4)
+    with pytest.raises(ClioError, match="params go to fit"):
+        cm.fit_kmeans(X, PARAMS)
     with pytest.raises(ClioError, match="the model comes first"):
         cm.predict(X, result)
     with pytest.raises(ClioError, match="params must be KMeansParams"):
         cm.fit(X, 3)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda rows: pd.Series(list(rows)), pl.Series, sp.csr_array, np.ndarray.tolist]
+)
+def test_centres_may_come_in_any_form_that_rows_do(make):
+    assert np.array_equal(cm.fit_kmeans(X, make(X[:4]), iters=0).centers, X[:4])
+    assert cm.predict(make(X[:4]), X[:4]).labels.tolist() == [0, 1, 2, 3]
+
+
+def test_a_warning_points_at_the_callers_line():
+    with pytest.warns(cm.ClioWarning) as caught:
+        cm.fit_kmeans(np.ones((5, 2)), 3)
+    assert caught[0].filename == __file__
 
 
 def test_results_and_models_print_in_a_line():

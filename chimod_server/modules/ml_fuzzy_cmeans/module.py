@@ -103,6 +103,9 @@ class FuzzyModule(SoftModule[FuzzyParams]):
 def _warnings(run: Run) -> tuple[str, ...]:
     """With many columns or a large m, the optimum itself can be every centre at the mean of the rows."""
     centers = run.estimate["centers"]
-    if len(centers) == 1 or centers.var(axis=0).sum() > MERGED * run.progress.mean_nearest:
-        return ()
-    return ("the centres have merged, so every membership is near 1/k; try an m nearer 1",)
+    k, distinct = len(centers), len({center.tobytes() for center in centers})
+    if k > 1 and centers.var(axis=0).sum() < MERGED * run.progress.mean_nearest:
+        return ("the centres have merged, so every membership is near 1/k; try an m nearer 1",)
+    if distinct < k:
+        return (f"only {distinct} of k={k} centres are distinct; centres that start equal stay equal",)
+    return ()

@@ -112,9 +112,8 @@ def _emit_softmax(
         best = Variable(code.constant(F64, -math.inf, LONG_STRIP))
         label, its_distance, total = (Variable(code.constant(F64, 0, LONG_STRIP)) for _ in range(3))
         with code.loop(0, k) as component:
-            distance = (table[component].load(at, LONG_STRIP) * scales.load(component)).min(
-                FARTHEST
-            )  # NaN too
+            scaled = table[component].load(at, LONG_STRIP) * scales.load(component)
+            distance = scaled.min(FARTHEST)  # NaN too
             score = distance.call("fma", -0.5, offsets.load(component))
             table[component].store(at, score)
             better = best.value < score

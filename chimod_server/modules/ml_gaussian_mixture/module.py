@@ -95,10 +95,8 @@ class GaussianMixtureModule(SoftModule[GaussianMixtureParams]):
     def result(
         self, rows: Rows, params: GaussianMixtureParams, run: Run, **fields: Any
     ) -> GaussianMixtureResult:
-        free, deviance = (
-            _free_parameters(params.covariance, params.k, rows.info.dims),
-            2 * fields["objective"],
-        )
+        free = _free_parameters(params.covariance, params.k, rows.info.dims)
+        deviance = 2 * fields["objective"]
         log_weight = logs(run.progress.weight) - logs(weight_scale(rows.info))
         found = np.count_nonzero(run.estimate["weights"])
         return GaussianMixtureResult(

@@ -108,7 +108,7 @@ def best_run(
     """`start` gives a run's first centres from its number; `saved` is the last checkpoint, or empty."""
     first = int(saved.get("run", 0))
     best = Run.restored(saved, BEST) if first else None
-    for number in range(first, params.n_init if params.init_centroids is None else 1):
+    for number in range(first, 1 if params.has_all_centers else params.n_init):
         if saved and number == first:
             run = Run.restored(saved)
         else:

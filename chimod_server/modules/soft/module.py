@@ -112,11 +112,13 @@ class SoftModule[P: SoftParams](Module[P]):
 
 
 def _first_centers(rows: Rows, params: SoftParams, seed: int, run: int) -> Steps[Array]:
-    if params.init_centroids is not None:
+    if params.has_all_centers:
         return np.array(params.init_centroids, np.float64)
     seed = derived(seed, run) if run else seed
     yield from rows.run(Forget(BATCHES))  # the start and the iterations take turns with the job's memory
     found = yield from silently(KMeansModule().fit(rows, replace(params.start, seed=seed), FitContext(seed)))
     yield from rows.run(Forget(ASSIGNER))
+    if params.init_centroids is not None:
+        return found.centers.astype(np.float64)
     # In order, so that starts which find the same clusters also number them alike.
     return np.array(sorted(found.centers, key=np.ndarray.tolist), np.float64)

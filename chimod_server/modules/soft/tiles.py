@@ -3,9 +3,7 @@
 import threading
 from collections.abc import Iterator
 
-import numpy as np
-
-from clio_client.contract.blocks import Block
+from clio_client.contract.blocks import Block, joined_blocks
 
 TILE = 512  # rows; part of the definition of a result
 
@@ -45,14 +43,8 @@ class Tiler:
         number = position // TILE
         with self._lock:
             parts = self._waiting.setdefault(number, {})
-            parts[position] = _joined([fragment])  # a copy, as the block may be in a page
+            parts[position] = joined_blocks([fragment])  # a copy, as the block may be in a page
             if sum(map(len, parts.values())) < min(TILE, self._rows - number * TILE):
                 return None
             del self._waiting[number]
-        return _joined([parts[start] for start in sorted(parts)])
-
-
-def _joined(blocks: list[Block]) -> Block:
-    weights = [block.weights for block in blocks if block.weights is not None]
-    values = np.concatenate([block.array for block in blocks])
-    return Block(values, np.concatenate(weights) if weights else None)
+        return joined_blocks([parts[start] for start in sorted(parts)])

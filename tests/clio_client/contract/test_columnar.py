@@ -1,3 +1,4 @@
+import array
 import sys
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+import scipy.sparse as sp
 
 from clio_client.contract.inputs import to_blocks, whole_block
 from clio_client.errors import ClioWarning, DataError
@@ -47,6 +49,8 @@ def test_a_column_of_vectors_is_read_in_place(column):
         pd.DataFrame({"embedding": list(X)}),
         pa.chunked_array([LISTS[:2], LISTS[:0], LISTS[2:]]),
         pa.table({"embedding": LISTS}).to_batches(4),
+        [LISTS[:2], pl.Series(LISTS[2:3]), pd.Series(list(X[3:]))],
+        pd.Series([array.array("f", row) for row in X]),
         pl.concat([pl.Series(LISTS[:2]), pl.Series(LISTS[2:])], rechunk=False),
     ],
     ids=lambda column: type(column).__name__,
@@ -80,7 +84,36 @@ def test_a_table_gives_its_names_and_refuses_what_is_no_number(make):
         whole_block(make({"id": [1], "city": ["Oslo"]}))
 
 
-@pytest.mark.parametrize("make", [np.array, lambda rows: pd.DataFrame(rows).assign(more=0.5), list])
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (pd.Series(["[1, 2]"]), r"the text '\[1, 2\]' at row 0"),
+        (pd.Series([sp.csr_array(X[:1])] * 2), "must hold real numbers"),
+        (pd.DataFrame(X).to_records(), "must hold real numbers"),
+        (iter(X), "if those are rows, pass a list"),
+    ],
+)
+def test_only_plain_numbers_are_told_to_reshape(data, message):
+    with pytest.raises(DataError, match=message):
+        whole_block(data)
+
+
+def test_an_index_that_pandas_stored_is_no_feature():
+    table = pa.table(pd.DataFrame(X, index=[9, 7, 1, 4, 3, 0], columns=list("abcd")))
+    for given in table, pl.DataFrame(table):
+        assert (whole_block(given).values.tolist(), whole_block(given).columns) == (X.tolist(), tuple("abcd"))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        np.array,
+        lambda rows: pd.DataFrame(rows).assign(more=0.5),
+        lambda rows: pl.DataFrame(rows, {"wide": pl.Int128}, orient="row"),
+        lambda rows: [[*row, 0.5] for row in rows],
+        lambda rows: np.array(rows, object),
+    ],
+)
 def test_whole_numbers_that_rounding_makes_equal_are_not_passed_over(make):
     close = [[2**60], [2**60 + 50], [2**60 + 100]]
     with pytest.raises(DataError, match="rounding to float64"):
@@ -129,5 +162,12 @@ class Tensor:
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
 def test_tensors_are_rows(monkeypatch, dtype):
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(int16=np.int16))
-    rows = whole_block(Tensor(X.astype(dtype), requires_grad=True)).values
-    assert (rows.dtype, rows.tolist()) == (dtype, X.tolist())
+    for given in Tensor(X.astype(dtype), True), [Tensor(row, True) for row in X.astype(dtype)]:
+        rows = whole_block(given).values
+        assert (rows.dtype, rows.tolist()) == (dtype, X.tolist())
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.int4])
+def test_other_small_types_become_float32(dtype):
+    (block,) = to_blocks((X % 4).astype(dtype))
+    assert (block.values.dtype, block.values.tolist()) == (np.float32, (X % 4).tolist())

@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse as sp
 from sklearn.exceptions import ConvergenceWarning
 from threadpoolctl import threadpool_limits
 
@@ -44,6 +45,15 @@ def test_too_few_clusters_give_one_warning():
 def test_rounding_that_merges_rows_is_refused():
     with pytest.raises(ValueError, match="rounding to float64"):
         KMeans(3).fit(2**60 + np.array([[0], [50], [100]]))
+
+
+def test_ragged_vectors_are_named():
+    with pytest.raises(ValueError, match="row 1 has 1 values, but row 0 has 2"):
+        KMeans(1).fit(pd.Series([[1.0, 2.0], [3.0]]))
+
+
+def test_narrow_sparse_rows_compute_as_float32():
+    assert KMeans(2).fit(sp.coo_array((X * 9).astype(np.int8))).cluster_centers_.dtype == np.float32
 
 
 def test_thread_limits_are_obeyed(monkeypatch):

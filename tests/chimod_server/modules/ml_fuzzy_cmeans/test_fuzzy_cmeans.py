@@ -35,7 +35,8 @@ def test_iterations_follow_the_definition(m, count, dims, k):
 @pytest.mark.parametrize("m", [1.5, 2, 3000])
 def test_a_row_on_a_centre_belongs_to_it_wholly(m):
     centers = np.array([[0.1, 0.2], [5, 5], [5, 5], [0.1, 0.2 + 1e-15]])
-    model = fit(centers, 4, m=m, iters=0, init_centroids=centers)
+    with pytest.warns(cm.ClioWarning, match="only 3 of k=4 centres are distinct"):
+        model = fit(centers, 4, m=m, iters=0, init_centroids=centers)
     expected = [[1, 0, 0, 0], [0, 0.5, 0.5, 0], [0, 0.5, 0.5, 0], [0, 0, 0, 1]]
     assert_allclose(cm.predict(model, centers).memberships, expected, rtol=1e-15)
     assert model.objective == 0

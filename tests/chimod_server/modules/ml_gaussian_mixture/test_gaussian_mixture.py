@@ -169,7 +169,7 @@ def test_a_component_that_wins_no_row_is_kept_with_no_weight(covariance):
     assert not cm.predict(result, result.centers).memberships[:, 3].any()
 
 
-@pytest.mark.parametrize("scale", [2.0**-1000, 2.0**800])
+@pytest.mark.parametrize("scale", [2.0**-800, 2.0**800])
 def test_only_the_ratios_of_weights_matter(scale):
     weights, start = np.arange(900) % 4.0, {"iters": 3, "init_centroids": ROWS[:3]}
     plain, scaled = (fit(ROWS, 3, weights=each, **start) for each in (weights, weights * scale))

@@ -28,6 +28,7 @@ JOBS = {
     "full": (ROWS, WEIGHTS, GaussianMixtureParams(5, iters=3, init="random", n_init=3, seed=3)),
     "diag": (ROWS.astype(np.float32), None, GaussianMixtureParams(4, covariance="diag", seed=3)),
     "spherical": (ROWS, None, GaussianMixtureParams(3, iters=3, covariance="spherical", seed=3)),
+    "warm": (ROWS, None, GaussianMixtureParams(3, iters=3, init_centroids=ROWS[:1], n_init=2, seed=3)),
     "tied": (ROWS, WEIGHTS, GaussianMixtureParams(4, iters=3, covariance="tied", seed=3)),
     "fuzzy": (ROWS, None, FuzzyParams(4, iters=3, n_init=2, seed=3)),
     "very fuzzy": (ROWS, WEIGHTS, FuzzyParams(4, iters=3, m=900, seed=3)),
