@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from clio_client.contract.columns import are_numbered
 from clio_client.errors import DataError, ParamsError
 from clio_ml.tables.identifiers import NUMBERING, identifier_sign, is_label
 from clio_ml.tables.options import EVERY_NUMBER, Roles
@@ -125,7 +126,8 @@ def matched_features(
 ) -> list[Feature]:
     """The columns that stand for a model's: those that the roles name, or its own, or else by position."""
     own = tuple(feature.name for feature in expected)
-    if not roles.columns and (table.named or table.columns.keys() >= set(own)):
+    by_name = all(map(table.has, own)) or (table.named and not are_numbered(own))
+    if not roles.columns and by_name:
         roles = replace(roles, columns=own)
     elif not roles.columns and len(table.columns) == len(own):
         roles = replace(roles, columns=tuple(table.columns))

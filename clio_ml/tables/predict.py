@@ -1,15 +1,14 @@
 """Applying a saved model to another table."""
 
 import os
-import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from clio_client import ClioWarning, KMeansClient, KMeansResult, Model
-from clio_client.errors import DataError, ParamsError
+from clio_client import KMeansClient, KMeansResult, Model
+from clio_client.errors import DataError, ParamsError, warn
 from clio_client.progress import Listener, listener
 from clio_ml.tables.assignments import Assignments
 from clio_ml.tables.execution import connected, on_server
@@ -58,7 +57,7 @@ def predict_table(
     summary |= {"counts": assignments.counts.tolist(), "files": outputs.names}
     summary["warnings"] += assignments.warnings()
     for text in summary["warnings"]:
-        warnings.warn(text, ClioWarning, stacklevel=2)
+        warn(text)
     tables = {"assignments": None, "centers": None} | tables
     return TableResult(**tables, model=model, summary=summary).framed(reader.table.index)
 

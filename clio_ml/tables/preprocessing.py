@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from clio_client.contract.blocks import Array, Block, compute_dtype
+from clio_client.contract.columns import are_numbered
 from clio_client.contract.model_file import TABLE_NOTE
 from clio_client.contract.results import Model
 from clio_client.errors import DataError
@@ -148,7 +149,10 @@ class Preprocessing:
     @classmethod
     def of(cls, model: Model) -> Preprocessing:
         """It has no features if the model's columns have no names."""
-        plain = cls(list(map(Feature, model.columns or ())), model.column_means, model.column_scales)
+        names = model.columns or ()
+        plain = cls(
+            list(map(Feature, names)), model.column_means, model.column_scales, not are_numbered(names)
+        )
         if unknown := model.preprocessing.keys() - {"log", "one-hot"}:
             raise DataError(f"the model has the step {min(unknown)!r}, which this release does not know")
         if TABLE_NOTE not in model.notes:

@@ -94,6 +94,13 @@ def test_a_plain_prediction_applies_a_tables_scaling(customers):
     assert (plain.distances == found.assignments["distance"]).all()
 
 
+def test_a_frames_numbered_columns_are_matched_only_with_their_like(points):
+    frame = pd.DataFrame(points)
+    fit = cm.fit_kmeans(frame, k=3, init="first", labels=True)
+    for table in (frame[[1, 0]], "points.csv"):
+        assert np.array_equal(cm.predict_table(fit, table).assignments["distance"], fit.distances)
+
+
 def test_a_marker_is_a_category_unless_the_numbers_use_it_too(monkeypatch):
     assert len(read("x,region\n1,NA\n2,EU\n4,\n", categorical="region", missing="drop")[1]) == 2
     assert len(read("x,sex\n1,NA\n2,f\nNA,m\n4,m\n", categorical="sex", missing="drop")[1]) == 2
