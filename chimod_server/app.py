@@ -5,15 +5,13 @@ import gc
 import logging
 import os
 import signal
-import threading
-import time
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from chimod_server.config import part
-from chimod_server.engine.warm import warm
+from chimod_server.engine.background import warming
 from chimod_server.heap import recycle_memory
 from chimod_server.monitoring import histogram, serving_metrics, start_logging
 from chimod_server.rpc.certificates import Certificates
@@ -75,7 +73,7 @@ async def _serve(settings: Settings, listening: Listening, operation: Operation)
         log.info("serving", extra={"fields": {"address": address, "data_dir": settings.data_dir}})
         print(f"listening on {address}", flush=True)
         if not operation.no_warm:
-            extras.enter_context(_warming())
+            extras.enter_context(warming())
 
         await stopping.wait()
         log.info("draining", extra={"fields": {"fault": runtime.fault}})
@@ -106,26 +104,6 @@ def _metrics(
         "clio_queue_wait_seconds", "How long fits waited to start.", "tenant"
     )
     return serving_metrics(where, measure)
-
-
-@contextmanager
-def _warming() -> Iterator[None]:
-    """Compile or load the common kernels on a thread, while calls are already being served."""
-
-    def work() -> None:
-        began = time.monotonic()
-        warm(stop=stop)
-        if not stop.is_set():
-            log.info("kernels are warm", extra={"fields": {"seconds": round(time.monotonic() - began, 3)}})
-
-    stop = threading.Event()
-    thread = threading.Thread(target=work, name="chimod-warm")
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
 
 
 def _load_modules(runtime: Runtime) -> Iterator[type[Params]]:

@@ -20,9 +20,12 @@ from chimod_server.rpc.listening import Listening
 from chimod_server.rpc.server import SERVICES
 from clio_client import KMeansClient, KMeansParams, Model, errors
 from clio_client.contract.address import Address
+from clio_client.contract.backend import FitRequest
 from clio_client.contract.blocks import Block
 from clio_client.transport.settings import ConnectionSettings
 from clio_client.v1.admin_pb2 import DESCRIPTOR
+from clio_client.wire import schema
+from clio_client.wire.codec import encode
 from tests.chimod_server.runtime.toy import ToyParams
 from tests.serving import eventually
 
@@ -248,3 +251,19 @@ def test_a_certificate_that_is_not_valid_now_is_refused(tmp_path, days, message)
     for files in (*bad, None), (*good, bad[0]):
         with pytest.raises(errors.ConfigError, match=f"bad.crt.* {message}"):
             Certificates(*files)
+
+
+def test_results_that_are_not_read_are_counted_and_then_refused(shared, tenant):
+    name = tenant(memory=32 << 20)
+    client, fit = shared.client(name), schema.method("Jobs.Fit")
+    client.register(np.ones((1, 2_000_000), np.float32), "wide")  # the toy's result is the sum: 8 MB
+    (request,) = encode(fit.request, {"request": FitRequest("wide", ToyParams(need=8 << 20))})
+    metadata = [("authorization", f"Bearer {shared.tokens[name]}")]
+    with grpc.insecure_channel(shared.address, [("grpc.http2.bdp_probe", 0)]) as channel:
+        calls = [channel.unary_stream(fit.path)(request, metadata=metadata) for _ in range(12)]
+        eventually(lambda: "not being read" in shared.log() and not any(client.status().queue.values()))
+        assert client.status().memory["calls"] > 16 << 20
+        assert shared.client(tenant()).fit(X, ToyParams(need=100 << 20)).counts == [6]
+        with pytest.raises(grpc.RpcError, match="results that are not being read"):
+            [list(call) for call in calls]
+    eventually(lambda: client.status().memory["calls"] == 0)

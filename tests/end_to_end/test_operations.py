@@ -3,10 +3,12 @@
 import signal
 import subprocess
 import urllib.request
+from contextlib import suppress
 from dataclasses import fields
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
@@ -22,7 +24,7 @@ from chimod_server.runtime.settings import Settings
 from chimod_server.runtime.tenants import Quota
 from clio_client import ClioError
 from tests.chimod_server.runtime.toy import ToyParams
-from tests.serving import COMMAND, ROOT
+from tests.serving import COMMAND, ROOT, eventually
 
 X = np.ones((3, 2), np.float32)
 
@@ -135,3 +137,20 @@ def test_an_internal_error_is_logged_and_not_sent(shared, tenant):
 def test_sighup_does_not_stop_a_server(shared):
     shared.process.send_signal(signal.SIGHUP)
     assert shared.client("first", retry_seconds=0).status().devices == ("cpu",)
+
+
+def test_a_server_warms_its_kernels_in_a_child_that_ends_with_it(serve, tmp_path):
+    server = serve(warm=True)
+    eventually(lambda: "kernels are warm" in server.log(), 280)
+    server.stop()
+    server.env = server.env | {"NUMBA_CACHE_DIR": str(tmp_path)}  # empty, so that the child has long to go
+    (child,) = eventually(psutil.Process(server.start().process.pid).children)
+    server.stop(signal.SIGKILL)
+
+    def has_ended():
+        with suppress(psutil.NoSuchProcess):
+            return child.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    eventually(has_ended)
+    assert list(tmp_path.iterdir()) == []

@@ -72,11 +72,33 @@ class Turns:
             if not self._holder:
                 self._pass_on()
 
+    def charge(self, tenant: Tenant, seconds: float) -> None:
+        """Count work that took no turn, in seconds of all the cores."""
+        with self._lock:
+            self._catch_up(tenant)
+            self.seconds[tenant.name] += seconds
+            self._clocks[tenant.name] += min(seconds, LONGEST_CHARGE) / tenant.quota.weight
+
+    def is_ahead(self, tenant: Tenant) -> bool:
+        """Whether it has had more than its share, while another tenant's job wants the cores."""
+        with self._lock:
+            if self._holder:
+                self._charge(self._holder)
+            own = self._clocks.get(tenant.name, 0.0)
+            return any(own > self._clock(seat) + CREDIT for seat in self._active())
+
     def _join(self, seat: Seat) -> None:
-        active = [*self._waiting, *filter(None, [self._holder])]
-        self._now = max(self._now, min((self._clock(other) for other in active), default=0))
-        self._clocks[seat.tenant.name] = max(self._clock(seat), self._now - CREDIT)
+        self._catch_up(seat.tenant)
         self._waiting.append(seat)
+
+    def _catch_up(self, tenant: Tenant) -> None:
+        """Time spent idle earns little credit, and time spent alone leaves no debt."""
+        own = self._clocks.get(tenant.name, 0.0)
+        self._now = max(self._now, min(map(self._clock, self._active()), default=own))
+        self._clocks[tenant.name] = max(own, self._now - CREDIT)
+
+    def _active(self) -> list[Seat]:
+        return [*self._waiting, *filter(None, [self._holder])]
 
     def _may_cut_in(self, newcomer: Seat, holder: Seat) -> bool:
         """A small job would spend longer waiting for a long one's step to end than working beside it."""

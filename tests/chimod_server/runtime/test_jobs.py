@@ -255,3 +255,16 @@ def test_a_new_job_works_beside_a_long_ones_step_and_then_hands_the_cores_back(m
     assert (long.resources.deadline, small.since) == (1.0, 1.0)
     rota.leave(small)
     assert rota._holder is long
+
+
+def test_time_on_an_idle_runtime_leaves_a_tenant_no_debt(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(turns, "monotonic", lambda: now[0])
+    rota, ada = turns.Turns(), Tenant("ada", Quota())
+    for _ in range(30):
+        rota.take(seat := turns.Seat(ada, Resources()))
+        now[0] += 0.1
+        rota.leave(seat)
+    rota.take(turns.Seat(Tenant("bob", Quota()), Resources()))
+    now[0] += 0.15
+    assert not rota.is_ahead(ada)

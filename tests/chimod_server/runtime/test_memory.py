@@ -1,12 +1,16 @@
 """Whatever the module, the start and the call, a job allocates no more than the ledger counts for it."""
 
+import gc
 import itertools
+import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from chimod_server.engine.modules import Modules
 from chimod_server.runtime.objects.ledger import Account
+from clio_client import KMeansParams
 from tests.chimod_server.runtime import awkward
 from tests.chimod_server.runtime.toy import ToyParams
 
@@ -42,3 +46,28 @@ def test_a_module_that_asks_for_too_little_is_caught(runtime, toy, monkeypatch):
     monkeypatch.setattr(toy, "admit_model", lambda model: 1 << 40)  # it cannot predict
     request = awkward.Request(np.ones((3, 2)), None, None, ToyParams(), False)
     assert [each.call for each in under_admitted(awkward.measure_calls(runtime, request, 60))] == ["fit"]
+
+
+def test_queued_and_ended_jobs_keep_their_arrays_on_disk(start, runtime, tenant, toy):
+    def allocated():
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    rows, client = np.random.default_rng(0).random((250, 1000), np.float32), tenant("ada", jobs=1)
+    client.fit(client.register(rows, "rows"), params := KMeansParams(250, 1, init_centroids=rows))
+    client.submit("rows", ToyParams(pause_at=1))
+    tracemalloc.start()
+    try:
+        jobs = [client.submit("rows", replace(params)) for _ in range(8)]
+        assert allocated() < rows.nbytes
+        runtime.close()
+        again = start()
+        backend = again.backend(again.tenants.get("ada"))
+        watched = [backend.find(job.id) for job in jobs]
+        assert allocated() < rows.nbytes
+        again.modules.get("toy").gate.set()
+        assert all(job.wait(60) for job in watched)
+        assert allocated() < 4 * rows.nbytes  # the pool of buffers keeps a few
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(watched[-1].result().centers, rows)
