@@ -2,6 +2,7 @@
 
 from clio_client.client import Job, KMeansClient
 from clio_client.contract.backend import Dataset, JobInfo, ModelInfo, Status
+from clio_client.contract.balanced import BalancedParams
 from clio_client.contract.bisecting import BisectingParams, BisectingResult
 from clio_client.contract.kmedoids import KMedoidsParams, KMedoidsResult
 from clio_client.contract.params import KMeansParams
@@ -15,6 +16,7 @@ lazy from clio_client.aio import AsyncKMeansClient  # asyncio is slow to import
 __all__ = [
     "MAIN_STAGE",
     "AsyncKMeansClient",
+    "BalancedParams",
     "BisectingParams",
     "BisectingResult",
     "ClioError",

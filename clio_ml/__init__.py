@@ -4,6 +4,7 @@ Importing this package costs nothing: each name is imported when it is first use
 """
 
 lazy from clio_client import (
+    BalancedParams,
     BisectingParams,
     BisectingResult,
     ClioError,
@@ -23,6 +24,7 @@ lazy from clio_client import (
     SilhouetteParams,
     SilhouetteResult,
 )
+lazy from clio_ml._balanced import fit_balanced_kmeans
 lazy from clio_ml._exchange import ClusterExchange
 lazy from clio_ml._fit import fit, fit_kmeans, fit_kmeans_reference, predict
 lazy from clio_ml._partial_fit import partial_fit
@@ -33,13 +35,16 @@ lazy from clio_ml._soft import fit_fuzzy_cmeans, fit_gaussian_mixture
 lazy from clio_ml.graph import fit_graph
 lazy from clio_ml.tables.fit import fit_table
 lazy from clio_ml.tables.predict import predict_table
+lazy from clio_ml.tables.scores import score_table
 lazy from clio_ml.tables.sweep import choose_k
+lazy from clio_ml.tables.update import update_table
 
 # How many columns of a row are not features.
 COLUMNS = {"kmeans": 0}
 
 __all__ = [
     "COLUMNS",
+    "BalancedParams",
     "BisectingParams",
     "BisectingResult",
     "ClioError",
@@ -64,6 +69,7 @@ __all__ = [
     "dataset",
     "finalize",
     "fit",
+    "fit_balanced_kmeans",
     "fit_bisecting_kmeans",
     "fit_fuzzy_cmeans",
     "fit_gaussian_mixture",
@@ -77,5 +83,7 @@ __all__ = [
     "predict",
     "predict_table",
     "score_clusters",
+    "score_table",
     "silhouette",
+    "update_table",
 ]

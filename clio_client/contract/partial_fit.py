@@ -80,7 +80,8 @@ class PartialFitParams(Params):
             options |= {"column_means": model.column_means, "column_scales": model.column_scales}
         counts = model.counts if isinstance(model, KMeansResult) else model.arrays.get("counts")
         options |= {name: model.arrays.get(name) for name in ("masses", "summary")}
-        return cls(**options | {"centers": model.centers, "counts": counts})
+        options |= {"centers": model.centers, "counts": counts}
+        return cls(**options)
 
     def features_of(self, data: Any) -> Any:
         """Of a data frame, only the model's columns: the others need not be numbers."""

@@ -10,7 +10,6 @@ from clio_client.contract.blocks import Array
 from clio_client.errors import ParamsError
 from clio_ml.estimators._base import _weights
 from clio_ml.estimators._kmeans import KMeans
-from clio_ml.estimators._placed import FLOATS
 
 
 def k_means(
@@ -35,13 +34,16 @@ def kmeans_plusplus(
 
     `x_squared_norms` and `n_local_trials` are accepted, but without effect.
     """
-    X = check_array(X, accept_sparse="csr", dtype=FLOATS, accept_large_sparse=False, ensure_all_finite=False)
+    estimator = KMeans(n_clusters, random_state=random_state)
+    if hasattr(X, "tocsr"):
+        X = check_array(X, accept_sparse="csr", accept_large_sparse=False, ensure_all_finite=False)
+    X = estimator._rows(X, reset=True)
     if x_squared_norms is not None and len(x_squared_norms) != X.shape[0]:
         raise ParamsError(
             f"The length of x_squared_norms {len(x_squared_norms)} should be equal to "
             f"the length of n_samples {X.shape[0]}."
         )
-    estimator, weights = KMeans(n_clusters, random_state=random_state), _weights(sample_weight, X)
+    weights = _weights(sample_weight, X)
     start = estimator._run(X, estimator._params(KMeansParams, X, init="kmeans++", iters=0), weights)
     assert start.labels is not None
     # A centre is a row, at no distance from it. Of equal rows, one that has weight is named.

@@ -109,8 +109,7 @@ class MiniBatchKMeans(Clusterer):
             finish(stream.update(Batch(block, stream.metric, stream.means), 1.0, thread_limit.get()))
         self._stream, self.cluster_centers_ = stream, stream.centers()
         self.n_steps_: int = getattr(self, "n_steps_", 0) + 1
-        for name in ("labels_", "inertia_", "_measured", "_batch"):
-            vars(self).pop(name, None)
+        self._forget("labels_", "inertia_", "_measured", "_batch")
         if self.compute_labels:
             self._batch = Block(copy.deepcopy(block.values), copy.copy(block.weights))
         return self
@@ -133,7 +132,7 @@ class MiniBatchKMeans(Clusterer):
             )
         stream = self._stream
         with thread_limits():
-            batch = Batch(vars(self).pop("_batch"), stream.metric, stream.means)
+            batch = Batch(self.__dict__.pop("_batch"), stream.metric, stream.means)
             return finish(batch.evaluate(stream.means, thread_limit.get(), keep=True))
 
     def __getstate__(self) -> Any:
@@ -160,12 +159,14 @@ class MiniBatchKMeans(Clusterer):
         if self.verbose and stops and start.stop_reason != "iters":
             print(f"Converged ({'small centers change' if self.tol else 'lack of improvement in inertia'}).")
         self.n_steps_ = visited // self._batch_size
-        for name in ("_measured", "_batch"):
-            vars(self).pop(name, None)
+        self._forget("_measured", "_batch", "_stream")
         counts = result.counts
         self._sizes = counts, result.arrays.get("masses", counts)
-        vars(self).pop("_stream", None)
         return result
+
+    def _forget(self, *names: str) -> None:
+        for name in names:
+            self.__dict__.pop(name, None)
 
     def _size_up(self, rows: int) -> None:
         self._batch_size: int = min(COUNT.accept("batch_size", self.batch_size), rows)
@@ -180,7 +181,7 @@ class MiniBatchKMeans(Clusterer):
         """One row from each of `size` stretches of equal weight."""
         shares = (np.arange(size) + check_random_state(self.random_state).random_sample(size)) / size
         if weights is None:
-            return (shares * rows).astype(np.int64).clip(max=rows - 1)
+            return np.asarray(shares * rows, np.int64).clip(max=rows - 1)
         check_weight_values(weights := check_weights(weights, rows))
         totals = weights.cumsum(dtype=np.float64)
         positions: Array = totals.searchsorted(shares * totals[-1], "right").clip(max=totals.argmax())
@@ -225,4 +226,4 @@ class MiniBatchKMeans(Clusterer):
         sizes = (stream.counts(), stream.masses()) if stream else getattr(self, "_sizes", None)
         if sizes is None or len(sizes[0]) != len(centers):
             sizes = np.zeros(len(centers)), np.ones(len(centers))
-        return Stream(metric_for("euclidean"), centers, *sizes, None)
+        return Stream(metric_for("euclidean"), centers, sizes[0], sizes[1], None)

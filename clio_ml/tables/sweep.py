@@ -1,101 +1,111 @@
-"""Choosing k: one upload, a fit for each k, and two scores for each fit."""
+"""Choosing k: one upload, a fit for each k, and the scores of each fit."""
 
 import secrets
 from collections.abc import Iterable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from clio_client import Model
-from clio_client.contract.blocks import Array
+from clio_client import Dataset, KMeansClient, KMeansResult
+from clio_client.contract.options import Option
+from clio_client.contract.silhouette import SYMMETRIC_METRICS, SilhouetteParams
 from clio_client.errors import ParamsError
 from clio_client.progress import Listener
-from clio_ml._fit import predict
 from clio_ml.tables import plots
 from clio_ml.tables.execution import connected
 from clio_ml.tables.input import open_input
 from clio_ml.tables.options import sorted_out
 from clio_ml.tables.output import Outputs
-from clio_ml.tables.sample import Sample
 from clio_ml.tables.upload import uploaded
 
-SAMPLE_ROWS = 1000
-SYMMETRIC = ("euclidean", "cosine", "cityblock")  # a silhouette under any other metric is Euclidean
+CRITERIA = {"silhouette": max, "calinski_harabasz": max, "davies_bouldin": min, "bic": min}
+LABEL_SCORES = ("silhouette", "calinski_harabasz", "davies_bouldin")
+
+# By default the silhouette takes as many rows as this work allows: about a second or two for each k.
+SILHOUETTE_WORK, FEWEST_SAMPLED = 5e10, 1000
+PAIR_OVERHEAD = 16  # what two rows cost beside their values, counted in values
 
 
 def choose_k(
     data: Any,
     k: Iterable[int] = range(2, 11),
     *,
-    method: str = "kmeans",
+    method: str | None = None,
+    criterion: str | None = None,
+    sample: int | None = None,
     plot: Any = None,
     force: bool = False,
     progress: bool | Listener = False,
     **options: Any,
 ) -> dict[str, Any]:
-    """`scores` has each k's objective and sampled silhouette, and `best_k` has the highest silhouette.
+    """`scores` has each k's objective and scores, and `best_k` is the best by `criterion`.
 
-    `options` are as for `fit_table`. Values of k above the number of rows are left out.
+    That is "silhouette", or "bic" if `method` is "mixture", which "bic" implies. The silhouette is the mean
+    of `sample` rows, each measured against all the rows. `options` are as for `fit_table`. Values of k above
+    the number of rows are left out.
     """
-    way, reading, roles, place, given = sorted_out(method, options)
+    method = method or ("mixture" if criterion == "bic" else "kmeans")
+    criterion = criterion or ("bic" if method == "mixture" else "silhouette")
+    Option(str, "", choices=tuple(CRITERIA)).accept("criterion", criterion)
+    way, reading, roles, execution, given = sorted_out(method, options)
+    if criterion == "bic" and method != "mixture":
+        raise ParamsError(f"only a mixture has a BIC, and the method is {method}")
     if roles.start_ids or given.keys() & {"init_centroids", "init_rows"}:
         raise ParamsError("a given start fixes k, so it cannot be used to choose k")
     if not isinstance(k, Iterable):
         raise ParamsError(f"k must list the values to try, such as range(2, 11), not {k!r:.80}")
+    if sample is not None:
+        sample = SilhouetteParams.options()["sample"].accept("sample", sample)
     seed = given.setdefault("seed", secrets.randbits(31))
     trials: list[Any] = [way.params(**way.settings(given | {"k": each})) for each in sorted(set(k))]
     if not trials:
         raise ParamsError("there is no k to try")
     if plot:
         plots.check(plot)
-    sample, scores = Sample(SAMPLE_ROWS), []
     with (
         Outputs({"plot": plot}, force, data) as outputs,
         open_input(data, reading, roles) as reader,
-        connected(place, trials[-1].k * reader.dims) as client,
-        uploaded(client, reader, progress, sample) as (dataset, _),
+        connected(execution, trials[-1].k * reader.dims) as client,
+        uploaded(client, reader, progress) as (dataset, _),
     ):
-        rows, _, points = sample.finish()
-        distances = None
+        sample, scores = min(sample or _affordable_sample(dataset), dataset.rows), []
         for params in [each for each in trials if each.k <= dataset.rows] or trials:
-            result = client.fit(dataset, params, progress=progress)
-            distances = _distances(points, result.metric) if distances is None else distances
-            score = silhouette(distances, client.predict(result, rows).labels)
-            scores.append({"k": params.k, "objective": result.objective, "silhouette": score})
-        scored = [each for each in scores if each["silhouette"] is not None]
-        best = max(scored, key=lambda each: each["silhouette"])["k"] if scored else None
+            result = client.fit(dataset, params, labels=not params.labels_by_predict, progress=progress)
+            scores.append({"k": params.k, "objective": result.objective})
+            scores[-1] |= _label_scores(client, dataset, result, sample, seed, progress)
+            scores[-1] |= {"bic": vars(result)["bic"]} if method == "mixture" else {}
+        scored = [each for each in scores if each[criterion] is not None]
+        best = CRITERIA[criterion](scored, key=itemgetter(criterion))["k"] if scored else None
         if plot:
             with outputs.draft("plot") as draft:
                 plots.plot_sweep(draft, scores, best)
-    found = {
-        "scores": scores,
-        "best_k": best,
-        "seed": seed,
-        "rows": dataset.rows,
-        "sampled_rows": len(points),
-    }
-    return reader.summary() | found | {"files": outputs.names}
+    found = {"scores": scores, "best_k": best, "criterion": criterion, "seed": seed}
+    return reader.summary() | found | {"rows": dataset.rows, "sampled_rows": sample, "files": outputs.names}
 
 
-def _distances(points: Array, metric: str) -> Array:
-    """Between every two rows. A model of one row measures them, so that no metric is defined twice."""
-    metric = metric if metric in SYMMETRIC else "euclidean"
-    distances = np.stack([predict(Model(point[None], metric), points).distances for point in points])
-    np.fill_diagonal(distances, 0)
-    return distances
-
-
-def silhouette(distances: Array, labels: Array) -> float | None:
-    """The mean over rows, with 0 for a row that is alone. None if there is only one cluster."""
-    _, labels, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    if len(sizes) < 2:
-        return None
-    own = labels[:, None] == np.arange(len(sizes))
-    sums = distances @ own
-    inside = sums[own] / np.maximum(sizes[labels] - 1, 1)
-    outside = np.where(own, np.inf, sums / sizes).min(axis=1)
-    larger = np.maximum(inside, outside)
-    scores = np.divide(
-        outside - inside, larger, out=np.zeros_like(larger), where=(sizes[labels] > 1) & (larger > 0)
+def _affordable_sample(dataset: Dataset) -> int:
+    values = (
+        dataset.nbytes / np.dtype(dataset.dtype).itemsize if dataset.sparse else dataset.rows * dataset.dims
     )
-    return float(scores.mean())
+    return max(FEWEST_SAMPLED, int(SILHOUETTE_WORK / (values + dataset.rows * PAIR_OVERHEAD)))
+
+
+def _label_scores(
+    client: KMeansClient,
+    dataset: Dataset,
+    fit: KMeansResult,
+    sample: int,
+    seed: int,
+    progress: bool | Listener,
+) -> dict[str, float | None]:
+    """None if the rows are all in one cluster. Under a metric that is not symmetric, they are Euclidean."""
+    labels, narrow = fit.labels, np.min_scalar_type(len(fit.centers))
+    if labels is None:
+        labels = np.concatenate([part.labels.astype(narrow) for part in client.predict_stream(fit, dataset)])
+    weighed = fit.arrays.get("masses", fit.counts)
+    if labels.min() == labels.max() or np.count_nonzero(weighed) < 2:
+        return dict.fromkeys(LABEL_SCORES)
+    metric = fit.metric if fit.metric in SYMMETRIC_METRICS else "euclidean"
+    found = client.fit(dataset, SilhouetteParams(labels, metric, sample, seed=seed), progress=progress)
+    return {name: getattr(found, name) for name in LABEL_SCORES}

@@ -17,7 +17,7 @@ from chimod_server.passes.steps import Steps, silently
 from clio_client.contract.blocks import Array
 from clio_client.contract.params import KMeansParams
 from clio_client.contract.partial_fit import PartialFitParams
-from clio_client.contract.results import KMeansResult, Model
+from clio_client.contract.results import Event, KMeansResult, Model
 from clio_client.errors import DataError, ParamsError
 
 
@@ -60,6 +60,7 @@ class PartialFitModule(CentroidModule[PartialFitParams]):
             yield from stream.update(batch, params.decay, threads)
         centers = stream.centers()
         objective, labels, distances = yield from batch.evaluate(centers, threads, context.labels)
+        yield Event(1, info.rows, total=1)
         return KMeansResult(
             centers=centers,
             counts=stream.counts(),

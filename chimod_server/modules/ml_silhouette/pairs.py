@@ -25,12 +25,12 @@ class Labelled(NamedTuple):
     values: Any  # an array, or a CsrView
     labels: Array  # int32
     weights: Array
-    count: int
+    size: int
 
 
 def _row_of(rows: Any, number: Value) -> Value:
     """Past the end, the last row stands in."""
-    return number.min(rows.count - 1)
+    return number.min(rows.size - 1)
 
 
 def _stored(code: Code, values: Any, row: Value) -> Any:
@@ -158,10 +158,10 @@ def add_tiles(
     panel = panels[team.thread]
     for item in parallel_for(team, last - first, 1):
         number = first + item
-        start, stop, mirrored = 0, rows.count, False
+        start, stop, mirrored = 0, rows.size, False
         if diagonal != EVERY_TILE:
-            (start, stop), mirrored = _tile_rows(diagonal - number, tile, rows.count), diagonal != 2 * number
-        begin, end = _tile_rows(number, tile, queries.count)
+            (start, stop), mirrored = _tile_rows(diagonal - number, tile, rows.size), diagonal != 2 * number
+        begin, end = _tile_rows(number, tile, queries.size)
         for query in range(begin, end, SIDE):
             _fill(queries, query, formula, panel)
             for row in range(start, stop, SIDE):

@@ -126,19 +126,19 @@ class _Scorer:
             yield from self._add_rows(queries, range(positions.stop, count), sums)
         else:
             yield from self._add_rows(queries, range(count), sums)
-        scores = np.empty(queries.count)
+        scores = np.empty(queries.size)
         write_scores(sums, queries.labels, queries.weights, self._masses, scores)
-        return scores, queries.weights[: queries.count]
+        return scores, queries.weights[: queries.size]
 
     def _add_rows(self, queries: Labelled, positions: range, sums: Array) -> Steps[None]:
-        tiles, chunk = range(-(-queries.count // self._tile)), CHUNK_TILES * self._tile
+        tiles, chunk = range(-(-queries.size // self._tile)), CHUNK_TILES * self._tile
         for start in range(0, len(positions), chunk):
             rows = yield from self._labelled(positions[start : start + chunk])
             yield from self._add(queries, rows, tiles, EVERY_TILE, sums)
 
     def _add_each_other(self, queries: Labelled, sums: Array) -> Steps[None]:
         """Each distance is worked out once. Diagonal by diagonal, every tile meets the others in order."""
-        last = (queries.count - 1) // self._tile
+        last = (queries.size - 1) // self._tile
         for diagonal in range(2 * last + 1):
             yield from self._add(
                 queries, queries, range(max(0, diagonal - last), diagonal // 2 + 1), diagonal, sums
@@ -148,7 +148,7 @@ class _Scorer:
         self, queries: Labelled, rows: Labelled, tiles: range, diagonal: int, sums: Array
     ) -> Steps[None]:
         team, tile = self._team, self._tile
-        seconds = tile * (rows.count if diagonal == EVERY_TILE else tile) * self._pair_seconds
+        seconds = tile * (rows.size if diagonal == EVERY_TILE else tile) * self._pair_seconds
         step = team.size * max(1, int(LONGEST_BLOCK / seconds))
         for first in tiles[::step]:
             last = min(first + step, tiles.stop)

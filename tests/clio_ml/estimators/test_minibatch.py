@@ -10,18 +10,17 @@ from sklearn.datasets import make_blobs
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import clio_ml as cm
-from clio_ml._partial_fit import partial_fit
-from clio_ml.estimators._functions import kmeans_plusplus
-from clio_ml.estimators._minibatch import MiniBatchKMeans
+from clio_ml import partial_fit
+from clio_ml.estimators import MiniBatchKMeans, kmeans_plusplus
 from tests.serving import ROOT
 
 ROWS, _, TRUTH = make_blobs(20_000, 4, centers=6, center_box=(-40, 40), random_state=0, return_centers=True)
 
 SWAP = """
 import sys, pytest, sklearn.cluster
-from clio_ml.estimators import _functions, _minibatch
-sklearn.cluster.MiniBatchKMeans = _minibatch.MiniBatchKMeans
-sklearn.cluster.k_means, sklearn.cluster.kmeans_plusplus = _functions.k_means, _functions.kmeans_plusplus
+from clio_ml import estimators
+sklearn.cluster.MiniBatchKMeans = estimators.MiniBatchKMeans
+sklearn.cluster.k_means, sklearn.cluster.kmeans_plusplus = estimators.k_means, estimators.kmeans_plusplus
 sys.exit(pytest.main(sys.argv[1:]))
 """
 # The last two reach into scikit-learn's private methods.

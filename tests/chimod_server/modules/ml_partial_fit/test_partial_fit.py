@@ -1,6 +1,7 @@
 """A model that takes batches: its arithmetic, where hard streams end, and updates of a saved model."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -13,10 +14,14 @@ import clio_ml as cm
 from chimod_server.module import FitContext
 from chimod_server.modules.ml_partial_fit import MODULE, batch
 from chimod_server.passes.steps import finish
+from chimod_server.runtime.runtime import Runtime
+from chimod_server.runtime.settings import Settings
 from clio_client import Model
+from clio_client.contract.backend import FitRequest, SaveAs
+from clio_client.contract.blocks import Block
 from clio_client.contract.partial_fit import PartialFitParams
-from clio_client.errors import ClioError
-from clio_ml._partial_fit import partial_fit
+from clio_client.errors import ClioError, NotFoundError
+from clio_ml import partial_fit
 from tests.chimod_server.modules.scattered import Scattered
 
 K = 8
@@ -159,3 +164,47 @@ def test_centres_that_were_edited_outrank_the_summary():
 def test_what_cannot_be_updated_is_named(model, options, cause):
     with pytest.raises(ClioError, match=cause):
         partial_fit(model, TRUTH, **options)
+
+
+def test_concurrent_updates_of_a_saved_model_lose_none(server):
+    batches = [drawn(200, seed)[0] for seed in range(12)]
+
+    def update(rows):
+        with server.client() as client:
+            client.partial_fit("made at once", rows, k=K)
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(update, batches))
+    with server.client() as client:
+        model = client.model("made at once")
+    assert model.arrays["counts"].sum() == 2400
+    np.testing.assert_allclose(model.arrays["counts"] @ model.centers, np.vstack(batches).sum(axis=0))
+
+
+def test_a_saved_model_counts_a_batch_once_and_keeps_its_notes(server):
+    first, rows = cm.fit_kmeans(drawn(300, 1)[0], k=K), drawn(500, 2)[0]
+    expected = partial_fit(first, rows)
+    with server.client() as client:
+        client.save_model(replace(first.model, notes={"by": "me"}), "kept")
+        dataset = client.register(rows, page_rows=64, cache_pages=1)
+        assert bits(client.partial_fit("kept", dataset, batch_id="monday")) == bits(expected)
+        client.partial_fit("kept", rows[:7])
+        assert client.partial_fit("kept", dataset, batch_id="monday").counts.sum() == 807
+        with pytest.raises(ClioError, match="columns"):
+            client.partial_fit("kept", rows[:, :2])
+        model = client.model("kept")
+        assert (model.notes, model.arrays["counts"].sum()) == ({"by": "me"}, 807)
+        assert client.predict("kept", rows).distances.tolist() == cm.predict(model, rows).distances.tolist()
+        with pytest.raises(NotFoundError):
+            client.partial_fit("missing", rows)
+
+
+def test_a_retried_request_counts_once_and_a_dropped_model_stays_dropped():
+    with Runtime(Settings(device="cpu")) as runtime:
+        backend = runtime.backend()
+        backend.save_model(cm.fit_kmeans(TRUTH, k=K).model, SaveAs("model"))
+        request = FitRequest("", PartialFitParams(name="model"), request_id="once", rows=Block(TRUTH))
+        assert [backend.fit(request).counts.sum() for _ in range(2)] == [2 * K] * 2
+        with pytest.raises(NotFoundError, match="dropped or replaced"):
+            backend.fit(replace(request, request_id="later"), lambda event: backend.drop_model("model"))
+        assert not backend.models()

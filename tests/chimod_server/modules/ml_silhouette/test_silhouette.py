@@ -10,7 +10,7 @@ from chimod_server.modules.ml_silhouette import MODULE, silhouette
 from chimod_server.passes.steps import finish
 from clio_client.contract.silhouette import SilhouetteParams
 from clio_client.errors import ClioError
-from clio_ml._scores import score_clusters
+from clio_ml import score_clusters
 from tests.chimod_server.modules.scattered import Scattered
 
 RNG = np.random.default_rng(0)

@@ -1,0 +1,112 @@
+"""Lloyd's iterations with an auction for the labels, in rounds that each begin with new lists.
+
+A row's list always includes its own cluster. So the sizes can be met within the lists, as they were before.
+"""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from chimod_server.modules.ml_balanced_kmeans.auction import auction, new_book, plain_prices, totals
+from chimod_server.modules.ml_balanced_kmeans.bids import Book
+from chimod_server.modules.ml_balanced_kmeans.costs import CostChoices
+from chimod_server.modules.ml_balanced_kmeans.lists import Pricing, relist, width_for
+from chimod_server.modules.ml_kmeans import Metric
+from chimod_server.numerics.label_sums import SumByLabel
+from chimod_server.passes.checkpoints import as_arrays
+from chimod_server.passes.rows import Rows
+from chimod_server.passes.steps import Checkpoint, Steps
+from clio_client.contract.blocks import Array
+from clio_client.contract.results import Event
+
+MOST_ITERS = 1000
+FIRST_ROUND, ROUND_GROWTH = 4, 3  # in iterations: lists last longer as the centroids slow down
+LISTED_TRIES = 4  # auctions within the lists alone; the next one recalls rows, which is slower but sure
+WORTH_RESUMING = 0.005  # if new lists gain this share of the objective, the centroids had not converged
+
+
+class Quality(NamedTuple):
+    precision: float  # of each row's value, as a share of the typical cost
+    gap: float  # from the best labels for the centroids, as a share of the objective
+
+
+FINAL = Quality(2.0**-15, 5e-4)
+ROUGH_GAP = 0.1
+
+
+class Rules(NamedTuple):
+    metric: Metric
+    sizes: tuple[int, int]
+    iters: int | None
+    worthwhile: float  # the share of the objective that an iteration must gain, or it is the last
+
+    @property
+    def rough(self) -> Quality:
+        """Good enough to move the centroids by. The objective loses about the square of the precision."""
+        return Quality(math.sqrt(self.worthwhile) / 2, ROUGH_GAP)
+
+
+class State(NamedTuple):
+    """All that one round hands to the next. The labels meet the sizes."""
+
+    centroids: Array
+    labels: Array
+    prices: Array
+    unit: float
+    iteration: int = 0
+    converged: bool = False
+
+
+def balanced(rows: Rows, rules: Rules, at: State, polished: bool = True) -> Steps[State]:
+    """If `polished`, the labels that come back are all but the best for the centroids."""
+    most_iters = MOST_ITERS if rules.iters is None else rules.iters
+    while True:
+        yield Checkpoint(as_arrays(at))
+        is_last = at.converged or at.iteration >= most_iters
+        if is_last and not polished:
+            return at
+        book, gain = yield from _relabelled(rows, rules, at, FINAL if is_last else rules.rough)
+        if at.iteration >= most_iters or (is_last and gain < WORTH_RESUMING):
+            return at._replace(labels=book.labels, prices=plain_prices(book))
+        steps = _iterated(rows, rules, at, book, min(most_iters, ROUND_GROWTH * at.iteration + FIRST_ROUND))
+        del book  # so that its memory is free for the next
+        at = yield from steps
+
+
+def _relabelled(rows: Rows, rules: Rules, at: State, quality: Quality) -> Steps[tuple[Book, float]]:
+    """New lists and labels, and the share of the objective that those have gained."""
+    k, before = len(at.centroids), None
+    book = new_book(at.labels, at.prices, width_for(rows.info, k), rules.sizes)
+    listing = partial(relist, rows, Pricing(rules.metric, at.centroids, at.unit), book)
+    for tries in range(LISTED_TRIES + 1):
+        yield from listing(range(rows.info.rows))
+        objective, gap = yield from totals(book)
+        before = objective if before is None else before
+        if tries < LISTED_TRIES:
+            book.beyond.fill(math.inf)
+        yield from auction(book, quality.precision, listing)
+        if gap <= quality.gap * objective or book.choices.shape[1] == k:
+            break
+    return book, 1 - (yield from totals(book))[0] / before if before else 0.0
+
+
+def _iterated(rows: Rows, rules: Rules, at: State, book: Book, stop: int) -> Steps[State]:
+    """Move the centroids, with each row kept to its list, until they converge or iteration `stop`."""
+    metric, centroids, iteration, k = rules.metric, at.centroids, at.iteration, len(at.centroids)
+    objective, converged = math.inf, False
+    book.beyond.fill(math.inf)
+    sums = yield from rows.run(SumByLabel(k, book.labels))
+    while iteration < stop and not converged:
+        centroids, iteration = metric.valid(sums.means(rows.info, centroids), centroids), iteration + 1
+        pricing, previous, before = Pricing(metric, centroids, at.unit), book.labels.copy(), objective
+        book = book._replace(costs=book.costs[:0].copy())  # to make room for the new ones
+        book = book._replace(costs=(yield from rows.run(CostChoices(*pricing, book.choices))))
+        objective, _ = yield from totals(book)
+        yield from auction(book, rules.rough.precision, partial(relist, rows, pricing, book))
+        moved = int(np.count_nonzero(book.labels != previous))
+        converged = not moved or (rules.iters is None and before - objective <= rules.worthwhile * objective)
+        yield Event(iteration, moved, total=rules.iters or 0)
+        sums = sums.plus((yield from rows.run(SumByLabel(k, book.labels, previous))))
+    return State(centroids, book.labels, plain_prices(book), at.unit, iteration, converged)

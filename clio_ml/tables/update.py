@@ -1,0 +1,64 @@
+"""Adding a table's rows to a saved model."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from clio_client.contract.partial_fit import PartialFitParams
+from clio_client.errors import ParamsError
+from clio_client.progress import Listener, listener
+from clio_ml.tables.execution import on_server
+from clio_ml.tables.options import PREDICTION_ROLES, Execution, Reading, Roles, taken
+from clio_ml.tables.output import Outputs
+from clio_ml.tables.predict import input_for, with_model
+from clio_ml.tables.results import TableResult
+from clio_ml.tables.streams import spool
+from clio_ml.tables.upload import located_errors, reported
+
+UPDATE_ROLES = (*(role for role in PREDICTION_ROLES if role != "append"), "weight_column")
+
+
+def update_table(
+    model: Any,
+    data: Any,
+    *,
+    decay: float = 1.0,
+    k: int | None = None,
+    batch_id: str | None = None,
+    save_model: Any = None,
+    force: bool = False,
+    progress: bool | Listener = False,
+    **options: Any,
+) -> TableResult:
+    """`partial_fit` on a table's rows, with the model's columns and preprocessing.
+
+    `model` is a result, a `Model`, a file, or a name on the server. A name is updated in place, and so is a
+    file unless `save_model` gives another. `options` are as for `predict_table`, and `weight_column`.
+    """
+    reading, execution = taken(Reading, options), taken(Execution, options)
+    roles = Roles(**{name: value for name, value in options.items() if value is not None})
+    if extra := [name for name in roles.changed() if name not in UPDATE_ROLES]:
+        raise ParamsError(f"{extra[0]} is an option of a fit, not of an update")
+    name = model if on_server(model, execution) else None
+    if name and save_model:
+        raise ParamsError("a model on the server is updated in place, so it takes no save_model")
+    in_place = not name and not save_model and isinstance(model, str | os.PathLike)
+    with (
+        Outputs({"model": model if in_place else save_model}, force or in_place, data) as outputs,
+        with_model(model, execution) as (client, old),
+        input_for(old, data, reading, roles) as (reader, preprocessing),
+        spool() as origins,
+        listener(progress) as on_event,
+    ):
+        params = PartialFitParams.of(name or old, decay=decay, k=k, batch_id=batch_id, prepared=True)
+        with located_errors(origins, preprocessing.features or reader.features):
+            result = client.fit(
+                preprocessing.applied(reported(reader.blocks(origins.append), on_event)), params
+            )
+        new = replace(old, centers=result.centers, arrays=result.model.arrays)
+        if outputs.paths:
+            with outputs.draft("model") as draft:
+                new.save(draft)
+    summary = reader.summary() | {"added_rows": reader.rows, "rows": int(result.counts.sum())}
+    summary |= {"k": len(new.centers), "counts": result.counts.tolist(), "files": outputs.names}
+    return TableResult(assignments=None, counts=None, centers=None, model=new, summary=summary)
