@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 from sklearn import cluster, datasets
+lazy from bkmeans import BKMeans
 
 from benchmarks import sipu
 from benchmarks.harness import SETTLE_SECONDS, header, machine, race, row, target
@@ -113,8 +114,6 @@ def fitted(options: argparse.Namespace) -> bool:
 
 
 def refine(options: argparse.Namespace) -> bool:
-    from bkmeans import BKMeans
-
     header(
         "every cluster found", "seeds", "scikit-learn", "bkmeans", "clio", "bkmeans, ms", "clio, ms", "ratio"
     )

@@ -17,6 +17,9 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+lazy from kmedoids import fasterpam
+lazy from sklearn.cluster import BisectingKMeans
+lazy from sklearn.metrics import pairwise_distances
 
 import clio_ml as cm
 from benchmarks.harness import header, machine, row, seconds, target
@@ -65,8 +68,6 @@ def judged(what: str, results: list[tuple[float, float]], allowance: float) -> l
 
 
 def bisecting(seed: int, count: int) -> list[bool]:
-    from sklearn.cluster import BisectingKMeans
-
     def ours(rows: Array, k: int, seed: int) -> float:
         return cm.fit_bisecting_kmeans(rows, k, seed=seed, labels=True).objective
 
@@ -80,9 +81,6 @@ def bisecting(seed: int, count: int) -> list[bool]:
 
 
 def kmedoids(seed: int, count: int) -> list[bool]:
-    from kmedoids import fasterpam
-    from sklearn.metrics import pairwise_distances
-
     def ours(rows: Array, k: int, metric: str, seed: int) -> float:
         return cm.fit_kmedoids(rows, k, metric=metric, seed=seed, labels=True).objective
 
@@ -101,8 +99,6 @@ def kmedoids(seed: int, count: int) -> list[bool]:
 
 
 def pmed(folder: Path) -> list[bool]:
-    from kmedoids import fasterpam
-
     header("p-median, 20 seeds", "our gap, %", "FasterPAM's gap, %", "ours, ms", "FasterPAM, ms")
     gaps = []
     for path in sorted(folder.glob("*.npz")):

@@ -74,13 +74,13 @@ class Assign:
             yield from assigned(shard, self.metric, self.previous)
         kept = shard.keep(ASSIGNER, _Kept)
         fusion = self.fusion if shard.alone else NO_FUSION
-        totals = yield from kept.take(shard, self.metric, self.centroids).assign(self.centroids, fusion)
-        kept.centroids = totals.fused.centroids if totals.fused else self.centroids
-        if self.previous is None and totals.fused:
-            totals.fused.moves[0] = shard.info.rows
+        sums = yield from kept.take(shard, self.metric, self.centroids).assign(self.centroids, fusion)
+        kept.centroids = sums.fused.centroids if sums.fused else self.centroids
+        if self.previous is None and sums.fused:
+            sums.fused.moves[0] = shard.info.rows
         elif self.previous is None:
-            return totals._replace(moved=shard.info.rows, changed=np.ones_like(totals.changed))
-        return totals
+            return sums._replace(moved=shard.info.rows, changed=np.ones_like(sums.changed))
+        return sums
 
     def merge(self, first: ClusterSums, second: ClusterSums) -> ClusterSums:
         width = min(first.sums.shape[2], second.sums.shape[2])  # devices pad differently

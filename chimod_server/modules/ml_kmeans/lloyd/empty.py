@@ -12,13 +12,13 @@ from clio_client.contract.blocks import Array
 
 
 def refilled(
-    rows: Rows, metric: Metric, policy: str, centroids: Array, previous: Array | None, totals: ClusterSums
+    rows: Rows, metric: Metric, policy: str, centroids: Array, previous: Array | None, sums: ClusterSums
 ) -> Steps[tuple[Array, ClusterSums]]:
     """Move the centroids of empty clusters onto rows, and assign again, until none is empty."""
     if policy == "keep":
-        return centroids, totals
+        return centroids, sums
     for _ in centroids:  # a centroid on a row keeps that row, so each round fills one for good
-        weighed = totals.counts if totals.mass is None else totals.mass.any(axis=(1, 2))
+        weighed = sums.counts if sums.mass is None else sums.mass.any(axis=(1, 2))
         if np.count_nonzero(weighed) == len(centroids):
             break
         empty = np.flatnonzero(weighed == 0)
@@ -32,8 +32,7 @@ def refilled(
             positions = np.concatenate([given, positions[~np.isin(positions, given)]])[: len(empty)]
         centroids = centroids.copy()
         centroids[empty[: len(positions)]] = yield from rows.fetch(positions)
-        totals = yield from rows.run(Assign(metric, centroids, previous))
-        totals = totals._replace(
-            changed=np.ones_like(totals.changed)
-        )  # a row is not yet its cluster's centre
-    return centroids, totals
+        sums = yield from rows.run(Assign(metric, centroids, previous))
+        # Even a cluster that has its old rows back now needs an update, if its centroid is one of them.
+        sums = sums._replace(changed=np.ones_like(sums.changed))
+    return centroids, sums

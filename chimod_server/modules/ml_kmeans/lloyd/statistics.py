@@ -1,4 +1,4 @@
-"""Passes over the clusters that the last assignment made. They leave its totals as they are."""
+"""Passes over the clusters that the last assignment made. They leave its sums as they are."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
+
+VISIT_SECONDS = 3e-9  # for each row, beside its distance
 
 # Called with a block, the position of its first row, the thread, and its rows' labels and distances.
 Visit = Callable[[Block, int, int, Array, Array], None]
@@ -120,7 +122,7 @@ class Outliers:
 
 @dataclass(frozen=True, slots=True)
 class Cost:
-    """The objective, in the units of a `Evaluation`."""
+    """The objective, in the units of an `Evaluation`."""
 
     metric: Metric
     centroids: Array
@@ -146,4 +148,4 @@ def _scan(shard: Shard, metric: Metric, centroids: Array, visit: Visit) -> Steps
         labels = assigner.labels(start, start + len(block)) if assigner else np.zeros(len(block), np.int32)
         visit(block, shard.first_row + start, thread, labels, exact.own(block, labels))
 
-    yield from shard.scan(measure, 3e-9 + exact.row_seconds)
+    yield from shard.scan(measure, VISIT_SECONDS + exact.row_seconds)

@@ -24,6 +24,7 @@ from clio_client.contract.blocks import Array, Block
 # An update that saves a small enough share of the objective ends a fit. Large clusters creep on for longer,
 # so the share falls with their rows, up to a point; and it rises with the root of what an iteration costs.
 GAIN_SCALE, LARGEST_CLUSTER, MOST_GAIN = 1e-6, 2000, 1e-3
+ROUNDING_STEPS = 2
 AS_IF_DENSE = 512  # up to these columns, sparse rows get the start and the stop of their dense form
 ROW_OVERHEAD = 16  # what a row costs each centroid beside its columns, counted in columns
 # The gain is looked at after about this much work, as a device is faster while it fuses iterations.
@@ -69,6 +70,8 @@ def check_gain(
         return at.stopped_by("converged")
     if at.iteration % _interval(info, k):
         return at
+    if (info.weights is not None or metric.unit) and _equal_but_for_rounding(old, at.centroids):
+        return at.stopped_by("converged")
     # What moving a centroid to its mean saves is its mass times the distance moved. For a median, no more.
     moved, masses = Block(at.centroids), masses_of(info, sums)
     distances = metric.exact_distances(old, replace(info, nonzeros=None)).own(
@@ -94,6 +97,11 @@ def fusion_limits(info: RowsInfo, rules: LloydOptions, at: LloydState) -> FusedL
         return NO_FUSION
     shift = NO_FUSION.shift if rules.tol is None else _largest_shift(info, rules)
     return FusedLimits(iterations, shift, filled=rules.on_empty != "keep", unit=metric.unit)
+
+
+def _equal_but_for_rounding(old: Array, new: Array) -> bool:
+    """A weighted or scaled mean of equal rows can just miss them, and spare centroids then trade them."""
+    return bool((np.abs(new - old) <= ROUNDING_STEPS * np.spacing(np.abs(old))).all())
 
 
 def _interval(info: RowsInfo, k: int) -> int:

@@ -25,16 +25,16 @@ class Variance:
         """A bound that needs no pass."""
         return 2 * info.values.largest * info.values.largest if self._value is None else self._value
 
-    def of(self, rows: Rows, totals: ClusterSums) -> Steps[float]:
-        """Any `totals` give the same mean. They are not valid afterwards."""
+    def of(self, rows: Rows, sums: ClusterSums) -> Steps[float]:
+        """Any `sums` give the same mean. They are not valid afterwards."""
         if self._value is None:
             metric, mean = metric_for("euclidean"), np.zeros((1, rows.info.dims), rows.info.dtype)
-            if not totals.sums.size:
-                totals = yield from rows.run(Assign(metric, mean, None))
+            if not sums.sums.size:
+                sums = yield from rows.run(Assign(metric, mean, None))
             limbs, mass_limbs = limbs_for(rows.info)
             mass = np.array([float(rows.info.rows)])
-            if totals.mass is not None:
-                quotients(totals.mass.sum(axis=0)[None], mass_limbs, np.ones(1), mass.reshape(1, 1))
-            mean = quotients(totals.sums.sum(axis=0)[None], limbs, mass, mean.copy())
+            if sums.mass is not None:
+                quotients(sums.mass.sum(axis=0)[None], mass_limbs, np.ones(1), mass.reshape(1, 1))
+            mean = quotients(sums.sums.sum(axis=0)[None], limbs, mass, mean.copy())
             self._value = rounded((yield from rows.run(Cost(metric, mean)))) / float(mass[0]) / self._dims
         return self._value

@@ -12,6 +12,7 @@ from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
 
+ROW_SECONDS, VALUE_SECONDS = 1e-9, 5e-10  # to mark the columns
 WORTH_NARROWING = 0.75  # sparse rows lose their unused columns if at most this share is left
 
 
@@ -48,7 +49,7 @@ class _UsedColumns:
         def mark(block: Block, *_: int) -> None:
             mark_columns(csr_view(block.values).columns, used)
 
-        yield from shard.scan(mark, 1e-9 + row_size(shard.info) * 5e-10)
+        yield from shard.scan(mark, ROW_SECONDS + row_size(shard.info) * VALUE_SECONDS)
         return used
 
     def merge(self, first: Array, second: Array) -> Array:

@@ -20,6 +20,7 @@ type MagnitudeCheck = Callable[[RowsInfo, Magnitudes], None]
 
 SMALLEST_VALUE = 1e-140  # for the divergences: well clear of their floor
 LARGEST_RATIO_SUM = 1e300
+ROW_SECONDS, VALUE_SECONDS = 2e-9, 2e-10  # to look for a fault
 
 
 def not_zero(values: Array | Csr, first_row: int) -> str | None:
@@ -97,7 +98,7 @@ class FirstFault:
             if fault:
                 faults[start] = fault
 
-        yield from shard.scan(look, 2e-9 + row_size(shard.info) * 2e-10)
+        yield from shard.scan(look, ROW_SECONDS + row_size(shard.info) * VALUE_SECONDS)
         return faults[min(faults)] if faults else None
 
     def merge(self, first: str | None, second: str | None) -> str | None:

@@ -29,6 +29,8 @@ from clio_client.contract.blocks import Array, Block
 
 HISTOGRAM_BYTES = 1 << 20, 32 << 20  # of one pass's result: more for more cells, to save passes
 BINS = 12, 512
+ROW_SECONDS = 2e-8
+COUNTING_SECONDS, OCCUPANCY_SECONDS = 3e-9, 1e-9  # for each value
 EVEN_ROUNDS = 5  # after which bins divide bit patterns, so that no spread of magnitudes can take long
 
 
@@ -38,9 +40,9 @@ def median_bytes(info: RowsInfo, k: int) -> int:
     return _histogram_bytes(cells) + cells * (96 + 16 * limbs)
 
 
-def medians(rows: Rows, metric: Distance, totals: ClusterSums, old: Array) -> Steps[Array]:
+def medians(rows: Rows, metric: Distance, sums: ClusterSums, old: Array) -> Steps[Array]:
     """New centroids. A cluster that has not changed, or that weighs nothing, keeps its old one."""
-    clusters = np.flatnonzero(totals.changed & (totals.counts > 0))
+    clusters = np.flatnonzero(sums.changed & (sums.counts > 0))
     new, dims = old.copy(), old.shape[1]
     if not len(clusters):
         return new
@@ -69,8 +71,8 @@ def _count_out(
     bin_bytes = _bin_bytes(limbs)
     # Any first range will do. One near the old median usually saves a pass.
     used, places = np.unique(columns, return_inverse=True)
-    reach = np.ptp(old[:, used].astype(np.float64), axis=0)[places] / 8
-    ranges = old[clusters, columns, None] + reach[:, None] * [-1, 1]
+    margins = np.ptp(old[:, used].astype(np.float64), axis=0)[places] / 8
+    ranges = old[clusters, columns, None] + margins[:, None] * [-1, 1]
     balances, rounds = np.zeros((len(ranges), len(limbs.magic)), np.int64), 0
     while len(ranges):
         bins = int(np.clip(room // (bin_bytes * len(ranges)), *BINS))
@@ -144,7 +146,7 @@ class _Count:
             for _ in range(room.threads):
                 weights = np.zeros((*shape, len(limbs.magic)), np.int64)
                 parts.append(Histograms(weights, np.full((*shape, 2), np.inf)))
-            yield from shard.scan(visit, 2e-8 + row_size(shard.info) * 3e-9, room.threads)
+            yield from shard.scan(visit, ROW_SECONDS + row_size(shard.info) * COUNTING_SECONDS, room.threads)
         for part in parts[1:]:
             self.merge(parts[0], part, parts[0])
         return parts[0]
@@ -174,7 +176,7 @@ class _Occupancy:
             labels = assigner.labels(start, start + len(block))
             add_occupancy(csr_view(block.values), labels, weights_of(block), places, out)
 
-        yield from shard.scan(visit, 1e-8 + row_size(shard.info) * 1e-9, threads=1)
+        yield from shard.scan(visit, ROW_SECONDS + row_size(shard.info) * OCCUPANCY_SECONDS, threads=1)
         return out
 
     def merge(self, first: Array, second: Array) -> Array:

@@ -101,7 +101,7 @@ class Metric:
     objective: Callable[[int], float] = rounded  # from the exact sum of the distances
 
     def __reduce__(self) -> tuple[Callable[[str, str], Metric], tuple[str, str]]:
-        """A worker gets its own one instance of each metric, so that they compare by identity."""
+        """A process has one instance of each metric, even on a worker, so they compare by identity."""
         return metric_for, (self.name, self.center)
 
     @property

@@ -21,6 +21,7 @@ from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block, Csr
 
 VIEW = "view"  # the key that a shard keeps its changed rows under
+ROW_SECONDS, BYTE_SECONDS = 5e-9, 2e-10  # to change a row
 CHANGED_BYTES = 4 << 20  # the most that one block holds when rows are changed as they are read
 
 
@@ -172,7 +173,7 @@ class ChangedRows(Source):
 
         # Where a sparse block goes depends on those before it, so one thread takes them in order.
         yield from self._outer.scan(
-            visit, 5e-9 + self._row_bytes * 2e-10, 1 if isinstance(out, Csr) else None
+            visit, ROW_SECONDS + self._row_bytes * BYTE_SECONDS, 1 if isinstance(out, Csr) else None
         )
         return Block(out, weights)
 

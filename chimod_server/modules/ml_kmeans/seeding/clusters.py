@@ -141,8 +141,8 @@ class Clusters:
         draw_trial_rows(self._seed, points.weights, self._members, quotas, trials)
         team, first = self._team(room * TRIAL_COST), 0
         while first < count:
-            reach = trials.starts[first] + self._in_a_block(team, TRIAL_COST)
-            last = max(first + 1, int(trials.starts.searchsorted(reach, "right")) - 1)
+            stop = trials.starts[first] + self._in_a_block(team, TRIAL_COST)
+            last = max(first + 1, int(trials.starts.searchsorted(stop, "right")) - 1)
             window = points.window(trials.rows, int(trials.starts[first]), int(trials.starts[last]))
             try_splits(team, self._seed, window, first, last, trials)
             first = last

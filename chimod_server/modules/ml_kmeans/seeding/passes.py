@@ -14,6 +14,8 @@ from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
 
+WEIGHT_SECONDS = 2e-9  # to look at a row's weight
+
 type Outcomes = dict[int, Outcome]  # by each shard's first row
 
 
@@ -115,7 +117,7 @@ class FirstWeighted:
             positions = shard.first_row + start + np.flatnonzero(weights_of(block))[: self.count]
             found[thread] = self.merge(found[thread], positions)
 
-        yield from shard.scan(visit, 2e-9)
+        yield from shard.scan(visit, WEIGHT_SECONDS)
         return reduce(self.merge, found)
 
     def merge(self, first: Array, second: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Leaving local minima: split the costliest clusters, settle, merge the cheapest pairs, settle again.
+"""Leaving local minima: split the costliest clusters, iterate, merge the cheapest pairs, iterate again.
 
 This is the cycle of Fritzke's breathing k-means, with Ward's cost in place of its utility.
 """

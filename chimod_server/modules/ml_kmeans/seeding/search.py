@@ -77,16 +77,16 @@ class _Search:
             yield from clusters.recentre()  # so that equal rows give back that very row
             return
         if effort.idle_rounds and effort.k > 1:
-            yield from self._settle(tuned.SWEEP_PRICE, SETTLING_SWEEPS)
+            yield from self._sweeps(tuned.SWEEP_PRICE, SETTLING_SWEEPS)
             yield from self._swap()
-        yield from self._settle(tuned.LAST_PRICE, effort.last_sweeps)
+        yield from self._sweeps(tuned.LAST_PRICE, effort.last_sweeps)
 
     def _grow(self) -> Steps[None]:
         """Level by level, split the clusters that gain most from it. So centroids go where the error is."""
         clusters, effort = self._clusters, self._effort
         sweeps = 1 + effort.level_sweeps  # the first also measures the rows, for the trials
         while len(clusters) < effort.k:
-            yield from self._settle(tuned.LEVEL_PRICE, sweeps)
+            yield from self._sweeps(tuned.LEVEL_PRICE, sweeps)
             trials = yield from clusters.try_splits()
             order = (-trials.gains).argsort(kind="stable")
             bar = trials.gains[order[len(order) // SPLIT_RANK]] * SPLIT_SHARE
@@ -113,9 +113,9 @@ class _Search:
                 return
             before = clusters.saved()
             gain = yield from clusters.split(order[:count], trials)
-            gain += yield from self._settle(tuned.SWEEP_PRICE, 1)
+            gain += yield from self._sweeps(tuned.SWEEP_PRICE, 1)
             gain -= yield from clusters.merge(effort.k)
-            gain += yield from self._settle(tuned.SWEEP_PRICE, SETTLING_SWEEPS)
+            gain += yield from self._sweeps(tuned.SWEEP_PRICE, SETTLING_SWEEPS)
             if gain < 0:
                 clusters.restore(before)
                 depth = (depth + 1) // 2
@@ -123,7 +123,7 @@ class _Search:
             if idle == effort.idle_rounds:
                 return
 
-    def _settle(self, price: float, most: int) -> Steps[float]:
+    def _sweeps(self, price: float, most: int) -> Steps[float]:
         """Sweep while it is worth the price, as widely as the farthest candidates are. Returns the gain."""
         clusters, total = self._clusters, 0.0
         for _ in range(most):

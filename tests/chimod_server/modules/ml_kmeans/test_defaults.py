@@ -70,6 +70,14 @@ def test_a_fit_stops_in_the_same_place_on_shards_and_after_a_restart(monkeypatch
     )
 
 
+@pytest.mark.filterwarnings("ignore:only . clusters")
+def test_spare_centroids_do_not_trade_equal_rows_for_ever():
+    rng = np.random.default_rng(0)
+    rows = np.repeat(rng.uniform(size=(8, 30)), 3, axis=0)
+    result = cm.fit_kmeans(rows, k=10, weights=rng.uniform(size=24))
+    assert result.stop_reason == "converged"
+
+
 def test_iterations_that_are_not_computed_have_few_events():
     events = []
     result = cm.fit_kmeans(ROWS, k=2, iters=10**9, progress=events.append)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chimod_server.devices.cpu.jit import kernel
-from chimod_server.devices.cpu.lanes import transposed
+from chimod_server.devices.cpu.lanes import WIDE_LANES, transposed
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.devices.cpu.references import by_reference, thread_part
 from chimod_server.devices.cpu.team import Team, parallel_for
@@ -20,7 +20,6 @@ from chimod_server.modules.ml_kmeans.kernels.seeding.panels import (
 )
 from clio_client.contract.blocks import Array
 
-SIDE = 8  # rows, and columns, that are transposed together
 STRETCH = 64  # items that a thread takes at a time
 STAYS = -1
 GAP = 1024  # items between two threads' scratch space
@@ -39,20 +38,20 @@ class Scratch(NamedTuple):
 def new_scratch(threads: int, dims: int, dtype: np.dtype[Any]) -> Scratch:
     lanes = PANEL_BYTES // dtype.itemsize
     own, costs = np.empty((2, threads, GAP), dtype)
-    panel = aligned((threads, dims + SIDE + GAP // lanes, lanes), dtype)
+    panel = aligned((threads, dims + WIDE_LANES + GAP // lanes, lanes), dtype)
     return Scratch(panel, own, costs, np.empty((threads, GAP), np.int32))
 
 
 @vector_code(separate=True)
 def fill_panel(code: Code, rows: Buffer, picks: Buffer, count: Value, panel: Buffer) -> None:
     """The first `count` picks; the last fills the lanes that are left. Those that follow are prefetched."""
-    with code.loop(0, lanes_of(panel), SIDE) as lane:
-        chosen = [rows[picks.load((lane + i).min(count - 1))] for i in range(SIDE)]
-        ahead = [rows[picks.load((count + lane + i).min(picks.shape[0] - 1))] for i in range(SIDE)]
-        for column, mask in code.masked_strips(rows.shape[1], SIDE):
+    with code.loop(0, lanes_of(panel), WIDE_LANES) as lane:
+        chosen = [rows[picks.load((lane + i).min(count - 1))] for i in range(WIDE_LANES)]
+        ahead = [rows[picks.load((count + lane + i).min(picks.shape[0] - 1))] for i in range(WIDE_LANES)]
+        for column, mask in code.masked_strips(rows.shape[1], WIDE_LANES):
             for row in ahead:
                 row.prefetch(column)
-            for i, values in enumerate(transposed([row.load(column, SIDE, mask) for row in chosen])):
+            for i, values in enumerate(transposed([row.load(column, WIDE_LANES, mask) for row in chosen])):
                 panel[column + i].store(lane, values)
 
 

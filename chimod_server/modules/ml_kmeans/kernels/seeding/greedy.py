@@ -7,6 +7,7 @@ import numpy as np
 from numba import types
 
 from chimod_server.devices.cpu.jit import kernel
+from chimod_server.devices.cpu.lanes import WIDE_LANES
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.seeding.panels import PANEL_BYTES, table, try_picks, units
@@ -14,7 +15,6 @@ from clio_client.contract.blocks import Array
 
 FEW, MANY = 7, 14  # candidates: they fill one float64 panel or two
 GAINS = 16  # item j + 1 is candidate j's
-LANES = 8
 TILE_BYTES = 1 << 18
 FINISHED = -1
 
@@ -23,19 +23,19 @@ class Contest(NamedTuple):
     """The newest centre, in lane 0 of each panel, and the candidates for the next."""
 
     panels: Array
-    reach: Array  # (panels, centres + 1): no lane can improve on a row this near to its owner
+    limits: Array  # (panels, centres + 1): no lane can improve on a row this near to its owner
     squares: Array  # scratch
-    margins: Array  # (2,): the factor and the allowance that make `reach` safe from rounding
+    margins: Array  # (2,): the factor and the allowance that make `limits` safe from rounding
 
 
 def new_contest(dims: int, dtype: np.dtype[Any], trials: int, centres: int) -> Contest:
-    lanes, limits = PANEL_BYTES // dtype.itemsize, np.finfo(dtype)
+    lanes, floats = PANEL_BYTES // dtype.itemsize, np.finfo(dtype)
     panels = max(1, -(-trials // (lanes - 1)))
     return Contest(
         aligned((panels, dims, lanes), dtype),
         np.empty((panels, centres + 1), dtype),
         np.empty((centres, panels * lanes), dtype),
-        np.array([(1 - 4 * (dims + 4) * float(limits.eps)) / 4, float(limits.tiny) * 2**22]),
+        np.array([(1 - 4 * (dims + 4) * float(floats.eps)) / 4, float(floats.tiny) * 2**22]),
     )
 
 
@@ -59,12 +59,12 @@ def arrange(centres: Array, candidates: Array, contest: Contest) -> int:
                 panels[panel, column, lane] = point[column]
     table(centres, panels, contest.squares)
     for panel in range(len(panels)):
-        contest.reach[panel, 0] = -1  # owners count from 1; 0 is not known
+        contest.limits[panel, 0] = -1  # owners count from 1; 0 is not known
         for centre in range(len(centres)):
             least = np.inf
             for lane in range(lanes):
                 least = min(least, contest.squares[centre, panel * lanes + lane])
-            contest.reach[panel, centre + 1] = least * contest.margins[0] - contest.margins[1]
+            contest.limits[panel, centre + 1] = least * contest.margins[0] - contest.margins[1]
     return len(panels)
 
 
@@ -84,22 +84,22 @@ def try_rows(
     """Take the newest centre, `label`, into `nearest` and `owner`, and add up the candidates' gains."""
     for start in range(0, len(rows), len(picks)):
         for number in range(panels):
-            reach, panel, count = contest.reach[number], contest.panels[number], np.uint64(0)
+            limits, panel, count = contest.limits[number], contest.panels[number], np.uint64(0)
             for row in range(np.uint64(start), np.uint64(min(start + len(picks), len(rows)))):
                 picks[count] = row
-                count += np.uint64(nearest[row] > reach[np.uint32(owner[row])])
+                count += np.uint64(nearest[row] > limits[np.uint32(owner[row])])
             mine = gains[number * (panel.shape[1] - 1) :]
             try_picks(rows, weights, picks, count, panel, label, scale, nearest, owner, mine)
 
 
 @vector_code(types.float64)
 def _weigh(code: Code, nearest: Buffer, weights: Buffer, scale: Value, running: Buffer) -> Value:
-    total, peak = Variable(code.constant(I64, 0)), Variable(code.constant(F64, 0, LANES))
-    for row, lanes in code.strips(nearest.shape[0], LANES):
+    total, peak = Variable(code.constant(I64, 0)), Variable(code.constant(F64, 0, WIDE_LANES))
+    for row, lanes in code.strips(nearest.shape[0], WIDE_LANES):
         mass = Variable(nearest.load(row, lanes).to(F64))
         with code.when(~weights.shape[0].equals(0)):
             mass.value *= weights.load(row, lanes)
-        peak.value = peak.value.max(mass.value if lanes == LANES else mass.value.lane(0))
+        peak.value = peak.value.max(mass.value if lanes == WIDE_LANES else mass.value.lane(0))
         sums, zeros = units(mass.value, scale), code.constant(I64, 0, lanes)
         for shift in (1 << bit for bit in range(lanes.bit_length() - 1)):
             sums += zeros.shuffled(range(lanes - shift, 2 * lanes - shift), sums)

@@ -24,7 +24,7 @@ from chimod_server.numerics.random import derived, draw_targets
 from clio_client.contract.blocks import Array
 
 ROW_BYTES = 20  # the most that a `Growth` holds for each row
-GAP = 1024  # items between two workers' scratch space
+GAP = 1024  # items between two threads' scratch space
 
 
 class Growth(NamedTuple):

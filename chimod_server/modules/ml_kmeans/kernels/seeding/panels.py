@@ -26,6 +26,7 @@ from clio_client.contract.blocks import Array, Block
 
 PANEL_BYTES = 64  # of one column
 HEIGHT = min(8, REGISTERS * VECTOR_BYTES // 2 // PANEL_BYTES)  # rows measured together
+ROW_SECONDS, COLUMN_SECONDS = 2e-9, 2e-10
 WHOLE = 2.0**52  # adding it leaves a smaller number, rounded to an integer, in the low bits
 
 
@@ -48,7 +49,7 @@ class Squares:
 
 def panel_seconds(dims: int) -> float:
     """About what it costs to measure one row against one panel."""
-    return 2e-9 + dims * 2e-10
+    return ROW_SECONDS + dims * COLUMN_SECONDS
 
 
 def units(masses: Value, scale: Value) -> Value:

@@ -26,6 +26,7 @@ from clio_client.contract.blocks import Array, Block
 
 GROUP = 64  # centres in one table of distances
 TABLE_ROWS = 2048
+COMPARING_SECONDS = 2e-9  # for each distance in a table
 
 # Given a block and its rows' `nearest` and `owner`, takes in the new centres and adds to the gains.
 Measure = Callable[[Block, Array, Array, Array], None]
@@ -33,7 +34,7 @@ Measure = Callable[[Block, Array, Array, Array], None]
 
 class CpuSeeder:
     def __init__(self, shard: Shard, exact: Callable[[Array], ApproximateDistances] | None) -> None:
-        """Without a `exact` for given centres, the rows are dense and the distance is squared Euclidean."""
+        """`exact` makes the distances to some centres. Without it, they are squared Euclidean ones."""
         self._shard, self._dense = shard, exact is None
         self._dtype = measuring_type(shard.whole) if exact is None else np.dtype(np.float64)
         self._approximate = exact or partial(Squares, dtype=self._dtype)
@@ -130,5 +131,8 @@ class CpuSeeder:
                     units = np.rint((saved if rows.weights is None else saved * rows.weights) * scale)
                     gains[1 : len(units) + 1] += units.sum(axis=1, dtype=np.int64)
 
-        each = max((approximate.row_seconds for approximate in approximations + rivals), default=0.0) + 2e-9
+        each = (
+            max((approximate.row_seconds for approximate in approximations + rivals), default=0.0)
+            + COMPARING_SECONDS
+        )
         return measure, (len(new) + len(candidates) + 1) * each
