@@ -8,6 +8,7 @@ import numpy as np
 
 from clio_client.contract.blocks import Array, on_host
 from clio_client.contract.checks import check_finite
+from clio_client.contract.inputs import is_rows, whole_block
 from clio_client.contract.options import Params, option
 from clio_client.errors import ParamsError
 
@@ -111,6 +112,8 @@ def numeric_array(name: str, value: Any, kinds: str, wanted: str) -> Array:
 
 def checked_centroids(value: Any, k: int, or_fewer: bool = False) -> Array:
     """k x dims, from that shape or from the flat form that a result's `centroids` has."""
+    if not isinstance(value, np.ndarray) and is_rows(value):
+        value = whole_block(value).array
     array = numeric_array("init_centroids", value, "fiub", "numbers")
     if array.ndim == 1 and array.size % k == 0:
         array = array.reshape(k, -1)

@@ -20,6 +20,7 @@ LARGEST_TOTAL = 1.7e308
 LARGEST_TERM = 1e290  # of a sum: splitting it into limbs takes some room above it
 SMALLEST_TERM = 2.0**-1022  # below it, a value times a weight loses digits
 SMALLEST_WEIGHT, LIGHT_WEIGHT = 1e-280, 1e-30  # of the heaviest row
+CENTROID_COPIES = 8  # the start, old, new and best ones, a result's, and the filters' three forms
 MOST_ACCUMULATED = 2**31
 SMALLEST_SPREAD = 1.5e-154  # whose square is the smallest normal float64
 
@@ -129,10 +130,10 @@ def given_centroids(centroids: Array, info: RowsInfo, what: str) -> Array:
 
 
 def least_memory(info: RowsInfo, k: int) -> int:
-    """Centroids (old, new, best, and the filters' three forms), one thread's sums, and scratch space."""
+    """Centroids, one thread's sums, and scratch space."""
     limbs = len(limbs_for(info)[0].magic)
     padding = 16 if info.nonzeros is None else 0
-    return (k + padding) * (info.dims + 8) * (6 * info.dtype.itemsize + 8 * limbs) + (2 << 20)
+    return (k + padding) * (info.dims + 8) * (CENTROID_COPIES * info.dtype.itemsize + 8 * limbs) + (2 << 20)
 
 
 def model_memory(centroids: Array) -> int:

@@ -13,7 +13,13 @@ from chimod_server.modules.ml_kmeans.seeding.clusters import Clusters
 from chimod_server.modules.ml_kmeans.seeding.drawing import Drawn, by_cost, evenly
 from chimod_server.modules.ml_kmeans.seeding.effort import Effort, Plan
 from chimod_server.modules.ml_kmeans.seeding.plus_plus import STAGE
-from chimod_server.modules.ml_kmeans.seeding.sample import Points, is_faithful, point_bytes, window_size
+from chimod_server.modules.ml_kmeans.seeding.sample import (
+    Points,
+    is_faithful,
+    is_sketched,
+    point_bytes,
+    window_size,
+)
 from chimod_server.numerics.random import derived
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo
@@ -38,7 +44,7 @@ def search_memory(info: RowsInfo, plan: Plan) -> int:
     count = max(effort.rows, plan.coarse.rows if plan.coarse else 0)
     sample = count * ROW_BYTES + WINDOW_COPIES * min(count, window_size(info)) * size
     cluster = CLUSTER_BYTES + CENTROID_COPIES * size + LIST_COPIES * 4 * min(effort.widest, effort.k)
-    means = 2 * 8 * info.dims
+    means = 2 * 8 * info.dims if is_sketched(info) else 0  # others take the room of the trials
     return sample + effort.k * (cluster + means)
 
 
