@@ -7,19 +7,21 @@ from functools import partial
 from typing import Any
 
 import clio_ml
+from clio_client.contract.partial_fit import PartialFitParams
 from clio_client.contract.silhouette import SilhouetteParams
 from clio_ml.cli.flags import Parser, add_command, add_flags, add_report_flags
 from clio_ml.cli.report import reporting
 from clio_ml.tables.options import (
+    CRITERIA,
     METHODS,
     OUTPUT_FORMATS,
     PREDICTION_ROLES,
+    UPDATE_ROLES,
     Execution,
     Method,
     Reading,
     Roles,
 )
-lazy from clio_ml.tables.scores import score_table
 
 MOST_TRIALS = 1000
 
@@ -31,7 +33,7 @@ _MODEL = "a file; with --server, a name without a dot or slash is a model on the
 def add_commands(commands: Any) -> None:
     for name, method in METHODS.items():
         _add_fit(commands, name, method)
-    for add in (_add_predict, _add_choose_k, _add_silhouette):
+    for add in (_add_predict, _add_update, _add_choose_k, _add_silhouette):
         add(commands)
 
 
@@ -63,15 +65,30 @@ def _add_predict(commands: Any) -> None:
     _add_input(parser, PREDICTION_ROLES)
 
 
+def _add_update(commands: Any) -> None:
+    help = "add a table's rows to a saved k-means model"
+    parser = _add_reading_command(commands, "update", help, _update, "--model MODEL")
+    parser.add_argument("--model", required=True, help=f"{_MODEL}. It is updated in place")
+    parser.add_argument("--save-model", metavar="FILE", help="write the new model here instead")
+    add_report_flags(parser)
+    add_flags(parser, PartialFitParams, "updating", only=("decay", "k", "batch_id"))
+    _add_input(parser, UPDATE_ROLES)
+
+
 def _add_choose_k(commands: Any) -> None:
     help = "compare numbers of clusters on a table"
     parser = _add_reading_command(commands, "choose-k", help, _choose_k, "[--k 2-10]")
     parser.add_argument("--k", "-k", type=_ranges, metavar="2-10", help="values and ranges, such as 2-8,12")
     parser.add_argument("--plot", metavar="PNG", help="draw the objective and the silhouette against k")
     add_report_flags(parser)
-    kmeans = METHODS["kmeans"]
-    free = kmeans.params.options().keys() - {"k", "init_centroids", "init_rows"}
-    add_flags(parser, kmeans.params, "clustering", kmeans.settings({}), free)
+    parser.add_argument("--method", choices=METHODS, help="(default: kmeans)")
+    parser.add_argument("--criterion", choices=CRITERIA, help="(default: silhouette, or bic for a mixture)")
+    add_flags(parser, SilhouetteParams, "scoring", only=("sample",))
+    offered = {"k", "init_centroids", "init_rows"}  # a given start would fix k
+    for name, method in METHODS.items():
+        own = method.params.options().keys() - offered
+        add_flags(parser, method.params, f"options from {name}", method.settings({}), own)
+        offered |= own
     _add_input(parser, _SCORING_ROLES)
 
 
@@ -123,9 +140,13 @@ def _predict(**options: Any) -> dict[str, Any]:
     return clio_ml.predict_table(**options).summary
 
 
+def _update(**options: Any) -> dict[str, Any]:
+    return clio_ml.update_table(**options).summary
+
+
 def _choose_k(**options: Any) -> dict[str, Any]:
     return clio_ml.choose_k(**options)
 
 
 def _silhouette(**options: Any) -> dict[str, Any]:
-    return score_table(**options)
+    return clio_ml.score_table(**options)

@@ -75,6 +75,8 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         yield f"Dropped {counted(totals, 'row')} of totals, which have no cluster"
     if filled := summary.get("filled_values"):
         yield f"Filled {counted(filled, 'missing value')} with the column's mean"
+    if "added_rows" in summary:
+        yield f"Added {counted(summary['added_rows'], 'row')} to the model"
     if "counts" in summary:
         sizes = listed(list(map(str, summary["counts"])))
         yield f"{counted(summary['rows'], 'row')} in {counted(summary['k'], 'cluster')}, of sizes {sizes}"
@@ -98,7 +100,9 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
     if "scores" in summary:
         yield from aligned(summary["scores"])
         if summary["best_k"]:
-            basis = f"on {summary['sampled_rows']:,} of {summary['rows']:,} rows, with seed {summary['seed']}"
-            yield f"The best silhouette is at k = {summary['best_k']} ({basis})"
+            basis = "with seed {seed}"
+            if summary["criterion"] == "silhouette":
+                basis = "of {sampled_rows:,} of {rows:,} rows, with seed {seed}"
+            yield ("The best {criterion} is at k = {best_k} (" + basis + ")").format_map(summary)
     if summary["files"]:
         yield f"Wrote {', '.join(summary['files'].values())}"

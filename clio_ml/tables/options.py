@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from clio_client.contract.balanced import BalancedParams
 from clio_client.contract.bisecting import BisectingParams
 from clio_client.contract.kmedoids import KMedoidsParams
 from clio_client.contract.options import Option, Params, option
@@ -17,6 +18,9 @@ INPUT_FORMATS = ("csv", "parquet", "feather", "jsonl", "xlsx", "npy", "npz", "li
 OUTPUT_FORMATS = ("csv", "parquet", "xlsx")
 EVERY_NUMBER = "*"  # among `columns`: the numeric ones, even if they are appended
 PREDICTION_ROLES = ("columns", "exclude", "append", "id_column", "sparse", "missing")
+UPDATE_ROLES = (*(role for role in PREDICTION_ROLES if role != "append"), "weight_column")
+# The scores by which k can be chosen, and how each finds its best.
+CRITERIA = {"silhouette": max, "calinski_harabasz": max, "davies_bouldin": min, "bic": min}
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ METHODS = {
         BisectingParams, "cluster a table by splitting clusters in two", {"final_iters": 1000}
     ),
     "kmedoids": Method(KMedoidsParams, "cluster a table around k of its own rows"),
+    "balanced": Method(BalancedParams, "cluster a table into groups of equal or bounded sizes"),
     "mixture": Method(GaussianMixtureParams, "fit a Gaussian mixture to a table", is_soft=True),
     "fuzzy": Method(FuzzyParams, "cluster a table by fuzzy c-means", is_soft=True),
 }

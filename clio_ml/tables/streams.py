@@ -12,7 +12,7 @@ from typing import IO, Any
 from clio_client.errors import ResourceError
 
 THREADS = min(8, os.process_cpu_count() or 1)
-TASKS_AHEAD = 2 * THREADS  # so that no thread idles while the caller stores a result
+TASKS_AHEAD = THREADS + 2  # so that no thread idles while the caller stores a result
 RUN_VALUES = 1 << 16  # which stay in the processor's cache
 SPOOL_BYTES = 16 << 20  # kept in memory; more goes to a temporary file with no name
 

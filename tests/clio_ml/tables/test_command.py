@@ -12,6 +12,7 @@ import clio_ml as cm
 from clio_client.errors import ParamsError
 from clio_ml.tables import output
 from clio_ml.tables.readers import chunks
+from clio_ml.tables.scores import SCORES
 from tests import oracle
 from tests.clio_ml.tables.files import columns_of, grouped_rows, numbers_of
 
@@ -166,10 +167,13 @@ def test_choose_k(clio, points):
     found = json.loads(clio("choose-k points.csv --k 1-2,4-3,99 --standardize --seed 1 --json --plot k.png"))
     assert [score["k"] for score in found["scores"]] == [1, 2, 3, 4]
     assert found["best_k"] == 3
-    assert found["scores"][0] == {"k": 1, "objective": pytest.approx(120), "silhouette": None}
+    assert found["scores"][0] == {"k": 1, "objective": pytest.approx(120)} | dict.fromkeys(SCORES)
     scaled = (points - points.mean(axis=0)) / points.std(axis=0)
     assert found["scores"][2]["silhouette"] == pytest.approx(silhouette_score(scaled, np.arange(60) % 3))
     assert Path("k.png").stat().st_size
+    assert "best bic is at k = 3" in clio(
+        "choose-k points.csv --k 2-3 --criterion bic --covariance diag --seed 1"
+    )
 
 
 def test_silhouette_of_a_column_or_of_a_fit(clio, points):
@@ -223,6 +227,22 @@ def test_soft_methods_write_memberships(clio, points, method):
     )
     assert ("log_density" in found) == (method == "mixture")
     assert found.equals(pd.read_csv("new/assignments.csv"))
+
+
+def test_balanced_labels_are_the_fits_and_not_the_nearest(clio):
+    Path("t.csv").write_text("x\n0\n1\n4\n6\n9\n100\n")
+    clio("balanced t.csv --k 2 --out out --plot p.png")
+    labels = columns_of("out/assignments.csv")["cluster_index"]
+    assert labels == [labels[0]] * 3 + [labels[-1]] * 3
+    assert sorted(numbers_of("out/profile.csv", "mean")) == pytest.approx([5 / 3, 115 / 3])
+
+
+def test_update_moves_a_saved_model(clio):
+    Path("t.csv").write_text("x\n0\n2\n100\n104\n")
+    Path("new.csv").write_text("note,x\na,4\n")
+    clio("kmeans t.csv --init-rows 0,2 --out out --save-model m")
+    assert "Added 1 row to the model" in clio("update new.csv --model m")
+    assert cm.Model.load("m").centers.tolist() == [[2], [102]]
 
 
 def test_bisecting_takes_no_start_ids(clio, points):
