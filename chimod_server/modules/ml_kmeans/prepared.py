@@ -51,7 +51,12 @@ class PreparedCentroids:
 
     def at_once(self, values: Array | Csr, top: int | None, threads: int) -> Prediction | None:
         form, places = self._forms.get((values.dtype, type(values) is Csr)), top or 1
-        if form is None or not form.ranker.is_ready(places):
+        if form is None:
+            return None
+        rooted = form.rooted if values.dtype is form.dtype else None
+        if rooted and (few := rooted.rank_few(values, places, LARGEST)):
+            return Prediction(*few) if top is None else form.prediction(*few, top)
+        if not form.ranker.is_ready(places):
             return None
         if form.ranker.seconds(rows := len(values), row_size_of(values), places) > BLOCK_SECONDS:
             return None
@@ -99,13 +104,11 @@ class _Form:
 
     def __init__(self, metric: Metric, centroids: Array, sparse: bool, copied: int) -> None:
         self.is_dense = metric.norm is not None and not sparse
-        self._rooted = self.is_dense and metric.name == "euclidean"
-        self.ranker: Ranker = (
-            DenseRanker(Euclidean(), centroids, roots=True)
-            if self._rooted
-            else ranker_for(metric, centroids, sparse)
-        )
-        self._metric, self._dtype, self._dims = metric, centroids.dtype, centroids.shape[1]
+        is_euclidean = self.is_dense and metric.name == "euclidean"
+        # Its ranker, if that takes rows as they are and writes distances as they are reported.
+        self.rooted = DenseRanker(Euclidean(), centroids, roots=True) if is_euclidean else None
+        self.ranker: Ranker = self.rooted or ranker_for(metric, centroids, sparse)
+        self._metric, self.dtype, self._dims = metric, centroids.dtype, centroids.shape[1]
         self._copied = copied
         # The dense kernel notices a value that is too large or not a number, by the distance that it makes.
         self._checks_itself = self.is_dense and not metric.unit
@@ -134,19 +137,19 @@ class _Form:
 
     def prediction(self, labels: Array, distances: Array, top: int | None) -> Prediction:
         """From what `rank` has written."""
-        distances = distances if self._rooted else self._metric.reported(distances)
+        distances = distances if self.rooted else self._metric.reported(distances)
         if top is None:
             return Prediction(labels, distances)
         return Prediction(labels.reshape(-1, top), distances.reshape(-1, top))
 
     def reads_in_place(self, values: Any) -> bool:
-        in_form = self._checks_itself and values.dtype == self._dtype and values.shape[1] == self._dims
+        in_form = self._checks_itself and values.dtype == self.dtype and values.shape[1] == self._dims
         return in_form and is_laid_out(values)
 
     def _converted(self, values: Array | Csr) -> Array | Csr | None:
         if values.shape[1] > self._dims or (values.shape[1] < self._dims and not isinstance(values, Csr)):
             return None
-        values = widened(replace(values, dims=self._dims) if isinstance(values, Csr) else values, self._dtype)
+        values = widened(replace(values, dims=self._dims) if isinstance(values, Csr) else values, self.dtype)
         if not (self._checks_itself or _is_ordinary(self._metric, values)):
             return None
         return _at_unit_length(values) if self._metric.unit else values

@@ -60,6 +60,31 @@ def test_many_centroids_go_through_each_filter(kind):
     assert_ranked(Model(rows[:611]), rows[600:], (None, 4, 32, 200))
 
 
+@pytest.mark.parametrize("distinct", [1, 8, 400])
+def test_copies_of_a_centroid_share_a_slot_and_keep_their_places(distinct):
+    points = rows_of("ties", 430, 70)  # so copies of different centroids tie too
+    centers = points[np.random.default_rng(0).integers(distinct, size=700)]
+    assert_ranked(Model(centers), points[390:], (None, 2, 33, 700))
+    one_hot = np.eye(70, dtype=np.float32)[np.arange(700) % min(distinct, 70)]  # all have one checksum
+    assert len(dense_ranker.DenseRanker(Euclidean(), one_hot)._distinct.firsts) == min(distinct, 70)
+
+
+@pytest.mark.parametrize("top", [None, 3])
+@pytest.mark.parametrize("k", [5, 300])
+def test_calls_of_a_few_rows_after_the_first(k, top):
+    rows = rows_of("noise", 312, 40)
+    model, rows = Model(rows[:k]), rows[300:]
+    expected = predict(model, rows, top)
+    for some in slice(1), slice(3, 5), slice(None, None, 6):
+        found = predict(model, rows[some], top)
+        assert found.labels.tolist() == expected.labels[some].tolist()
+        assert found.distances.tolist() == expected.distances[some].tolist()
+    with pytest.raises(DataError, match="NaN at row 0"):
+        predict(model, rows[:1] * np.nan, top)
+    with pytest.raises(DataError, match="40 columns"):
+        predict(model, rows[:1, :39], top)
+
+
 def test_rows_far_outside_the_range_of_the_centroids():
     rows = rows_of("noise", 340, 40)
     scales = np.float32(10.0) ** np.linspace(-44, 37, 40, dtype=np.float32)[:, None]
@@ -100,12 +125,13 @@ def test_a_filter_that_loses_time_gives_way_and_is_tried_again():
     ranker = dense_ranker.DenseRanker(Euclidean(), points[:2000])
     used, out = [], (np.empty(1000, np.int32), np.empty(1000))
     for _ in range(4):
-        used.append(type(ranker._choice(1).quantizer))
+        used.append(type(ranker._way(1).quantizer))
         ranker.rank(points[2000:], 1, *out, threads=1)
     assert (used[0] is Direct, used[-1] is Direct) == (False, True)
-    losses = [choice.loss for choice in ranker._choices]
+    coarsest = ranker._ways[0][0]
+    loss = coarsest.loss
     ranker.rank(points[2000:], 1, *out, threads=1)
-    assert ranker._choices[0].loss < losses[0]
+    assert coarsest.loss < loss
 
 
 @pytest.mark.parametrize("top", [None, 2])

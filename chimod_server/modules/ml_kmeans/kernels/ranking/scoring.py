@@ -4,13 +4,14 @@ from typing import Any
 
 from numba import types
 
+from chimod_server.devices.cpu.jit import part
 from chimod_server.devices.cpu.lanes import LANES, append_lanes
+from chimod_server.devices.cpu.team import Team
 from chimod_server.devices.cpu.vector import (
     F32,
     I32,
     REGISTERS,
     VECTOR_BYTES,
-    Buffer,
     Code,
     Value,
     Variable,
@@ -20,20 +21,31 @@ from chimod_server.modules.ml_kmeans.kernels.dense.errors import Errors
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct
 from chimod_server.modules.ml_kmeans.kernels.dense.recheck import lowest_bit
 from chimod_server.modules.ml_kmeans.kernels.dense.records import NORM, PANEL
-from chimod_server.modules.ml_kmeans.kernels.dense.scores import Scores, scores_of
+from chimod_server.modules.ml_kmeans.kernels.dense.scores import Differences, Products, Scores, scores_of
 from chimod_server.modules.ml_kmeans.kernels.error import CEILING
 from chimod_server.modules.ml_kmeans.kernels.ranking.order import nth_least
 from chimod_server.modules.ml_kmeans.kernels.ranking.records import NO_SCORE
 
 HEIGHT = 8  # the most rows that are scored together
 MOST_PANELS = 4  # that one row alone is scored against together
-LONGEST_SQUARED = 2.0**117  # of a row whose code and scores cannot overflow
+LONGEST_SQUARED = 2.0**117  # of a row whose quantized form and scores cannot overflow
+
+
+def totals_in_registers(item_bytes: int) -> int:
+    """How many vectors of totals, with a lane for each slot of a panel, fill half of the registers."""
+    return REGISTERS * VECTOR_BYTES // 2 // (PANEL * item_bytes)
+
+
+@part
+def tile_height(team: Team, rows: int, most: int) -> int:
+    """Low enough that every thread has a tile."""
+    return min(most, max(1, -(-rows // (team.size * HEIGHT))) * HEIGHT)
 
 
 @vector_code()
-def score_tile(code: Code, view: Any, table: Buffer, minima: Buffer, buckets: Value) -> None:
-    """Fill in `table`, and the `minima` of so many buckets. The last row may be scored again, to fill up."""
-    scores, count = scores_of(view), view.rows.shape[0]
+def score_tile(code: Code, view: Any, scratch: Any, buckets: Value) -> None:
+    """Fill in the scores, and the minima of so many buckets. The last row may be scored again, to fill up."""
+    scores, count, table, minima = scores_of(view), view.rows.shape[0], scratch.scores, scratch.minima
     panels, bucket = scores.panels.shape[0], Variable(code.index(0))
     code.assume(~(scores.panels.shape[1] < 1))
     with code.loop(0, count) as row, code.loop(0, buckets, LANES) as place:
@@ -60,8 +72,7 @@ def score_tile(code: Code, view: Any, table: Buffer, minima: Buffer, buckets: Va
             with code.loop(whole, panels) as first:
                 sweep(first, 1, height)
 
-    # How many vectors of 16 totals fill half of the registers.
-    room = REGISTERS * VECTOR_BYTES // 2 // (LANES * scores.rows.item_bytes)
+    room = totals_in_registers(scores.rows.item_bytes)
     height = min(HEIGHT, room)
     with code.either(count < max(2, height // 2)) as (few, many):
         with few:
@@ -75,11 +86,18 @@ def _scored(code: Code, scores: Scores, picks: list[Value], first: Value, count:
     rows, panels = [scores.rows[pick] for pick in picks], [scores.panels[first + i] for i in range(count)]
     slots = [scores.of_slots((first + i) * PANEL, PANEL) for i in range(count)]
     totals = [[Variable(scores.start(each)) for each in slots] for _ in rows]
-    with code.loop(0, scores.panels.shape[1]) as column:
-        values = [panel.load(column * PANEL, PANEL) for panel in panels]
+    step = scores.step if isinstance(scores, Products) else 1
+    with code.loop(0, scores.panels.shape[1], step) as column:
+        if isinstance(scores, Differences):  # quantizing fetches the rows for the other filters
+            scores.rows[picks[-1] + 1].prefetch(column * len(rows))
+        values = [[panel.load((column + i) * PANEL, PANEL) for i in range(step)] for panel in panels]
         for row, row_totals in zip(rows, totals, strict=True):
-            for value, total in zip(values, row_totals, strict=True):
-                total.value = scores.add(total.value, value, row.load(column + scores.header))
+            words = [row.load(column + i + scores.header) for i in range(step)]
+            for of_panel, total in zip(values, row_totals, strict=True):
+                if isinstance(scores, Products):
+                    total.value = scores.add_all(total.value, list(zip(words, of_panel, strict=True)))
+                else:
+                    total.value = scores.add(total.value, *of_panel, *words)
     # A score just below zero is no further from the truth for losing its sign.
     return [
         [
@@ -91,32 +109,31 @@ def _scored(code: Code, scores: Scores, picks: list[Value], first: Value, count:
 
 
 @vector_code()
-def set_limits(code: Code, view: Any, minima: Buffer, buckets: Value, top: Value, limits: Any) -> None:
+def set_limits(code: Code, view: Any, scratch: Any, buckets: Value, top: Value) -> None:
     """A row whose scores say nothing, being too large or not numbers, gets a cutoff that lets all through."""
     count, errors = view.rows.shape[0], Errors(view)
     with code.loop(0, count) as row:
-        limits.likely.store(row, nth_least(code, minima[row], buckets, top))
+        scratch.likely.store(row, nth_least(code, scratch.minima[row], buckets, top))
     for row, live in code.padded_strips(count, LANES):
-        likely = limits.likely.load(row, LANES, live).view(F32)
+        likely = scratch.likely.load(row, LANES, live).view(F32)
         error = errors.of_strip(row, live, likely)
         cutoff = error.cutoff(error.above(likely))
         sound = cutoff < CEILING
         if not isinstance(view.quantizer, Direct):
             sound &= view.quantized.scales[NORM].load(row, LANES, live) < LONGEST_SQUARED
-        limits.cutoff.store(row, sound.where(cutoff.view(I32), NO_SCORE))
-        error.store(limits, row)
+        scratch.cutoff.store(row, sound.where(cutoff.view(I32), NO_SCORE))
+        error.store(scratch, row)
 
 
 @vector_code(types.int64)
-def list_candidates(
-    code: Code, scores: Buffer, minima: Buffer, buckets: Value, k: Value, cutoff: Value, lists: Buffer
-) -> Value:
-    """List in `lists[0]` the centroids whose scores are within `cutoff`, and return how many there are.
+def list_candidates(code: Code, scratch: Any, row: Value, buckets: Value, slots: Value) -> Value:
+    """List the slots whose scores are within a row's cutoff, and return how many there are.
 
     No branch depends on a single score, as the processor would often guess it wrong.
     """
-    candidates, hits, count = lists[0], lists[1], Variable(code.index(0))
-    depth = (k - 1).to(I32) / buckets.to(I32) + 1  # scores in a bucket
+    scores, minima, cutoff = scratch.scores[row], scratch.minima[row], scratch.cutoff.load(row)
+    candidates, hits, count = scratch.candidates, scratch.keys, Variable(code.index(0))
+    depth = (slots - 1).to(I32) / buckets.to(I32) + 1  # scores in a bucket
 
     def hits_from(bucket: Value | int) -> Value:
         return (minima.load(bucket, LANES) <= cutoff).mask_bits()
@@ -125,7 +142,7 @@ def list_candidates(
         with code.loop(0, depth) as place:
             slot = place * buckets + bucket
             candidates.store(count.value, slot.to(I32))
-            count.value += code.index((scores.load(slot.min(k - 1)) <= cutoff) & (slot < k))
+            count.value += code.index((scores.load(slot.min(slots - 1)) <= cutoff) & (slot < slots))
 
     with code.either(buckets.equals(LANES)) as (few, many):
         with few:  # nearly always one hit, which is not worth a list
@@ -139,4 +156,4 @@ def list_candidates(
                 found.value = append_lanes(hits, found.value, hits_from(first), first, code.index(1))
             with code.loop(0, found.value) as hit:
                 search(code.index(hits.load(hit)))
-    return count.value
+    return code.index(count.value)
