@@ -5,7 +5,9 @@ A few rows for a model that is prepared need no job at all.
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from time import thread_time
 
+from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.engine.placement import predict_dtype, predict_steps
 from chimod_server.engine.ready import ReadyModel
 from chimod_server.passes.resources import Resources
@@ -75,9 +77,17 @@ class Predictor:
         return (features, seconds) if seconds <= QUICK_SECONDS else None
 
     def at_once(self, features: Array | Csr) -> Prediction | None:
-        """On this thread alone. None: the rows need a job after all, which will say what is wrong."""
+        """On this thread alone, and charged to the tenant's turns.
+
+        None: the rows need a job after all, to wait for a turn or to say what is wrong with them.
+        """
         assert self.ready.prepared
-        return self.ready.prepared.at_once(features, self.top, threads=1)
+        turns, started = self._scheduler.turns, thread_time()
+        if turns.is_ahead(self._tenant):
+            return None
+        found = self.ready.prepared.at_once(features, self.top, threads=1)
+        turns.charge(self._tenant, (thread_time() - started) / CORES)
+        return found
 
     def block_jobs(self, block: Block) -> Iterator[Job[Prediction]]:
         """For the next block of rows that the caller sends: one job, unless its answer would be large."""

@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
+from chimod_server.passes.resources import Resources
 from chimod_server.runtime.objects import models
+from chimod_server.runtime.scheduling.turns import Seat
+from chimod_server.runtime.tenants import OWNER
 from clio_client import KMeansParams, Model
 from clio_client.errors import NotFoundError
 
@@ -20,6 +23,22 @@ def test_a_model_is_read_once_and_then_needs_no_job(runtime, owner, monkeypatch)
     monkeypatch.setattr(models, "read_record", None)
     monkeypatch.setattr(runtime.scheduler, "run", None)
     assert label(owner, 9) == 9
+
+
+def test_a_tenant_that_is_past_its_share_must_wait_for_turns(runtime, tenant, monkeypatch):
+    client, turns = tenant("light", weight=1e-6), runtime.scheduler.turns
+    client.save_model(Model(CENTERS), "m")
+    assert label(client) == 5
+    jobs, run = [], runtime.scheduler.run
+    monkeypatch.setattr(runtime.scheduler, "run", lambda job: jobs.append(job) or run(job))
+    charged = turns.seconds["light"]
+    assert [label(client, row) for row in range(20)] == list(range(20))
+    assert not jobs  # nobody else wants the cores
+    assert turns.seconds["light"] > charged
+    turns.take(rival := Seat(OWNER, Resources()))
+    assert [label(client, row) for row in range(3)] == list(range(3))
+    turns.leave(rival)
+    assert jobs
 
 
 def test_replacing_or_dropping_a_model_frees_it_even_while_it_is_read(runtime, owner):
