@@ -4,6 +4,7 @@ import dataclasses
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain, islice
 from typing import Any, Self, Unpack, cast
 
 from clio_client import scope
@@ -21,13 +22,14 @@ from clio_client.contract.backend import (
     check_top,
 )
 from clio_client.contract.blocks import Block
+from clio_client.contract.columnar import is_table
 from clio_client.contract.inputs import small_block, to_blocks
 from clio_client.contract.options import Params
 from clio_client.contract.params import KMeansParams
 from clio_client.contract.partial_fit import PartialFitParams
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction, issue_warnings
 from clio_client.contract.silhouette import SilhouetteParams, SilhouetteResult
-from clio_client.errors import ClioError, NotFoundError, ParamsError
+from clio_client.errors import ClioError, DataError, NotFoundError, ParamsError
 from clio_client.progress import Listener, listener
 
 # grpc is slow to import, and a runtime in this process does without it.
@@ -165,8 +167,7 @@ class KMeansClient:
         which = _name(model) if isinstance(model, (ModelInfo, str)) else _model(model)
         if isinstance(data, (Dataset, str)):
             return self._backend.predict(which, _name(data), _id(data), check_top(top))
-        blocks = to_blocks(data, columns=None if isinstance(which, str) else which.columns)
-        return self._backend.predict(which, blocks, top=check_top(top))
+        return self._backend.predict(which, self._blocks_for(which, data), top=check_top(top))
 
     def partial_fit(
         self,
@@ -221,6 +222,28 @@ class KMeansClient:
 
     def drop_model(self, name: ModelInfo | str) -> None:
         self._backend.drop_model(_name(name))
+
+    def _blocks_for(self, model: Model | str, data: Any) -> Iterable[Block]:
+        """A saved model is fetched only if a table has columns that cannot be sent, which it may not use."""
+        if isinstance(model, Model):
+            return to_blocks(data, columns=model.columns)
+        if isinstance(data, Iterator) or (isinstance(data, list | tuple) and data and is_table(data[0])):
+            return self._stream_for(model, iter(data))
+        try:
+            return to_blocks(data)
+        except DataError:
+            if not is_table(data):
+                raise
+        return to_blocks(data, columns=self.model(model).columns)
+
+    def _stream_for(self, name: str, parts: Iterator[Any]) -> Iterator[Block]:
+        head, columns = list(islice(parts, 1)), None
+        if head and is_table(head[0]):
+            try:
+                to_blocks(head[0])
+            except DataError:
+                columns = self.model(name).columns
+        yield from to_blocks(chain(head, parts), columns=columns)
 
     def _supplied(
         self, request: FitRequest, data: Any, weights: Any, temporaries: ExitStack, inline: bool

@@ -7,6 +7,7 @@ import sys
 import threading
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from clio_client import AsyncKMeansClient, KMeansParams, Model, errors
@@ -81,6 +82,17 @@ def test_a_large_answer_comes_in_pieces(shared, tenant):
         labels = np.concatenate([part.labels for part in parts])
         assert labels[:, 0].tolist() == oracle.nearest(rows, centers)[0].tolist()
         assert (np.sort(labels) == np.arange(100)).all()
+
+
+def test_a_saved_model_ignores_the_columns_that_it_does_not_use(shared, tenant):
+    client = shared.client(tenant())
+    frame = pd.DataFrame({"id": list("abc"), "y": [9.0, 0, 9], "x": [0.0, 9, 0]})
+    client.save_model(Model([[9, 0], [0, 9]], columns=("x", "y")), "named")
+    for data in frame, [frame[:1], frame[1:]], iter([frame[:1], frame[1:]]):
+        assert client.predict("named", data).labels.tolist() == [1, 0, 1]
+    client.save_model(Model([[9, 0], [0, 9]]), "plain")
+    with pytest.raises(errors.DataError, match="'id'"):
+        client.predict("plain", frame)
 
 
 def test_a_sparse_row_far_wider_than_its_model_is_cheap_or_refused(shared, tenant):
