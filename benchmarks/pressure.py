@@ -25,6 +25,7 @@ from chimod_server.runtime.objects.ledger import Account
 from chimod_server.runtime.runtime import Runtime
 from chimod_server.runtime.settings import Settings
 from chimod_server.runtime.tenants import Tenants
+from chimod_server.storage.directory import new_id
 from clio_client import KMeansClient, KMeansParams, Model, errors
 from clio_client.contract.backend import FitRequest
 from clio_client.contract.blocks import Array
@@ -202,16 +203,28 @@ def _seconds(run: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def catalog(count: int = 10_000, rounds: int = 100) -> None:
+def _seconds_again(run: Callable[[], object]) -> float:
+    """Of a second call in a row, which does not depend on what ran before the first."""
+    run()
+    return _seconds(run)
+
+
+def catalog(count: int = 10_000, rounds: int = 30) -> None:
     rows, params = blobs(256, 8, 4), KMeansParams(4, 2, init="first")
 
     def stock(server: ServerProcess, objects: int) -> None:
-        """In this process, and with no syncs, which would take minutes."""
+        """One of each is made, and the rest are copies of its entry and links to its files."""
         with Runtime(Settings(server.data_dir, device="cpu")) as runtime:
-            runtime.store.durable = False
-            client = KMeansClient(backend=runtime.backend(runtime.tenants.get("ada")))
-            for name in map(str, range(objects)):
-                client.submit(client.register(rows, name), params, save_as=name).result()
+            client, store = KMeansClient(backend=runtime.backend(runtime.tenants.get("ada"))), runtime.store
+            client.submit(client.register(rows, "0"), params, save_as="0").result()
+            files = store.directory.files()
+            for entry, number in itertools.product(store.catalog.find(), range(1, objects)):
+                copy = entry._replace(id=new_id(), name=str(number), request_id=str(number))
+                if entry.kind == "job":
+                    copy = copy._replace(name=copy.id, details=entry.details | {"id": copy.id})
+                for part in (part for object_id, part in files if object_id == entry.id):
+                    store.directory.path(copy.id, part).hardlink_to(store.directory.path(entry.id, part))
+                store.publish(copy, synced=False)
 
     def calls(server: ServerProcess) -> dict[str, Callable[[], object]]:
         client = server.client("ada")
@@ -242,7 +255,7 @@ def catalog(count: int = 10_000, rounds: int = 100) -> None:
         header("call", "10 of each, ms", f"{count:,} of each, ms", "ratio")
         ratios, with_many = [], calls(many)
         for name, call in calls(few).items():
-            times = [(_seconds(call), _seconds(with_many[name])) for _ in range(rounds)]
+            times = [(_seconds_again(call), _seconds_again(with_many[name])) for _ in range(rounds)]
             small, large = (1e3 * statistics.median(each) for each in zip(*times, strict=True))
             ratios.append(large / small)
             row(name, small, large, ratios[-1])
