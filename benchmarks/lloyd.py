@@ -17,7 +17,8 @@ from benchmarks.workloads import Workload, drawn, fixed, tiny
 from clio_client import ClioWarning, KMeansClient, KMeansParams
 from tests.serving import ServerProcess
 
-WAYS = ("in process", "gRPC", "a tenth cached")
+TARGETS = {"in process": (6, 3), "gRPC": (5, 2.5), "a tenth cached": (3, 1)}  # the mean, and the worst
+WAYS = tuple(TARGETS)
 
 
 def measure(
@@ -68,12 +69,13 @@ def report(workloads: Iterable[Workload], dtype: type, rounds: int) -> dict[str,
 
 
 def judge(ratios: dict[str, tuple[float, ...]], dtype: type, small: bool) -> None:
-    for way in WAYS[:2]:
-        if dtype is np.float32 and not small:
-            target(f"{way}, geometric mean", statistics.geometric_mean(ratios[way]), at_least=4)
-        target(f"{way}, worst", min(ratios[way]), at_least=1 if small else 2)
-    if not small:
-        target(f"{WAYS[2]}, geometric mean", statistics.geometric_mean(ratios[WAYS[2]]), at_least=1.5)
+    if small:
+        target(f"{WAYS[0]}, worst", min(ratios[WAYS[0]]), at_least=1)
+        return
+    for way, (mean, worst) in TARGETS.items():
+        if dtype is np.float32:
+            target(f"{way}, geometric mean", statistics.geometric_mean(ratios[way]), at_least=mean)
+        target(f"{way}, worst", min(ratios[way]), at_least=worst)
 
 
 def main() -> None:

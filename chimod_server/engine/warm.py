@@ -20,6 +20,8 @@ from clio_client.contract.blocks import Array, Block, Csr
 from clio_client.contract.kmedoids import KMedoidsParams
 from clio_client.contract.options import Params
 from clio_client.contract.params import METRICS, STARTS, KMeansParams
+from clio_client.contract.partial_fit import PartialFitParams
+from clio_client.contract.silhouette import SilhouetteParams
 from clio_client.contract.soft import COVARIANCES, FuzzyParams, GaussianMixtureParams
 
 ROWS, FEW_ROWS = 3000, 100  # enough to need a filter, and too few
@@ -28,6 +30,8 @@ FEW, SOME, MANY = 4, 100, 1000  # centroids: on wide rows, each number gets anot
 SIBLINGS: tuple[Params, ...] = (
     BisectingParams(FEW),
     KMedoidsParams(FEW),
+    PartialFitParams(k=FEW),
+    SilhouetteParams(np.arange(ROWS) % FEW),
     *(GaussianMixtureParams(FEW, iters=1, covariance=covariance) for covariance in COVARIANCES),
     *(FuzzyParams(FEW, iters=1, m=m) for m in (2, 3)),
 )
@@ -73,6 +77,8 @@ def _jobs(modules: Modules, everything: bool) -> Iterator[tuple[str, Job]]:
         yield f"other metrics on {name} rows", job(narrow, *metrics)
         yield f"sparse {name} rows", job(_as_sparse(narrow), *metrics)
         yield f"other methods on {name} rows", job(narrow, *SIBLINGS)
+    if everything:
+        yield "bytes and half floats", job(tables["float32"].astype(np.float16), _kmeans())
 
 
 def _kmeans(k: int = FEW, init: Any = "first", **options: Any) -> KMeansParams:
@@ -94,4 +100,5 @@ def _fit_and_predict(
         source, params = ArraySource(rows, weights, resources), params.for_array()
         module.admit(source.info, params)
         result = yield from fit_steps(module, source, params, FitContext(seed=0, labels=True), resources)
-        yield from ReadyModel(result.model, module).steps(Block(rows[:FEW_ROWS]), None, resources)
+        if not isinstance(params, SilhouetteParams):  # a score has no model
+            yield from ReadyModel(result.model, module).steps(Block(rows[:FEW_ROWS]), None, resources)

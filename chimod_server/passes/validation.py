@@ -7,7 +7,7 @@ import numpy as np
 from chimod_server.devices.cpu.jit import frozen, kernel
 from chimod_server.devices.cpu.team import ALONE, Team, parallel_for
 from chimod_server.passes.source import Magnitudes, RowsInfo
-from clio_client.contract.blocks import Array, Block, Csr
+from clio_client.contract.blocks import Array, Block, Csr, compute_dtype
 from clio_client.contract.checks import check_weight_values
 from clio_client.errors import DataError
 
@@ -34,7 +34,10 @@ def _magnitude_bits(team: Team, bits: Array, out: Array) -> None:
 
 def magnitudes_of(values: Array, team: Team = ALONE) -> Magnitudes:
     """`largest` is NaN or infinite if any value is."""
-    bits = frozen(values.reshape(-1).view(np.uint32 if values.itemsize == 4 else np.uint64))
+    if values.dtype.kind in "iu":  # 1 is a lower bound, which is all that sums need
+        largest = max(float(values.max(initial=0)), -float(values.min(initial=0)))
+        return Magnitudes(largest, 1.0 if largest else math.inf)
+    bits = frozen(values.reshape(-1).view(f"u{values.itemsize}"))
     out = np.zeros((team.size, 2), bits.dtype)
     _magnitude_bits(team, bits, out)
     largest, smallest = out.view(values.dtype).tolist()[0]
@@ -60,4 +63,4 @@ def validate(block: Block, first_row: int = 0, team: Team = ALONE) -> RowsInfo:
         if not math.isfinite(weights.largest) or block.weights.min(initial=0) < 0:
             check_weight_values(block.weights, first_row)
     nonzeros = len(flat) if isinstance(values, Csr) else None
-    return RowsInfo(len(block), values.shape[1], values.dtype, magnitudes, weights, nonzeros)
+    return RowsInfo(len(block), values.shape[1], compute_dtype(values.dtype), magnitudes, weights, nonzeros)

@@ -26,6 +26,7 @@ F32, F64 = ir.FloatType(), ir.DoubleType()
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 REGISTERS, VECTOR_BYTES = (32, 64) if "+avx512bw" in _FEATURES else (16, 32)  # Arm's 32 of 16 pair up
 HAS_AVX2 = "+avx2" in _FEATURES
+HAS_HALF_FLOATS = "+f16c" in _FEATURES
 HAS_BYTE_PRODUCTS = "+avx512vnni" in _FEATURES or "+avxvnni" in _FEATURES
 
 
@@ -272,6 +273,10 @@ class Code:
     def counting(self, lanes: int) -> Value:
         """0, 1, 2, ... as int32."""
         return Value(self.builder, ir.VectorType(I32, lanes)(list(range(lanes))))
+
+    def tuple_of(self, *values: Value) -> Value:
+        """The result of code that returns a `types.UniTuple`."""
+        return Value(self.builder, cgutils.pack_array(self.builder, [value.ir for value in values]))
 
     def room(self, kind: Any, rows: int, columns: int) -> Buffer:
         """A small array on the stack."""
