@@ -13,6 +13,7 @@ from chimod_server.passes.source import RowsInfo
 
 # The sample's rows for each centroid. A pair gives the least and the most.
 ROWS_EACH, TREE_ROWS_EACH, COARSE_ROWS_EACH = (64, 192), (48, 192), 32
+TREE_ROWS_A_COLUMN = 12
 SHARES = (4, 1 << 13), (16, 1 << 15)  # for auto, also one row in so many, up to so many rows
 FEWEST_ROWS, MOST_ROWS, FEWEST_EACH = 1024, 1 << 21, 16
 FEWEST_SKETCHES = 4096  # the sketch of a sparse row is mostly noise
@@ -22,6 +23,7 @@ ONE_STAGE_ROWS = 2048
 
 # A width is the number of centroids that a sweep offers each row.
 NARROWEST, FIRST_WIDTH, WIDEST = 8, 16, (32, 256)
+TREE_WIDTH_SHARE = 32  # the one sweep of a tree offers one centroid in so many
 LAST_SWEEPS = 12  # the most
 SWEEP_OVERHEAD, PASS_OVERHEAD = 12, 24  # what each costs beside its distances, counted in centroids
 SLOWER = 1.7  # a distance in a sweep, beside one in an exact pass, which works in 16 bits
@@ -56,8 +58,9 @@ class Plan(NamedTuple):
 
 def tree_plan(info: RowsInfo, k: int) -> Plan:
     # A mean of r rows misses by 1 / r of their spread. In few dimensions the tree gains far more than that.
-    rows = _sample_rows(info, k, k * _within(2 * point_dims(info), TREE_ROWS_EACH))
-    return _plan(info, max(1, math.isqrt(k)), Effort(k, rows, FIRST_WIDTH))
+    rows = _sample_rows(info, k, k * _within(TREE_ROWS_A_COLUMN * point_dims(info), TREE_ROWS_EACH))
+    widest = _within(k // TREE_WIDTH_SHARE, (FIRST_WIDTH, _widest(info, k, rows)))
+    return _plan(info, math.isqrt(k), Effort(k, rows, widest))
 
 
 def auto_plan(info: RowsInfo, k: int) -> Plan:
@@ -76,11 +79,15 @@ def _plan(info: RowsInfo, coarse_k: int, fine: Effort) -> Plan:
 def _thorough(info: RowsInfo, k: int, rows: int) -> Effort:
     candidate = SLOWER * rows / info.rows / (k + PASS_OVERHEAD)
     swap = SWAP_WIDTHS * candidate + SLOWER * k / info.rows  # the second term finds the neighbours
-    # Sorting a list of neighbours takes the square of its width, and must not outlast the sweeps that use it.
-    widest = _within(rows // k * (point_dims(info) + 8) // 8, WIDEST)
+    widest = _widest(info, k, rows)
     idle_passes = min(IDLE_PASSES_TIMES_K / k, MOST_IDLE_PASSES)
     idle_rounds = _within(int(idle_passes / (swap + ROUND_OVERHEAD / work_of(info, k))), IDLE_ROUNDS)
     return Effort(k, rows, widest, candidate, 1, idle_rounds, min(SWAP_PRICE * swap, GROSS), LAST_SWEEPS)
+
+
+def _widest(info: RowsInfo, k: int, rows: int) -> int:
+    """Sorting a list of neighbours takes the square of its width, and must not outlast the sweeps."""
+    return _within(rows // k * (point_dims(info) + 8) // 8, WIDEST)
 
 
 def _sample_rows(info: RowsInfo, k: int, wanted: int) -> int:

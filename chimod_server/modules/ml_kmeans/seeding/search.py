@@ -82,7 +82,9 @@ class _Search:
         if len(clusters) < effort.k:
             yield from clusters.recentre()  # so that equal rows give back that very row
             return
-        if effort.idle_rounds and effort.k > 1:
+        if not effort.idle_rounds:
+            self._width = effort.widest  # there will be no sweeps to learn from
+        elif effort.k > 1:
             yield from self._sweeps(tuned.SWEEP_PRICE, SETTLING_SWEEPS)
             yield from self._swap()
         yield from self._sweeps(tuned.LAST_PRICE, effort.last_sweeps)
