@@ -72,7 +72,7 @@ T5 = partial(_tokens, "google-t5/t5-small", "shared.weight")
 
 
 def cases(seed: int) -> Iterator[Case]:
-    """The starts were tuned on the multilingual embeddings and Fashion-MNIST, and on none of the others."""
+    """`auto` was tuned on the multilingual tokens and Fashion-MNIST; `tree` on the other tokens too."""
     yield Case("multilingual tokens", partial(MULTILINGUAL, 4), 512)
     yield Case("multilingual tokens", MULTILINGUAL, 4096)
     yield from (Case("MiniLM tokens", MINILM, k) for k in (20, 300, 2048))

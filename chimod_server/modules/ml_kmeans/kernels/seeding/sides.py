@@ -1,7 +1,6 @@
 """Which of two pivots a row is nearer to. Splitting and routing share this, so they always agree."""
 
 from numba import types
-from numba.core import cgutils
 
 from chimod_server.devices.cpu.lanes import fold_each
 from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable, vector_code
@@ -38,5 +37,4 @@ def emit_squares(code: Code, row: Buffer, left: Buffer, right: Buffer) -> tuple[
 
 @vector_code(types.UniTuple(types.float64, 2))
 def squares_to_both(code: Code, row: Buffer, left: Buffer, right: Buffer) -> Value:
-    both = [squares.ir for squares in emit_squares(code, row, left, right)]
-    return Value(code.builder, cgutils.pack_array(code.builder, both))
+    return code.tuple_of(*emit_squares(code, row, left, right))
