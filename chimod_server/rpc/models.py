@@ -20,6 +20,8 @@ from clio_client.contract.results import Model, Prediction
 from clio_client.errors import InputError, LimitError
 from clio_client.wire.codec import Decoder
 
+BYTE_SECONDS = 7e-10  # the least that gRPC takes to bring one
+
 _loading: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()  # by tenant and name
 
 
@@ -65,7 +67,7 @@ async def _predict_blocks(call: Call, predictor: Predictor) -> None:
             message, decode = received
             block, coming = decode(message.block), asyncio.create_task(call.receive())
             if checker.accept(block):
-                await _answer(call, predictor, predictor.block_jobs(block))
+                await _answer(call, predictor, predictor.block_jobs(block, block.nbytes * BYTE_SECONDS))
     finally:
         coming.cancel()
         await asyncio.gather(coming, return_exceptions=True)

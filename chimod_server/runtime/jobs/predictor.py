@@ -89,17 +89,23 @@ class Predictor:
         turns.charge(self._tenant, (thread_time() - started) / CORES)
         return found
 
-    def block_jobs(self, block: Block) -> Iterator[Job[Prediction]]:
-        """For the next block of rows that the caller sends: one job, unless its answer would be large."""
-        values, padding = block.values, 0
+    def block_jobs(self, block: Block, idle_seconds: float = 0.0) -> Iterator[Job[Prediction]]:
+        """For the next block of rows that the caller sends: one job, unless its answer would be large.
+
+        If one core can do it in the `idle_seconds` until the next block, it leaves the others to bring that.
+        """
+        values, padding, prepared = block.values, 0, self.ready.prepared
+        alone = idle_seconds and prepared and prepared.seconds(values, self.top) < idle_seconds
         if isinstance(values, Csr) and not values.fixed_width:
             padding = self.ready.padding_bytes(values.dims, len(values.data))
         step = len(block) if self.answer_bytes <= LABEL_BYTES else self.run_rows
         for start in range(0, len(block), step):
             rows = block[start : start + step]
-            yield self._job(
-                partial(self.ready.steps, rows, self.top, first_row=self._done), len(rows), padding
-            )
+            work = partial(self.ready.steps, rows, self.top, first_row=self._done)
+            job = self._job(work, len(rows), padding)
+            if alone:
+                job.seat.resources.threads = 1
+            yield job
 
     def dataset_jobs(self) -> Iterator[Job[Prediction]]:
         stored = self._stored
