@@ -131,8 +131,8 @@ def test_only_key_value_rows_go_on_in_zeros():
 
 
 def test_long_notes_and_names_are_saved_and_fetched(client):
-    names = tuple(f"a rather long name for column number {number}" for number in range(120_000))
-    model = Model(np.ones((7, len(names)), np.float32), notes={"log": "é\n" * 2_500_000}, columns=names)
+    names = tuple(f"{number:.>1000}" for number in range(5000))  # each part is more than a message holds
+    model = Model(np.ones((220, len(names)), np.float32), notes={"log": "é\n" * 1_500_000}, columns=names)
     client.save_model(model, "long", replace=True)
     found = client.model("long")
     client.drop_model("long")

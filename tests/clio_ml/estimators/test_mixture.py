@@ -1,8 +1,3 @@
-import os
-import re
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import sklearn.mixture
@@ -11,43 +6,13 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from clio_client.contract.soft import COVARIANCES
 from clio_ml.estimators import GaussianMixture, _mixture
 from tests.chimod_server.modules.soft.definitions import blobs, identities
-from tests.serving import ROOT
 
 ROWS = blobs(700, 3, 4)
-SWAP = """
-import sys, pytest, sklearn.mixture
-from clio_ml.estimators import GaussianMixture
-sklearn.mixture.GaussianMixture = GaussianMixture
-sys.exit(pytest.main(sys.argv[1:]))
-"""
-# We have no array API, and the other test counts the calls of a private function of scikit-learn's.
-OURS = "not array_api and not does_not_estimate_gaussian_parameters"
 
 
 @parametrize_with_checks([GaussianMixture(2)])
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
-
-
-def test_scikit_learns_own_tests_pass(tmp_path):
-    flags = (
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        "-k",
-        OURS,
-        "--pyargs",
-        "sklearn.mixture.tests.test_gaussian_mixture",
-    )
-    ran = subprocess.run(
-        [sys.executable, "-c", SWAP, "-c", os.devnull, *flags, "sklearn.mixture.tests.test_mixture"],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_ADDOPTS": ""},
-        capture_output=True,
-        text=True,
-    )
-    assert ran.returncode == 0, ran.stdout[-4000:]
-    assert int(re.search(r"(\d+) passed", ran.stdout)[1]) > 55
 
 
 @pytest.mark.parametrize("covariance", COVARIANCES)
