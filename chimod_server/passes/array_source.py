@@ -38,14 +38,14 @@ class ArraySource(Source):
         if not isinstance(values, Csr) and not (values.dtype == dtype and is_laid_out(values)):
             values = self._rearranged(values, resources)
         self._rows = Block(values, weights, columns)
+        stored_as = values.dtype if is_narrow(values.dtype) else None
         if values.nbytes <= SMALL_BYTES:
-            self.info = describe(self._converted(self._rows), first_row)
+            found = describe(self._converted(self._rows), first_row)
         else:
             nonzeros = len(values.data) if isinstance(values, Csr) else None
-            self.info = RowsInfo(rows, dims, dtype, Magnitudes(), None, nonzeros)
-            self.info = finish(described(self, resources, first_row))
-        if is_narrow(values.dtype):
-            self.info = replace(self.info, stored_as=values.dtype)
+            self.info = RowsInfo(rows, dims, dtype, Magnitudes(), None, nonzeros, stored_as=stored_as)
+            found = finish(described(self.unwidened(), resources, first_row))
+        self.info = found if stored_as is None else replace(found, dtype=dtype, stored_as=stored_as)
 
     def _rearranged(self, values: Array, resources: Resources) -> Array:
         """A copy that is quicker to read, if there is room. Narrow rows that are many stay narrow."""
@@ -92,4 +92,4 @@ class _Unwidened(Source):
 
     def pin(self, start: int, stop: int) -> AbstractContextManager[Block]:
         block = self._rows[start:stop]
-        return nullcontext(Block(np.require(block.array, requirements=("C", "A")), block.weights))
+        return nullcontext(replace(block, values=np.require(block.array, requirements=("C", "A"))))

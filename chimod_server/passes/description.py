@@ -3,15 +3,12 @@
 from dataclasses import replace
 from functools import reduce
 
-import numpy as np
-
 from chimod_server.devices.cpu.team import ALONE, Team
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import RowsInfo, Source
 from chimod_server.passes.steps import Steps
 from chimod_server.passes.validation import validate
-from chimod_server.passes.widen import WIDENED_BYTES, widened
 from clio_client.contract.blocks import Block, Csr, is_narrow
 from clio_client.errors import DataError
 
@@ -20,16 +17,11 @@ VALUE_SECONDS = 1.5e-10  # to check one value
 
 def describe(block: Block, first_row: int = 0, team: Team = ALONE) -> RowsInfo:
     """Refuses a block with a bad value, and names the first. Rows count from `first_row`."""
-    if is_narrow(block.values.dtype):
-        parts = []
-        for piece in block.pieces(WIDENED_BYTES // 4):
-            floats = replace(piece, values=widened(piece.values, np.dtype(np.float32)))
-            parts.append(describe(floats, first_row, team))
-            first_row += len(piece)
-        return replace(reduce(RowsInfo.followed_by, parts), stored_as=block.values.dtype)
     info = validate(block, first_row, team)
     if isinstance(block.values, Csr):
         return replace(info, fixed_width=block.values.fixed_width)
+    if is_narrow(block.values.dtype):
+        info = replace(info, stored_as=block.values.dtype)
     return info if block.columns is None else replace(info, columns=block.columns)
 
 

@@ -4,10 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
 from chimod_server.devices.cpu.jit import frozen, kernel
 from chimod_server.devices.cpu.vector import (
     F32,
+    HAS_HALF_FLOATS,
     I8,
     I16,
     I32,
@@ -88,12 +90,17 @@ def _as_float(name: str, bits: Value) -> Value:
     if name == "bfloat16":
         return (words << 16).view(F32)
     if name == "float16":
-        return _from_half(words)
+        return _by_instruction(bits) if HAS_HALF_FLOATS else _from_half(words)
     return (words & (1 << bits.kind.width) - 1 if name.startswith("u") else words).to(F32)
 
 
+def _by_instruction(bits: Value) -> Value:
+    halves = bits.builder.bitcast(bits.ir, ir.VectorType(ir.HalfType(), bits.lanes))
+    return bits.made(bits.builder.fpext(halves, ir.VectorType(F32, bits.lanes)))
+
+
 def _from_half(words: Value) -> Value:
-    """By integer arithmetic, since not every processor has an instruction for it."""
+    """By integer arithmetic, for a processor that has no instruction for it."""
     rebias, top_exponent = (127 - 15) << 23, 0x1F << 23
     moved = (words & 0x7FFF) << 13
     exponent, normal = moved & top_exponent, moved + rebias

@@ -1,6 +1,8 @@
 """The structure of blocks. Kernels trust shapes and indices, and anyone can write a client."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -49,9 +51,14 @@ def _form(block: Block) -> str:
     width = str(values.shape[1])
     if isinstance(values, Csr):
         width = f"{width} sparse" if values.fixed_width else "sparse"
-    return (
-        f"{width} columns of {compute_dtype(values.dtype)}{'' if block.weights is None else ' with weights'}"
-    )
+    weighted = "" if block.weights is None else " with weights"
+    return f"{width} columns of {_name_of(compute_dtype(values.dtype))}{weighted}"
+
+
+@cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy works it out in Python each time, which a small call would notice."""
+    return dtype.name
 
 
 def check_block(block: Block, first_row: int = 0) -> None:
@@ -84,7 +91,7 @@ def check_names(block: Block) -> None:
 
 
 def _check_array(name: str, array: Array, ndim: int, *dtypes: str) -> None:
-    if array.ndim != ndim or array.dtype.name not in dtypes or not array.dtype.isnative:
+    if array.ndim != ndim or _name_of(array.dtype) not in dtypes or not array.dtype.isnative:
         wanted = f"{ndim}-dimensional {' or '.join(dtypes)}"
         raise DataError(f"{name} must be {wanted}, not {array.dtype} of shape {array.shape}")
     if not (array.flags.c_contiguous and array.flags.aligned):

@@ -8,7 +8,14 @@ import numpy as np
 
 from clio_client.contract.blocks import Array, Block, Names, compute_dtype, is_real
 from clio_client.contract.columns import positions_of
-from clio_client.contract.numeric import VectorsError, as_array, check_lengths, is_vector, real_numbers
+from clio_client.contract.numeric import (
+    VectorsError,
+    as_array,
+    check_lengths,
+    is_past_exact,
+    is_vector,
+    real_numbers,
+)
 
 STORED_INDEX = re.compile(r"__index_level_\d+__")  # what a pandas index is called in Arrow and Parquet
 
@@ -41,8 +48,8 @@ def table_rows(table: Any, wanted: Names | None, first_row: int) -> Block:
         names = tuple(names[at] for at in positions)
     if hasattr(type(table), "iloc"):
         table = table if positions is None else table.iloc[:, positions]
-        if _is_one_array(table):
-            return Block(real_numbers(table.to_numpy(), "the data"), None, names)
+        if (values := _as_one_array(table)) is not None:
+            return Block(real_numbers(values, "the data"), None, names)
         columns = [column for _, column in table.items()]
     else:
         columns = table.get_columns() if hasattr(table, "get_columns") else table.columns
@@ -58,10 +65,18 @@ def table_rows(table: Any, wanted: Names | None, first_row: int) -> Block:
     return Block(_side_by_side(parts, table.shape[0]), None, names)
 
 
-def _is_one_array(frame: Any) -> bool:
-    """Whether pandas can give the numbers as they are, and as a rule without a copy."""
-    dtypes = set(frame.dtypes)
-    return len(dtypes) == 1 and all(isinstance(dtype, np.dtype) and is_real(dtype) for dtype in dtypes)
+def _as_one_array(frame: Any) -> Array | None:
+    """The array that pandas holds or, if that rounds no integer, the floats that it makes of several.
+
+    The first row shows which it is. Asking for `dtypes` would swap the warning filters of every thread.
+    """
+    head = frame.iloc[:1]
+    first = head.to_numpy()
+    is_view = np.may_share_memory(first, head.to_numpy())
+    if not (is_view or first.dtype.kind == "f"):
+        return None
+    values: Array = frame.to_numpy()
+    return values if is_real(values.dtype) and (is_view or not is_past_exact(values)) else None
 
 
 def _side_by_side(columns: list[Array], rows: int) -> Array:

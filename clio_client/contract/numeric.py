@@ -46,7 +46,7 @@ def _stacked(rows: Sequence[Any], first_row: int, what: str) -> Array:
         check_lengths([len(row) if is_vector(row) else -1 for row in rows], first_row, what)
         raise VectorsError(f"{what} is ragged: it has sequences where numbers belong") from None
     # One string turns every number into text, and one float rounds the integers, hiding a fault.
-    if array.dtype.kind == "U" or (array.dtype == np.float64 and _is_past_exact(array)):
+    if array.dtype.kind == "U" or (array.dtype == np.float64 and is_past_exact(array)):
         return np.asarray(rows, object)
     return array
 
@@ -95,11 +95,11 @@ def _check_rounding(array: Array, sizes: Array, what: str) -> None:
 
     `sizes` are the same values, exact or not, in a type that NumPy compares quickly.
     """
-    if not _is_past_exact(sizes):
+    if not is_past_exact(sizes):
         return
     columns = array.reshape(len(array), -1).T
     for number, size in enumerate(sizes.reshape(len(array), -1).T):
-        if not _is_past_exact(size):
+        if not is_past_exact(size):
             continue
         distinct = np.unique(columns[number])
         rounded = distinct.astype(np.float64)
@@ -115,8 +115,8 @@ def _check_rounding(array: Array, sizes: Array, what: str) -> None:
             return
 
 
-def _is_past_exact(array: Array) -> bool:
-    return bool(array.max(initial=0) >= EXACT_INTEGERS or array.min(initial=0) <= -EXACT_INTEGERS)
+def is_past_exact(array: Array) -> bool:
+    return max(float(array.max(initial=0)), -float(array.min(initial=0))) >= EXACT_INTEGERS
 
 
 def _place(at: Any, first_row: int) -> str:

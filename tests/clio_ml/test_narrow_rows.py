@@ -1,5 +1,6 @@
 """Narrow rows stay narrow, and give the bits of the same rows as float32."""
 
+import platform
 import tracemalloc
 
 import ml_dtypes
@@ -13,6 +14,7 @@ from chimod_server.passes.widen import widened
 from clio_client import ClioError, KMeansClient, KMeansParams
 from clio_ml._runtime import embedded
 from clio_ml.estimators import KMeans
+from tests.chimod_server.modules.ml_kmeans.kernels.dense.test_other_cpus import run_as
 
 TYPES = [np.int8, np.uint8, np.int16, np.uint16, np.float16, ml_dtypes.bfloat16]
 PARAMS = KMeansParams(5, 3, init="first")
@@ -37,6 +39,17 @@ def test_every_value_widens_as_numpy_has_it(dtype):
         found, expected = widened(values, np.dtype(np.float32)), values.astype(np.float32)
     assert np.array_equal(found, expected, equal_nan=True)
     assert np.array_equal(np.signbit(found), np.signbit(expected))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 CPU")
+def test_a_cpu_with_no_instruction_for_float16():
+    script = """
+import numpy as np
+from chimod_server.passes.widen import widened
+values = np.arange(2**16, dtype=np.uint16).view(np.float16)[None]
+assert np.array_equal(widened(values, np.dtype(np.float32)), values, equal_nan=True)
+"""
+    run_as("x86-64", "", script)
 
 
 @pytest.mark.parametrize("dtype", TYPES)

@@ -10,7 +10,7 @@ import numpy as np
 from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.soft.batch import CHUNK, SIDE, STRIP, padded
-from chimod_server.modules.soft.distances import load_strip, strip_distances
+from chimod_server.modules.soft.distances import load_strip, prefetch_strip, strip_distances
 from clio_client.contract.blocks import Array
 
 
@@ -51,7 +51,8 @@ def _emit_full(
         with code.loop(0, means.shape[0]) as component, code.loop(start, stop, STRIP) as at:
             strip, factor = strips[(at - start) / STRIP], panels[component.min(panels.shape[0] - 1)]
             total = Variable(code.constant(F64, 0, STRIP))
-            for _, white in _whitened(strip, means[component], factor, gaps):
+            for column, white in _whitened(strip, means[component], factor, gaps):
+                prefetch_strip(rows, at + CHUNK, column)
                 total.value = white.call("fma", white, total.value)
             table[component].store(at, total.value)
 
@@ -71,7 +72,7 @@ def _emit_tied(
         load_strip(rows, at, strip)
         for column, white in _whitened(strip, origin, panels[0], gaps):
             strip[column].store(0, white)
-        strip_distances(strip, means, None, table, at)
+        strip_distances(strip, means, None, table, rows, at)
 
 
 @kernel
@@ -88,7 +89,7 @@ def _emit_diagonal(
 ) -> None:
     with code.loop(0, rows.shape[0], STRIP) as at:
         load_strip(rows, at, strips[0])
-        strip_distances(strips[0], means, precisions, table, at)
+        strip_distances(strips[0], means, precisions, table, rows, at)
 
 
 @kernel

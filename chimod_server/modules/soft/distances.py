@@ -12,13 +12,14 @@ from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable,
 from chimod_server.modules.soft.batch import SIDE, STRIP
 from clio_client.contract.blocks import Array
 
+AHEAD = 2 * STRIP  # rows
+
 
 def load_strip(rows: Buffer, first: Value, strip: Buffer) -> None:
     """Transpose STRIP rows into `strip`, which is (dims, STRIP). The last row stands in for any past it."""
     count, dims = rows.shape
-    picked, ahead = [rows[(first + lane).min(count - 1)] for lane in range(STRIP)], rows[first + 2 * STRIP]
+    picked = [rows[(first + lane).min(count - 1)] for lane in range(STRIP)]
     for column, live in rows.code.masked_strips(dims, SIDE):
-        ahead.prefetch(column * STRIP, SIDE * STRIP)
         pieces = [row.load(column, SIDE, live).to(F64) for row in picked]
         for offset, values in enumerate(columns_of(pieces)):
             strip[column + offset].store(0, values)
@@ -38,12 +39,20 @@ def cluster_groups(code: Code, k: Value) -> Iterator[tuple[Value, list[Value]]]:
         yield first, [(first + offset).min(k - 1) for offset in range(SIDE)]
 
 
-def strip_distances(strip: Buffer, centers: Buffer, scales: Buffer | None, table: Buffer, at: Value) -> None:
+def prefetch_strip(rows: Buffer, first: Value, column: Value) -> None:
+    """One column's worth of a later strip. Asked for between multiply-adds, it arrives while they run."""
+    rows[first].prefetch(column * STRIP, STRIP)
+
+
+def strip_distances(
+    strip: Buffer, centers: Buffer, scales: Buffer | None, table: Buffer, rows: Buffer, at: Value
+) -> None:
     """Write the sums of `gap**2`, or of `scale * gap**2`, to `table[:, at : at + STRIP]`."""
     code, (k, dims) = strip.code, centers.shape
     for _, clusters in cluster_groups(code, k):
         totals = [Variable(code.constant(F64, 0, STRIP)) for _ in clusters]
         with code.loop(0, dims) as column:
+            prefetch_strip(rows, at + AHEAD, column)
             values = strip[column].load(0, STRIP)
             for cluster, total in zip(clusters, totals, strict=True):
                 gap = values - centers[cluster].load(column)
@@ -57,7 +66,7 @@ def strip_distances(strip: Buffer, centers: Buffer, scales: Buffer | None, table
 def _emit_euclidean(code: Code, rows: Buffer, centers: Buffer, strips: Buffer, table: Buffer) -> None:
     with code.loop(0, rows.shape[0], STRIP) as at:
         load_strip(rows, at, strips[0])
-        strip_distances(strips[0], centers, None, table, at)
+        strip_distances(strips[0], centers, None, table, rows, at)
 
 
 @kernel

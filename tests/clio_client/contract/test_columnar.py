@@ -98,6 +98,11 @@ def test_only_plain_numbers_are_told_to_reshape(data, message):
         whole_block(data)
 
 
+def test_a_missing_category_is_not_cast_to_an_integer():
+    frame = pd.DataFrame({"a": pd.Categorical([1, None], np.int32([1])), "b": np.int32([1, 2])})
+    assert np.isnan(whole_block(frame).values[1, 0])
+
+
 def test_an_index_that_pandas_stored_is_no_feature():
     table = pa.table(pd.DataFrame(X, index=[9, 7, 1, 4, 3, 0], columns=list("abcd")))
     for given in table, pl.DataFrame(table):

@@ -27,7 +27,18 @@ def test_centres_that_are_set_by_hand_predict(kind):
     assert np.array_equal(estimator.predict(X), 2 - distances.argmin(axis=1))
 
 
-@pytest.mark.parametrize("rows", [X, X.tolist(), (X * 9).astype(np.int8)], ids=type)
+@pytest.mark.parametrize(
+    "rows",
+    [
+        X,
+        X.tolist(),
+        (X * 9).astype(np.int8),
+        sp.csr_array(X),
+        pd.DataFrame(X),
+        pd.DataFrame(X).astype({1: int}),
+    ],
+    ids=type,
+)
 def test_the_warning_filters_are_never_swapped(monkeypatch, rows):
     """Threads that swap them and put them back in another order leave them changed for good."""
     KMeans(3).fit(rows).predict(rows)  # compiles
