@@ -288,23 +288,28 @@ def chart(options: argparse.Namespace) -> bool:
     if missing := sides.keys() - outcomes.keys():
         name_missing(*sorted(missing))
     best = min(outcome.objective for outcome in outcomes.values())
+    points = {name: (seconds, objective / best) for name, (seconds, objective, _) in outcomes.items()}
+    header("side", "seconds", "objective over the best")
+    for name, (seconds, ratio) in points.items():
+        row(name, seconds, f"{ratio:.4f}")
+    draw(points, f"Each at its defaults: {len(rows):,} x {rows.shape[1]} token embeddings, k={k}")
+    return not missing
+
+
+def draw(points: dict[str, tuple[float, float]], title: str) -> None:
     figure = Figure(figsize=(8, 4.4), layout="constrained")
     axes = figure.subplots()
-    header("side", "seconds", "objective over the best")
-    for name, (seconds, objective, _) in outcomes.items():
-        point, colour = (seconds, 100 * objective / best - 100), "#1f5fa8" if "clio" in name else "#666666"
+    for name, (seconds, ratio) in points.items():
+        point, colour = (seconds, 100 * ratio - 100), "#1f5fa8" if "clio" in name else "#666666"
+        offset = 0, -15 if name in ("sklearnex", "faiss") else 7  # these lie beside their relatives
         axes.scatter(*point, color=colour)
-        axes.annotate(name, point, xytext=(6, 3), textcoords="offset points", color=colour)
-        row(name, seconds, f"{objective / best:.4f}")
+        axes.annotate(name, point, xytext=offset, textcoords="offset points", ha="center", color=colour)
     axes.set(xscale="log", xlabel="seconds, with every row labelled", ylabel="objective above the best, %")
-    axes.set_title(
-        f"Each at its defaults: {len(rows):,} x {rows.shape[1]} token embeddings, k={k}", loc="left"
-    )
+    axes.set_title(title, loc="left")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.margins(x=0.15, y=0.08)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(PICTURE, dpi=100)
-    return not missing
 
 
 def _warm_up() -> None:
