@@ -66,7 +66,7 @@ def _jobs(modules: Modules, everything: bool) -> Iterator[tuple[str, Job]]:
     tables = {name: rng.uniform(1, 2, (ROWS, WIDE)).astype(name) for name in ("float32", "float64")}
     for name, wide in tables.items():
         starts = _kmeans(init="kmeans++"), _kmeans(init="random", tol=1e-4), KMeansParams(FEW)
-        yield f"k-means on narrow {name} rows", job(wide[:, :NARROW].copy(), *starts)
+        yield f"k-means on narrow {name} rows", job(wide[:, :NARROW].copy(), *starts, _kmeans(SOME))
         yield f"k-means on a few {name} rows", job(wide[:FEW_ROWS, :NARROW].copy(), *starts)
         yield f"k-means on wide {name} rows", job(wide, _kmeans(SOME), KMeansParams(MANY))
     for name, wide in tables.items() if everything else ():
@@ -74,7 +74,7 @@ def _jobs(modules: Modules, everything: bool) -> Iterator[tuple[str, Job]]:
         others = *(_kmeans(init=start) for start in STARTS), _kmeans(refine=True, on_empty="largest_sse")
         yield f"other starts on {name} rows", job(narrow, *others, weights=weights)
         metrics = [_kmeans(metric=metric, init="kmeans++") for metric in METRICS]
-        yield f"other metrics on {name} rows", job(narrow, *metrics)
+        yield f"other metrics on {name} rows", job(narrow, *metrics, _kmeans(SOME, metric="cityblock"))
         yield f"sparse {name} rows", job(_as_sparse(narrow), *metrics)
         yield f"other methods on {name} rows", job(narrow, *SIBLINGS)
     if everything:
