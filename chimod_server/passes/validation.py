@@ -5,7 +5,9 @@ import math
 import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen, kernel
+from chimod_server.devices.cpu.memory import LINE
 from chimod_server.devices.cpu.team import ALONE, Team, parallel_for
+from chimod_server.devices.cpu.vector import Buffer, Code, Value, Variable, vector_code
 from chimod_server.passes.source import Magnitudes, RowsInfo
 from clio_client.contract.blocks import Array, Block, Csr, compute_dtype
 from clio_client.contract.checks import check_weight_values
@@ -14,22 +16,29 @@ from clio_client.errors import DataError
 STRETCH = 1 << 15  # values that a thread takes at a time
 
 
+@vector_code()
+def _take_in(code: Code, bits: Buffer, start: Value, ends: Buffer) -> None:
+    """Magnitudes order as their bit patterns do, and NaN sorts above infinity.
+
+    `ends` has the greatest pattern so far, and that of the negated ones, among which zero comes last.
+    """
+    lanes, magnitude = LINE // bits.item_bytes, 2 ** (8 * bits.item_bytes - 1) - 1
+    some, count = bits.after(start), (bits.shape[0] - start).min(STRETCH)
+    greatest = [Variable(ends.load(end).spread(lanes)) for end in range(2)]
+    with code.loop(0, count & -lanes, lanes) as at:
+        for most, pattern in zip(greatest, (word := some.load(at, lanes), word * -1), strict=True):
+            most.value = most.value.max(pattern & magnitude)
+    for end, most in enumerate(greatest):
+        ends.store(end, most.value.folded(Value.max))
+    with code.loop(count & -lanes, count) as at:
+        for end, pattern in enumerate((word := some.load(at), word * -1)):
+            ends.store(end, ends.load(end).max(pattern & magnitude))
+
+
 @kernel
-def _magnitude_bits(team: Team, bits: Array, out: Array) -> None:
-    """Magnitudes order as their bit patterns do, and NaN sorts above infinity. `out[0]` gets the two ends."""
-    word = bits.dtype.type
-    largest, smallest, mine = word(0), word(-1), out[team.thread % team.size]
+def _magnitude_bits(team: Team, bits: Array, ends: Array) -> None:
     for start in parallel_for(team, len(bits), STRETCH):
-        some = bits[start : start + STRETCH]
-        for i in range(len(some)):
-            doubled = word(some[i] << word(1))  # drops the sign
-            largest = max(largest, doubled)
-            smallest = min(smallest, word(doubled - word(1)))  # zero wraps round, out of the way
-    mine[0], mine[1] = largest, ~smallest
-    if not team.call:
-        for other in out:
-            largest, smallest = max(largest, other[0]), min(smallest, word(~other[1]))
-        out[0, 0], out[0, 1] = largest >> word(1), word(smallest + word(1)) >> word(1)
+        _take_in(bits, start, ends[team.thread % team.size])
 
 
 def magnitudes_of(values: Array, team: Team = ALONE) -> Magnitudes:
@@ -37,10 +46,12 @@ def magnitudes_of(values: Array, team: Team = ALONE) -> Magnitudes:
     if values.dtype.kind in "iu":  # 1 is a lower bound, which is all that sums need
         largest = max(float(values.max(initial=0)), -float(values.min(initial=0)))
         return Magnitudes(largest, 1.0 if largest else math.inf)
-    bits = frozen(values.reshape(-1).view(f"u{values.itemsize}"))
-    out = np.zeros((team.size, 2), bits.dtype)
-    _magnitude_bits(team, bits, out)
-    largest, smallest = out.view(values.dtype).tolist()[0]
+    bits = frozen(values.reshape(-1).view(f"i{values.itemsize}"))
+    ends = np.zeros((team.size, 2), bits.dtype)
+    _magnitude_bits(team, bits, ends)
+    greatest, negated = map(max, *ends.tolist(), (0, 0), strict=True)
+    ends[0] = greatest, -negated % 2 ** (8 * values.itemsize - 1)
+    largest, smallest = map(float, ends[0].view(values.dtype))
     return Magnitudes(largest, smallest or math.inf)
 
 

@@ -14,6 +14,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
+from llvmlite.binding.newpassmanagers import NewPassManager
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
@@ -58,8 +59,14 @@ class Library(JITCodeLibrary):  # type: ignore[misc]
                 function.add_function_attribute("optnone")
 
     def _optimize_final_module(self) -> None:
-        passes = self._codegen._pass_builder(opt=OPTIMIZATION)
-        _interruptibly(lambda: passes.getModulePassManager().run(self._final_module, passes))
+        def optimize() -> None:
+            builder = self._codegen._pass_builder(opt=OPTIMIZATION)
+            passes = builder.getModulePassManager()
+            passes.run(self._final_module, builder)
+            NewPassManager._dispose(passes)  # llvmlite's own `close` misses this, and leaks megabytes
+            passes.detach()
+
+        _interruptibly(optimize)
 
     def _finalize_specific(self) -> None:
         if self._compiled_object is None:
