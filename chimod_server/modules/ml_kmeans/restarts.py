@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.tasks import ASSIGNER, Evaluate
+from chimod_server.modules.ml_kmeans.lloyd.empty import without_empty
 from chimod_server.modules.ml_kmeans.lloyd.loop import lloyd
 from chimod_server.modules.ml_kmeans.lloyd.state import LloydOptions, LloydState
 from chimod_server.modules.ml_kmeans.seeding.numbering import renumbered
@@ -41,6 +42,8 @@ def best_run(
             start = yield from _start(rows, rules, params, given, derived(seed, number))
             if params.refine:
                 start = yield from _refined(rows, rules, start, None if given is None else start)
+        if rules.iters == 0 and rules.on_empty != "keep":
+            start = yield from without_empty(rows, rules.metric, rules.on_empty, start)
         return (yield from lloyd(rows, rules, LloydState(start)))
 
     if params.n_init == 1 or not (params.warm or (params.start and STARTS[params.start].random)):

@@ -36,3 +36,9 @@ def refilled(
         # Even a cluster that has its old rows back now needs an update, if its centroid is one of them.
         sums = sums._replace(changed=np.ones_like(sums.changed))
     return centroids, sums
+
+
+def without_empty(rows: Rows, metric: Metric, policy: str, centroids: Array) -> Steps[Array]:
+    """`refilled`, outside an iteration."""
+    sums = yield from rows.run(Assign(metric, centroids, None))
+    return (yield from refilled(rows, metric, policy, centroids, None, sums))[0]

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import FINISHED, MANY
-from chimod_server.modules.ml_kmeans.kernels.tasks import Assign
-from chimod_server.modules.ml_kmeans.lloyd.empty import refilled
+from chimod_server.modules.ml_kmeans.lloyd.empty import without_empty
 from chimod_server.modules.ml_kmeans.lloyd.loop import lloyd
 from chimod_server.modules.ml_kmeans.lloyd.state import LloydOptions, LloydState
 from chimod_server.modules.ml_kmeans.lloyd.statistics import cluster_statistics
@@ -163,6 +162,5 @@ def _made_up(rows: Rows, metric: Metric, found: Array, k: int, kept: int = 0) ->
     if len(found) == k:
         return found
     padded = np.concatenate([found, np.repeat(found[:1], k - len(found), axis=0)])
-    sums = yield from rows.run(Assign(metric, padded, None))
-    filled, _ = yield from refilled(rows, metric, "farthest", padded, None, sums)
+    filled = yield from without_empty(rows, metric, "farthest", padded)
     return np.concatenate([found[:kept], filled[kept:]])

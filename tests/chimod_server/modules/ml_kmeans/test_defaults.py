@@ -34,6 +34,11 @@ def test_no_iterations_measure_the_start():
     oracle.assert_same(cm.fit_kmeans(ROWS, ROWS[:4], iters=0, labels=True), oracle.fit(ROWS, ROWS[:4], 0))
 
 
+def test_on_empty_mends_a_bare_start():
+    result = cm.fit_kmeans([[0], [1], [9.0]], [[0], [50]], iters=0, on_empty="farthest")
+    assert (result.centroids.tolist(), result.counts.tolist()) == ([0, 9], [2, 1])
+
+
 def test_the_best_of_several_bare_starts_survives_a_restart():
     options = {"k": 5, "init": "random", "n_init": 3, "iters": 0, "refine": True}
     expected, steps = run(together(ROWS), **options)
