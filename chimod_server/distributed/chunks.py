@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import dask
 import numpy as np
 from distributed import futures_of, get_worker
+lazy from dask import array
 
 from chimod_server.distributed.connection import Connection
 from chimod_server.distributed.limits import WorkerLimits
@@ -125,8 +126,6 @@ def _weights(connection: Connection, weights: Any, lengths: Sequence[int]) -> St
     """In chunks as long as the data's."""
     if not is_chunked(weights):
         return np.split(check_weights(weights, sum(lengths)), np.cumsum(lengths[:-1], dtype=int))
-    from dask import array  # slow to import
-
     parts = _futures(connection, weights)
     shapes = yield from _each(connection, np.shape, parts)
     check_weights(np.broadcast_to(0.0, (sum(shape[0] for shape in shapes), *shapes[0][1:])), sum(lengths))

@@ -53,8 +53,8 @@ class HostBudget:
 
     def __init__(self, host: Host, limits: WorkerLimits) -> None:
         self.host, self.limits = host, limits
-        self.limit = min(host.pool.limit, limits.memory)
-        self.share = host.pool.share(f"{limits.tenant}:{limits.memory}", limits.memory, limits.weight)
+        self.limit = min(int(host.pool.limit * limits.memory_share), limits.memory)
+        self.share = host.pool.share(f"{limits.tenant}:{self.limit}", self.limit, limits.weight)
         gpu = _gpu(limits.device, limits.device_memory, limits.probe)
         device = gpu.share(limits.tenant, limits.device_quota, limits.weight)
         self.resources = Resources(self, min(limits.threads, host.threads), device=device)

@@ -17,6 +17,7 @@ class WorkerLimits:
     # All of a tenant's jobs on one worker share these.
     tenant: str = ""
     memory: int = sys.maxsize
+    memory_share: float = 1.0  # of the worker's budget
     disk: int = sys.maxsize
     device_quota: int | None = None
     weight: float = 1.0

@@ -13,6 +13,7 @@ from typing import Any
 import grpc
 
 from chimod_server.rpc.memory import CallMemory, Kept, Part
+from chimod_server.rpc.pacing import Line
 from chimod_server.runtime.objects.sizes import bytes_of
 from chimod_server.runtime.runtime import Runtime
 from chimod_server.runtime.scheduling.job import Job
@@ -44,6 +45,7 @@ class Usage:
 
     first_reads: asyncio.Semaphore
     unary_calls: int = 0
+    line: Line = field(default_factory=Line)
     kept: dict[int, Kept] = field(default_factory=dict)  # what calls hold, by its identity
     threads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(THREADS_PER_TENANT))
     drops: OrderedDict[str, asyncio.Future[None]] = field(default_factory=OrderedDict)  # by request id

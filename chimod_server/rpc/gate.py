@@ -14,6 +14,7 @@ import grpc
 from chimod_server.rpc.call import Call, Handler, Shared, Usage
 from chimod_server.runtime.metrics import Metric
 from chimod_server.runtime.objects.sizes import clear_variables
+from chimod_server.runtime.tenants import OWNER
 from clio_client.errors import ClioError, ResourceError, UnavailableError
 from clio_client.wire.errors import REASON_KEY, to_status
 from clio_client.wire.schema import Method
@@ -43,6 +44,8 @@ class Gate:
                 call = Call(self._shared, method, context)
                 tenant = call.backend.tenant.name
                 with self._admitted(call, method):
+                    if call.backend.tenant is not OWNER:
+                        await call.usage.line.pass_through()
                     await handler(call)
                 code = grpc.StatusCode.OK
                 return call.sole_reply

@@ -15,11 +15,11 @@ from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Steps
 from chimod_server.runtime.objects import models
 from chimod_server.runtime.objects.datasets import Datasets, Stored
-from chimod_server.runtime.scheduling.job import ANSWER_BYTES, Job
+from chimod_server.runtime.scheduling.job import Job
 from chimod_server.runtime.scheduling.scheduler import Scheduler
 from chimod_server.runtime.settings import Settings
-from chimod_server.runtime.tenants import UNLIMITED, Tenant
-from clio_client.contract.backend import FitRequest, JobInfo
+from chimod_server.runtime.tenants import DEFAULT_MEMORY_SHARE, UNLIMITED, Tenant
+from clio_client.contract.backend import LABEL_BYTES, FitRequest, JobInfo
 from clio_client.contract.blocks import Array, Block
 from clio_client.contract.results import KMeansResult
 from clio_client.errors import NameTakenError, ResourceError
@@ -68,7 +68,7 @@ class Fit(Job[KMeansResult]):
             with_workers = need + services.workers.overhead(least)
             if with_workers <= limit:
                 self._workers, need = _within_quota(services.workers, tenant), with_workers
-        labels = ANSWER_BYTES * self._rows.info.rows * request.labels
+        labels = LABEL_BYTES * self._rows.info.rows * request.labels
         if request.params.labels_by_predict and need + labels > limit // 2:
             labels = 0  # the caller streams them from `predict` instead
         super().__init__(services.scheduler, tenant, need + labels, job_id)
@@ -124,6 +124,7 @@ def _within_quota(workers: Workers, tenant: Tenant) -> Workers:
     return workers.limited(
         tenant=tenant.name,
         memory=quota.memory or UNLIMITED,
+        memory_share=1.0 if quota.memory else DEFAULT_MEMORY_SHARE,
         disk=quota.disk,
         device_quota=quota.device_memory,
         weight=quota.weight,

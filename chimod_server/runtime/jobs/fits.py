@@ -73,7 +73,8 @@ class Fits:
     def resume(self, tenants: Tenants) -> None:
         """Queue again every submitted job that had not ended."""
         for entry in self._store.catalog.open_jobs():
-            tenant = tenants.get(entry.tenant)
+            tenant = tenants.find(entry.tenant)
+            assert tenant  # even a removed one keeps its row
             journal = Journal(self._store, tenant, entry)
             try:
                 with self._handing_over(

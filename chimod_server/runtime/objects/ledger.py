@@ -11,8 +11,8 @@ from chimod_server.runtime.tenants import DEFAULT_MEMORY_SHARE, OWNER, Tenant
 from chimod_server.storage.eviction import Pool, Share
 from clio_client.errors import ResourceError
 
-# Long jobs may fill the memory. So that a small one need not wait for them, a few tenants may go beyond the
-# limit, as long as each holds no more than this in all, and no more than this part of the limit.
+# Long jobs may fill the memory. So that a small one need not wait for them, the memory of a few light tenants
+# lies beyond the limit. A tenant is light if it holds no more than these bytes, and this part of the limit.
 LIGHT_BYTES, LIGHT_SHARE, LIGHT_TENANTS = 4 << 20, 1 / 16, 8
 
 # Calls must get through while jobs fill the memory, so they first use some bytes beyond its limit.
@@ -62,11 +62,15 @@ class Ledger:
     def shortfall(self, tenant: Tenant, need: int) -> Shortfall:
         """What keeps the tenant from having `need` more bytes now. Pages do not, as they can be evicted."""
         with self.pool.lock:
-            own, limit = self.share(tenant).charged + need, self.pool.limit
-            total = sum(share.charged for share in self.pool.shares.values()) + need
+            own = self.share(tenant)
+            others = [share.charged for share in self.pool.shares.values() if share is not own]
+            light = sum(each for each in others if each <= self._light_bytes)
+            light_room = LIGHT_TENANTS * self._light_bytes
+            total = own.charged + need
+            server = total + sum(others) - min(light, light_room) - self.pool.limit
             if self.is_light(tenant, need):
-                limit += LIGHT_TENANTS * self._light_bytes
-            return Shortfall(total - limit, own - self.limit(tenant))
+                server = min(server, total + light - light_room)
+            return Shortfall(server, total - self.limit(tenant))
 
     def is_light(self, tenant: Tenant, need: int) -> bool:
         """Whether the tenant would still hold little with `need` more bytes."""

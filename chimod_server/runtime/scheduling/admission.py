@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 from weakref import WeakSet
 
@@ -15,6 +16,9 @@ from chimod_server.runtime.objects.ledger import Ledger
 from chimod_server.runtime.scheduling.job import Job
 
 SMALL_SHARE = 1 / 16  # a job that needs less than this part of its tenant's memory is small
+# Others wait this long for a blocked job's sake. Overtakers that still run then count as having been there
+# first, and the next wait is so many times longer: in the end, longer than such jobs last.
+FIRST_WAIT_SECONDS, WAIT_GROWTH = 2.0, 4
 
 
 @dataclass
@@ -25,6 +29,16 @@ class _Blocked:
     large: WeakSet[Job[Any]] = field(default_factory=WeakSet)
     small: WeakSet[Job[Any]] = field(default_factory=WeakSet)
     tenants: set[tuple[str, bool]] = field(default_factory=set)  # each with whether its job was small
+    wait_seconds: float = FIRST_WAIT_SECONDS
+    wait_ends: float | None = None  # None until another job waits for its sake
+
+    def may_keep_others_waiting(self) -> bool:
+        self.wait_ends = self.wait_ends or monotonic() + self.wait_seconds
+        if monotonic() < self.wait_ends:
+            return True
+        self.large, self.small, self.tenants = WeakSet(), WeakSet(), set()
+        self.wait_seconds, self.wait_ends = self.wait_seconds * WAIT_GROWTH, None
+        return False
 
 
 class Admission:
@@ -33,9 +47,6 @@ class Admission:
         self.running: set[Job[Any]] = set()
         self._queues: dict[str, dict[Job[Any], None]] = {}  # by tenant, in the order of their turns
         self._blocked: dict[str, _Blocked] = {}
-
-    def queued(self) -> Iterator[Job[Any]]:
-        return (job for queue in self._queues.values() for job in queue)
 
     def add(self, job: Job[Any]) -> None:
         self._queues.setdefault(job.tenant.name, {})[job] = None
@@ -60,14 +71,16 @@ class Admission:
             for job in queue:
                 if job.need >= too_large or (job.counted and fits[name] >= job.tenant.quota.jobs):
                     continue
-                if not any(self._would_starve(blocked, job) for blocked in ahead):
+                if not any(
+                    self._would_starve(each, job) and each.may_keep_others_waiting() for each in ahead
+                ):
                     job.account = self._ledger.open(job.tenant, job.need)
                 if job.account:
                     self._start(job, ahead, ends_turn=in_order)
                     return job
                 if not in_order:
                     break
-                if self.is_stuck(job):  # the calls of the jobs behind it may hold what it waits for
+                if self._is_stuck(job):  # the calls of the jobs behind it may hold what it waits for
                     too_large = job.need
                     continue
                 if name not in self._blocked or self._blocked[name].job is not job:
@@ -77,7 +90,12 @@ class Admission:
                 in_order, too_large = False, self._large_from(job)
         return None
 
-    def is_stuck(self, job: Job[Any]) -> bool:
+    def stuck(self) -> Iterator[Job[Any]]:
+        for queue in self._queues.values():
+            if self._is_stuck(max(queue, key=lambda job: job.need)):
+                yield from filter(self._is_stuck, queue)
+
+    def _is_stuck(self, job: Job[Any]) -> bool:
         """Whether it would lack memory even if every running job ended: open calls hold the rest."""
         short = self._ledger.shortfall(job.tenant, job.need)
         return short.server > self._held(self.running) or short.quota > self._held(self.running, job)
@@ -100,6 +118,8 @@ class Admission:
         """
         small, own = job.need < self._large_from(job), job.tenant.name == blocked.job.tenant.name
         if (job.tenant.name, small) not in blocked.tenants:
+            return False
+        if not own and self._ledger.is_light(job.tenant, job.need):  # it takes nothing from others
             return False
         short = self._ledger.shortfall(blocked.job.tenant, blocked.job.need)
         if own and -job.need < short.quota <= self._held(blocked.small, job):

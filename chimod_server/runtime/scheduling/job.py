@@ -17,8 +17,6 @@ from chimod_server.storage.directory import new_id
 from clio_client.contract.results import MAIN_STAGE, Event
 from clio_client.errors import JobCancelledError
 
-ANSWER_BYTES = 12  # a row's label and distance
-
 
 class Supervisor(Protocol):
     """What a job asks of the scheduler that runs it."""

@@ -121,7 +121,7 @@ class Scheduler:
         now = monotonic()
         with self._lock:
             running = list(self._running)
-            stuck = (job for job in self._queued if not job.durable and self._admission.is_stuck(job))
+            stuck = (job for job in self._admission.stuck() if not job.durable)
             self._stuck_since = {job: self._stuck_since.get(job, now) for job in stuck}
         for job in running:
             if (most := job.tenant.quota.job_seconds) and job.seconds > most:
@@ -137,6 +137,7 @@ class Scheduler:
     def _run_detached(self, job: Job[Any]) -> None:
         self._run(job, None)
         clear_variables(job.error)
+        del job  # which its error's traceback would reach through this frame
 
     def _run[T](self, job: Job[T], on_event: OnEvent) -> None:
         if job.counted:

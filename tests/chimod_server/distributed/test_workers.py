@@ -242,7 +242,7 @@ def test_an_interrupt_frees_the_workers(client, cluster):
 def test_a_tenants_disk_quota_holds_on_a_worker(client, cluster):
     cluster.workers = cluster.workers.limited(tenant="bo", memory=4 << 20, disk=1 << 20)
     with pytest.raises(ResourceError, match="more disk than this tenant's 1,048,576"):
-        cm.fit_kmeans(LARGE, cluster=cluster)
+        cm.fit_kmeans(LARGE, init="first", cluster=cluster)
 
 
 def test_fits_at_once_and_tasks_that_run_twice(client, workers, cluster, monkeypatch):

@@ -101,6 +101,20 @@ def test_no_stream_of_overlapping_jobs_starves_a_large_one(queue, seed):
     pytest.fail("the large job never started")
 
 
+def test_an_overtaker_that_never_ends_holds_others_up_only_for_a_while(queue, monkeypatch):
+    now = [1.0]
+    monkeypatch.setattr("chimod_server.runtime.scheduling.admission.monotonic", lambda: now[0])
+    first, blocked = queue.add("ada", 30), queue.add("ada", 40)
+    queue.add("bob", 30)
+    queue.end(first)
+    queue.end(queue.add("cy", 10))
+    waiting, light = queue.add("cy", 10), queue.add("dee", 2)
+    assert states(blocked, waiting, light) == ["queued", "queued", "running"]
+    now[0] += 2
+    queue.end(light)
+    assert states(blocked, waiting) == ["queued", "running"]
+
+
 def test_a_tenants_default_quota_is_a_share_of_the_memory(tenant):
     assert tenant("ada").status().memory["limit"] == 48 * MIB
 

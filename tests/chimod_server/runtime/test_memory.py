@@ -3,6 +3,7 @@
 import gc
 import itertools
 import tracemalloc
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -11,8 +12,11 @@ import pytest
 from chimod_server.engine.modules import Modules
 from chimod_server.runtime.objects.ledger import Account
 from clio_client import KMeansParams
+from clio_client.contract.backend import FitRequest
+from clio_client.contract.blocks import Block
 from tests.chimod_server.runtime import awkward
 from tests.chimod_server.runtime.toy import ToyParams
+from tests.serving import eventually
 
 SECONDS = 0.1  # after which a job is cancelled; `scripts/bench soak admitted` waits longer, and draws more
 LEAST_REQUESTS, MOST_DRAWS = 4, 30  # for a module, and for one request that it accepts
@@ -71,3 +75,18 @@ def test_queued_and_ended_jobs_keep_their_arrays_on_disk(start, runtime, tenant,
     finally:
         tracemalloc.stop()
     assert np.array_equal(watched[-1].result().centers, rows)
+
+
+@pytest.mark.parametrize("pause_at", [None, 1])
+def test_a_fit_that_ends_or_is_cancelled_frees_its_rows_without_a_garbage_collection(runtime, toy, pause_at):
+    rows = np.ones((4, 2))
+    job = runtime.backend().start(FitRequest("", ToyParams(pause_at=pause_at), rows=Block(rows)))
+    rows = weakref.ref(rows)
+    gc.disable()
+    try:
+        assert toy.paused.acquire(timeout=30) if pause_at else job.wait(30)
+        job.release()
+        del job
+        eventually(lambda: rows() is None, 10)
+    finally:
+        gc.enable()
