@@ -11,7 +11,7 @@ from clio_ml.tables.options import SERVER_OPTIONS, Execution
 lazy from chimod_server.runtime.settings import Settings
 lazy from clio_ml._runtime import current, embedded
 
-ROW_MEMORY = 640 << 20
+ROW_MEMORY = 576 << 20
 CENTROID_BYTES = 128  # for each value of a centroid: its copies, and its exact sums on each thread
 
 

@@ -31,7 +31,7 @@ from clio_ml.tables.upload import Upload, uploaded
 
 type File = str | os.PathLike[str] | None
 
-MOST_HELD_LABELS = 2_000_000  # of more rows, a fit leaves its labels to a prediction, which streams them
+MOST_HELD_LABELS = 8_000_000  # of more rows, a fit leaves its labels to a prediction, which streams them
 ORIGIN_ROWS = 1 << 16  # of a dataset, written at a time
 # The fields of a result that its summary has too, where the method has them.
 REPORTED = (

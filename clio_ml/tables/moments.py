@@ -17,48 +17,53 @@ class Moments:
 
     def __init__(self, dims: int) -> None:
         self._rows = 0
-        self._origin = np.full(dims, np.nan)  # a value of each, so that a constant column is exact
+        # The sums are about a middling value of each column. Little cancels, and a constant one is exact.
+        self._origin = np.full(dims, np.nan)
         self._is_float32 = np.ones(dims, bool)  # whether a column's first values are fractions of that type
-        self.counts, self._means, self._squares = np.zeros((3, dims))
+        self.counts, self._sums, self._squares = np.zeros((3, dims))
 
     def watch(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        rebatcher, dims = Rebatcher(blocks), len(self.counts)
-        while run := rebatcher.take(max(1, RUN_VALUES // dims)):
-            columns = np.empty((dims, sum(map(len, run))))  # NumPy is quickest along the last axis
+        rebatcher = Rebatcher(blocks)
+        while run := rebatcher.take(max(1, RUN_VALUES // len(self.counts))):
             with np.errstate(over="ignore", invalid="ignore"):
-                self._add(np.concatenate([block.array.T for block in run], axis=1, out=columns))
+                self._add(np.concatenate([block.array for block in run], dtype=np.float64))
             yield from run
 
-    def _add(self, columns: Array) -> None:
-        if np.isnan(self._origin).any():
-            self._origin = np.where(np.isnan(self._origin), np.fmin.reduce(columns, axis=1), self._origin)
+    def _add(self, rows: Array) -> None:
+        if len(unset := np.flatnonzero(np.isnan(self._origin))):
+            ordered = np.sort(rows[:, unset], axis=0)  # gaps come last
+            self._origin[unset] = ordered[(~np.isnan(ordered)).sum(axis=0) // 2, range(len(unset))]
         if not self._rows:
-            fits = ~(np.abs(columns - columns.astype(np.float32)) > 0).any(axis=1)
-            self._is_float32 = fits & (columns % 1 > 0).any(axis=1)
-        columns -= self._origin[:, None]
-        sums, counts, gaps = columns.sum(axis=1), np.full(len(columns), columns.shape[1]), None
-        if np.isnan(sums).any():
-            gaps = np.isnan(columns)
-            columns[gaps] = 0
-            sums, counts = columns.sum(axis=1), counts - gaps.sum(axis=1)
-        means = sums / np.maximum(counts, 1)
-        columns -= means[:, None]
-        if gaps is not None:
-            columns[gaps] = 0
-        shift, share = means - self._means, counts / np.maximum(self.counts + counts, 1)
-        self._squares += np.square(columns, out=columns).sum(axis=1) + shift**2 * self.counts * share
-        self._means += shift * share
-        self.counts += counts
-        self._rows += columns.shape[1]
+            fits = ~(np.abs(rows - rows.astype(np.float32)) > 0).any(axis=0)
+            self._is_float32 = fits & (rows % 1 > 0).any(axis=0)
+        rows -= self._origin
+        if np.isnan(sums := column_sums(rows)).any():
+            gaps = np.isnan(rows)
+            rows[gaps] = 0
+            self.counts -= gaps.sum(axis=0)
+            sums = column_sums(rows)
+        self._sums += sums
+        self._squares += column_sums(np.square(rows, out=rows))
+        self.counts += len(rows)
+        self._rows += len(rows)
 
     @property
     def means(self) -> Array:
-        return np.asarray(self._origin + self._means)
+        return np.asarray(self._origin + self._offsets)
+
+    @property
+    def _offsets(self) -> Array:
+        return np.asarray(self._sums / np.maximum(self.counts, 1))
 
     @property
     def spreads(self) -> Array:
         """Standard deviations; 0 for a column that is constant but for rounding."""
-        spreads, size = np.sqrt(self._squares / self._rows), np.abs(self.means)
+        with np.errstate(over="ignore", invalid="ignore"):
+            spreads = np.sqrt((self._squares - self._sums * self._offsets).clip(0) / self._rows)
         single, double = (count * np.finfo(name).eps for name, count in ROUNDING_ERRORS.items())
-        rounding = np.where(self._is_float32, single, double) * size
+        rounding = np.where(self._is_float32, single, double) * np.abs(self.means)
         return np.where(spreads <= rounding, 0.0, spreads)
+
+
+def column_sums(rows: Array) -> Array:
+    return np.asarray(np.einsum("ij->j", rows, dtype=np.float64))  # on narrow rows, far quicker than `sum`

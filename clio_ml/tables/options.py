@@ -136,7 +136,7 @@ class Execution(Params):
     tls_ca: str | None = option(None, str, "the certificate to trust; by default $CLIO_TLS_CA")
     tls_cert: str | None = option(None, str, "this client's certificate, for a server that asks for one")
     tls_key: str | None = option(None, str, "that certificate's private key")
-    memory: str | None = option(None, str, "memory for rows in this process, such as 4GiB; by default 640MiB")
+    memory: str | None = option(None, str, "memory for rows in this process, such as 4GiB; by default 576MiB")
     device: str = option("auto", str, "the device in this process", choices=("auto", "cpu", "cuda"))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from clio_client.contract.blocks import Array
 from clio_client.errors import DataError
 from clio_ml.tables.convert import Piece
+from clio_ml.tables.moments import column_sums
 from clio_ml.tables.readers.table import Table
 from clio_ml.tables.totals import MOST_COLUMNS, Precision, find_totals, is_grand_total
 from clio_ml.tables.wording import listed
@@ -26,7 +27,7 @@ def refusing_totals(pieces: Iterator[Piece], columns: list[int]) -> Iterator[Pie
             head.append(values[:room].astype(np.float64))
             places += list(piece.places[:room])
         with np.errstate(over="ignore", invalid="ignore"):
-            added = np.einsum("ij->j", values, dtype=np.float64)
+            added = column_sums(values)
             sums += np.nansum(values, axis=0, dtype=np.float64) if np.isnan(added).any() else added
         table, last, last_place, count = piece.table, values[-1], piece.places[-1], count + len(values)
         if room > 0 and count > HEAD_ROWS:
@@ -60,9 +61,8 @@ def without_totals(pieces: Iterator[Piece], columns: list[int]) -> Iterator[tupl
 
 def _amounts(piece: Piece, columns: list[int]) -> Array:
     values, wanted = np.asarray(piece.values), columns[:MOST_COLUMNS]
-    return (
-        values[:, : len(wanted)] if wanted[-1] == len(wanted) - 1 else values[:, wanted]
-    )  # a view if it can
+    are_leading = wanted[-1] == len(wanted) - 1  # and then they need no copy
+    return values[:, : len(wanted)] if are_leading else values[:, wanted]
 
 
 def _totals(values: Array) -> Array:

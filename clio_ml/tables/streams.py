@@ -4,29 +4,38 @@ import os
 import pickle
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import repeat, takewhile
 from typing import IO, Any
 
 from clio_client.errors import ResourceError
 
 THREADS = min(8, os.process_cpu_count() or 1)
-TASKS_AHEAD = THREADS + 2  # so that no thread idles while the caller stores a result
+SPARE_TASKS = 2  # so that no thread idles while the caller stores a result
 RUN_VALUES = 1 << 16  # which stay in the processor's cache
 SPOOL_BYTES = 16 << 20  # kept in memory; more goes to a temporary file with no name
 
 
-def in_order[T](tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
+def in_order[T](tasks: Iterable[Callable[[], T]], threads: int = THREADS) -> Generator[T]:
     """The tasks' results, worked out a few ahead of the caller."""
     pending: deque[Future[T]] = deque()
-    with ThreadPoolExecutor(THREADS, "clio-tables") as pool:
+    with ThreadPoolExecutor(threads, "clio-tables") as pool:
         for task in tasks:
             pending.append(pool.submit(task))
-            if len(pending) > TASKS_AHEAD:
+            if len(pending) > threads + SPARE_TASKS:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def read_ahead[T](items: Iterable[T]) -> Iterator[T]:
+    """The same items, made by another thread while the caller works on the earlier ones."""
+    end: Any = object()
+    with closing(in_order(repeat(partial(next, iter(items), end)), threads=1)) as made:
+        yield from takewhile(lambda item: item is not end, made)
 
 
 class Rebatcher:

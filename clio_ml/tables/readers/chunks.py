@@ -64,11 +64,16 @@ def as_utf8(file: BufferedReader, encoding: str) -> BufferedReader:
 
 def chunks(stream: BufferedReader, name: str, quoted: bool = False) -> Iterator[Chunk]:
     """At least one chunk. With `quoted`, none ends between a pair of double quotes."""
-    data, line = stream.read(BATCH_BYTES), 1
+
+    def read() -> bytes:
+        """Usually whole lines, which then need not be cut and copied."""
+        return stream.read(BATCH_BYTES) + stream.readline(BATCH_BYTES)
+
+    data, line = read(), 1
     if data.count(0, 0, 4096) > 4:
         raise DataError(f"{name} {NOT_UTF8}")
     # A short end joins the chunk before it, so that a footer is never split.
-    while len(more := stream.read(BATCH_BYTES)) == BATCH_BYTES:
+    while len(more := read()) >= BATCH_BYTES:
         if cut := _cut(data, quoted):
             whole = data[:cut]
             lines = range(line, line + count_lines(whole))

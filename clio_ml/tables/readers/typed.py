@@ -15,6 +15,7 @@ from clio_client.contract.inputs import in_place
 from clio_client.errors import DataError
 from clio_ml.tables.options import Reading
 from clio_ml.tables.readers.table import BATCH_BYTES, Batch, Column, Part, Table, made_up_names, unique_names
+from clio_ml.tables.streams import read_ahead
 
 HEAD_ROWS = 4096
 PROBE_ROWS = 64  # that show how large a row is
@@ -112,7 +113,7 @@ def _arrow(name: str, schema: pa.Schema, batches: Callable[[list[str], int], Ite
     def parts(numbers: dict[str, str], others: list[str]) -> Iterator[Part]:
         wanted, start = list(dict.fromkeys([*numbers, *others])), 0
         row_bytes = 1 + head.select(wanted).nbytes // len(head)
-        for rows in batches(wanted, max(PROBE_ROWS, BATCH_BYTES // row_bytes)):
+        for rows in read_ahead(batches(wanted, max(PROBE_ROWS, BATCH_BYTES // row_bytes))):
             yield partial(batch, rows, start)
             start += len(rows)
 
