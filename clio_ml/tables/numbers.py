@@ -36,10 +36,13 @@ _MONEY = "$£¥¢฿\u20a0-\u20c0"  # the range is that of currency symbols
 _MEANT = re.compile(rf"[-+({_MINUS}{_MONEY}]*\s?(?:{NUMBER}|(?i:inf|infinity))\s?[-)%{_MONEY}]*").fullmatch
 # So is one of numbers after a currency's code or a bound, or before a unit.
 _PREFIX = (
-    rf"[A-Z]{{3}}\s|(?i:usd|eur|gbp|chf|inr)\s?|(?:R[sMp]?|kr|Fr)\.?\s|[A-Z]{{1,2}}[{_MONEY}]\s?|[<>~≤≥]=?\s?"
+    rf"[A-Z]{{3}}\s|(?i:usd|eur|gbp|chf|inr|jpy|cny|cad|aud|zł)\s?|(?:R[sMp]?|kr|Fr)\.?\s"
+    rf"|[A-Z]{{1,2}}[{_MONEY}]\s?|[<>~≤≥]=?\s?(?=[\d.,]+(?:\s|$))"
 )
-_UNIT = r"(?!(?:st|nd|rd|th)$)[^\d\s.,:;_#-]\D{0,15}(?:(?<=m)[23])?"
-_AMOUNT = re.compile(rf"[-+]?({_PREFIX})?[{_MONEY}]?{NUMBER}\s?({_UNIT})?").fullmatch
+_DATE_OR_RANK = r"(?i:st|nd|rd|th|[ap]m|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)$"
+_UNIT = rf"(?!{_DATE_OR_RANK})[^\d\s.,:;_#-]\D{{0,15}}(?:(?<=m)[23]|(?<=/)100\D+)?"
+_AMOUNT = re.compile(rf"[-+]?({_PREFIX})?[{_MONEY}]?{NUMBER}\s?(?:±\s?{NUMBER}\s?)?({_UNIT})?").fullmatch
+MANY_CELLS = 12  # with three decimals each, for the point to be a decimal one
 MOST_UNITS = 6  # in one column; with more, they are the words of addresses or the letters of codes
 SHEET_ERROR = re.compile(r"#[A-Z][A-Z0/ _]+[!?]|#{3,}|Err:5\d\d").fullmatch  # as #DIV/0!
 
@@ -96,6 +99,8 @@ def styles_of(
         if votes:
             styles[name] = "." if votes > 0 else ","
     shown = set(styles.values())
+    if usual is None and not shown and _has_fixed_decimals(samples):
+        return dict.fromkeys(samples, ".")
     for name in samples:
         doubt = doubts.get(name, "")
         if name not in styles and len(shown) == 1:
@@ -110,6 +115,12 @@ def styles_of(
                 "give the decimal mark with --decimal , or --decimal ."
             )
     return styles
+
+
+def _has_fixed_decimals(samples: Mapping[str, Sequence[str]]) -> bool:
+    """Whether every number has a point. Were they all thousands, the clusters would be the same."""
+    cells = [cell for column in samples.values() for cell in column]
+    return len(cells) >= MANY_CELLS and all("." in cell for cell in cells)
 
 
 def _looks_grouped(cells: Sequence[str], mark: str) -> bool:

@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
-from itertools import islice, pairwise, zip_longest
+from collections.abc import Callable, Iterator
+from itertools import islice, zip_longest
 from statistics import median_high, median_low
+
+import numpy as np
 
 from clio_client.errors import DataError
 from clio_ml.tables.numbers import is_missing, looks_numeric, rough_value
@@ -16,10 +18,12 @@ DELIMITERS = "\t;|,"  # a comma loses a tie, since it may be a decimal mark
 TOP_ROWS = 100  # that decide the delimiter and the header
 MOST_NOTES = 5  # rows below the totals
 LONG_SERIES = 8  # numbers that are not in order by chance
+EVEN_SERIES = 4  # and as many with equal steps
 FAR_OUTSIDE = 5  # times a column's range
 
 _SEVERAL = re.compile(r"\d+:[-+.\d]|\[\s*[-+.\d]").match  # key:value pairs, or a vector
 _NO_UNIT = re.compile(r"[#<>~≤≥]|[-+]?\d(?!/|0\^|000s)").match  # but 1/s, 10^3 and 1000s are units
+_PERIOD = re.compile(r"(19|20)\d\d(\.?[01]?\d([0-3]\d)?)?").fullmatch  # as 2024, 202401 or 20240131
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|(sum|average):?", re.IGNORECASE).fullmatch
 
 
@@ -94,50 +98,46 @@ def _names_columns(rows: list[Row], numeric: list[int], name: str) -> bool:
         if len(whole) == len(values):
             return True
     elif len(values) > 1 and whole == list(range(len(values))):  # as a data frame names nameless columns
-        return len(whole) > 3 or not rows[0].cells[0] or any("." in cell for cell in rows[-1].cells)
-    else:
-        numbers = [list(map(rough_value, cells)) for cells in (top, *body)]
-        if not _stands_apart(numbers[0], numbers[1:]) and not _heads_labels(rows, numeric, numbers):
-            return False
+        return len(whole) > 3 or not rows[0].cells[0] or all("." in cell for cell in rows[-1].cells)
+    elif not (_stands_apart(top, body) or (0 not in numeric and _heads_labels(top, rows))):
+        return False
     raise DataError(f"{name}, line {rows[0].line}: this could be names or data; give --header or --no-header")
 
 
-def _stands_apart(top: list[float], body: list[list[float]]) -> bool:
+def _stands_apart(top: list[str], body: list[list[str]]) -> bool:
     """Whether a row of numbers could name its columns, as periods, sizes and wavelengths do."""
     if not body or len(set(top)) < len(top):
         return False
     if _is_series(top) and 2 * sum(map(_is_series, body)) <= len(body):
         return True
-    outside = 0
-    for value, *others in zip(top, *body, strict=True):
-        if len(others := [each for each in others if each == each]) > 1:
-            margin = FAR_OUTSIDE * (max(others) - min(others))
-            outside += not min(others) - margin <= value <= max(others) + margin
-    return outside == len(top)
+    are_names = all(cell.rstrip("%").isdecimal() for cell in top) and (len(top) > 1 or _PERIOD(top[0]))
+    return bool(are_names) and all(map(_is_far_outside, top, zip(*body, strict=True), strict=True))
 
 
-def _heads_labels(rows: list[Row], numeric: list[int], numbers: list[list[float]]) -> bool:
-    """Whether the first row is a word that no other row has, and then whole numbers in order."""
+def _is_series(cells: list[str]) -> bool:
+    steps = np.diff(list(map(rough_value, cells)))
+    if not len(steps) or not ((steps > 0).all() or (steps < 0).all()):
+        return False
+    is_even = len(cells) >= EVEN_SERIES and np.allclose(steps, steps[0], atol=0)
+    return is_even or len(cells) >= LONG_SERIES or all(map(_PERIOD, cells))
+
+
+def _is_far_outside(cell: str, column: tuple[str, ...]) -> bool:
+    if len(others := [value for value in map(rough_value, column) if value == value]) < 3:
+        return False
+    margin = FAR_OUTSIDE * (max(others) - min(others))
+    return not min(others) - margin <= rough_value(cell) <= max(others) + margin
+
+
+def _heads_labels(top: list[str], rows: list[Row]) -> bool:
+    """Whether the first row is a word unlike the labels below it, and then numbers that rise."""
     word, *labels = (row.cells[0] for row in rows)
-    if 0 in numeric or not labels or word in labels or re.search(r"\d", word):
+    values = list(map(rough_value, top))
+    if len(labels) < 3 or re.search(r"\d", word) or word in labels or values != sorted(set(values)):
         return False
-    if not (all(map(float.is_integer, numbers[0])) and _is_ordered(numbers[0])):
-        return False
-    unlike = all(len(label) < len(word) or label.islower() != word.islower() for label in labels)
-    return unlike or 2 * sum(map(_is_ordered, numbers[1:])) <= len(labels)
-
-
-def _is_ordered(values: list[float]) -> bool:
-    return all(a < b for a, b in pairwise(values)) or all(a > b for a, b in pairwise(values))
-
-
-def _is_series(values: list[float]) -> bool:
-    steps = [after - before for before, after in pairwise(values)]
-    if not steps or not _is_ordered(values):
-        return False
-    even = len(steps) > 1 and max(steps) - min(steps) <= 1e-6 * abs(steps[0])
-    dates = all(map(float.is_integer, values)) and min(values) >= max(1000, 0.9 * max(values))
-    return even or dates or len(values) >= LONG_SERIES
+    looks: tuple[Callable[[str], object], ...] = len, str.islower, str.isalpha
+    is_unlike = any(len(usual := set(map(look, labels))) == 1 and look(word) not in usual for look in looks)
+    return is_unlike or (len(values) > 2 and values == list(range(1, len(values) + 1)))
 
 
 def without_footer(data: bytes, delimiter: str, footer: int) -> bytes:

@@ -106,9 +106,18 @@ def _read(file: BufferedReader, name: str, parse: Callable[[str], Record | None]
 
     rest = chunks(file, name)
     top = next(rest)
-    table = _table(name, records_of(top), (partial(records_of, chunk) for chunk in rest))
+    if len(head := records_of(top)) == 1 and top.last and _is_document(head[0][1]):
+        raise DataError(f"{name} is one nested JSON object; save its rows as an array of objects")
+    table = _table(name, head, (partial(records_of, chunk) for chunk in rest))
     table.open_ended = not top.last
     return table
+
+
+def _is_document(record: Record) -> bool:
+    """Whether this holds a whole table, as an API's answer and most of pandas' layouts do."""
+    values = record.values()
+    has_rows = any(isinstance(each, list) and each and isinstance(each[0], list | dict) for each in values)
+    return all(isinstance(each, dict | list if has_rows else dict) for each in values) and bool(record)
 
 
 def _table(name: str, head: Records, rest: Iterable[Callable[[], Records]] = ()) -> Table:

@@ -33,6 +33,10 @@ def lines(text):
         ("Postal Code", [94110, 10001, 60614, 10001]),
         ("order_no", [17, 4, 90, 33]),
         ("Kunde", [50001, 50002, 50003, 50004]),
+        ("customer", [4021, 1187, 9034, 5550]),
+        ("zip_cd", [94110, 10001, 60614, 10001]),
+        ("patientid", [7, 7, 12, 4]),
+        ("mobile", [5550123, 5550188, 5550142, 5550110]),
         ("area", ["00501", 94110, 10001, 60614]),
         ("contact", [4155550123, 2125550188, 3125550142, 6175550110]),
         ("contact", ["+1 415 555 012", "+1 212 555 018", "+1 312 555 014", "+1 617 555 011"]),
@@ -45,6 +49,25 @@ def test_ids_are_left_out_and_said_so(clio, name, cells):
     assert read(Path("t.csv"), columns=["*", name])[0] == ["a", "b", name]
 
 
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("x", range(1, 7)),
+        ("year", range(2015, 2021)),
+        ("age", range(20, 26)),
+        ("mobile", [120, 450, 330, 90, 75, 800]),
+        ("no", [80, 90, 700, 600, 31, 12]),
+        ("hybrid", [3, 9, 4, 12, 7, 1]),
+        ("lines of code", [120, 5000, 340, 900, 77, 15]),
+        ("population", [331002651, 212559417, 145934462, 126476461, 128932753, 102334404]),
+        ("revenue", [millions * 10**6 for millions in (1200, 4500, 9800, 3100, 2700, 1900)]),
+    ],
+)
+def test_measures_are_not_taken_for_ids(name, cells):
+    table = pd.DataFrame({name: cells, "b": [2.5, 3, 60, 66, 7, 9]})
+    assert read(table.to_csv(index=False))[0] == [name, "b"]
+
+
 def test_a_numbering_is_known_by_its_values_in_any_format():
     rng = np.random.default_rng(0)
     columns = {
@@ -55,7 +78,8 @@ def test_a_numbering_is_known_by_its_values_in_any_format():
     }
     for source in (columns, pd.DataFrame(columns).astype(float).to_csv(index=False)):
         assert read(source)[0] == list(columns)[1:]
-    assert read({"x": np.arange(30)})[0] == ["x"]
+    assert read({"Klant": [10001, 10002, 10005, 10009], "b": [2, 3, 60, 66]})[0] == ["b"]
+    assert read({"step": np.arange(30)})[0] == ["step"]
     with pytest.raises(InputError, match="no numbers but zip"):
         read({"zip": [94110, 10001], "name": ["a", "b"]})
 
@@ -112,19 +136,45 @@ def test_ordinary_rows_are_seldom_taken_for_totals():
 
 
 @pytest.mark.parametrize(
-    "header",
-    ["store,202401,202402", "store,122023,12024", "store,2024.1,2024.2", "store,45355,45386", "store,10,20"],
+    "names", ["202401,202402", "122023,12024", "2024.1,2024.2", "45355,45386", "10,20", "0.5,2", "25%,75%"]
 )
-def test_a_header_of_numbers_stops_the_job(header):
-    text = lines(CLEAN.replace("name,a,b", header))
+def test_a_header_of_numbers_stops_the_job(names):
+    text = lines(CLEAN.replace("name,a,b", f"store,{names}"))
     with pytest.raises(InputError, match=r"line 1: .* --header or --no-header"):
         read(text)
     assert read(text, header=True)[1] == ROWS
-    assert read(lines(CLEAN.removeprefix("name,a,b/")))[1] == ROWS
 
 
 @pytest.mark.parametrize(
-    "form", ["{} kg", "{}m2", "USD {}", "{} EUR", "₹{}", "R$ {}", "{} °C", "<{}", "{} US dollars"]
+    "text",
+    [
+        CLEAN.removeprefix("name,a,b/"),
+        "1,2,3/2,1,3/5,4,5/4,1,2",
+        "0,1/0.5,1/10,10.5/10.5,11",
+        "54620,56000/1200,98000/77000,310/45000,91000",
+        "21.4,20.3/41.4,41.0/41.1,38.3/41.1,40.8",
+        "Dmitri,3,5,9/Ann,4,1,7/Carla,8,9,2/Eve,6,2,3",
+    ],
+)
+def test_a_first_row_of_data_is_not_taken_for_a_header(text):
+    assert len(read(lines(text))[1]) == 4
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{} kg",
+        "{}m2",
+        "USD {}",
+        "{} EUR",
+        "₹{}",
+        "R$ {}",
+        "{} °C",
+        "<{}",
+        "{} US dollars",
+        "JPY{}",
+        "{} ± 0.2",
+    ],
 )
 def test_amounts_with_units_stop_the_job(form):
     text = "a,b,c\n" + "".join(f"{a},{b},{form.format(b + 900)}\n" for a, b in ROWS)
@@ -133,7 +183,9 @@ def test_amounts_with_units_stop_the_job(form):
     assert read(text, exclude="c")[1] == ROWS
 
 
-@pytest.mark.parametrize("form", ["Store {}", "p{}", "2024-01-{}", "{}th", "10:{}"])
+@pytest.mark.parametrize(
+    "form", ["Store {}", "p{}", "2024-01-{}", "{}th", "10:{}", "{} Jan", "{}pm", "<={}K"]
+)
 def test_labels_with_digits_are_text(form):
     assert read("a,b,c\n" + "".join(f"{a},{b},{form.format(a + 3)}\n" for a, b in ROWS))[1] == ROWS
 
@@ -153,6 +205,17 @@ def test_points_that_may_group_thousands(delimiter):
     with pytest.raises(InputError, match="--decimal"):
         read(text)
     assert read(text, decimal=",")[1] == [[1200, 1], [1350, 2], [950, 4]]
+
+
+def test_fixed_decimals_between_tabs():
+    table = pd.DataFrame(np.random.default_rng(0).uniform(1, 99, (8, 2)).round(3), columns=["a", "b"])
+    assert read(table.to_csv(sep="\t", index=False, float_format="%.3f"))[1] == table.to_numpy().tolist()
+
+
+@pytest.mark.parametrize("orient", ["columns", "split", "table"])
+def test_a_json_document_is_not_taken_for_one_row(orient):
+    with pytest.raises(InputError, match="one nested JSON object"):
+        read(pd.DataFrame(ROWS).to_json(orient=orient), "t.json")
 
 
 def test_a_json_key_that_comes_late(clio, monkeypatch):

@@ -13,6 +13,7 @@ import pytest
 
 from clio_client import KMeansParams
 from tests.clio_ml.tables.files import columns_of, numbers_of
+from tests.end_to_end.test_access import self_signed
 from tests.serving import ROOT, ServerProcess, eventually
 
 
@@ -91,9 +92,13 @@ def test_a_server_can_be_used_without_posix(points, server):
 
 
 def test_looking_after_a_server(clio, points):
-    with ServerProcess(tenants=["ann"]) as server:
-        at, client = f"--server {server.address} --token={server.tokens['ann']}", server.client("ann")
-        assert "token" in clio(f"datasets --server {server.address}", 1)
+    (cert, key), (own, own_key) = (self_signed(Path.cwd(), name) for name in ("server", "ann"))
+    tls = "--tls-cert", cert, "--tls-key", key, "--tls-client-ca", own
+    with ServerProcess("--listen", "127.0.0.1:0", *tls, tenants=["ann"]) as server:
+        at = f"--server {server.address} --tls-ca {cert} --tls-cert {own} --tls-key {own_key}"
+        assert "token" in clio(f"datasets {at}", 1)
+        at += f" --token={server.tokens['ann']}"
+        client = server.client("ann", tls_ca=cert, tls_cert=own, tls_key=own_key)
         client.register(points, "events")
         clio(f"kmeans --dataset events --k 3 --init first --out out --plot p.png {at}")
         assert list(numbers_of("out/assignments.csv", "cluster_index")) == [0, 1, 2] * 20
