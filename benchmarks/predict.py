@@ -114,10 +114,10 @@ def _latencies(call: Run, seconds: float = CALL_SECONDS) -> list[float]:
     return times
 
 
-def _rate(call: Run) -> float:
-    """Calls a second, from so many threads."""
+def _rate(*calls: Run) -> float:
+    """Calls a second, from so many threads, which each make one of these."""
     with ThreadPoolExecutor(CALLERS) as pool:
-        return sum(map(len, pool.map(_latencies, [call] * CALLERS))) / CALL_SECONDS
+        return sum(map(len, pool.map(_latencies, calls * (CALLERS // len(calls))))) / CALL_SECONDS
 
 
 async def _async_rate(client: AsyncKMeansClient, name: str, rows: Array) -> float:
@@ -136,16 +136,17 @@ async def _async_rate(client: AsyncKMeansClient, name: str, rows: Array) -> floa
 
 def calls(seed: int, rounds: int) -> None:
     header(
-        *("k", "dims", "status, ms", "one row, ms", "echo, calls/s", "threads, calls/s", "asyncio, calls/s"),
-        "p99 beside a fit, ms",
+        *("k", "dims", "status, ms", "one row, ms", "echo, calls/s", "threads, calls/s"),
+        *("threads with a client each", "asyncio, calls/s", "p99 beside a fit, ms"),
     )
-    extras, shares, tails = [], [], []
+    extras, shares, apart, tails = [], [], [], []
     flags = "--listen", "127.0.0.1:0"
     with (
         ServerProcess(*flags, tenants=["a", "b"]) as server,
         bare_channel(server.folder, tcp=True) as channel,
     ):
         client, other = server.client("a"), server.client("b")
+        clients = [server.client("a") for _ in range(CALLERS)]
         dataset = other.register(_data(seed, 0, 64, 400_000)[1])
         endless = KMeansParams(256, 20, init="random", n_init=10_000)
         other.fit(dataset, KMeansParams(256, 2, init="random"))  # compiles it
@@ -156,7 +157,11 @@ def calls(seed: int, rounds: int) -> None:
             echo = partial(channel.unary_unary("/bare/Echo"), rows.tobytes())
             predict()
             times = race({"status": client.status, "predict": predict}, {}, rounds)
-            rates = _rate(echo), _rate(predict)
+            rates = (
+                _rate(echo),
+                _rate(predict),
+                _rate(*(partial(each.predict, name, rows) for each in clients)),
+            )
             asynchronous = asyncio.run(
                 _async_rate(AsyncKMeansClient(server.address, server.tokens["a"]), name, rows)
             )
@@ -166,6 +171,7 @@ def calls(seed: int, rounds: int) -> None:
             job.cancel()
             extras.append((times["predict"] - times["status"]) * 1e3)
             shares.append(rates[1] / rates[0])
+            apart.append(rates[2] / rates[0])
             row(
                 k,
                 dims,
@@ -175,6 +181,7 @@ def calls(seed: int, rounds: int) -> None:
             )
     target("one row by name, above a status call, ms", max(extras), at_most=1)
     target(f"{CALLERS} callers, against an echo server", min(shares), at_least=0.5)
+    target("the same, with a client each", min(apart), at_least=0.5)
     target("p99 beside another tenant's fit, ms", max(tails), at_most=10)
 
 

@@ -21,7 +21,7 @@ from clio_client.contract.backend import (
     check_name,
     check_top,
 )
-from clio_client.contract.blocks import Block
+from clio_client.contract.blocks import Array, Block
 from clio_client.contract.columnar import is_table
 from clio_client.contract.inputs import small_block, to_blocks
 from clio_client.contract.options import Params
@@ -156,15 +156,17 @@ class KMeansClient:
         return self._backend.jobs()
 
     def predict(
-        self, model: ModelLike, data: Any, *, top: int | None = None, timeout: float | None = None
+        self, model: ModelLike | Array, data: Any, *, top: int | None = None, timeout: float | None = None
     ) -> Prediction:
         """Each row's nearest centroid, and its distance from it. With `top`, that many, the nearest first."""
         with scope.entered(scope.shortened(timeout)):
             return Prediction.joined(self.predict_stream(model, data, top=top))
 
-    def predict_stream(self, model: ModelLike, data: Any, *, top: int | None = None) -> Iterator[Prediction]:
+    def predict_stream(
+        self, model: ModelLike | Array, data: Any, *, top: int | None = None
+    ) -> Iterator[Prediction]:
         """The same, a block at a time and in input order, in bounded memory."""
-        which = _name(model) if isinstance(model, (ModelInfo, str)) else _model(model)
+        which = _name(model) if isinstance(model, (ModelInfo, str)) else as_model(model, data)
         if isinstance(data, (Dataset, str)):
             return self._backend.predict(which, _name(data), _id(data), check_top(top))
         return self._backend.predict(which, self._blocks_for(which, data), top=check_top(top))
@@ -211,7 +213,7 @@ class KMeansClient:
         replace: bool = False,
         lifecycle_days: float | None = None,
     ) -> ModelInfo:
-        return self._backend.save_model(_model(model), SaveAs(name, replace, lifecycle_days))
+        return self._backend.save_model(as_model(model), SaveAs(name, replace, lifecycle_days))
 
     def models(self) -> list[ModelInfo]:
         return self._backend.models()
@@ -315,10 +317,22 @@ def _id(data: Any) -> str:
     return data.id if isinstance(data, Dataset) else ""
 
 
-def _model(model: KMeansResult | Model) -> Model:
-    if not isinstance(model, KMeansResult | Model):
-        raise ParamsError(f"expected a result or a Model, not {type(model).__name__}")
-    return model if isinstance(model, Model) else model.model
+def as_model(model: Any, data: Any = None) -> Model:
+    """From a Model, anything that has one, or bare centres. `data` is what the caller gave beside it."""
+    if isinstance(own := getattr(model, "model", model), Model):
+        return own
+    if isinstance(data, KMeansResult | Model | ModelInfo):
+        raise ParamsError("the model comes first: predict(model, X)")
+    if not is_matrix(model):
+        found = f"{type(model).__name__} of shape {model.shape}" if hasattr(model, "shape") else repr(model)
+        raise ParamsError(f"expected a result, a Model or k x dims centres, not {found:.80}")
+    return Model(model)
+
+
+def is_matrix(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and hasattr(value[0], "__len__")
+    return len(getattr(value, "shape", ())) == 2 and not hasattr(value, "tocsr")
 
 
 def _labelled(backend: Backend, result: KMeansResult, rows: Iterable[Block] | str) -> KMeansResult:

@@ -8,17 +8,17 @@ company.
 import asyncio
 from collections import deque
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from dataclasses import dataclass
 
 import numpy as np
 
 from chimod_server.rpc.call import Call
 from chimod_server.runtime.jobs.predictor import QUICK_BYTES, QUICK_SECONDS, Predictor
+from clio_client.contract.backend import parts_of
 from clio_client.contract.blocks import Array, Block, Csr
 from clio_client.contract.results import Prediction
 
-LOOP_SECONDS = 1e-4  # less than it costs to go to a thread and back
+LOOP_SECONDS = 2e-4  # less than it costs to go to a thread and back
 BATCH_SECONDS = 2 * QUICK_SECONDS  # of its requests one by one; together they take less
 
 
@@ -93,11 +93,6 @@ def _predicted(batch: list[_Request]) -> list[Prediction | None]:
     if len(batch) > 1:
         rows = np.concatenate([Block(request.rows).array for request in batch])
         if whole := batch[0].predictor.at_once(rows):
-            spans = pairwise(accumulate((len(request.rows) for request in batch), initial=0))
-            return [_part(whole, slice(*span)) for span in spans]
+            return [*parts_of(whole, [len(request.rows) for request in batch])]
     # One caller's bad row must not send the others to jobs.
     return [request.predictor.at_once(request.rows) for request in batch]
-
-
-def _part(whole: Prediction, rows: slice) -> Prediction:
-    return replace(whole, **{name: array[rows] for name, array in vars(whole).items() if array is not None})

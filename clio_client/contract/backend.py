@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 from clio_client.contract.blocks import Block
@@ -38,6 +39,15 @@ def check_top(top: Any, model: Model | None = None) -> int | None:
     if model is not None and count > len(model.centers):
         raise ParamsError(f"top={count} is more than the model's {len(model.centers)} centres")
     return count
+
+
+def parts_of(whole: Prediction, counts: list[int]) -> list[Prediction]:
+    """The answers to requests of so many rows each, which were served as one."""
+    arrays = {name: array for name, array in vars(whole).items() if array is not None}
+    return [
+        Prediction(**{name: array[start:stop] for name, array in arrays.items()})
+        for start, stop in pairwise(accumulate(counts, initial=0))
+    ]
 
 
 def _check_options(options: DatasetOptions | SaveAs) -> None:

@@ -17,11 +17,12 @@ from clio_client.contract.backend import (
     SaveAs,
     Status,
 )
-from clio_client.contract.blocks import Block
+from clio_client.contract.blocks import Block, Csr
 from clio_client.contract.inputs import small_block
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction
 from clio_client.errors import LimitError, NotFoundError, UnavailableError
 from clio_client.scope import Scope
+from clio_client.transport.combining import MOST_TOGETHER
 from clio_client.transport.connection import Connection, Reply
 from clio_client.transport.settings import ConnectionSettings
 from clio_client.transport.streams import predictions, upload
@@ -96,19 +97,32 @@ class RemoteBackend:
             return self._predicted(start | {"dataset": rows, "dataset_id": dataset_id})
         if (block := small_block(rows)) is None:
             return predictions(self._connection, start, rows)
-        start["rows"] = block
-        few = block.nbytes <= REQUEST_INLINE_BYTES and len(block) * (top or 1) * LABEL_BYTES <= UNARY_BYTES
-        return self._predicted_once(start) if few and isinstance(model, str) else self._predicted(start)
+        fullness = max(
+            block.nbytes / REQUEST_INLINE_BYTES, len(block) * (top or 1) * LABEL_BYTES / UNARY_BYTES
+        )
+        if fullness > 1 or not isinstance(model, str):  # of a unary call
+            return self._predicted(start | {"rows": block})
+        return self._predicted_once(start, block, with_others=fullness * MOST_TOGETHER <= 1)
 
-    def _predicted_once(self, start: dict[str, Any]) -> Iterator[Prediction]:
+    def _predicted_once(self, start: dict[str, Any], block: Block, with_others: bool) -> Iterator[Prediction]:
+        def attempt(limits: Scope) -> Prediction:
+            def call(rows: Block) -> Prediction:
+                ((reply, decode),) = self._connection.ask(
+                    "Models.PredictOnce", start | {"rows": rows}, limits
+                )
+                prediction: Prediction = decode(reply.prediction)
+                return prediction
+
+            if not with_others or isinstance(block.values, Csr):
+                return call(block)
+            kind = *start.values(), block.values.dtype, block.values.shape[1], block.columns
+            return self._connection.channel.combiner.predict(kind, block, limits, call)
+
         try:
-            ((reply, decode),) = self._all("Models.PredictOnce", start)
+            found = self._connection.retried(attempt)
         except LimitError:  # the request or its answer is too large after all
-            pass
-        else:
-            yield decode(reply.prediction)
-            return
-        yield from self._predicted(start)
+            found = None
+        yield from [found] if found else self._predicted(start | {"rows": block})
 
     def _predicted(self, start: dict[str, Any]) -> Iterator[Prediction]:
         """Retried only until there is something to yield, since a named model may be replaced in between."""

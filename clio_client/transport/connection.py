@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -17,6 +17,7 @@ import grpc
 from clio_client import scope
 from clio_client.errors import ClioError, DeadlineError, InputError, LimitError, UnavailableError
 from clio_client.scope import Scope
+from clio_client.transport.combining import Combiner
 from clio_client.transport.settings import ConnectionSettings
 from clio_client.wire.arrays import REQUEST_INLINE_BYTES
 from clio_client.wire.codec import Decoder, encode
@@ -35,6 +36,7 @@ class _Channel:
     grpc: grpc.Channel
     metadata: tuple[tuple[str, str], ...]
     has_temporaries: bool = False
+    combiner: Combiner = field(default_factory=Combiner)
     on_loops: loop.LoopChannels | None = None
 
 

@@ -6,6 +6,7 @@ So the retries, deadlines and errors of a call are written once, for both client
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
 from contextvars import copy_context
 from typing import Any
 
@@ -57,6 +58,10 @@ def wait[T](awaitable: Awaitable[T]) -> T:
 
 def sleep(seconds: float) -> None:
     wait(asyncio.sleep(seconds))
+
+
+def result_of[T](future: Future[T], timeout: float) -> T:
+    return wait(asyncio.wait_for(asyncio.wrap_future(future), timeout))
 
 
 class LoopChannels:

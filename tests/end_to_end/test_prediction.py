@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -42,7 +43,7 @@ def test_concurrent_calls_get_their_own_answers_and_take_no_threads(shared, tena
             await job.cancel()
             ends = await asyncio.gather(*waits, return_exceptions=True)
             assert all(isinstance(end, errors.JobCancelledError) for end in ends)
-            assert unary_calls(shared) == before + len(rows) - 1
+            assert unary_calls(shared) > before
             return found
 
     for at, found in enumerate(asyncio.run(asyncio.wait_for(scenario(), 120))):
@@ -52,15 +53,28 @@ def test_concurrent_calls_get_their_own_answers_and_take_no_threads(shared, tena
             assert found.labels.tolist() == [table[at].argsort()[: 1 + at % 2].tolist()]
 
 
+def test_threads_that_share_a_client_share_its_calls(shared, tenant):
+    client = shared.client(tenant())
+    client.save_model(Model(CENTERS[:300]), "m")
+    before, starts = unary_calls(shared), range(0, 300, 2)
+    with ThreadPoolExecutor(30) as pool:
+        parts = pool.map(lambda at: client.predict("m", CENTERS[at : at + 2]).labels, starts)
+    assert np.concatenate(list(parts)).tolist() == list(range(300))
+    assert unary_calls(shared) - before < len(starts)
+
+
 def test_many_first_calls_share_one_reading_of_a_model(shared, tenant):
     token = shared.tokens[tenant(memory=32 << 20)]
 
     async def scenario():
         async with AsyncKMeansClient(shared.address, token) as client:
             await client.save_model(Model(CENTERS), "m")
-            return await asyncio.gather(*(client.predict("m", CENTERS[at : at + 1]) for at in range(40)))
+            calls = (
+                client.predict("m", CENTERS[at : at + 1], top=1 + at) for at in range(40)
+            )  # none combine
+            return await asyncio.gather(*calls)
 
-    assert [found.labels.item() for found in asyncio.run(scenario())] == list(range(40))
+    assert [found.labels[0, 0] for found in asyncio.run(scenario())] == list(range(40))
 
 
 def test_one_asyncio_client_serves_one_loop_after_another(shared, tenant):
@@ -93,6 +107,13 @@ def test_a_saved_model_ignores_the_columns_that_it_does_not_use(shared, tenant):
     client.save_model(Model([[9, 0], [0, 9]]), "plain")
     with pytest.raises(errors.DataError, match="'id'"):
         client.predict("plain", frame)
+
+
+def test_bare_centres_are_a_model_and_swapped_arguments_are_named(shared, tenant):
+    client = shared.client(tenant())
+    assert client.predict(CENTERS[:5], CENTERS[3:5]).labels.tolist() == [3, 4]
+    with pytest.raises(errors.ParamsError, match="the model comes first"):
+        client.predict(ROWS, Model(CENTERS[:5]))
 
 
 def test_a_sparse_row_far_wider_than_its_model_is_cheap_or_refused(shared, tenant):

@@ -12,6 +12,7 @@ from chimod_server.devices.cpu.vector import (
     I32,
     REGISTERS,
     VECTOR_BYTES,
+    Buffer,
     Code,
     Value,
     Variable,
@@ -131,7 +132,8 @@ def list_candidates(code: Code, scratch: Any, row: Value, buckets: Value, slots:
 
     No branch depends on a single score, as the processor would often guess it wrong.
     """
-    scores, minima, cutoff = scratch.scores[row], scratch.minima[row], scratch.cutoff.load(row)
+    minima: Buffer = scratch.minima[row]
+    scores, cutoff = scratch.scores[row], scratch.cutoff.load(row)
     candidates, hits, count = scratch.candidates, scratch.keys, Variable(code.index(0))
     depth = (slots - 1).to(I32) / buckets.to(I32) + 1  # scores in a bucket
 
@@ -156,4 +158,4 @@ def list_candidates(code: Code, scratch: Any, row: Value, buckets: Value, slots:
                 found.value = append_lanes(hits, found.value, hits_from(first), first, code.index(1))
             with code.loop(0, found.value) as hit:
                 search(code.index(hits.load(hit)))
-    return code.index(count.value)
+    return count.value
