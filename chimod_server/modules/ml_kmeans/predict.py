@@ -11,6 +11,7 @@ import numpy as np
 from chimod_server.devices.cpu.team import Team
 from chimod_server.modules.ml_kmeans import limits
 from chimod_server.modules.ml_kmeans.kernels.choice import assigner_for
+from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_ranking
 from chimod_server.modules.ml_kmeans.kernels.ranking.dense_ranker import DenseRanker, dense_ranker_bytes
 from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import Ranker
 from chimod_server.modules.ml_kmeans.kernels.ranking.sparse_ranker import SparseRanker, sparse_ranker_bytes
@@ -23,6 +24,8 @@ from chimod_server.passes.steps import Steps, finish
 from chimod_server.passes.validation import magnitudes_of
 from clio_client.contract.blocks import Array, Block, Csr, compute_dtype
 from clio_client.contract.results import Model, Prediction
+
+LEFT_VALUES = 1 << 17  # of the rows that a card leaves, ranked at a time
 
 
 def ranker_for(metric: Metric, centroids: Array, sparse: bool) -> Ranker:
@@ -51,7 +54,10 @@ class Nearest:
 
     def run(self, shard: Shard) -> Steps[Prediction]:
         if self.top is not None:
-            return (yield from self._ranked(shard, self.top))
+            on_card = cuda_ranking(shard, self.centroids, self.top) if self.metric.squared else None
+            if on_card is None:
+                return (yield from self._ranked(shard, self.top))
+            return (yield from self._completed(shard, Prediction(*(yield from on_card)), self.top))
         with closing(assigner_for(self.metric, shard, self.centroids, repeated=False)) as assigner:
             if not self.measured:
                 yield from assigner.assign(self.centroids)
@@ -60,6 +66,22 @@ class Nearest:
         assert measure.labels is not None
         assert measure.distances is not None
         return Prediction(measure.labels, measure.distances)
+
+    def _completed(self, shard: Shard, found: Prediction, top: int) -> Steps[Prediction]:
+        """Rank the rows that a card has left, such as those near very many equal centroids."""
+        left, step = np.flatnonzero(found.labels[:, 0] < 0), max(1, LEFT_VALUES // shard.info.dims)
+        if not len(left):
+            return found
+        ranker = ranker_for(self.metric, self.centroids, sparse=False)
+        ranker.build(top)
+        for start in range(0, len(left), step):
+            some = left[start : start + step]
+            rows = yield from shard.fetch(some)
+            labels, distances = np.empty((len(some), top), np.int32), np.empty((len(some), top))
+            ranker.rank(rows, top, labels.reshape(-1), distances.reshape(-1), shard.workers)
+            found.labels[some], found.distances[some] = labels, distances
+            yield None
+        return found
 
     def _ranked(self, shard: Shard, top: int) -> Steps[Prediction]:
         info = shard.info

@@ -70,7 +70,7 @@ class PreparedCentroids:
             return None
         rows, places, threads = len(values), top or 1, resources.threads
         row_seconds = form.ranker.seconds(1, row_size_of(values), places)
-        if top is None and self._suits_a_pass(form, rows, rows * row_seconds, resources):
+        if self._suits_a_pass(form, rows, top, rows * row_seconds, resources):
             return None
         labels, distances = np.empty(rows * places, np.int32), np.empty(rows * places)
         step = math.ceil(BLOCK_SECONDS / row_seconds / TILE_ROWS) * TILE_ROWS * threads
@@ -84,13 +84,15 @@ class PreparedCentroids:
                 yield None
         return form.prediction(labels, distances, top)
 
-    def _suits_a_pass(self, form: _Form, rows: int, seconds: float, resources: Resources) -> bool:
+    def _suits_a_pass(
+        self, form: _Form, rows: int, top: int | None, seconds: float, resources: Resources
+    ) -> bool:
         size, device = self._centers.size, resources.device
         has_kernels = form.is_dense and self._metric.squared
-        if device and has_kernels and predicts_on_card(device, rows, self._centers, resources.threads):
+        if device and has_kernels and predicts_on_card(device, rows, self._centers, top, resources.threads):
             return True
         # A sparse pass scores in float32, and so is quicker once it has repaid its start.
-        return not form.is_dense and seconds > 4 * (PASS_SECONDS + size * PASS_VALUE_SECONDS)
+        return top is None and not form.is_dense and seconds > 4 * (PASS_SECONDS + size * PASS_VALUE_SECONDS)
 
     def _form(self, rows: np.dtype[Any], sparse: bool) -> _Form | None:
         dtype = np.promote_types(compute_dtype(rows), self._centers.dtype)

@@ -2,10 +2,13 @@
 
 from chimod_server.devices.cuda.gpu import ANY_WORK, Demand, GpuShare
 from chimod_server.modules.ml_kmeans.kernels.assigner import Assigner
+from chimod_server.modules.ml_kmeans.kernels.cuda.frame import filter_pays
 from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
 from chimod_server.passes.shard import Shard
+from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 lazy from chimod_server.modules.ml_kmeans.kernels.cuda.assigner import CudaAssigner
+lazy from chimod_server.modules.ml_kmeans.kernels.cuda.ranking import ranked
 lazy from chimod_server.modules.ml_kmeans.kernels.cuda.seeder import ROW_BYTES, CudaSeeder
 lazy from chimod_server.passes.device_rows import DeviceRows
 
@@ -22,7 +25,19 @@ def cuda_assigner(shard: Shard, first: Array, repeated: bool) -> Assigner | None
     return None if rows is None else CudaAssigner(rows, first, repeated)
 
 
-def predicts_on_card(device: GpuShare, rows: int, centroids: Array, threads: int) -> bool:
+def cuda_ranking(shard: Shard, centroids: Array, top: int) -> Steps[tuple[Array, Array]] | None:
+    rows = _on_card(shard, len(centroids), 1) if _ranks(centroids, top) else None
+    return None if rows is None else ranked(rows, centroids, top)
+
+
+def _ranks(centroids: Array, top: int) -> bool:
+    """A greater `top` than this would have too many candidates; ranking.cuh says why."""
+    return filter_pays(*centroids.shape) and top <= (64 if len(centroids) >= 512 else 32)
+
+
+def predicts_on_card(device: GpuShare, rows: int, centroids: Array, top: int | None, threads: int) -> bool:
+    if top is not None and not _ranks(centroids, top):
+        return False
     k, dims = centroids.shape
     return device.card_for(_demand(rows, dims, centroids.itemsize, k, 1, threads)) is not None
 

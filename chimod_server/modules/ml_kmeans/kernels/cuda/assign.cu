@@ -1,5 +1,6 @@
 // One pass of Lloyd's loop over some rows. docs/gpu.md lists the kernels in the order that they run.
 #include "filter.cuh"
+#include "ranking.cuh"
 #include "sums.cuh"
 
 // Once a pass: take up the next centroids, and work out how far each has moved, and its halves.

@@ -148,8 +148,7 @@ class CudaAssigner:
             self._launches.place_frame(centroids)
             # The first centroids may have been a poor guide. A new frame costs a pass, so try ever less.
             self._next_placing = 4 * self._passes
-        self._stream.upload(self._launches.centroids["next"], centroids)
-        self._launches.report.clear()
+        self._launches.begin(centroids)
 
     def _end(self, report: Report) -> None:
         _, unsure, crowded, _ = report["lengths"].tolist()

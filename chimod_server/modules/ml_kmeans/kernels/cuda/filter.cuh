@@ -78,6 +78,11 @@ DEV double margin(const Frame& frame, double row_square, double score) {
   return frame.relative * (row_square + 2 * fabs(score)) + frame.underflow * frame.scale * frame.scale;
 }
 
+// A centroid that scores more than this is farther, by the reference, than one whose true score is `greatest`.
+DEV float cut_above(const Frame& frame, double row_square, double greatest) {
+  return __double2float_ru(greatest + margin(frame, row_square, greatest));
+}
+
 // The squared distance, in the data's own units, that a score stands for once a margin is added or taken.
 DEV double square_of(const Frame& frame, double row_square, double score, int direction) {
   double in_frame = row_square + 2 * (score + direction * margin(frame, row_square, score));
@@ -100,7 +105,7 @@ KERNEL(1) judge(Frame frame, Centroids centroids, Rounded rounded, State state, 
     double slack = tied ? largest(report, SLACK) : centroids.slack[nearest.label];
     double square = rounded.squares[row], bound = rounded.factors[row] * factor;
     double greatest = nearest.best + 2 * bound + slack;
-    float cut = __double2float_ru(greatest + margin(frame, square, greatest));
+    float cut = cut_above(frame, square, greatest);
     if (nearest.second > cut) {
       decide(frame, state, work, row, nearest.label, square_of(frame, square, greatest, +1),
              square_of(frame, square, nearest.second, -1));
@@ -130,8 +135,8 @@ struct CandidateReader {
         if (scores.at(r, i) <= cuts[r]) close |= 1u << i;
       for (i64 at = start + own_row(r); close; close &= close - 1) {
         u32 place = atomicAdd(work.found + at, 1u);
-        if (place >= CANDIDATES) break;
-        work.candidates[at * CANDIDATES + place] = first_label + own_column(__ffs(close) - 1);
+        if (place >= work.most) break;
+        work.candidates[at * work.most + place] = first_label + own_column(__ffs(close) - 1);
       }
     }
   }

@@ -24,6 +24,7 @@ LONGEST_BURST = 16  # passes that are queued between two waits
 SPAN_WORK = 1 << 41  # multiply-adds: a few milliseconds, so that a turn can end soon after it is asked to
 LEAST_SPAN = 1 << 16  # rows that fill a large card
 CACHED_ROW_BYTES = 12 << 20  # of the L2 cache, for the rows that the filter's blocks are reading
+RANKING_SCRATCH = 8  # times as much for each row as assigning takes
 LEAST_SLAB = 8  # columns: narrower slabs would waste most of each read of a row
 
 type Then = Callable[[Span, DeviceArray, list[Record]], None]  # given a span, its labels and its records
@@ -32,11 +33,13 @@ type Then = Callable[[Span, DeviceArray, list[Record]], None]  # given a span, i
 class Launches:
     """Use it only within a turn on the card."""
 
-    def __init__(self, rows: DeviceRows, space: Workspace, k: int, repeated: bool) -> None:
-        info = rows.shard.info
+    def __init__(self, rows: DeviceRows, space: Workspace, k: int, repeated: bool, top: int = 0) -> None:
+        """With `top`, a pass ranks that many centroids for each row, and keeps no labels."""
+        info, self._top = rows.shard.info, top
         self._rows, self._space, self._stream = rows, space, rows.card.compute
         self.program = rows.card.program(SOURCE, info.dtype)
         self.span_rows = min(rows.page_rows, max(LEAST_SPAN, SPAN_WORK // (k * info.dims)))
+        self.span_rows = -(-self.span_rows // RANKING_SCRATCH) if top else self.span_rows
         self.chunks = -(-info.dims // self.program.constants["CHUNK"]) * frame.filter_pays(k, info.dims)
         self._records: dict[str, Record] = {}  # those that serve every span
         self._bound: dict[tuple[int, int], tuple[list[Record], Launch | None, list[Launch]]] = {}
@@ -45,6 +48,7 @@ class Launches:
         self._allocate_lists()
         self._allocate_sums(k, repeated)
         self._allocate_report()
+        self._allocate_ranking()
         width = self.chunks * self.program.constants["CHUNK"]
         self._rounded = rounded_rows(rows, space, self.span_rows, width, repeated) if width else None
         self.labels = Labels(rows, space, self.span_rows, repeated)
@@ -57,6 +61,11 @@ class Launches:
         self._prepare = self.bind("prepare_centroids")
         self._bound.clear()
         self._rounded_yet = False
+
+    def begin(self, centroids: Array) -> None:
+        """The next pass is for these centroids."""
+        self._stream.upload(self.centroids["next"], centroids)
+        self.report.clear()
 
     def queue_pass(self, then: Then | None = None) -> Steps[None]:
         """Assign every row to the nearest of `centroids["next"]`."""
@@ -97,16 +106,22 @@ class Launches:
         self, span: Span, state: dict[str, DeviceArray]
     ) -> tuple[list[Record], Launch | None, list[Launch]]:
         records = [span.record(self.program), self.program.record("State", **state)]
-        round_rows, filtering = None, []
+        round_rows = None
         if self._rounded is not None:
             records.append(self.program.record("Rounded", **self._rounded.of(span.rows)))
-            round_rows, filtering = (
-                self.bind("round_rows", *records),
-                ["filter", "judge", "shortlist", "recheck"],
-            )
-        moving = "gather_rows" if "Slab" in self._records else "move_rows"
-        kernels = ["open_rows", *filtering, "compare_all", moving]
-        return records, round_rows, [self.bind(kernel, *records) for kernel in kernels]
+            round_rows = self.bind("round_rows", *records)
+        return records, round_rows, [self.bind(kernel, *records) for kernel in self._kernels()]
+
+    def _kernels(self) -> list[str]:
+        if self._top:
+            return ["open_rows", "find_minima", "cut_at_top", "shortlist", "rank_candidates"]
+        filtering = ["filter", "judge", "shortlist", "recheck"] if self.chunks else []
+        return [
+            "open_rows",
+            *filtering,
+            "compare_all",
+            "gather_rows" if "Slab" in self._records else "move_rows",
+        ]
 
     def _keep(self, name: str, /, **fields: DeviceArray | float) -> None:
         self._records[name] = self.program.record(name, **fields)
@@ -132,15 +147,17 @@ class Launches:
         array, room, constants = self._space.array, self.span_rows, self.program.constants
         filtered = room if self.chunks else 0
         self._lengths = array(np.uint32, LISTS)
+        most = constants["MOST_RANKED" if self._top else "CANDIDATES"]
         self._keep(
             "Work",
             lengths=self._lengths,
             rows=array(np.int32, LISTS, room),
             cuts=array(np.float32, filtered),
             found=array(np.uint32, filtered),
-            candidates=array(np.int32, filtered, constants["CANDIDATES"]),
+            candidates=array(np.int32, filtered, most),
             left=array(np.int32, room),
             room=room,
+            most=most,
         )
         shape = constants["MOST_SLICES"], filtered
         best, second = array(np.float32, *shape), array(np.float32, *shape)
@@ -148,7 +165,7 @@ class Launches:
         blocks = self.program.blocks("filter")
         in_use = blocks * constants["TILE"] * self.chunks * constants["CHUNK"] * 2
         least = -(-in_use // CACHED_ROW_BYTES) if self.chunks > constants["STAGES"] else 1
-        self._keep("Slicing", least=least, blocks=blocks)
+        self._keep("Slicing", least=constants["MOST_SLICES"] if self._top else least, blocks=blocks)
 
     def _allocate_sums(self, k: int, repeated: bool) -> None:
         info, array = self._rows.shard.info, self._space.array
@@ -180,3 +197,14 @@ class Launches:
         fields = {name: self.report[name] for name in of_a_pass}
         self._keep("Report", **fields | {"shift": self.report["shift"].view(np.float64)})
         self.distances = self._space.array(np.float64, self.span_rows)
+
+    def _allocate_ranking(self) -> None:
+        if not self._top:
+            return
+        array, room = self._space.array, self.span_rows
+        self.ranking = {
+            "labels": array(np.int32, room, self._top),
+            "distances": array(np.float64, room, self._top),
+        }
+        minima = array(np.float32, room, self.program.constants["MOST_SLICES"], 32)
+        self._keep("Ranking", **self.ranking, minima=minima, top=self._top)

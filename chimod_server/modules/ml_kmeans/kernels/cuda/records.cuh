@@ -47,11 +47,12 @@ struct Work {
   int* rows;     // (LISTS, room)
   float* cuts;   // beside UNSURE: only a centroid that scores this or less can be the nearest
   u32* found;    // beside UNSURE: how many do
-  int* candidates;  // beside UNSURE, (room, CANDIDATES): the first of those
+  int* candidates;  // beside UNSURE, (room, most): the first of those
   int* left;     // beside MOVED: the label that the row had
   i64 room;
+  i64 most;
 };
-constexpr int CANDIDATES = 32;
+constexpr int CANDIDATES = 32;  // `most`, where only the nearest centroid is sought
 
 // What the host reads when it waits. It is zero at the start of a pass.
 struct Report {

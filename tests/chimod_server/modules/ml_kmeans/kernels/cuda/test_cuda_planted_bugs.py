@@ -68,6 +68,11 @@ KERNEL_BUGS = {
         STOPS,
     ),
     "means not normalized": ("= iteration.unit ?", "= !BUG && iteration.unit ?", STOPS),
+    "cut one place too soon": (
+        "place < ranking.top; place++) last",
+        "place + BUG < ranking.top; place++) last",
+        trials.nearest_centroids_come_in_order,
+    ),
     "open row not sent": ("marks.open[row] = !", "marks.open[row] = !(BUG && row % 2) && !", PAGES),
     "bound halved": ("* (1 + 2 * frame.accumulation)", "* (BUG ? 0.7 : 1 + 2 * frame.accumulation)", BOUND),
     "bound far too wide": ("+ 2 * bound", "+ (BUG ? 40 : 2) * bound", RECHECKS),

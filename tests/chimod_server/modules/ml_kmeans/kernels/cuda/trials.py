@@ -4,7 +4,9 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 
-from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_assigner
+from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_assigner, cuda_ranking
+from chimod_server.modules.ml_kmeans.metrics.metric import metric_for
+from chimod_server.modules.ml_kmeans.predict import Nearest
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import finish
 from clio_client.contract.results import Event
@@ -88,6 +90,21 @@ def close_pairs_are_seen_wherever_they_lie(open_gpu):
             assert assign(centroids).rechecked == len(rows)
 
 
+def nearest_centroids_come_in_order(open_gpu):
+    """Only rows beside a crowd of equal centroids are left to the host."""
+    for kind, k, dims, top in (("noise", 40, 9, 32), ("ties", 150, 30, 5), ("blobs", 600, 24, 64)):
+        rows, centroids = rows_of(kind, 140, dims), rows_of(kind, k, dims, seed=1)
+        centroids[450:] = rows[0] = 12
+        squares = np.stack([oracle.nearest(rows, centroid[None])[1] for centroid in centroids], axis=1)
+        order = squares.argsort(axis=1, kind="stable")[:, :top]
+        with closing(shard_of(rows, None, Resources(device=open_gpu().share()))) as shard:
+            left = finish(cuda_ranking(shard, centroids, top))[0][:, 0] < 0
+            found = finish(shard.run(Nearest(metric_for("euclidean"), centroids, top=top)))
+        assert np.flatnonzero(left).tolist() == ([0] if k == 600 else [])
+        assert found.labels.tolist() == order.tolist()
+        assert found.distances.tobytes() == np.take_along_axis(squares, order, axis=1).tobytes()
+
+
 def iterations_stop_where_the_host_would(open_gpu):
     rows = rows_of("blobs", 300, 5) + np.float32(2)
     start = np.r_[rows[:6], [[50] * 5]].astype(np.float32)
@@ -151,6 +168,7 @@ TRIALS = {
         narrow_rows_get_two_halves,
         slices_of_centroids_are_merged,
         close_pairs_are_seen_wherever_they_lie,
+        nearest_centroids_come_in_order,
         iterations_stop_where_the_host_would,
         settled_rows_are_skipped,
         the_lowest_label_wins_a_tie,
