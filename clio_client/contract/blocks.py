@@ -156,4 +156,4 @@ def _from_torch(tensor: Any) -> Any:
     tensor, dtype = tensor.detach().cpu(), str(tensor.dtype)
     if dtype == "torch.bfloat16":
         return tensor.view(sys.modules["torch"].int16).numpy().view(ml_dtypes.bfloat16)
-    return tensor.float() if dtype.startswith("torch.float8") else tensor
+    return (tensor.float() if dtype.startswith("torch.float8") else tensor).numpy()

@@ -133,7 +133,10 @@ def is_rows(data: Any) -> bool:
 
 
 def _is_one_vector(data: Any) -> bool:
-    return is_vector(data) and not is_rows(data) and len(data) > 0 and not is_vector(next(iter(data)))
+    if not is_vector(data) or not len(data):
+        return False
+    first = next(iter(data))
+    return not (is_vector(first) or is_rows(first))
 
 
 def _is_stream(data: Any) -> bool:

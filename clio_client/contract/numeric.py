@@ -112,7 +112,6 @@ def _check_rounding(array: Array, sizes: Array, what: str) -> None:
             if rounded[-1] - rounded[0] <= FEW_STEPS * abs(np.spacing(rounded[at])):
                 raise RoundingError(text)
             warn(text)
-            return
 
 
 def is_past_exact(array: Array) -> bool:
