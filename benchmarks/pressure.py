@@ -21,6 +21,7 @@ import numpy as np
 from benchmarks.harness import header, row, target
 from benchmarks.workloads import blobs
 from chimod_server.engine.modules import Modules
+from chimod_server.engine.warm import warm
 from chimod_server.runtime.objects.ledger import Account
 from chimod_server.runtime.runtime import Runtime
 from chimod_server.runtime.settings import Settings
@@ -118,6 +119,7 @@ async def _leave_hanging(server: ServerProcess, jobs: Sequence[str], seconds: fl
 
 def memory(seconds: float = 30) -> None:
     warnings.simplefilter("ignore", errors.ClioWarning)  # awkward rows leave clusters empty
+    warm(everything=True)  # as the manual advises
     rng, peaks = np.random.default_rng(0), {}
     wide, tall = rng.random((2000, 1000), np.float32), rng.random((900_000, 2), np.float32)
     with _server(warm=True) as server, ThreadPoolExecutor(2 * len(TENANTS)) as threads:

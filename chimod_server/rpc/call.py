@@ -120,7 +120,7 @@ class Call:
         return None
 
     async def _read(self) -> Any:
-        if self._messages or not _carries_arrays(self._method.request):
+        if self._messages or not _carries_arrays(self._method.request.DESCRIPTOR):
             return await self._context.read()
         await self.usage.first_reads.acquire()
         with ExitStack() as turn:
@@ -201,7 +201,7 @@ class Call:
 
 @cache
 def _carries_arrays(request: Any) -> bool:
-    return any(each.message_type for each in request.DESCRIPTOR.fields)
+    return any(each.message_type for each in request.fields)
 
 
 def _reply_bytes(nbytes: int) -> int:

@@ -65,7 +65,7 @@ class EventLog:
 
     def _start_of(self, position: int) -> int:
         starts = range(0, len(self._numbers), _FIELDS)
-        return _FIELDS * bisect_left(starts, position, key=lambda start: self._numbers[start])
+        return _FIELDS * bisect_left(starts, position, key=lambda start: int(self._numbers[start]))
 
 
 def _event(_position: float, iteration: float, moved: float, elapsed: float, total: float) -> Event:
