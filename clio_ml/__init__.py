@@ -3,6 +3,7 @@
 Importing this package costs nothing: each name is imported when it is first used.
 """
 
+import chimod_server.devices.cpu.forks  # noqa: F401  # so that a fork waits for the imports below
 lazy from clio_client import (
     BalancedParams,
     BisectingParams,

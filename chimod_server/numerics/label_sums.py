@@ -13,7 +13,7 @@ from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, vector_co
 from chimod_server.numerics.csr_view import CsrView, csr_view, row_size, weights_of
 from chimod_server.numerics.limbs import limbs_for
 from chimod_server.numerics.quotients import quotients
-from chimod_server.numerics.row_sums import LANES, add_values, move_row
+from chimod_server.numerics.row_sums import PADDING, add_values, move_row
 from chimod_server.passes.parallel import ThreadMemory
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import RowsInfo
@@ -26,7 +26,7 @@ ROW_SECONDS, LIMB_SECONDS = 1e-8, 5e-10  # to add a row, and one limb of one of 
 class LabelSums(NamedTuple):
     """In the forms that `limbs_for` gives."""
 
-    rows: Array  # (k, limbs, dims padded to LANES) int64
+    rows: Array  # (k, limbs, dims padded to PADDING) int64
     weights: Array  # (k, limbs, 1) int64
 
     def plus(self, other: LabelSums) -> LabelSums:
@@ -46,7 +46,7 @@ class LabelSums(NamedTuple):
 
 def label_sums_bytes(info: RowsInfo, k: int) -> int:
     limbs, mass_limbs = limbs_for(info)
-    return 8 * k * (len(limbs.magic) * (info.dims + LANES) + len(mass_limbs.magic))
+    return 8 * k * (len(limbs.magic) * (info.dims + PADDING) + len(mass_limbs.magic))
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +66,7 @@ class SumByLabel:
         def visit(block: Block, start: int, thread: int) -> None:
             if thread not in parts:
                 parts[thread] = LabelSums(
-                    aligned((self.k, len(magic), info.dims + -info.dims % LANES), np.int64),
+                    aligned((self.k, len(magic), info.dims + -info.dims % PADDING), np.int64),
                     aligned((self.k, len(mass_magic), 1), np.int64),
                 )
             some = slice(shard.first_row + start, shard.first_row + start + len(block))

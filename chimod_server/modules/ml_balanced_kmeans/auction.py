@@ -1,5 +1,6 @@
 """The labels of least cost that meet the sizes."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -16,7 +17,8 @@ SCALING = 4  # from one slack to the next
 TYPICAL_ROWS = 1024  # that the typical cost is judged by
 ROW_BYTES, CHOICE_BYTES, ARC_BYTES = 32, 8, 16
 
-type Relist = Callable[[Array], Steps[None]]  # makes the lists of the rows at these ascending positions again
+# Makes the lists of the rows at these ascending positions again.
+type Relist = Callable[[range | Array], Steps[None]]
 
 
 def auction_bytes(rows: int, width: int, k: int) -> int:
@@ -70,9 +72,26 @@ def plain_prices(book: Book) -> Array:
     return from_zero
 
 
-def auction(book: Book, precision: float, relist: Relist) -> Steps[None]:
-    """Meet the sizes, with each row within `precision` of its best value, as a share of the typical cost."""
-    return _Auction(book, precision * _typical(book), relist).run()
+def auction(book: Book, precision: float, relist: Relist, most_recalls: float = math.inf) -> Steps[bool]:
+    """Meet the sizes, with each row within `precision` of its best value, as a share of the typical cost.
+
+    Returns False, and leaves the sizes unmet, if that takes more recalls than allowed.
+    """
+    try:
+        yield from _Auction(book, precision * _typical(book), relist, most_recalls).run()
+    except _TooManyRecalls:
+        return False
+    return True
+
+
+def listed_auction(book: Book, precision: float) -> Steps[None]:
+    """The same among the listed clusters alone, where some labels must meet the sizes."""
+    book.beyond.fill(math.inf)
+    return _Auction(book, precision * _typical(book), None, 0).run()
+
+
+class _TooManyRecalls(Exception):
+    pass
 
 
 def _typical(book: Book) -> float:
@@ -87,8 +106,8 @@ def _typical(book: Book) -> float:
 class _Auction:
     """The slack grows for as long as prices have far to go. Then it shrinks again, a phase at a time."""
 
-    def __init__(self, book: Book, slack: float, relist: Relist) -> None:
-        self._book, self._slack, self._relist = book, slack, relist
+    def __init__(self, book: Book, slack: float, relist: Relist | None, most_recalls: float) -> None:
+        self._book, self._slack, self._relist, self._recalls_left = book, slack, relist, most_recalls
 
     def run(self) -> Steps[None]:
         finest, coarsest = self._slack, 0.0
@@ -141,8 +160,12 @@ class _Auction:
     def _readmit(self) -> Steps[None]:
         book = self._book
         recalled = book.recalled[: book.state[RECALLED]]
+        if not len(recalled):
+            return
+        book.state[RECALLED], self._recalls_left = 0, self._recalls_left - len(recalled)
+        if self._relist is None or self._recalls_left < 0:
+            raise _TooManyRecalls
         recalled.sort()
-        book.state[RECALLED] = 0
         yield from self._relist(recalled)
         for start in range(0, len(recalled), ROWS_A_TURN):
             bids.enter(book, recalled[start : start + ROWS_A_TURN], self._slack)

@@ -9,7 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chimod_server.modules.ml_balanced_kmeans.auction import auction, new_book, plain_prices, totals
+from chimod_server.modules.ml_balanced_kmeans.auction import (
+    Relist,
+    auction,
+    listed_auction,
+    new_book,
+    plain_prices,
+    totals,
+)
 from chimod_server.modules.ml_balanced_kmeans.bids import Book
 from chimod_server.modules.ml_balanced_kmeans.costs import CostChoices
 from chimod_server.modules.ml_balanced_kmeans.lists import Pricing, relist, width_for
@@ -23,7 +30,8 @@ from clio_client.contract.results import Event
 
 MOST_ITERS = 1000
 FIRST_ROUND, ROUND_GROWTH = 4, 3  # in iterations: lists last longer as the centroids slow down
-LISTED_TRIES = 4  # auctions within the lists alone; the next one recalls rows, which is slower but sure
+QUICK_RECALLS = 4.0  # for each row; an auction that needs more is given up
+LISTED_TRIES = 4
 WORTH_RESUMING = 0.005  # if new lists gain this share of the objective, the centroids had not converged
 
 
@@ -76,35 +84,52 @@ def balanced(rows: Rows, rules: Rules, at: State, polished: bool = True) -> Step
 
 
 def _relabelled(rows: Rows, rules: Rules, at: State, quality: Quality) -> Steps[tuple[Book, float]]:
-    """New lists and labels, and the share of the objective that those have gained."""
-    k, before = len(at.centroids), None
+    """New lists and labels, and the share of the objective that those have gained.
+
+    An auction that recalls rows is sure to find the best labels, but is slow if prices have far to go. One
+    that keeps to the lists is quick, but only the next lists show how good its labels were.
+    """
+    count, k = rows.info.rows, len(at.centroids)
     book = new_book(at.labels, at.prices, width_for(rows.info, k), rules.sizes)
     listing = partial(relist, rows, Pricing(rules.metric, at.centroids, at.unit), book)
-    for tries in range(LISTED_TRIES + 1):
-        yield from listing(range(rows.info.rows))
-        objective, gap = yield from totals(book)
-        before = objective if before is None else before
-        if tries < LISTED_TRIES:
-            book.beyond.fill(math.inf)
-        yield from auction(book, quality.precision, listing)
-        if gap <= quality.gap * objective or book.choices.shape[1] == k:
-            break
+
+    yield from listing(range(count))
+    before, gap = yield from totals(book)
+    if gap <= quality.gap * before:
+        yield from listed_auction(book, quality.precision)
+    elif not (yield from auction(book, quality.precision, listing, QUICK_RECALLS * count)):
+        book.labels[:], book.prices[:] = at.labels, at.prices
+        yield from _by_tries(book, listing, quality)
     return book, 1 - (yield from totals(book))[0] / before if before else 0.0
+
+
+def _by_tries(book: Book, listing: Relist, quality: Quality) -> Steps[None]:
+    everything = range(len(book.labels))
+    for _ in range(LISTED_TRIES):
+        yield from listing(everything)
+        objective, gap = yield from totals(book)
+        yield from listed_auction(book, quality.precision)
+        if gap <= quality.gap * objective:
+            return
+    if quality is FINAL:
+        yield from listing(everything)
+        yield from auction(book, quality.precision, listing)
 
 
 def _iterated(rows: Rows, rules: Rules, at: State, book: Book, stop: int) -> Steps[State]:
     """Move the centroids, with each row kept to its list, until they converge or iteration `stop`."""
     metric, centroids, iteration, k = rules.metric, at.centroids, at.iteration, len(at.centroids)
     objective, converged = math.inf, False
-    book.beyond.fill(math.inf)
     sums = yield from rows.run(SumByLabel(k, book.labels))
     while iteration < stop and not converged:
         centroids, iteration = metric.valid(sums.means(rows.info, centroids), centroids), iteration + 1
-        pricing, previous, before = Pricing(metric, centroids, at.unit), book.labels.copy(), objective
+        previous, before = book.labels.copy(), objective
         book = book._replace(costs=book.costs[:0].copy())  # to make room for the new ones
-        book = book._replace(costs=(yield from rows.run(CostChoices(*pricing, book.choices))))
+        book = book._replace(
+            costs=(yield from rows.run(CostChoices(metric, centroids, at.unit, book.choices)))
+        )
         objective, _ = yield from totals(book)
-        yield from auction(book, rules.rough.precision, partial(relist, rows, pricing, book))
+        yield from listed_auction(book, rules.rough.precision)
         moved = int(np.count_nonzero(book.labels != previous))
         converged = not moved or (rules.iters is None and before - objective <= rules.worthwhile * objective)
         yield Event(iteration, moved, total=rules.iters or 0)

@@ -52,7 +52,8 @@ def from_seed(rows: Rows, rules: Rules, k: int, init: str, seed: int) -> Steps[S
             sizes = int(least * share * (1 - LEEWAY)), min(len(sample), 1 + int(most * share * (1 + LEEWAY)))
             sample_rules = Rules(rules.metric, sizes, None, SAMPLE_GAIN)
             end = yield from once(rows, partial(_on_sample, sample, sample_rules, k, init, seed))
-            return State(end.centroids, _dealt(count, k), end.prices, end.unit)
+            # Its prices are left behind: they answer its own chance imbalances.
+            return State(end.centroids, _dealt(count, k), np.zeros(k + 1), end.unit)
     return (yield from _seeded(rows, rules.metric, k, init, seed))
 
 

@@ -3,7 +3,6 @@
 import math
 
 from numba import types
-from numba.core import cgutils
 
 from chimod_server.devices.cpu.jit import kernel, part, typed_by
 from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable, vector_code
@@ -29,7 +28,7 @@ def _dense_squares(code: Code, row: Buffer, sums: Buffer, masses: Buffer) -> Val
         for i, total in enumerate(totals):
             gap = sums[i].load(column, LANES, mask).call("fma", scales[i], values)
             total.value = gap.call("fma", gap, total.value)
-    return scales[0].made(cgutils.pack_array(code.builder, [total.value.total().ir for total in totals]))
+    return code.tuple_of(*(total.value.total() for total in totals))
 
 
 @vector_code()

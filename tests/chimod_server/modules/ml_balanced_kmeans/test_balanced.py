@@ -52,9 +52,10 @@ def check(result, costs, least, most):
 
 @pytest.mark.parametrize("kind", ROWS)
 @pytest.mark.parametrize("sizes", [(None, None), (10, 18), (13, None), (None, 17)])
-@pytest.mark.parametrize("listed_tries", [0, loop.LISTED_TRIES])
-def test_the_labels_are_the_best_that_meet_the_sizes(kind, sizes, listed_tries, monkeypatch):
-    monkeypatch.setattr(loop, "LISTED_TRIES", listed_tries)
+@pytest.mark.parametrize(("recalls", "tries"), [(np.inf, 0), (0, 4), (0.5, 1)])
+def test_the_labels_are_the_best_that_meet_the_sizes(kind, sizes, recalls, tries, monkeypatch):
+    monkeypatch.setattr(loop, "QUICK_RECALLS", recalls)
+    monkeypatch.setattr(loop, "LISTED_TRIES", tries)
     result = cm.fit_balanced_kmeans(ROWS[kind], 20, *sizes, iters=2, n_init=1, labels=True)
     least, most = (15, 16) if sizes == (None, None) else (sizes[0] or 0, sizes[1] or N)
     check(result, cdist(ROWS[kind], result.centers, "sqeuclidean"), least, most)
