@@ -209,7 +209,7 @@ def _scratch_forms(k: int, distinct: int, dims: int) -> _Forms:
     slots = slots_for(distinct) | PANEL  # an odd number of cache lines, or the rows would crowd one set
     words = quantized_words(Int16(), dims) if k >= LEAST_QUANTIZED else 1
     rows = max(TILE_BYTES // (4 * (slots + words)), min(dims // 4, TILE_BYTES // words))
-    rows = min(max(rows // PANEL * PANEL, PANEL), TILE_ROWS)
+    rows = min(max(rows // HEIGHT * HEIGHT, HEIGHT), TILE_ROWS)
     each_row, each_candidate = (rows + THREAD_GAP,), (slots_for(k) + THREAD_GAP,)
     forms = {
         "scores": ((rows, slots), np.int32),

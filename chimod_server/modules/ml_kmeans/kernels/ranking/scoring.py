@@ -58,12 +58,22 @@ def score_tile(code: Code, view: Any, scratch: Any, buckets: Value) -> None:
         for panel in range(width):
             places.append(((first + panel) * PANEL, bucket.value))
             bucket.value = (bucket.value + PANEL < buckets).where(bucket.value + PANEL, 0)
-        with code.loop(0, count, height) as at:
-            rows = [(at + i).min(count - 1) for i in range(height)]
+
+        def score_rows(at: Value, together: int) -> None:
+            rows = [(at + i).min(count - 1) for i in range(together)]
             for row, found in zip(rows, _scored(code, scores, rows, first, width), strict=True):
                 for (slot, place), score in zip(places, found, strict=True):
                     table[row].store(slot, score)
                     minima[row].store(place, score.min(minima[row].load(place, PANEL)))
+
+        # A server's batches have few rows, so it pays to give the last of them a step of half the height.
+        half = height // 2 if isinstance(scores, Products) else 0
+        whole = (count + (height - half - 1)) & -height
+        with code.loop(0, whole, height) as at:
+            score_rows(at, height)
+        if half:
+            with code.when(whole < count):
+                score_rows(whole, half)
 
     def cover(width: int, height: int) -> None:
         whole = panels & -width
