@@ -1,6 +1,6 @@
 """Prediction: in process beside faiss and NumPy, and through a server beside bare grpcio.
 
-scripts/bench predict [labels] [top] [calls] [bulk] [--seed N] [--rounds N]
+scripts/bench predict [labels] [top] [calls] [flood] [bulk] [--seed N] [--rounds N]
 """
 
 import argparse
@@ -8,8 +8,9 @@ import asyncio
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 
 import faiss
 import numpy as np
@@ -27,6 +28,7 @@ MOST_PRODUCTS, MOST_VALUES = 1.5e10, 1 << 26  # a million rows are cut down to t
 TOP = 32
 NUMPY_SCORES = 1 << 22  # that NumPy works out at once: few enough to stay in cache, enough for its threads
 CALLERS, CALL_SECONDS = 16, 1.0
+FLOOD = 500  # calls that one tenant keeps in flight
 
 
 def _data(seed: int, k: int, dims: int, rows: int) -> tuple[Array, Array]:
@@ -185,6 +187,36 @@ def calls(seed: int, rounds: int) -> None:
     target("p99 beside another tenant's fit, ms", max(tails), at_most=10)
 
 
+def _flood(address: str, token: str, seconds: float) -> None:
+    async def caller(client: AsyncKMeansClient, end: float) -> None:
+        while time.perf_counter() < end:
+            await client.status()  # which a client cannot combine
+
+    async def callers() -> None:
+        async with AsyncKMeansClient(address, token) as client:
+            await asyncio.gather(*(caller(client, time.perf_counter() + seconds) for _ in range(FLOOD)))
+
+    asyncio.run(callers())
+
+
+def flood(seed: int, rounds: int) -> None:
+    centers, rows = _data(seed, 1024, 128, 1)
+    with (
+        ServerProcess("--listen", "127.0.0.1:0", tenants=["a", "b"]) as server,
+        ProcessPoolExecutor(1, get_context("spawn")) as other,
+    ):
+        client = server.client("a")
+        predict = partial(client.predict, client.save_model(Model(centers), "m"), rows)
+        predict()
+        other.submit(_flood, server.address, server.tokens["b"], 0).result()  # starts the process
+        flooding = other.submit(_flood, server.address, server.tokens["b"], 3 * CALL_SECONDS)
+        time.sleep(CALL_SECONDS)
+        times = _latencies(predict)
+        flooding.result()
+    header(f"beside another tenant's {FLOOD} calls in flight", "median, ms", "p99, ms")
+    row("one row by name", *(np.quantile(times, (0.5, 0.99)) * 1e3))
+
+
 def bulk(seed: int, rounds: int) -> None:
     header("256 MiB of rows", "k", "dims", "predict, MB/s", "bare grpcio stream", "share")
     shares = []
@@ -206,7 +238,7 @@ def _sent(call: Callable[..., object], rows: Array) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (labels, top, calls, bulk)}
+    parts = {part.__name__: part for part in (labels, top, calls, flood, bulk)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=parts)
     parser.add_argument("--seed", type=int, default=0)
