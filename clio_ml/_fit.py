@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from clio_client import Dataset, KMeansParams, KMeansResult, Model, ModelInfo, Prediction
+from clio_client.client import as_model, is_matrix
 from clio_client.contract.blocks import Array
 from clio_client.contract.columnar import is_table, names_of
-from clio_client.contract.inputs import in_place, is_rows, whole_block
-from clio_client.contract.numeric import is_vector
+from clio_client.contract.inputs import in_place, whole_block
 from clio_client.contract.options import Params
 from clio_client.contract.results import issue_warnings
 from clio_client.errors import ParamsError
@@ -56,9 +56,9 @@ def fit_with(X: Any, kind: type[Params], k: Any, options: dict[str, Any]) -> KMe
     Centroids may stand in the place of `k`. None means as many as `init_centroids`, or the default.
     """
     how = {name: options.pop(name) for name in FIT_KEYWORDS if name in options}
-    if _is_matrix(k) and "init_centroids" in kind.options().keys() - options.keys():
+    if is_matrix(k) and "init_centroids" in kind.options().keys() - options.keys():
         options["init_centroids"], k = k, None
-    if _is_matrix(start := options.get("init_centroids")):
+    if is_matrix(start := options.get("init_centroids")):
         if not isinstance(start, list | tuple | np.ndarray):
             options["init_centroids"] = start = _centroids_for(X, start)
         k = len(start) if k is None else k
@@ -68,10 +68,6 @@ def fit_with(X: Any, kind: type[Params], k: Any, options: dict[str, Any]) -> KMe
 def _centroids_for(X: Any, centroids: Any) -> Array:
     """Those in a data frame are matched to the rows' columns by name."""
     return whole_block(centroids, columns=names_of(X) if is_table(X) else None).array
-
-
-def _is_matrix(value: Any) -> bool:
-    return is_vector(value[0]) if isinstance(value, list | tuple) and value else is_rows(value)
 
 
 def fit_kmeans(
@@ -115,26 +111,11 @@ def predict(
 
     `model` is a `Model`, a result, a saved model's name, or just the k x dims centres.
     """
-    if type(model) is not Model:
-        model = _as_model(model, X)
+    if type(model) is not Model and not isinstance(model, ModelInfo | str):
+        model = as_model(model, X)
     if cluster is not None:
         return predict_on(cluster, model, X, top)
     now = current()
     if isinstance(model, Model) and _is_plain(X, now):
         return plain.predict(model, X, now.runtime if now else None, top)
     return client().predict(model, X, top=top)
-
-
-def _as_model(model: Any, X: Any) -> Model | ModelInfo | str:
-    if isinstance(model, KMeansResult):
-        return model.model
-    if isinstance(model, Model | ModelInfo | str):
-        return model
-    if isinstance(X, KMeansResult | Model | ModelInfo):
-        raise ParamsError("the model comes first: predict(model, X)")
-    if isinstance(own := getattr(model, "model", None), Model):  # a table's result
-        return own
-    if not _is_matrix(model):
-        found = f"{type(model).__name__} of shape {model.shape}" if hasattr(model, "shape") else repr(model)
-        raise ParamsError(f"expected a result, a Model or k x dims centres, not {found:.80}")
-    return Model(model)
