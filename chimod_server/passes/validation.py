@@ -20,7 +20,8 @@ STRETCH = 1 << 15  # values that a thread takes at a time
 def _take_in(code: Code, bits: Buffer, start: Value, ends: Buffer) -> None:
     """Magnitudes order as their bit patterns do, and NaN sorts above infinity.
 
-    `ends` has the greatest pattern so far, and that of the negated ones, among which zero comes last.
+    `ends` has the greatest pattern so far, and the greatest negated one. Negating reverses the order of all
+    but zero, so that one belongs to the smallest magnitude that is not zero.
     """
     lanes, magnitude = LINE // bits.item_bytes, 2 ** (8 * bits.item_bytes - 1) - 1
     some, count = bits.after(start), (bits.shape[0] - start).min(STRETCH)
@@ -49,9 +50,9 @@ def magnitudes_of(values: Array, team: Team = ALONE) -> Magnitudes:
     bits = frozen(values.reshape(-1).view(f"i{values.itemsize}"))
     ends = np.zeros((team.size, 2), bits.dtype)
     _magnitude_bits(team, bits, ends)
-    greatest, negated = map(max, *ends.tolist(), (0, 0), strict=True)
-    ends[0] = greatest, -negated % 2 ** (8 * values.itemsize - 1)
-    largest, smallest = map(float, ends[0].view(values.dtype))
+    greatest, negated = map(max, zip(*ends.tolist(), strict=True))
+    ends[0, 0], ends[0, 1] = greatest, -negated % 2 ** (8 * values.itemsize - 1)
+    largest, smallest = ends.view(values.dtype).tolist()[0]
     return Magnitudes(largest, smallest or math.inf)
 
 

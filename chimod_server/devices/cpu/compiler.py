@@ -52,6 +52,7 @@ class Library(JITCodeLibrary):  # type: ignore[misc]
         super().add_linking_library(library)
 
     def _optimize_functions(self, module: Any) -> None:
+        """Nothing is optimized yet, and a wrapper never is: it is long, and runs once a call."""
         module.data_layout = self._codegen._data_layout
         for function in module.functions:
             if function.name.startswith(WRAPPER):
@@ -75,6 +76,7 @@ class Library(JITCodeLibrary):  # type: ignore[misc]
             super()._finalize_specific()
 
     def serialize_using_object_code(self) -> Any:
+        """With its callees, so that no stored kernel needs another's file."""
         plain = JITCodeLibrary.serialize_using_object_code
         return [plain(each) for each in self.callees.values()], plain(self), self.separate
 

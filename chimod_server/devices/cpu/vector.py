@@ -21,7 +21,7 @@ from chimod_server.devices.cpu.compiler import Library
 from chimod_server.devices.cpu.references import Reference
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F32, F64 = ir.FloatType(), ir.DoubleType()
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 REGISTERS, VECTOR_BYTES = (32, 64) if "+avx512bw" in _FEATURES else (16, 32)  # Arm's 32 of 16 pair up
@@ -31,7 +31,7 @@ HAS_BYTE_PRODUCTS = "+avx512vnni" in _FEATURES or "+avxvnni" in _FEATURES
 
 
 def _bits(kind: Any) -> int:
-    return {F32: 32, F64: 64}.get(kind) or int(kind.width)
+    return {F16: 16, F32: 32, F64: 64}.get(kind) or int(kind.width)
 
 
 def _suffix(kind: Any) -> str:
@@ -64,7 +64,7 @@ class Value:
         self.builder, self.ir = builder, value
         self.lanes: int = getattr(value.type, "count", 0)  # 0: a scalar
         self.kind = value.type.element if self.lanes else value.type
-        self.is_float = self.kind in (F32, F64)
+        self.is_float = self.kind in (F16, F32, F64)
         self.all_set: Value | None = None  # of a mask, if that is known without looking at its lanes
 
     __add__ = _arithmetic("fadd", "add")

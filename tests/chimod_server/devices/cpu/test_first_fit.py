@@ -89,3 +89,23 @@ sys.exit(int(second(1.0)))
         process.stdout.readline()
         process.send_signal(signal.SIGINT)
     assert process.returncode == 3
+
+
+def test_a_child_forked_while_another_thread_imports_one_of_our_modules_can_import_it(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import __main__, time\n__main__.importing.set()\ntime.sleep(0.5)\nANSWER = 7"
+    )
+    script = f"""
+import importlib, os, signal, sys, threading
+import chimod_server.devices.cpu.forks
+
+chimod_server.__path__.append({str(tmp_path)!r})
+importing = threading.Event()
+threading.Thread(target=importlib.import_module, args=("chimod_server.slow",)).start()
+importing.wait()
+if not os.fork():
+    signal.alarm(20)
+    os._exit(importlib.import_module("chimod_server.slow").ANSWER)
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert subprocess.run([sys.executable, "-W", "ignore", "-c", script]).returncode == 7
