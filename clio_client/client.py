@@ -23,7 +23,8 @@ from clio_client.contract.backend import (
 )
 from clio_client.contract.blocks import Array, Block
 from clio_client.contract.columnar import is_table
-from clio_client.contract.inputs import small_block, to_blocks
+from clio_client.contract.inputs import is_rows, small_block, to_blocks
+from clio_client.contract.numeric import is_vector
 from clio_client.contract.options import Params
 from clio_client.contract.params import KMeansParams
 from clio_client.contract.partial_fit import PartialFitParams
@@ -330,9 +331,7 @@ def as_model(model: Any, data: Any = None) -> Model:
 
 
 def is_matrix(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return bool(value) and hasattr(value[0], "__len__")
-    return len(getattr(value, "shape", ())) == 2 and not hasattr(value, "tocsr")
+    return is_vector(value[0]) if isinstance(value, list | tuple) and value else is_rows(value)
 
 
 def _labelled(backend: Backend, result: KMeansResult, rows: Iterable[Block] | str) -> KMeansResult:
