@@ -38,7 +38,7 @@ class _Take:
             start, span = int(positions[done] - first), int(positions[end - 1] - positions[done]) + 1
             reach = bisect_left(positions, first + shard.source.cut(start, span, span), done, end)
             with shard.source.pin(start, int(positions[reach - 1] - first) + 1) as block:
-                parts.append(_copied(block, as_array(positions[done:reach]) - (first + start)))
+                parts.append(copied(block, as_array(positions[done:reach]) - (first + start)))
             if (done := reach) < end:
                 yield None
         return parts
@@ -47,7 +47,8 @@ class _Take:
         return first + second
 
 
-def _copied(block: Block, picks: Array) -> Block:
+def copied(block: Block, picks: Array) -> Block:
+    """Some of the block's rows, which outlast its pin."""
     values, weights = block.values, None if block.weights is None else block.weights[picks]
     if not isinstance(values, Csr):
         return Block(values.take(picks, axis=0), weights)

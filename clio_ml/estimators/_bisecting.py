@@ -11,7 +11,7 @@ STRATEGY = Option(str, "", choices=tuple(SPLITS))
 
 
 class BisectingKMeans(Clusterer):
-    """Bisecting k-means on dense rows, with the parameters of `sklearn.cluster.BisectingKMeans`.
+    """Bisecting k-means, with the parameters of `sklearn.cluster.BisectingKMeans`.
 
     A row's label is that of its nearest centre, where scikit-learn's follows the tree.
 
@@ -80,8 +80,3 @@ class BisectingKMeans(Clusterer):
         assert isinstance(result, BisectingResult)
         self.tree_ = result.tree
         return result
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = False
-        return tags

@@ -17,48 +17,53 @@ from chimod_server.modules.ml_kmeans import (
     limits,
     lloyd,
     metric_for,
+    narrowed,
 )
 from chimod_server.passes.checkpoints import as_arrays, restored
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps, also_saving
 from clio_client.contract.bisecting import BisectingParams, BisectingResult
-from clio_client.errors import DataError
 
 # By default the final iterations stop as scikit-learn's do. With few clusters they are cheap, and it is
 # they that finish the splits, so there may be more of them.
 FINAL_TOL, FINAL_ITERS, FINAL_ITERS_TIMES_K = 1e-4, 10, 200
+EUCLIDEAN = metric_for("euclidean")
 
 
 class BisectingModule(CentroidModule[BisectingParams]):
     params = BisectingParams
 
     def admit(self, info: RowsInfo, params: BisectingParams) -> int:
-        if info.nonzeros is not None:
-            raise DataError("bisecting k-means needs dense rows; k-means and k-medoids take sparse ones")
         k = params.k
         limits.check_size(info, k)
         limits.check_terms(info)
         limits.check_accumulated(info)
+        # Sparse rows lose their unused columns, but the result's nodes and centres have them all again.
+        extra = EUCLIDEAN.admit(info, k, None) + (
+            2 * k * info.dims * info.dtype.itemsize if info.nonzeros is not None else 0
+        )
+        info = narrowed(info, None)
         # Rounds split some leaves in vain, so there are about 4k nodes, and the tree is copied as it grows.
         tree = 8 * k * (2 * info.dims * info.dtype.itemsize + 64)
         growing = 2 * k * node_bytes(info) + splits.least_memory(info, k, params.trials)
-        return tree + growing + limits.least_memory(info, k)
+        return tree + growing + extra + limits.least_memory(info, k)
 
     def fit(self, rows: Rows, params: BisectingParams, context: FitContext) -> Steps[BisectingResult]:
-        yield from limits.check_range(rows)
+        ready = yield from limits.prepared(rows, EUCLIDEAN, None)
+        rows = ready.rows
         tree = yield from grown(rows, params, context.seed, context.resume)
         nodes, parents, leaves = tree.pruned(params.k)
         # Where the distinct rows run out, copies of the first centroid make up the number. They win no row.
         start = LloydState(tree.means[nodes[np.append(leaves, leaves[:1].repeat(params.k - len(leaves)))]])
         if "iteration" in context.resume:
             start = restored(LloydState, context.resume)
-        rules = _final_rules(params, tree, len(leaves))
+        rules = _final_rules(params, tree, len(leaves), ready.dims)
         end = yield from also_saving(lloyd(rows, rules, start), as_arrays(tree, PREFIX))
         measure = yield from rows.run(Evaluate(rules.metric, end.centroids, context.labels))
         found = np.count_nonzero(measure.counts)
         return BisectingResult(
-            centers=end.centroids,
+            centers=ready.restore(end.centroids),
             counts=measure.counts,
             objective=rules.metric.objective(measure.objective),
             iterations=end.iteration,
@@ -68,18 +73,18 @@ class BisectingModule(CentroidModule[BisectingParams]):
             distances=None if measure.distances is None else rules.metric.reported(measure.distances),
             warnings=(f"only {found} of k={params.k} clusters have rows",) if found < params.k else (),
             tree=parents,
-            node_centers=tree.means[nodes],
+            node_centers=ready.restore(tree.means[nodes]),
             node_counts=tree.counts[nodes],
             node_sse=tree.sse[nodes],
             leaves=leaves,
         )
 
 
-def _final_rules(params: BisectingParams, tree: Tree, leaves: int) -> LloydOptions:
-    iters, tol, dims = params.final_iters, 0.0, tree.means.shape[1]
+def _final_rules(params: BisectingParams, tree: Tree, leaves: int, dims: int) -> LloydOptions:
+    iters, tol = params.final_iters, 0.0
     if iters is None:
         iters, tol = max(FINAL_ITERS, FINAL_ITERS_TIMES_K // params.k), FINAL_TOL
     variance = Variance(dims, known=float(tree.sse[0] / tree.masses[0]) / dims)
     return LloydOptions(
-        metric_for("euclidean"), iters, variance, tol, on_empty="farthest" if leaves == params.k else "keep"
+        EUCLIDEAN, iters, variance, tol, on_empty="farthest" if leaves == params.k else "keep"
     )

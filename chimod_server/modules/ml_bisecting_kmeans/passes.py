@@ -1,5 +1,6 @@
 """The two passes of a round. Each names the whole tree, so a shard that lost its state can route anew."""
 
+import math
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,17 +12,20 @@ import numpy as np
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.modules.ml_bisecting_kmeans.kernels.route import Sums, add_up, descend, draw
-from chimod_server.numerics.csr_view import weights_of
+from chimod_server.modules.ml_bisecting_kmeans.kernels.rows import rows_of, write_lengths
+from chimod_server.numerics.csr_view import row_size, weights_of
 from chimod_server.numerics.limbs import limbs_for
 from chimod_server.numerics.superaccumulator import ACCUMULATOR_DIGITS
 from chimod_server.passes.parallel import ThreadMemory
 from chimod_server.passes.row_state import RowState
+from chimod_server.passes.sequential import copied
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
-from clio_client.contract.blocks import Array, Block
+from clio_client.contract.blocks import Array, Block, joined_blocks
 
 KEY = "places in the tree"
+SPARSE_VALUE_BYTES = 28
 
 # Called with a block, the shard's row at which it starts, the thread, and its rows' places and reaches.
 Visit = Callable[[Block, int, int, Array, Array], None]
@@ -43,22 +47,32 @@ class _Places:
         self, routes: Routes, visit: Visit, row_seconds: float, threads: int | None = None
     ) -> Steps[None]:
         behind = self.nodes != len(routes.children)
-        children, pivots = map(frozen, routes)
+        (children, pivots), info = map(frozen, routes), self._shard.info
+        lengths = np.empty(len(pivots))
+        if behind and info.nonzeros is not None:
+            write_lengths(pivots, lengths)
 
         def route(block: Block, start: int, thread: int) -> None:
             span = start, start + len(block), behind
             with self._places.window(*span) as places, self._reaches.window(*span) as reaches:
                 if behind:
-                    descend(frozen(block.array), children, pivots, places, reaches)
+                    descend(rows_of(block), children, pivots, lengths, places, reaches)
                 visit(block, start, thread, places, reaches)
 
         levels = behind * (1 if self.nodes else len(children).bit_length())
-        yield from self._shard.scan(route, row_seconds + levels * (3e-9 + pivots[0].nbytes * 3e-11), threads)
+        yield from self._shard.scan(route, row_seconds + levels * (3e-9 + row_bytes(info) * 3e-11), threads)
         self.nodes = len(children)
 
     def close(self) -> None:
         self._places.close()
         self._reaches.close()
+
+
+def row_bytes(info: RowsInfo) -> int:
+    """A sparse value counts with its column, and with what gathering it takes."""
+    return math.ceil(
+        row_size(info) * (info.dtype.itemsize + SPARSE_VALUE_BYTES * (info.nonzeros is not None))
+    )
 
 
 def node_bytes(info: RowsInfo) -> int:
@@ -86,11 +100,13 @@ class AddUp:
                     aligned((nodes, len(magic), dims + -dims % 8), np.int64),
                     np.zeros((nodes, 2, ACCUMULATOR_DIGITS), np.int64),
                 )
-            add_up(frozen(block.array), weights_of(block), places, reaches, self.first, magic, parts[thread])
+            add_up(rows_of(block), weights_of(block), places, reaches, self.first, magic, parts[thread])
 
         with closing(ThreadMemory(shard, nodes * node_bytes(shard.whole))) as room:
             places = shard.keep(KEY, lambda: _Places(shard))
-            yield from places.scan(self.routes, visit, 5e-9 + dims * len(magic) * 1e-10, room.threads)
+            yield from places.scan(
+                self.routes, visit, 5e-9 + row_bytes(shard.info) * len(magic) * 2.5e-11, room.threads
+            )
             return reduce(self.merge, parts.values())
 
     def merge(self, first: Sums, second: Sums) -> Sums:
@@ -105,17 +121,17 @@ class Draw:
     odds: Array
     seed: int
 
-    def run(self, shard: Shard) -> Steps[tuple[Array, Array]]:
-        parts: dict[int, tuple[Array, Array]] = {}
+    def run(self, shard: Shard) -> Steps[tuple[Array, Block]]:
+        parts: dict[int, tuple[Array, Block]] = {}
 
         def visit(block: Block, start: int, _: int, places: Array, reaches: Array) -> None:
             out, first = np.empty((len(block), 3)), shard.first_row + start
             kept = out[: draw(weights_of(block), places, reaches, first, self.seed, self.odds, out)].copy()
-            parts[start] = kept, block.array.take(kept[:, 0].astype(np.int64), axis=0)
+            parts[start] = kept, copied(block, kept[:, 0].astype(np.int64))
 
         yield from shard.keep(KEY, lambda: _Places(shard)).scan(self.routes, visit, 3e-9)
         return self.merge(*(parts[start] for start in sorted(parts)))
 
-    def merge(self, *parts: tuple[Array, Array]) -> tuple[Array, Array]:
+    def merge(self, *parts: tuple[Array, Block]) -> tuple[Array, Block]:
         facts, rows = zip(*parts, strict=True)
-        return (np.concatenate(facts), np.concatenate(rows)) if len(parts) > 1 else parts[0]
+        return (np.concatenate(facts), joined_blocks(list(rows))) if len(parts) > 1 else parts[0]

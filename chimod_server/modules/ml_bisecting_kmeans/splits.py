@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.memory import aligned
+from chimod_server.modules.ml_bisecting_kmeans.kernels.rows import rows_of
 from chimod_server.modules.ml_bisecting_kmeans.kernels.split import Room, Samples, run_trials
-from chimod_server.modules.ml_bisecting_kmeans.passes import Draw, Routes
+from chimod_server.modules.ml_bisecting_kmeans.passes import Draw, Routes, row_bytes
+from chimod_server.numerics.csr_view import row_size
 from chimod_server.numerics.random import derived
 from chimod_server.passes.parallel import parallel_ranges
 from chimod_server.passes.rows import Rows, once
@@ -27,11 +28,16 @@ ROW_BYTES = 64  # what describes a row of a sample
 
 
 def _row_bytes(info: RowsInfo) -> int:
-    return info.dims * info.dtype.itemsize + ROW_BYTES
+    return row_bytes(info) + ROW_BYTES
+
+
+def _pivots_bytes(info: RowsInfo, trials: int) -> int:
+    """Of one leaf's trials."""
+    return 2 * trials * (info.dims * info.dtype.itemsize + ROW_BYTES)
 
 
 def _sample_sizes(info: RowsInfo, counts: Array) -> Array:
-    most = max(FEWEST_ROWS, min(SAMPLE_ROWS[1], SAMPLE_VALUES // info.dims))
+    most = max(FEWEST_ROWS, min(SAMPLE_ROWS[1], int(SAMPLE_VALUES // max(row_size(info), 1))))
     sizes: Array = np.minimum(np.maximum(counts // SAMPLE_SHARE, SAMPLE_ROWS[0]), most)
     return sizes
 
@@ -39,8 +45,8 @@ def _sample_sizes(info: RowsInfo, counts: Array) -> Array:
 def least_memory(info: RowsInfo, k: int, trials: int) -> int:
     """A batch, which may run over by one leaf, and the copy that drawing it makes."""
     largest, row = int(_sample_sizes(info, np.array(info.rows))), _row_bytes(info)
-    everything = min(info.rows, k * largest) + 4 * k * trials
-    return 2 * min(everything * row, BATCH_BYTES + (largest + 4 * trials) * row)
+    pivots = 2 * _pivots_bytes(info, trials)
+    return 2 * min(min(info.rows, k * largest) * row + k * pivots, BATCH_BYTES + largest * row + pivots)
 
 
 def best_splits(
@@ -58,7 +64,9 @@ def best_splits(
     # Half of a sample goes by weight and half by cost, so that a few far rows are not missed.
     with np.errstate(over="ignore"):
         odds = np.minimum(np.array([size / 2 / masses, size / 2 / costs, counts <= size]).T, 1e308)
-    batches = (np.minimum(counts, size) + 2 * trials).cumsum() * _row_bytes(rows.info) // BATCH_BYTES
+    batches = (
+        np.minimum(counts, size) * _row_bytes(rows.info) + _pivots_bytes(rows.info, trials)
+    ).cumsum() // BATCH_BYTES
     pivots = np.empty((len(leaves), 2, rows.info.dims), routes.pivots.dtype)
     divided = np.empty(len(leaves), np.bool_)
     for batch in dict.fromkeys(batches.tolist()):
@@ -77,20 +85,20 @@ def _samples(rows: Rows, routes: Routes, leaves: Array, odds: Array, seed: int) 
     owners = slots[facts[:, 1].astype(np.int64)]
     picks = owners.argsort(kind="stable")
     starts = owners[picks].searchsorted(np.arange(len(leaves) + 1))
-    return Samples(frozen(points), picks, facts[:, 2][picks], starts, leaves ^ derived(seed, -2))
+    return Samples(rows_of(points), picks, facts[:, 2][picks], starts, leaves ^ derived(seed, -2))
 
 
 def _best_trials(
     samples: Samples, trials: int, dtype: np.dtype[Any], shard: Shard
 ) -> Steps[tuple[Array, Array]]:
-    leaves, (rows, dims) = len(samples.seeds), samples.rows.shape
+    leaves, rows, dims = len(samples.seeds), len(samples.picks), shard.whole.dims
     costs, pivots = np.full((leaves, trials), math.inf), aligned((leaves, trials, 2, dims), dtype)
 
     def work(start: int, stop: int) -> None:
         sums = aligned((2, dims + -dims % 8), np.float64)
-        room = Room(sums, np.empty(2), np.empty(rows, np.int8), np.empty(rows))
+        room = Room(sums, np.empty(2), np.empty(2), np.empty(rows, np.int8), np.empty(rows))
         run_trials(samples, start, stop, room, costs, pivots)
 
-    row_seconds = TRIAL_ROW_SECONDS + dims * dtype.itemsize * TRIAL_BYTE_SECONDS
+    row_seconds = TRIAL_ROW_SECONDS + row_bytes(shard.whole) * TRIAL_BYTE_SECONDS
     yield from parallel_ranges(shard, work, costs.size, (8 + rows / leaves) * row_seconds)
     return pivots[np.arange(leaves), costs.argmin(axis=1)], costs.min(axis=1) < math.inf

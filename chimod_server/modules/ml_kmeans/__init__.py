@@ -3,7 +3,7 @@
 from chimod_server.modules.ml_kmeans import limits
 from chimod_server.modules.ml_kmeans.kernels.choice import assigner_for
 from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
-from chimod_server.modules.ml_kmeans.kernels.seeding.sides import squares_to_both
+from chimod_server.modules.ml_kmeans.kernels.seeding.sides import emit_squares, squares_to_both
 from chimod_server.modules.ml_kmeans.kernels.tasks import ASSIGNER, Assign, Evaluate, assigned, both_devices
 from chimod_server.modules.ml_kmeans.lloyd.loop import lloyd
 from chimod_server.modules.ml_kmeans.lloyd.state import REASONS, LloydOptions, LloydState
@@ -43,6 +43,7 @@ __all__ = [
     "assigner_for",
     "both_devices",
     "checked_reference",
+    "emit_squares",
     "first_below",
     "first_centroids",
     "limits",

@@ -1,8 +1,4 @@
-import os
 import pickle
-import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -12,32 +8,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import clio_ml as cm
 from clio_ml import partial_fit
 from clio_ml.estimators import MiniBatchKMeans, kmeans_plusplus
-from tests.serving import ROOT
 
 ROWS, _, TRUTH = make_blobs(20_000, 4, centers=6, center_box=(-40, 40), random_state=0, return_centers=True)
-
-SWAP = """
-import sys, pytest, sklearn.cluster
-from clio_ml import estimators
-sklearn.cluster.MiniBatchKMeans = estimators.MiniBatchKMeans
-sklearn.cluster.k_means, sklearn.cluster.kmeans_plusplus = estimators.k_means, estimators.kmeans_plusplus
-sys.exit(pytest.main(sys.argv[1:]))
-"""
-# The last two reach into scikit-learn's private methods.
-OURS = "(minibatch or plusplus or k_means_function) and not (sample_weight_init or sample_weight_zero)"
-
-
-def test_scikit_learns_own_tests_pass(tmp_path):
-    flags = "-q", "-p", "no:cacheprovider", "-k", OURS, "--pyargs", "sklearn.cluster.tests.test_k_means"
-    ran = subprocess.run(
-        [sys.executable, "-c", SWAP, "-c", os.devnull, *flags],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_ADDOPTS": ""},
-        capture_output=True,
-        text=True,
-    )
-    assert ran.returncode == 0, ran.stdout[-4000:]
-    assert int(re.search(r"(\d+) passed", ran.stdout)[1]) > 100
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

@@ -1,11 +1,10 @@
 """A block's share of the passes. A row's *place* is its node plus one, and 0 before the first pass."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from chimod_server.devices.cpu.jit import kernel
-from chimod_server.modules.ml_kmeans import squares_to_both
+from chimod_server.modules.ml_bisecting_kmeans.kernels.rows import add_exactly, squares
 from chimod_server.numerics.random import uniform
-from chimod_server.numerics.row_sums import add_row
 from chimod_server.numerics.superaccumulator import accumulate
 from clio_client.contract.blocks import Array
 
@@ -21,28 +20,28 @@ class Sums(NamedTuple):
 
 
 @kernel
-def descend(rows: Array, children: Array, pivots: Array, places: Array, reaches: Array) -> None:
+def descend(rows: Any, children: Array, pivots: Array, lengths: Array, places: Array, reaches: Array) -> None:
     """Take each row from wherever it is to its leaf. `reaches` gets its squared distance to that pivot."""
-    for row in range(len(rows)):
+    for row in range(len(places)):
         if not places[row]:
-            places[row], reaches[row] = 1, squares_to_both(rows[row], pivots[0], pivots[0])[0]
+            places[row], reaches[row] = 1, squares(rows, row, pivots, lengths, 0, 0)[0]
         while children[places[row] - 1] > 0:
             child = children[places[row] - 1]
-            left, right = squares_to_both(rows[row], pivots[child], pivots[child + 1])
+            left, right = squares(rows, row, pivots, lengths, child, child + 1)
             places[row], reaches[row] = child + 1 + (right < left), min(left, right)
 
 
 @kernel
 def add_up(
-    rows: Array, weights: Array, places: Array, reaches: Array, first: int, magic: Array, sums: Sums
+    rows: Any, weights: Array, places: Array, reaches: Array, first: int, magic: Array, sums: Sums
 ) -> None:
     """Add the rows of node `first` and later ones. `weights` may be empty."""
-    for row in range(len(rows)):
+    for row in range(len(places)):
         node = places[row] - 1 - first
         if node >= 0:
             weight = weights[row : row + 1]
             sums.counts[node] += 1
-            add_row(rows[row], weight[0] if len(weight) else 1.0, magic, sums.rows, node, rows[row + 4])
+            add_exactly(rows, row, weight[0] if len(weight) else 1.0, magic, sums.rows, node)
             accumulate(reaches[row : row + 1], weight, sums.accumulators[node, COST])
             accumulate(weight, weights[:0], sums.accumulators[node, MASS])
 

@@ -1,11 +1,16 @@
 """Two-means on a few rows. One thread takes them in the order of their positions, so no sum can vary."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from chimod_server.devices.cpu.jit import kernel, part
-from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, vector_code
-from chimod_server.modules.ml_kmeans import squares_to_both
+from chimod_server.modules.ml_bisecting_kmeans.kernels.rows import (
+    add_roughly,
+    copy_to,
+    is_sparse,
+    squares,
+    write_lengths,
+)
 from chimod_server.numerics.random import derived, uniform
 from clio_client.contract.blocks import Array
 
@@ -16,7 +21,7 @@ SETTLED = 64  # a trial ends when no more than one row in this many changes side
 class Samples(NamedTuple):
     """Leaf i has the rows `picks[starts[i] : starts[i + 1]]`."""
 
-    rows: Array
+    rows: Any
     picks: Array
     weights: Array  # of each pick
     starts: Array
@@ -26,18 +31,13 @@ class Samples(NamedTuple):
 class Room(NamedTuple):
     sums: Array  # (2, dims padded to 8) float64
     masses: Array  # (2,) float64
+    lengths: Array  # (2,) float64: the pivots' squared lengths
     sides: Array  # an int8 for each row
     shares: Array  # a float64 for each row
 
 
-@vector_code()
-def _add(code: Code, row: Buffer, weight: Value, sums: Buffer) -> None:
-    for column, mask in code.masked_strips(row.shape[0], 8):
-        sums.store(column, row.load(column, 8, mask).to(F64).call("fma", weight, sums.load(column, 8)))
-
-
 @part
-def _choose(rows: Array, picks: Array, shares: Array, chance: float, pivot: Array) -> None:
+def _choose(rows: Any, picks: Array, shares: Array, chance: float, pivot: Array) -> None:
     """Copy a row, drawn by its share, to `pivot`."""
     total = 0.0
     for share in shares:
@@ -46,17 +46,19 @@ def _choose(rows: Array, picks: Array, shares: Array, chance: float, pivot: Arra
     while running <= total * chance and at + 1 < len(shares):
         at += 1
         running += shares[at]
-    for column in range(len(pivot)):
-        pivot[column] = rows[picks[at], column]
+    copy_to(rows, picks[at], pivot)
 
 
 @part
-def _trial(rows: Array, picks: Array, weights: Array, seed: int, room: Room, pivots: Array) -> float:
+def _trial(rows: Any, picks: Array, weights: Array, seed: int, room: Room, pivots: Array) -> float:
     """Split `rows[picks]` from a k-means++ start. Returns the SSE, or infinity if a side has no row."""
     (left, right), count = (pivots[0], pivots[1]), len(picks)
     _choose(rows, picks, weights, uniform(seed, 0), left)
+    if is_sparse(rows):
+        write_lengths(pivots[:1], room.lengths)
     for at in range(count):
-        room.shares[at], room.sides[at] = weights[at] * squares_to_both(rows[picks[at]], left, left)[0], -1
+        room.shares[at] = weights[at] * squares(rows, picks[at], pivots, room.lengths, 0, 0)[0]
+        room.sides[at] = -1
     _choose(rows, picks, room.shares[:count], uniform(seed, 1), right)
     for side in range(2):
         room.masses[side] = 0
@@ -65,17 +67,19 @@ def _trial(rows: Array, picks: Array, weights: Array, seed: int, room: Room, piv
     iteration = 0
     while True:
         cost, moved, on_right, iteration = 0.0, 0, 0, iteration + 1
+        if is_sparse(rows):
+            write_lengths(pivots, room.lengths)
         for at in range(count):
-            row, weight, before = rows[picks[at]], weights[at], room.sides[at]
-            to_left, to_right = squares_to_both(row, left, right)
+            row, weight, before = picks[at], weights[at], room.sides[at]
+            to_left, to_right = squares(rows, row, pivots, room.lengths, 0, 1)
             side = int(to_right < to_left)
             cost, on_right = cost + weight * min(to_left, to_right), on_right + side
             if side != before:
                 room.sides[at], moved = side, moved + 1
-                _add(row, weight, room.sums[side])
+                add_roughly(rows, row, weight, room.sums[side])
                 room.masses[side] += weight
                 if before >= 0:
-                    _add(row, -weight, room.sums[before])
+                    add_roughly(rows, row, -weight, room.sums[before])
                     room.masses[before] -= weight
         if not 0 < on_right < count:
             return math.inf

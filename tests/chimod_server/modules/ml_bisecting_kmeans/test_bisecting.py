@@ -1,12 +1,17 @@
 import math
+from contextlib import closing
 
 import numpy as np
 import pytest
 from scipy import sparse
 
 import clio_ml as cm
+from chimod_server.module import FitContext
+from chimod_server.modules.ml_bisecting_kmeans import MODULE
+from chimod_server.passes.steps import finish
 from tests import oracle
 from tests.chimod_server.modules.ml_kmeans.cases import CASES, rows_of
+from tests.chimod_server.modules.scattered import Scattered
 
 # Far enough apart that every split is certain: a tight crowd, and a loose few.
 CROWD = np.repeat([0.0, 1.0], 40)
@@ -121,10 +126,34 @@ def test_too_few_distinct_rows():
         (np.eye(3), {"k": 2, "trails": 2}, "did you mean 'trials'"),
         (np.eye(3), {"k": 2, "weights": [0, 0, 0]}, "weights are zero"),
         (np.eye(3) * 1e200, {"k": 2}, "overflow"),
-        (sparse.eye(3), {"k": 2}, "needs dense rows"),
     ],
 )
 def test_refusals(rows, options, message):
     with pytest.raises(cm.ClioError, match=message) as raised:
         cm.fit_bisecting_kmeans(rows, **options)
     assert isinstance(raised.value, ValueError)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_sparse_rows_make_the_tree_of_their_dense_form(weighted):
+    rng = np.random.default_rng(0)
+    rows = np.zeros((900, 300))
+    rows[:, ::10] = rng.lognormal(size=(900, 30)) * (rng.random((900, 30)) < 0.2)
+    weights = rng.choice([0, 0.5, 2], 900) if weighted else None
+    dense, found = (
+        cm.fit_bisecting_kmeans(each, 7, weights=weights, seed=1, final_iters=2, labels=True)
+        for each in (rows, sparse.csr_array(rows))
+    )
+    assert (found.tree.tolist(), found.labels.tolist()) == (dense.tree.tolist(), dense.labels.tolist())
+    assert found.node_centers.tolist() == dense.node_centers.tolist()
+    assert found.node_sse == pytest.approx(dense.node_sse)
+    params = cm.BisectingParams(7, final_iters=2, seed=1)
+    with closing(Scattered(sparse.csr_array(rows), weights)) as shards:
+        spread = finish(MODULE().fit(shards, params, FitContext(1)))
+    assert (spread.centers.tobytes(), spread.objective) == (found.centers.tobytes(), found.objective)
+
+
+def test_equal_and_empty_sparse_rows_are_not_split():
+    rows = sparse.csr_array(np.array([[0.1, 0, 0.7], [0, 0, 0]]).repeat(20, axis=0))
+    with pytest.warns(cm.ClioWarning, match="only 2 of k=3"):
+        assert cm.fit_bisecting_kmeans(rows, 3, seed=0).objective == 0
