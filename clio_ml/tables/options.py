@@ -1,7 +1,7 @@
 """The options of a job on a table. Each is a keyword of `fit_table` and a flag of `clio`."""
 
 import csv
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ OUTPUT_FORMATS = ("csv", "parquet", "xlsx")
 EVERY_NUMBER = "*"  # among `columns`: the numeric ones, even if they are appended
 PREDICTION_ROLES = ("columns", "exclude", "append", "id_column", "sparse", "missing")
 UPDATE_ROLES = (*(role for role in PREDICTION_ROLES if role != "append"), "weight_column")
+LABEL_SCORES = ("silhouette", "calinski_harabasz", "davies_bouldin")
 # The scores by which k can be chosen, and how each finds its best.
 CRITERIA = {"silhouette": max, "calinski_harabasz": max, "davies_bouldin": min, "bic": min}
 
@@ -147,6 +148,17 @@ def taken[P: Params](kind: type[P], options: dict[str, Any]) -> P:
     """Remove this class's options from the dict, and return them as one of it."""
     values = {name: options.pop(name, None) for name in kind.options()}
     return kind(**{name: value for name, value in values.items() if value is not None})
+
+
+def for_a_model(
+    options: dict[str, Any], allowed: Collection[str], job: str
+) -> tuple[Reading, Roles, Execution]:
+    """The options of a job that has a model, and so only the `allowed` roles."""
+    reading, execution = taken(Reading, options), taken(Execution, options)
+    roles = Roles(**{name: value for name, value in options.items() if value is not None})
+    if extra := [name for name in roles.changed() if name not in allowed]:
+        raise ParamsError(f"{extra[0]} is an option of a fit, not of {job}")
+    return reading, roles, execution
 
 
 def sorted_out(

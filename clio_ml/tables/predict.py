@@ -13,7 +13,7 @@ from clio_client.progress import Listener, listener
 from clio_ml.tables.assignments import Assignments
 from clio_ml.tables.execution import connected, on_server
 from clio_ml.tables.input import Input, Origin, open_input
-from clio_ml.tables.options import PREDICTION_ROLES, Execution, Reading, Roles, taken
+from clio_ml.tables.options import PREDICTION_ROLES, Execution, Reading, Roles, for_a_model
 from clio_ml.tables.output import Outputs
 from clio_ml.tables.preprocessing import Preprocessing
 from clio_ml.tables.results import Out, TableResult, table_paths
@@ -38,10 +38,7 @@ def predict_table(
     `model` is a result, a `Model`, a file, or a name on the server. `options` are the fields of `Reading`
     and `Execution`, and those in `PREDICTION_ROLES`; `columns` stand for the model's, in its order.
     """
-    reading, execution = taken(Reading, options), taken(Execution, options)
-    roles = Roles(**{name: value for name, value in options.items() if value is not None})
-    if extra := [name for name in roles.changed() if name not in PREDICTION_ROLES]:
-        raise ParamsError(f"{extra[0]} is an option of a fit, not of a prediction")
+    reading, roles, execution = for_a_model(options, PREDICTION_ROLES, "a prediction")
     paths = table_paths(out, format, nearest, "assignments", "counts")
     with Outputs(paths, force, data) as outputs, ExitStack() as stack:
         client, model = stack.enter_context(with_model(model, execution))

@@ -15,12 +15,10 @@ from clio_client.errors import DataError, ParamsError
 from clio_client.progress import Listener
 from clio_ml.tables.execution import connected
 from clio_ml.tables.input import Origin, open_input
-from clio_ml.tables.options import Execution, Reading, Roles, taken
+from clio_ml.tables.options import LABEL_SCORES, Execution, Reading, Roles, taken
 from clio_ml.tables.results import INDEX
 from clio_ml.tables.text import as_text
 from clio_ml.tables.upload import uploaded
-
-SCORES = ("silhouette", "calinski_harabasz", "davies_bouldin")
 
 
 def score_table(
@@ -53,7 +51,7 @@ def score_table(
         result = vars(client.fit(dataset, replace(params, labels=found), progress=progress))
     summary = reader.summary() | {"standardized": roles.standardize, "files": {}}
     summary |= {"rows": dataset.rows, "k": len(result["centers"]), "sampled_rows": result["scored_rows"]}
-    return summary | {name: result[name] for name in SCORES}
+    return summary | {name: result[name] for name in LABEL_SCORES}
 
 
 def _in_column(name: str, origins: Iterable[Origin]) -> Array:

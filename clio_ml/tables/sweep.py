@@ -15,12 +15,9 @@ from clio_client.progress import Listener
 from clio_ml.tables import plots
 from clio_ml.tables.execution import connected
 from clio_ml.tables.input import open_input
-from clio_ml.tables.options import sorted_out
+from clio_ml.tables.options import CRITERIA, LABEL_SCORES, sorted_out
 from clio_ml.tables.output import Outputs
 from clio_ml.tables.upload import uploaded
-
-CRITERIA = {"silhouette": max, "calinski_harabasz": max, "davies_bouldin": min, "bic": min}
-LABEL_SCORES = ("silhouette", "calinski_harabasz", "davies_bouldin")
 
 # By default the silhouette takes as many rows as this work allows: about a second or two for each k.
 SILHOUETTE_WORK, FEWEST_SAMPLED = 5e10, 1000

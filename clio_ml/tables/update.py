@@ -8,14 +8,12 @@ from clio_client.contract.partial_fit import PartialFitParams
 from clio_client.errors import ParamsError
 from clio_client.progress import Listener, listener
 from clio_ml.tables.execution import on_server
-from clio_ml.tables.options import PREDICTION_ROLES, Execution, Reading, Roles, taken
+from clio_ml.tables.options import UPDATE_ROLES, for_a_model
 from clio_ml.tables.output import Outputs
 from clio_ml.tables.predict import input_for, with_model
 from clio_ml.tables.results import TableResult
 from clio_ml.tables.streams import spool
 from clio_ml.tables.upload import located_errors, reported
-
-UPDATE_ROLES = (*(role for role in PREDICTION_ROLES if role != "append"), "weight_column")
 
 
 def update_table(
@@ -35,10 +33,7 @@ def update_table(
     `model` is a result, a `Model`, a file, or a name on the server. A name is updated in place, and so is a
     file unless `save_model` gives another. `options` are as for `predict_table`, and `weight_column`.
     """
-    reading, execution = taken(Reading, options), taken(Execution, options)
-    roles = Roles(**{name: value for name, value in options.items() if value is not None})
-    if extra := [name for name in roles.changed() if name not in UPDATE_ROLES]:
-        raise ParamsError(f"{extra[0]} is an option of a fit, not of an update")
+    reading, roles, execution = for_a_model(options, UPDATE_ROLES, "an update")
     name = model if on_server(model, execution) else None
     if name and save_model:
         raise ParamsError("a model on the server is updated in place, so it takes no save_model")

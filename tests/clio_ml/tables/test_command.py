@@ -11,8 +11,8 @@ from sklearn.metrics import silhouette_score
 import clio_ml as cm
 from clio_client.errors import ParamsError
 from clio_ml.tables import output
+from clio_ml.tables.options import LABEL_SCORES
 from clio_ml.tables.readers import chunks
-from clio_ml.tables.scores import SCORES
 from tests import oracle
 from tests.clio_ml.tables.files import columns_of, grouped_rows, numbers_of
 
@@ -167,7 +167,7 @@ def test_choose_k(clio, points):
     found = json.loads(clio("choose-k points.csv --k 1-2,4-3,99 --standardize --seed 1 --json --plot k.png"))
     assert [score["k"] for score in found["scores"]] == [1, 2, 3, 4]
     assert found["best_k"] == 3
-    assert found["scores"][0] == {"k": 1, "objective": pytest.approx(120)} | dict.fromkeys(SCORES)
+    assert found["scores"][0] == {"k": 1, "objective": pytest.approx(120)} | dict.fromkeys(LABEL_SCORES)
     scaled = (points - points.mean(axis=0)) / points.std(axis=0)
     assert found["scores"][2]["silhouette"] == pytest.approx(silhouette_score(scaled, np.arange(60) % 3))
     assert Path("k.png").stat().st_size
