@@ -13,6 +13,7 @@ from clio_ml.tables.readers.table import Column
 ROWS = 2000  # that are looked at
 LONG_CODE = 9  # digits; a measure seldom has as many in every row
 LEAST_REPEATS = 10  # that chance would give, for a column with none to count as unique by design
+OLDEST = 100  # a run that ends no later may be one of ages
 YEARS = range(1800, 2101)
 NUMBERING = "it numbers the rows"  # the weakest sign
 
@@ -25,7 +26,7 @@ _NAMES_A_CODE = re.compile(
     r"|(?!.* of ).* (code|key|number|no|nr)|(id|zip|postal)\b.*|.* zip|idx|index|level 0"
 ).fullmatch
 _MAY_NAME_A_CODE = re.compile(
-    r"(.* )?(no|\w*nr|num|\w*number|code|key|row|ref|serial|pin|#"
+    r"(.* )?(\w*(no|nr|number)|num|code|key|row|ref|serial|pin|#"
     r"|account|acct|customer|client|user|member|patient|employee|order|invoice)"
 ).fullmatch
 _NAMES_A_PHONE = re.compile(r"(.* )?(\w*phone|tel\w*|mobile|cell|fax)( \d)?").fullmatch
@@ -84,7 +85,7 @@ def _is_numbering(values: Array, is_first: bool, rising: bool) -> bool:
     if len(np.unique(values)) < count or count < 3 or (low in YEARS and high in YEARS):
         return False
     if span == count:
-        return low >= 1000 or high > 120 or (count > 5 and low <= 1)
+        return low >= 1000 or high > OLDEST or (count > 5 and low <= 1)
     if is_first and rising and 100 * span < low:  # some have since been removed
         return True
     return count * count >= 2 * LEAST_REPEATS * span

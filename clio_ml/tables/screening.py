@@ -1,7 +1,6 @@
 """Looking for totals among a table's rows as they go by."""
 
 from collections.abc import Iterator
-from typing import NoReturn
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from clio_client.errors import DataError
 from clio_ml.tables.convert import Piece
 from clio_ml.tables.moments import column_sums
 from clio_ml.tables.readers.table import Table
-from clio_ml.tables.totals import MOST_COLUMNS, Precision, find_totals, is_grand_total
+from clio_ml.tables.totals import BITS_FOR_AN_END, MOST_COLUMNS, Precision, find_totals, grand_total_bits
 from clio_ml.tables.wording import listed
 
 HEAD_ROWS = 5000  # searched for subtotals; of a longer table's other rows, only the last is tried
@@ -31,19 +30,16 @@ def refusing_totals(pieces: Iterator[Piece], columns: list[int]) -> Iterator[Pie
             sums += np.nansum(values, axis=0, dtype=np.float64) if np.isnan(added).any() else added
         table, last, last_place, count = piece.table, values[-1], piece.places[-1], count + len(values)
         if room > 0 and count > HEAD_ROWS:
-            _refuse_among(np.concatenate(head), places, table)  # before the rest is read
+            _refuse(table, places, _totals(np.concatenate(head)))  # before the rest is read
         yield piece
     if count > HEAD_ROWS:
         top = np.concatenate(head)
         with np.errstate(over="ignore", invalid="ignore"):
-            precision = Precision.of(top)
-            ends = {places[0]: top[0], last_place: last.astype(np.float64)}
-            if found := [
-                at for at, row in ends.items() if is_grand_total(row, sums, count, top[1:], precision)
-            ]:
-                _refuse(table, found)
+            precision, ends = Precision.of(top), (top[0], last.astype(np.float64))
+            bits = np.array([grand_total_bits(row, sums, count, top[1:], precision) for row in ends])
+        _refuse(table, [places[0], last_place], bits >= BITS_FOR_AN_END)
     elif count:
-        _refuse_among(np.concatenate(head), places, table)
+        _refuse(table, places, _totals(np.concatenate(head)))
 
 
 def without_totals(pieces: Iterator[Piece], columns: list[int]) -> Iterator[tuple[Piece, int]]:
@@ -72,14 +68,9 @@ def _totals(values: Array) -> Array:
         return find_totals(values, Precision.of(values))
 
 
-def _refuse_among(values: Array, places: list[int], table: Table) -> None:
-    if found := [places[row] for row in np.flatnonzero(_totals(values))]:
-        _refuse(table, found)
-
-
-def _refuse(table: Table, places: list[int]) -> NoReturn:
-    where = f"{table.name}, {table.unit}{'s' if len(places) > 1 else ''} {listed(list(map(str, places)), 5)}"
-    raise DataError(
-        f"{where}: the numbers are the sums of other rows; "
-        "give --totals drop to leave totals out, or --totals keep to cluster them"
-    )
+def _refuse(table: Table, places: list[int], are_totals: Array) -> None:
+    if found := [str(places[row]) for row in np.flatnonzero(are_totals)]:
+        raise DataError(
+            f"{table.name}, {table.unit}{'s' if len(found) > 1 else ''} {listed(found, 5)}: the numbers are "
+            "the sums of other rows; give --totals drop to leave totals out, or --totals keep to cluster them"
+        )

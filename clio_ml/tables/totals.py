@@ -11,12 +11,16 @@ import numpy as np
 from clio_client.contract.blocks import Array
 
 MOST_COLUMNS = 32  # that are looked at
-KEY_COLUMNS = 3  # each is tried as the one that says where a total's rows begin
+KEY_COLUMNS = 6  # each is tried as the one that says where a total's rows begin
+FEW_TOTALS = 8  # that are compared with all the rows
 MOST_DECIMALS = 6  # a column with more is taken to be unrounded
+NEAR = 0.05  # the share by which the values of near rows differ at most
 # The bits that are needed, by how much of the table the totals explain.
 BITS_FOR_EVERY_ROW = 3  # in all, if every row is a total or a part of one
-BITS_FOR_HALF = 20  # for each total, if half the rows are
-BITS_FOR_SOME_COLUMNS = 5  # for a first or last row that adds up the others in a third of its columns
+BITS_FOR_HALF = 6  # if half the rows are: beyond those that it takes to say where the totals are
+BITS_FOR_NEAR_ROWS = 20  # for each total, if other rows lie near them
+BITS_FOR_AN_END = 5  # for a first or last row that adds up all the others
+BITS_FOR_ANY_PLACE = 10  # for another such row, as in a table that has been sorted by its labels
 
 
 @dataclass(frozen=True)
@@ -63,22 +67,31 @@ def find_totals(values: Array, precision: Precision) -> Array:
     if parts.any():
         details = values[parts & ~totals]
         totals |= ~parts & precision.averages(values, np.nansum(details, axis=0), len(details)).all(axis=1)
-    explained = np.mean(totals | parts)
-    if explained == 1 and bits >= BITS_FOR_EVERY_ROW:
-        return totals
-    if explained >= 0.5 and bits >= BITS_FOR_HALF * np.count_nonzero(totals):
-        return totals
+    explained, found = np.mean(totals | parts), np.flatnonzero(totals)
+    needed = BITS_FOR_EVERY_ROW if explained == 1 else BITS_FOR_HALF + len(found) * np.log2(len(values))
+    if explained >= 0.5 and bits >= needed:
+        is_certain = bits >= BITS_FOR_NEAR_ROWS * len(found)
+        if is_certain or not all(_has_near_row(values, row) for row in found[:FEW_TOTALS]):
+            return totals
     totals[:] = False
     sums = np.nansum(values, axis=0)
-    for end, others in ((0, values[1:]), (-1, values[:-1])):
-        totals[end] = is_grand_total(values[end], sums, len(values), others, precision)
+    largest = int(np.nansum(np.abs(values), axis=1).argmax())
+    for row, needed in (largest, BITS_FOR_ANY_PLACE), (0, BITS_FOR_AN_END), (-1, BITS_FOR_AN_END):
+        others = np.delete(values, row, axis=0)
+        totals[row] = grand_total_bits(values[row], sums, len(values), others, precision) >= needed
     return totals
 
 
-def is_grand_total(row: Array, sums: Array, count: int, some_others: Array, precision: Precision) -> bool:
-    """`sums` are of all `count` rows, this one too. Its other columns may be ratios or averages."""
+def grand_total_bits(row: Array, sums: Array, count: int, some_others: Array, precision: Precision) -> float:
+    """`sums` are of all `count` rows, this one too. Two thirds of its columns may be ratios or averages."""
     bits = precision.bits(row, sums - row, count - 1, _largest(some_others))
-    return bool(3 * np.count_nonzero(bits) >= len(row) and bits.sum() >= BITS_FOR_SOME_COLUMNS)
+    return float(bits.sum()) if 3 * np.count_nonzero(bits) >= len(row) else 0.0
+
+
+def _has_near_row(values: Array, row: int) -> bool:
+    """With clusters near 100, 200 and 300, a row of the last may well follow two that add up to it."""
+    gaps = np.abs(values - values[row])
+    return bool(((gaps <= NEAR * np.abs(values[row])).all(axis=1) & gaps.any(axis=1)).any())
 
 
 def _largest(values: Array) -> Array:

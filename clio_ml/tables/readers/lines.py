@@ -1,7 +1,6 @@
 """Formats with one row on each line: JSON Lines and libsvm. A JSON array is read likewise."""
 
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from io import BufferedReader
@@ -18,9 +17,7 @@ from clio_ml.tables.readers.chunks import Chunk, chunks
 from clio_ml.tables.readers.table import NOT_UTF8, Batch, Column, Part, Table
 
 type Record = dict[str, Any]
-type Records = list[tuple[int, Record]]  # each with its line
-
-_SPACE, _COMMA, _ARRAY_END = (re.compile(each).match for each in (r"\s*", r"\s*,\s*", r"\s*\]\s*\Z"))
+type Records = list[tuple[int, Record]]  # each with its place
 
 
 def read_jsonl(file: BufferedReader, name: str, reading: Reading) -> Table:
@@ -28,25 +25,21 @@ def read_jsonl(file: BufferedReader, name: str, reading: Reading) -> Table:
     fraction = methodcaller("replace", ".", reading.decimal or ".")
     as_written = json.JSONDecoder(parse_float=fraction, parse_int=str, parse_constant=str)
 
-    def record_at(text: str, start: int) -> tuple[Record, int]:
-        record, stop = as_written.raw_decode(text, start)
-        if not isinstance(record, dict):
-            raise ValueError("it holds an array or a single value")
-        if nested := [key for key, value in record.items() if isinstance(value, list | dict)]:
-            plain = json.loads(text[start:stop])  # numbers within a nested value must not become strings
-            record |= {key: plain[key] for key in nested}
-        return record, stop
-
-    def whole_line(line: str) -> Record:
-        record, stop = record_at(line := line.strip(), 0)
-        if stop < len(line):
-            raise ValueError("more follows the object")
-        return record
+    def only_record(line: str) -> Record:
+        record = as_written.decode(line)
+        return _merged(record, json.loads(line)) if _has_nested(record) else record
 
     if file.peek().lstrip().startswith(b"["):
-        table = _table(name, _array_items(file.read(), name, record_at))
+        try:
+            records = as_written.decode(text := file.read().decode())
+            if any(map(_has_nested, records)):
+                records = list(map(_merged, records, json.loads(text), strict=True))
+        except (ValueError, RecursionError) as error:
+            raise _refusal(name, "a JSON array of objects", error) from None
+        table = _table(name, list(enumerate(records)))
+        table.unit = "row"
     else:
-        table = _read(file, name, whole_line)
+        table = _read(file, name, only_record)
     table.typed = True
     return table
 
@@ -57,24 +50,21 @@ def read_libsvm(file: BufferedReader, name: str, reading: Reading) -> Table:
     return table
 
 
-def _array_items(data: bytes, name: str, record_at: Callable[[str, int], tuple[Record, int]]) -> Records:
-    try:
-        text = data.decode()
-    except UnicodeError:
-        raise DataError(f"{name} {NOT_UTF8}") from None
-    records: Records = []
-    line, start, stop = 1, 0, text.index("[") + 1
-    try:
-        while not _ARRAY_END(text, stop):
-            if not (gap := (_COMMA if records else _SPACE)(text, stop)):
-                raise ValueError("a comma or the closing bracket is missing")
-            line, start = line + text.count("\n", start, gap.end()), gap.end()
-            record, stop = record_at(text, start)
-            records.append((line, record))
-    except (ValueError, RecursionError) as error:
-        reason = getattr(error, "msg", error)
-        raise DataError(f"{name}, line {line}: this is not a JSON array of objects: {reason}") from None
-    return records
+def _has_nested(record: Any) -> bool:
+    if not isinstance(record, dict):
+        raise ValueError("it holds an array or a single value")
+    return any(isinstance(value, list | dict) for value in record.values())
+
+
+def _merged(as_written: Record, plain: Record) -> Record:
+    """Numbers within a nested value must not become strings."""
+    return as_written | {key: value for key, value in plain.items() if isinstance(value, list | dict)}
+
+
+def _refusal(where: str, expected: str, error: Exception) -> DataError:
+    return DataError(
+        f"{where} {NOT_UTF8}" if isinstance(error, UnicodeError) else f"{where} is not {expected}: {error}"
+    )
 
 
 def _libsvm_record(line: str) -> Record | None:
@@ -95,12 +85,9 @@ def _read(file: BufferedReader, name: str, parse: Callable[[str], Record | None]
             try:
                 if line.strip() and (record := parse(line.decode())) is not None:
                     records.append((number, record))
-            except UnicodeError:
-                raise DataError(f"{name}, line {number} {NOT_UTF8}") from None
             except (ValueError, RecursionError) as error:
-                reason = getattr(error, "msg", error)
-                raise DataError(
-                    f"{name}, line {number} is not a JSON object, as each line must be: {reason}"
+                raise _refusal(
+                    f"{name}, line {number}", "a JSON object, as each line must be", error
                 ) from None
         return records
 

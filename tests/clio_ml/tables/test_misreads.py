@@ -92,6 +92,7 @@ def test_a_numbering_is_known_by_its_values_in_any_format():
         (CLEAN + "/Gesamt,108,131/Mittel,27,32.75", "lines 6, 7"),
         (CLEAN + "/Gesamt,108,1.21", "line 6"),
         (CLEAN.replace("/x", "/All,108,131/x"), "line 2"),
+        (CLEAN.replace("/z", "/All,108,131/z"), "line 4"),
         (CLEAN.replace("/z", "/N,3,5/z") + "/S,105,126", "lines 4, 7"),
         (CLEAN.replace("/z", "/N,3,5/z") + "/S,105,126/All,108,131", "lines 4, 7, 8"),
         (CLEAN.replace("/x", "/All,108,131/N,3,5/x").replace("/z", "/S,105,126/z"), "lines 2, 3, 6"),
@@ -103,6 +104,11 @@ def test_totals_are_found_by_their_arithmetic(text, where):
         read(lines(text))
     assert read(lines(text), totals="drop")[1] == ROWS
     assert len(read(lines(text), totals="keep")[1]) == text.count("/")
+
+
+def test_a_subtotal_of_only_some_rows():
+    with pytest.raises(InputError, match="line 5: "):
+        read(lines("name,a,b/x,120,210/y,230,340/q,150,90/North,500,640/z,50,60/w,55,66"))
 
 
 @pytest.mark.parametrize("position", [0, 300])
@@ -126,6 +132,7 @@ def test_the_margins_of_a_pivot_table():
 def test_ordinary_rows_are_seldom_taken_for_totals():
     rng = np.random.default_rng(2)
     tables = [[[0, 0], [1, 1], [100, 100], [101, 101]], [[1, 2], [2, 4], [3, 6], [4, 8]], [[5, 5]] * 6]
+    tables.append([[center + step, center] for step in range(2) for center in (100, 200, 300)])
     for rows, dims in [(8, 2), (12, 1), (30, 2), (200, 1), (200, 3)] * 3:
         shape = rows, dims
         tables += rng.integers(1, 6, shape), rng.poisson(0.5, shape), rng.zipf(1.8, shape)
@@ -233,7 +240,7 @@ def test_json_arrays_feather_and_pzstd():
     records = [{"a": a, "b": b} for a, b in ROWS]
     for name in ("t.json", "t"):
         assert read("\ufeff" + json.dumps(records, indent=2), name)[1] == ROWS
-    with pytest.raises(InputError, match="line 6, column 'b': the value is missing"):
+    with pytest.raises(InputError, match="row 1, column 'b': the value is missing"):
         read(json.dumps([records[0], {"a": 1}], indent=2), "t.json")
     with pytest.raises(InputError, match="not a JSON array of objects"):
         read(json.dumps(records)[:-1], "t.json")
