@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -97,23 +98,16 @@ class RemoteBackend:
             return self._predicted(start | {"dataset": rows, "dataset_id": dataset_id})
         if (block := small_block(rows)) is None:
             return predictions(self._connection, start, rows)
-        fullness = max(
-            block.nbytes / REQUEST_INLINE_BYTES, len(block) * (top or 1) * LABEL_BYTES / UNARY_BYTES
-        )
-        if fullness > 1 or not isinstance(model, str):  # of a unary call
-            return self._predicted(start | {"rows": block})
-        return self._predicted_once(start, block, with_others=fullness * MOST_TOGETHER <= 1)
+        answer_bytes = len(block) * (top or 1) * LABEL_BYTES
+        fitting = min(REQUEST_INLINE_BYTES // block.nbytes, UNARY_BYTES // answer_bytes)  # in a unary call
+        if fitting and isinstance(model, str):
+            return self._predicted_once(start, block, combinable=fitting >= MOST_TOGETHER)
+        return self._predicted(start | {"rows": block})
 
-    def _predicted_once(self, start: dict[str, Any], block: Block, with_others: bool) -> Iterator[Prediction]:
+    def _predicted_once(self, start: dict[str, Any], block: Block, combinable: bool) -> Iterator[Prediction]:
         def attempt(limits: Scope) -> Prediction:
-            def call(rows: Block) -> Prediction:
-                ((reply, decode),) = self._connection.ask(
-                    "Models.PredictOnce", start | {"rows": rows}, limits
-                )
-                prediction: Prediction = decode(reply.prediction)
-                return prediction
-
-            if not with_others or isinstance(block.values, Csr):
+            call = partial(self._call_once, start, limits)
+            if not combinable or isinstance(block.values, Csr):
                 return call(block)
             kind = *start.values(), block.values.dtype, block.values.shape[1], block.columns
             return self._connection.channel.combiner.predict(kind, block, limits, call)
@@ -123,6 +117,11 @@ class RemoteBackend:
         except LimitError:  # the request or its answer is too large after all
             found = None
         yield from [found] if found else self._predicted(start | {"rows": block})
+
+    def _call_once(self, start: dict[str, Any], limits: Scope, rows: Block) -> Prediction:
+        ((reply, decode),) = self._connection.ask("Models.PredictOnce", start | {"rows": rows}, limits)
+        prediction: Prediction = decode(reply.prediction)
+        return prediction
 
     def _predicted(self, start: dict[str, Any]) -> Iterator[Prediction]:
         """Retried only until there is something to yield, since a named model may be replaced in between."""

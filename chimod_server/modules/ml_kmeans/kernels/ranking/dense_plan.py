@@ -17,7 +17,9 @@ SCORE_SECONDS, SCORE_BYTE_SECONDS = 0.04 * NANOSECOND, 0.0024 * NANOSECOND  # fo
 QUANTIZE_SECONDS, QUANTIZE_COLUMN_SECONDS = 20 * NANOSECOND, 0.08 * NANOSECOND
 PLACE_SECONDS, PLACE_COLUMN_SECONDS = 6 * NANOSECOND, 0.08 * NANOSECOND  # for each of the `top`
 CANDIDATE_SECONDS, CANDIDATE_COLUMN_SECONDS = 10 * NANOSECOND, 0.05 * NANOSECOND  # for each that is not
-TERM_SECONDS, PAIR_SECONDS = 0.035 * NANOSECOND, 0.02 * NANOSECOND  # with no filter: to measure, to order
+# With no filter: for each distance and each of its terms; for each pair of them that is put in order.
+DISTANCE_SECONDS, TERM_SECONDS, PAIR_SECONDS = 0.12 * NANOSECOND, 0.035 * NANOSECOND, 0.02 * NANOSECOND
+WRITE_SECONDS = 1.5 * NANOSECOND  # and for each of the `top`
 INT8_BYTES = 1.0 if HAS_BYTE_PRODUCTS else 1.3  # what a column costs, in bytes of the other filters
 
 LEAST_QUANTIZED = 9  # centroids that can repay quantizing a row
@@ -62,8 +64,8 @@ def ways_for(count: int, dims: int, itemsize: int, quantizable: bool, top: int) 
 
     possible = []  # from the finest on
     if slots <= MOST_UNFILTERED and slots * dims * 8 <= MOST_UNFILTERED_BYTES:
-        ordering = 0 if top == 1 else ROW_SECONDS + slots * count * PAIR_SECONDS + top * PLACE_SECONDS / 4
-        possible.append(Way(None, slots * (3 * SCORE_SECONDS + dims * TERM_SECONDS) + ordering))
+        ordering = 0 if top == 1 else ROW_SECONDS + slots * count * PAIR_SECONDS + top * WRITE_SECONDS
+        possible.append(Way(None, slots * (DISTANCE_SECONDS + dims * TERM_SECONDS) + ordering))
     possible.append(Way(Direct(), filtering(itemsize)))
     if quantizable:
         possible.append(Way(Int16(), filtering(2) + quantizing))

@@ -97,7 +97,7 @@ class DenseRanker:
         self._spare.append(scratch)
         if rows:
             self._judge(way, top, rows, surplus * self._candidate_seconds)
-        if most := int(FEW_SECONDS / way.row_seconds):
+        if (most := int(FEW_SECONDS / way.row_seconds)) or top in self._few:
             self._few[top] = most, built
         return float(farthest)
 

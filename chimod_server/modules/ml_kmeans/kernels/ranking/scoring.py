@@ -12,7 +12,6 @@ from chimod_server.devices.cpu.vector import (
     I32,
     REGISTERS,
     VECTOR_BYTES,
-    Buffer,
     Code,
     Value,
     Variable,
@@ -142,13 +141,13 @@ def list_candidates(code: Code, scratch: Any, row: Value, buckets: Value, slots:
 
     No branch depends on a single score, as the processor would often guess it wrong.
     """
-    minima: Buffer = scratch.minima[row]
-    scores, cutoff = scratch.scores[row], scratch.cutoff.load(row)
+    scores, minima, cutoff = scratch.scores[row], scratch.minima[row], scratch.cutoff.load(row)
     candidates, hits, count = scratch.candidates, scratch.keys, Variable(code.index(0))
     depth = (slots - 1).to(I32) / buckets.to(I32) + 1  # scores in a bucket
 
     def hits_from(bucket: Value | int) -> Value:
-        return (minima.load(bucket, LANES) <= cutoff).mask_bits()
+        within: Value = minima.load(bucket, LANES) <= cutoff
+        return within.mask_bits()
 
     def search(bucket: Value) -> None:
         with code.loop(0, depth) as place:
