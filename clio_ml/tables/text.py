@@ -1,18 +1,25 @@
 """Columns as text, and as the fields of CSV."""
 
 import json
+from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow import csv
 
 from clio_ml.tables.numbers import NUMBER, text_bytes
 
 _FORMULA = r"(?s)^(?:[\t\r]|\s*[-+=@].)"
 _SPECIAL = '[",;\t\r\n]|^ | $'  # a spreadsheet may split on a semicolon or a tab, whatever we meant
+_AS_THEY_ARE = csv.WriteOptions(include_header=False, batch_size=4096, quoting_style="none")
 
 
 def csv_lines(batch: pa.RecordBatch) -> memoryview:
-    lines = pc.binary_join_element_wise(*map(csv_fields, batch.columns), ",")
+    fields = pa.record_batch(list(map(csv_fields, batch.columns)), batch.schema.names)
+    with suppress(pa.ArrowInvalid):  # Arrow's writer joins them in half the time, unless one is quoted
+        csv.write_csv(fields, sink := pa.BufferOutputStream(), _AS_THEY_ARE)
+        return memoryview(sink.getvalue())
+    lines = pc.binary_join_element_wise(*fields.columns, ",")
     lines = pa.concat_arrays([lines, pa.array([""])])  # so that the last one ends too
     return text_bytes(pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n"))
 

@@ -121,7 +121,7 @@ class _Parser:
         convert = csv.ConvertOptions(
             column_types=types, include_columns=list(types), null_values=_COMMON_GAPS, decimal_point=mark
         )
-        table = parsed(chunk.data, self.delimiter, self.fields, convert)
+        table = parsed(chunk.data, self.delimiter, self.fields, convert, quote_char='"' if quotes else False)
         if len(table) != len(chunk.lines):
             return None
         columns = [column.chunk(0) for column in table.combine_chunks().columns]
