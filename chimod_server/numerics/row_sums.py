@@ -4,7 +4,6 @@ from chimod_server.devices.cpu.lanes import WIDE_LANES
 from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
 
 PADDING = WIDE_LANES  # the sums' columns are padded to this
-LANES = PADDING
 
 
 def add_values(

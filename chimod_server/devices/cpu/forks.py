@@ -2,8 +2,12 @@
 
 The child has none of its parent's threads, so a lock that one of them held would never be free. Import this
 before anything that is slow to import.
+
+A fork calls the latest hook first. This one must come before those of `concurrent.futures` and `logging`,
+which take locks that the other thread needs, so they are imported here.
 """
 
+import concurrent.futures.thread  # noqa: F401
 import os
 import threading
 import time
@@ -12,6 +16,7 @@ from typing import Any
 
 PACKAGES = "chimod_server", "clio_client", "clio_ml", "llvmlite", "numba"
 POLL_SECONDS = 0.005
+LONGEST_WAIT = 30.0  # seconds; the other thread may be waiting for a lock that some later hook has taken
 
 _locks: list[Any] = []
 _held = threading.local()  # by a thread that is forking
@@ -30,9 +35,10 @@ def _another_thread_imports() -> bool:
 
 
 def _acquire_all() -> None:
-    """It never waits while it holds a lock, so the order in which other threads take them does not matter."""
-    while True:
-        _held.locks = [lock for lock in _locks if lock.acquire(blocking=False)]
+    """It lets go between tries, so the order in which other threads take the locks does not matter."""
+    deadline = time.monotonic() + LONGEST_WAIT
+    while time.monotonic() < deadline:
+        _held.locks = [lock for lock in _locks if lock.acquire(timeout=POLL_SECONDS)]
         if not _another_thread_imports() and len(_held.locks) == len(_locks):
             return
         _release_all()

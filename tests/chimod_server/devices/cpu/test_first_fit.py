@@ -93,7 +93,8 @@ sys.exit(int(second(1.0)))
 
 def test_a_child_forked_while_another_thread_imports_one_of_our_modules_can_import_it(tmp_path):
     (tmp_path / "slow.py").write_text(
-        "import __main__, time\n__main__.importing.set()\ntime.sleep(0.5)\nANSWER = 7"
+        "import __main__, logging, time\n__main__.importing.set()\ntime.sleep(0.5)\nANSWER = 7\n"
+        "logging.getLogger('slow')  # takes a lock that a fork takes too"
     )
     script = f"""
 import importlib, os, signal, sys, threading
