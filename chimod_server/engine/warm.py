@@ -15,6 +15,7 @@ from chimod_server.module import FitContext
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Steps
+from clio_client.contract.balanced import BalancedParams
 from clio_client.contract.bisecting import BisectingParams
 from clio_client.contract.blocks import Array, Block, Csr
 from clio_client.contract.kmedoids import KMedoidsParams
@@ -28,6 +29,7 @@ ROWS, FEW_ROWS = 3000, 100  # enough to need a filter, and too few
 NARROW, WIDE = 4, 128  # columns: rows that are read as they are, and rows that are worth quantizing
 FEW, SOME, MANY = 4, 100, 1000  # centroids: on wide rows, each number gets another filter
 SIBLINGS: tuple[Params, ...] = (
+    BalancedParams(FEW, iters=1, n_init=1),
     BisectingParams(FEW),
     KMedoidsParams(FEW),
     PartialFitParams(k=FEW),

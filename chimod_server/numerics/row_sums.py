@@ -1,7 +1,7 @@
 """Adding rows to exact sums. `limbs.py` defines their form."""
 
 from chimod_server.devices.cpu.lanes import WIDE_LANES
-from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
+from chimod_server.devices.cpu.vector import F64, I64, Buffer, Value, Variable
 
 PADDING = WIDE_LANES  # the sums' columns are padded to this
 
@@ -29,11 +29,3 @@ def move_row(
     for column, mask in row.code.masked_strips(row.shape[0], PADDING):
         ahead.prefetch(column)
         add_values(row.load(column, PADDING, mask).to(F64) * weight, column, magic, sums, new, old)
-
-
-@vector_code()
-def add_row(
-    code: Code, row: Buffer, weight: Value, magic: Buffer, sums: Buffer, to: Value, ahead: Buffer
-) -> None:
-    """Add `weight * row` to a cluster, and meanwhile fetch the row `ahead`."""
-    move_row(row, weight, magic, sums, to, code.index(-1), ahead)
