@@ -7,11 +7,12 @@ from chimod_server.module import FitContext, Module, PreparedModel
 from chimod_server.modules.ml_kmeans import limits
 from chimod_server.modules.ml_kmeans.kernels.assigner import Evaluation
 from chimod_server.modules.ml_kmeans.kernels.tasks import Evaluate, both_devices
+from chimod_server.modules.ml_kmeans.lloyd.empty import without_empty
 from chimod_server.modules.ml_kmeans.lloyd.state import REASONS, LloydOptions
 from chimod_server.modules.ml_kmeans.lloyd.statistics import model_arrays
 from chimod_server.modules.ml_kmeans.lloyd.variance import Variance
 from chimod_server.modules.ml_kmeans.metrics.columns import narrowed
-from chimod_server.modules.ml_kmeans.metrics.metric import METRICS, metric_for
+from chimod_server.modules.ml_kmeans.metrics.metric import METRICS, Metric, metric_for
 from chimod_server.modules.ml_kmeans.predict import Nearest, ranker_bytes
 from chimod_server.modules.ml_kmeans.prepared import PreparedCentroids
 from chimod_server.modules.ml_kmeans.reference import reference
@@ -23,13 +24,15 @@ from chimod_server.modules.ml_kmeans.seeding.ward import merging_memory
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
+from clio_client.contract.blocks import Array
 from clio_client.contract.options import Params
 from clio_client.contract.params import KMeansParams
 from clio_client.contract.results import KMeansResult, Model, Prediction
 from clio_client.errors import ParamsError
 lazy from chimod_server.modules.ml_kmeans.kernels.cuda.probe import probe
 
-REPEATABLE_STARTS = ("auto", "tree")  # without a seed they take 0, so that the plain call has one answer
+# These starts take seed 0 by default, so that the plain call has one answer; and they waste no centroid.
+SEARCHES = ("auto", "tree")
 
 
 class CentroidModule[P: Params](Module[P]):
@@ -92,15 +95,18 @@ class KMeansModule(CentroidModule[KMeansParams]):
         rules = LloydOptions(
             metric, params.iters, Variance(ready.dims), params.tol, params.accuracy, on_empty
         )
-        seed = (
-            0 if params.seed is None and (params.start in REPEATABLE_STARTS or params.warm) else context.seed
-        )
+        searched = params.start in SEARCHES
+        seed = 0 if params.seed is None and (searched or params.warm) else context.seed
         end = yield from best_run(ready.rows, rules, params, ready.centroids, seed, context.resume)
-        arrays = yield from model_arrays(ready.rows, metric, end.centroids)
-        measure = yield from ready.rows.run(Evaluate(metric, end.centroids, context.labels, last=True))
+        centroids = end.centroids
+        measure, arrays = yield from _described(ready.rows, metric, centroids, context.labels)
+        if searched and params.on_empty is None and measure.objective and not measure.counts.all():
+            # This is rare, and to look for it sooner would cost every fit a pass.
+            centroids = yield from without_empty(ready.rows, metric, "farthest", centroids)
+            measure, arrays = yield from _described(ready.rows, metric, centroids, context.labels)
         ran_out = end.iteration and not end.stopped
         return KMeansResult(
-            centers=ready.restore(end.centroids),
+            centers=ready.restore(centroids),
             counts=end.counts if ran_out and end.counts is not None else measure.counts,
             objective=metric.objective(measure.objective),
             iterations=end.iteration,
@@ -113,6 +119,13 @@ class KMeansModule(CentroidModule[KMeansParams]):
             arrays=arrays,
             warnings=_warnings(measure),
         )
+
+
+def _described(
+    rows: Rows, metric: Metric, centroids: Array, labels: bool
+) -> Steps[tuple[Evaluation, dict[str, Array]]]:
+    arrays = yield from model_arrays(rows, metric, centroids)
+    return (yield from rows.run(Evaluate(metric, centroids, labels, last=True))), arrays
 
 
 def _needs_cpu(params: KMeansParams) -> bool:

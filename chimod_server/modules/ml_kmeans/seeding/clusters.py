@@ -83,6 +83,9 @@ class Clusters:
         labels[self._members.rows] = self._members.labels
         return labels
 
+    def sizes(self) -> Array:
+        return np.diff(self._members.starts[: len(self) + 1])
+
     def saved(self) -> State:
         """For `restore`. Regrouping leaves the old members alone, so they need no copy."""
         state = State(self.centroids.copy(), self.masses.copy(), self._members, self._neighbours)
@@ -122,8 +125,7 @@ class Clusters:
         return gain, outer_gain
 
     def try_splits(self) -> Steps[Trials]:
-        points, count, starts = self._points, len(self), self._members.starts
-        sizes = starts[1 : count + 1] - starts[:count]
+        points, count, sizes = self._points, len(self), self.sizes()
         quotas = np.minimum(
             np.maximum(sizes // TRIAL_SHARE, FEWEST_TRIED), min(MOST_TRIED, points.window_size)
         )

@@ -30,6 +30,7 @@ from clio_client.contract.results import Event
 # A level's splits each gain at least a share of the one that is a quarter of the way down the list.
 SPLIT_RANK, SPLIT_SHARE = 4, 0.25
 HOPEFUL = 0.12  # a split is worth trying if it gains this share of what a merge costs: sweeps do the rest
+SURE_SIZE = 8  # a cluster with this many rows of the coarse sample is all but sure to have some of the fine
 MOST_ROUNDS = 64
 SETTLING_SWEEPS = 3  # the most after a round's merges
 
@@ -52,23 +53,29 @@ def searched(rows: Rows, metric: Metric, k: int, seed: int, plan: Plan) -> Steps
     """Fewer than k centroids if the sample has no more distinct points."""
     first = plan.coarse or plan.fine
     drawn = yield from evenly(rows, first.rows, derived(seed, 0))
-    centroids = yield from _stage(rows, metric, drawn, first, derived(seed, 1))
+    centroids, sizes = yield from _stage(rows, metric, drawn, first, derived(seed, 1))
     if plan.coarse is None:
         return centroids
+    if plan.fine.rows < rows.info.rows:
+        # A few far rows with a centroid of their own cost nothing, so the next draw could miss them all.
+        centroids = centroids[sizes >= min(SURE_SIZE, sizes.max())]
     drawn = yield from by_cost(rows, metric, centroids, plan.fine.rows, derived(seed, 2))
-    return (yield from _stage(rows, metric, drawn, plan.fine, derived(seed, 3)))
+    centroids, _ = yield from _stage(rows, metric, drawn, plan.fine, derived(seed, 3))
+    return centroids
 
 
-def _stage(rows: Rows, metric: Metric, drawn: Drawn, effort: Effort, seed: int) -> Steps[Array]:
+def _stage(rows: Rows, metric: Metric, drawn: Drawn, effort: Effort, seed: int) -> Steps[tuple[Array, Array]]:
+    """The centroids that a search of the drawn rows finds, and how many of those rows each has."""
     with closing(Points(rows.info, drawn)) as points:
         yield from points.read(rows, metric)
         clusters = Clusters(points, rows.resources, seed)
         yield from clusters.begin(drawn.labels)
         yield from _Search(clusters, effort).run()
-        faithful = is_faithful(rows.info, metric)
-        means = clusters.centroids if faithful else (yield from points.means(rows, clusters.labels()))
+        means, sizes = clusters.centroids, clusters.sizes()
+        if not is_faithful(rows.info, metric):
+            means, sizes = (yield from points.means(rows, clusters.labels())), sizes[sizes > 0]
     anywhere = np.ones((1, rows.info.dims), rows.info.dtype)  # for a mean that is no centroid of the metric
-    return metric.valid(means, np.broadcast_to(metric.valid(anywhere, anywhere), means.shape))
+    return metric.valid(means, np.broadcast_to(metric.valid(anywhere, anywhere), means.shape)), sizes
 
 
 class _Search:

@@ -107,6 +107,25 @@ def test_a_few_rows_between_large_groups_get_their_centroid():
     assert sorted(cm.fit_kmeans(rows, k=3).counts) == [2, 99_999, 99_999]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_far_rows_that_the_coarse_tree_found_are_not_lost(seed):
+    rng = np.random.default_rng(seed)
+    rows = rng.normal(size=(6000, 20)).astype(np.float32)
+    rows[:39] *= 300
+    assert sorted(cm.fit_kmeans(rows, k=40).counts) == [1] * 39 + [5961]
+
+
+def test_a_tree_leaves_no_cluster_empty_unless_told_to_keep_it():
+    rows, _ = blobs(400, 30, 40, spread=3)
+    kept, mended = (
+        run(together(rows), k=400, init="tree", iters=0, on_empty=policy)[0] for policy in ("keep", None)
+    )
+    assert not kept.counts.all()
+    assert mended.counts.all()
+    assert not mended.warnings
+    assert kept.objective > mended.objective == oracle.fit(rows, mended.centers, 0, None).objective
+
+
 @pytest.mark.parametrize("init", SEARCHES)
 @pytest.mark.parametrize("others", [0, 1e-9])
 def test_a_few_heavy_rows_among_many_are_the_centroids(init, others):
