@@ -23,6 +23,7 @@ from clio_client.contract.blocks import Array
 from clio_ml.estimators import MiniBatchKMeans
 
 BATCH = 1000
+MOST_ASSIGNED = 3000  # rows for SciPy's optimal assignment
 STREAMS = [
     ("blobs", 200_000, 4, 8),
     ("skewed", 100_000, 12, 30),
@@ -36,6 +37,7 @@ BALANCED = [
     ("smooth", 2000, 16, 10),
     ("low-rank", 2400, 32, 16),
     ("skewed", 2000, 4, 12),
+    ("smooth", 8000, 12, 25),
 ]
 SILHOUETTES = [
     ("blobs", 12_000, 2, 10),
@@ -80,7 +82,16 @@ def by_function(rows: Array, k: int) -> Array:
 def partial_fit(seed: int) -> None:
     """Objectives are of all the rows, as multiples of a full fit's."""
     theirs = sklearn.cluster.MiniBatchKMeans
-    header("workload", "scikit-learn, s", "without labels", "estimator", "function", *["objective"] * 3)
+    header(
+        "workload",
+        "scikit-learn, s",
+        "without labels",
+        "estimator",
+        "function",
+        "their objective",
+        "estimator's",
+        "function's",
+    )
     speeds, over_full, over_theirs = [], [], []
     for name, rows, k in workloads(STREAMS, seed, np.float32):
         runs = [partial(by_estimator, theirs), partial(by_estimator, theirs, compute_labels=False)]
@@ -136,11 +147,14 @@ def balanced(seed: int) -> None:
         cm.fit_balanced_kmeans(rows, k, n_init=2)
         slow, theirs = timed(partial(KMeansConstrained(k, size, size, random_state=0, n_jobs=-1).fit, rows))
         fast, ours = timed(partial(cm.fit_balanced_kmeans, rows, k, labels=True))
-        places = cdist(rows, ours.centers, "sqeuclidean").repeat(size, axis=1)
         speeds.append(slow / fast)
         objectives.append(ours.objective / theirs.inertia_)
-        gaps.append(ours.objective / places[linear_sum_assignment(places)].sum())
-        row(name, slow, fast, speeds[-1], f"{objectives[-1]:.4f}", f"{gaps[-1]:.6f}")
+        gap = "-"
+        if len(rows) <= MOST_ASSIGNED:
+            places = cdist(rows, ours.centers, "sqeuclidean").repeat(size, axis=1)
+            gaps.append(ours.objective / places[linear_sum_assignment(places)].sum())
+            gap = f"{gaps[-1]:.6f}"
+        row(name, slow, fast, speeds[-1], f"{objectives[-1]:.4f}", gap)
     target("balanced, times k-means-constrained's speed", statistics.geometric_mean(speeds), at_least=20)
     target("worst objective over theirs, %", 100 * max(objectives) - 100, at_most=0)
     target("worst objective over the best labels', %", 100 * max(gaps) - 100, at_most=0.1)

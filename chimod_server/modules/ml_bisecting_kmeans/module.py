@@ -17,6 +17,7 @@ from chimod_server.modules.ml_kmeans import (
     limits,
     lloyd,
     metric_for,
+    model_arrays,
     narrowed,
 )
 from chimod_server.passes.checkpoints import as_arrays, restored
@@ -60,6 +61,7 @@ class BisectingModule(CentroidModule[BisectingParams]):
             start = restored(LloydState, context.resume)
         rules = _final_rules(params, tree, len(leaves), ready.dims)
         end = yield from also_saving(lloyd(rows, rules, start), as_arrays(tree, PREFIX))
+        arrays = yield from model_arrays(rows, EUCLIDEAN, end.centroids)
         measure = yield from rows.run(Evaluate(rules.metric, end.centroids, context.labels))
         found = np.count_nonzero(measure.counts)
         return BisectingResult(
@@ -72,6 +74,7 @@ class BisectingModule(CentroidModule[BisectingParams]):
             labels=measure.labels,
             distances=None if measure.distances is None else rules.metric.reported(measure.distances),
             warnings=(f"only {found} of k={params.k} clusters have rows",) if found < params.k else (),
+            arrays=arrays,
             tree=parents,
             node_centers=ready.restore(tree.means[nodes]),
             node_counts=tree.counts[nodes],

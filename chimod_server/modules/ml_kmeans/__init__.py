@@ -7,6 +7,7 @@ from chimod_server.modules.ml_kmeans.kernels.seeding.sides import emit_squares, 
 from chimod_server.modules.ml_kmeans.kernels.tasks import ASSIGNER, Assign, Evaluate, assigned, both_devices
 from chimod_server.modules.ml_kmeans.lloyd.loop import lloyd
 from chimod_server.modules.ml_kmeans.lloyd.state import REASONS, LloydOptions, LloydState
+from chimod_server.modules.ml_kmeans.lloyd.statistics import model_arrays
 from chimod_server.modules.ml_kmeans.lloyd.variance import Variance
 from chimod_server.modules.ml_kmeans.metrics.columns import narrowed
 from chimod_server.modules.ml_kmeans.metrics.domains import FirstFault, first_below
@@ -50,6 +51,7 @@ __all__ = [
     "lloyd",
     "measuring_type",
     "metric_for",
+    "model_arrays",
     "narrowed",
     "nearest_labels",
     "ranker_bytes",

@@ -21,8 +21,8 @@ from clio_client.contract.results import Model
 from clio_client.errors import DataError, LimitError
 
 # The size of a chunk can change a result, so the memory that is free has no say in it.
-CHUNK_ROWS, CHUNK_VALUES = 2048, 1 << 20
-CHUNK_VALUE_BYTES = 64  # a value in all its forms
+CHUNK_ROWS, CHUNK_VALUES = 2048, 1 << 19
+CHUNK_VALUE_BYTES, CHUNK_ROW_BYTES = 48, 64  # a value in all its forms; a row's label, distance and weight
 # Within these no square or sum can overflow or vanish, however long the stream is.
 VALUE_RANGE, WEIGHT_RANGE = (1e-100, 1e100), (1e-50, 1e50)
 
@@ -32,7 +32,7 @@ def _chunk_rows(info: RowsInfo) -> int:
 
 
 def chunk_bytes(info: RowsInfo) -> int:
-    return int(min(_chunk_rows(info), info.rows) * (row_size(info) + 1) * CHUNK_VALUE_BYTES)
+    return int(min(_chunk_rows(info), info.rows) * (row_size(info) * CHUNK_VALUE_BYTES + CHUNK_ROW_BYTES))
 
 
 class Batch:

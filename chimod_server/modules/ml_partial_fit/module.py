@@ -34,7 +34,7 @@ class PartialFitModule(CentroidModule[PartialFitParams]):
         dims = dims if info.nonzeros is None else max(dims, info.dims)
         limits.check_size(replace(info, rows=k, dims=dims), k)
         starting = KMeansModule().admit(info, _start(info, params)) if params.centers is None else 0
-        return max(starting, _model_bytes(k, dims) + chunk_bytes(info))
+        return starting + _model_bytes(k, dims) + chunk_bytes(info)
 
     def fit(self, rows: Rows, params: PartialFitParams, context: FitContext) -> Steps[KMeansResult]:
         info, threads, metric = (

@@ -32,7 +32,7 @@ from clio_client.contract.silhouette import SilhouetteParams
 
 STAGE = "silhouette"
 TILE_ROWS, TILE_BYTES = 256, 1 << 20  # the most, unless the tile is a single panel
-CHUNK_TILES = 16  # of the rows that are read at a time
+CHUNK_TILES = 4  # of the rows that are read at a time
 LEAST_BATCH_BYTES, MOST_BATCH_BYTES = 4 << 20, 1 << 30
 PAIR_SECONDS, TERM_SECONDS = 1e-9, 8e-11
 SAMPLED_ROW_BYTES = 160  # to draw it

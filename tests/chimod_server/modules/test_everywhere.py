@@ -43,7 +43,7 @@ def job(request):
 
 
 def bits(result):
-    fields = vars(result) | {"stats": None, "seed": None}
+    fields = vars(result) | {"stats": None, "seed": None, "arrays": None} | result.arrays
     return type(result), {name: v.tobytes() if isinstance(v, np.ndarray) else v for name, v in fields.items()}
 
 

@@ -208,3 +208,8 @@ def test_a_retried_request_counts_once_and_a_dropped_model_stays_dropped():
         with pytest.raises(NotFoundError, match="dropped or replaced"):
             backend.fit(replace(request, request_id="later"), lambda event: backend.drop_model("model"))
         assert not backend.models()
+
+
+def test_a_weighted_bisecting_fit_hands_on_its_weight():
+    first = cm.fit_bisecting_kmeans([[0.0], [100]], 2, weights=[9, 9], seed=0)
+    assert sorted(partial_fit(first, [[10.0]]).centers[:, 0]) == [1, 100]
