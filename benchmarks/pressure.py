@@ -117,7 +117,7 @@ async def _leave_hanging(server: ServerProcess, jobs: Sequence[str], seconds: fl
                 calls.create_task(hang(channel, name, verb, sent))
 
 
-def memory(seconds: float = 30) -> None:
+def memory(seconds: float = 40) -> None:
     warnings.simplefilter("ignore", errors.ClioWarning)  # awkward rows leave clusters empty
     warm(everything=True)  # as the manual advises
     rng, peaks = np.random.default_rng(0), {}
@@ -125,7 +125,7 @@ def memory(seconds: float = 30) -> None:
     with _server(warm=True) as server, ThreadPoolExecutor(2 * len(TENANTS)) as threads:
         clients, jobs = [server.client(name) for name in TENANTS], []
 
-        hasty = [server.client(name, timeout=5) for name in TENANTS]
+        hasty = [server.client(name, timeout=20) for name in TENANTS]
 
         def send_awkward(first_seed: int) -> Counter[str]:
             send = partial(_send_awkward, until=time.monotonic() + seconds)

@@ -16,9 +16,9 @@ from clio_client.errors import ResourceError
 LIGHT_BYTES, LIGHT_SHARE, LIGHT_TENANTS = 4 << 20, 1 / 16, 8
 
 # Calls must get through while jobs fill the memory, so they first use some bytes beyond its limit.
-CALL_BYTES = 64 << 20  # for all tenants' calls together
-MOST_CALL_BYTES = 48 << 20  # of those, for one tenant
+CALL_BYTES = 48 << 20  # for all tenants' calls together
 LEAST_CALL_BYTES = 4 << 20  # for a tenant that finds them all in use
+CALLS_SHARE = 1 / 3  # the most that several calls then get of a tenant's memory, and of the runtime's
 
 type Place = Literal["uploads", "streams"]
 
@@ -192,17 +192,16 @@ class Lease:
     def _room_beyond(self) -> int:
         leased = self._ledger.leased_beyond
         own = leased[self._tenant.name]
-        most = CALL_BYTES if self._tenant is OWNER else MOST_CALL_BYTES
-        most = min(most, self._ledger.limit(self._tenant) + LEAST_CALL_BYTES)
+        most = self._ledger.limit(self._tenant) + LEAST_CALL_BYTES
         return max(min(most - own, CALL_BYTES - leased.total()), LEAST_CALL_BYTES - own, 0)
 
     def _check(self, more: int, nbytes: int) -> None:
-        """So that jobs can still start, several calls get only half of a tenant's memory, and of all."""
+        """So that jobs can still start, several calls together get only a part of the memory."""
         ledger, limit = self._ledger, self._ledger.limit(self._tenant)
         scopes = (ledger.leased[self._tenant.name], limit), (ledger.leased.total(), ledger.pool.limit)
         light = ledger.is_light(self._tenant, more)
         too_many = not light and any(
-            leased > self._within and leased + more > most // 2 for leased, most in scopes
+            leased > self._within and leased + more > most * CALLS_SHARE for leased, most in scopes
         )
         if too_many or max(self._ledger.shortfall(self._tenant, more)) > 0:
             raise ResourceError(

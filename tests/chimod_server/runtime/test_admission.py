@@ -122,7 +122,7 @@ def test_a_tenants_default_quota_is_a_share_of_the_memory(tenant):
 def test_a_caller_is_turned_away_when_only_unread_results_hold_the_memory(runtime, owner, monkeypatch):
     monkeypatch.setattr(scheduler, "STUCK_SECONDS", 0.2)
     name, unread = owner.register(X).name, Lease(runtime.ledger, OWNER)
-    unread.resize((64 + 40) * MIB)
+    unread.resize((48 + 40) * MIB)
     assert owner.status().memory["calls"] == 40 * MIB
     submitted = owner.submit(name, ToyParams(need=30 * MIB))
     assert owner.fit(name, ToyParams(need=20 * MIB)).counts == [1024]
@@ -137,7 +137,7 @@ def test_calls_get_through_when_jobs_and_other_tenants_calls_hold_everything():
     ledger = Ledger(64 * MIB, None)
     ada, bob, cy = (Tenant(name, Quota()) for name in ("ada", "bob", "cy"))
     assert ledger.open(OWNER, 64 * MIB)
-    for tenant, most in (ada, 48), (bob, 16), (cy, 4):
+    for tenant, most in (ada, 48), (bob, 4), (cy, 4):
         Lease(ledger, tenant).resize((most + 4) * MIB)  # 4 as a tenant that holds little
         with pytest.raises(ResourceError, match="of the 48 MiB allowed"):
             Lease(ledger, tenant).resize(1)
