@@ -43,6 +43,12 @@ class State(NamedTuple):
     neighbours: Array | None  # (clusters, width) int32; None if they have to be found
 
 
+def without_gaps(labels: Array) -> tuple[Array, Array]:
+    """The labels, renumbered so that every number is in use; and the old number of each new one."""
+    used = np.bincount(labels) > 0
+    return labels if used.all() else (used.cumsum(dtype=np.int32) - 1)[labels], np.flatnonzero(used)
+
+
 class Clusters:
     def __init__(self, points: Points, resources: Resources, seed: int) -> None:
         self._points, self._resources, self._seed = points, resources, seed
@@ -55,6 +61,7 @@ class Clusters:
         self._lanes = PANEL_BYTES // points.dtype.itemsize
         self._neighbours: Array | None = None
         self.cost = 0.0  # the objective, as of the last sweep
+        self.highest_cost = 0.0  # that any sweep has measured
 
     def __len__(self) -> int:
         return len(self.masses)
@@ -62,11 +69,8 @@ class Clusters:
     def begin(self, labels: Array | None) -> Steps[None]:
         """From each point's label, or else from one cluster."""
         points = self._points
-        labels = np.zeros(points.count, np.int32) if labels is None else labels
-        used = np.bincount(labels) > 0
-        if not used.all():
-            labels = (used.cumsum(dtype=np.int32) - 1)[labels]
-        count = np.count_nonzero(used)
+        labels, used = without_gaps(np.zeros(points.count, np.int32) if labels is None else labels)
+        count = len(used)
         self.centroids, self.masses = np.zeros((count, points.dims), points.dtype), np.zeros(count)
         everyone = np.arange(points.count, dtype=np.int32)
         self._members = Members(everyone, labels, np.zeros(points.count, points.dtype), np.empty(0, np.int64))
@@ -82,9 +86,6 @@ class Clusters:
         labels = np.empty(self._points.count, np.int32)
         labels[self._members.rows] = self._members.labels
         return labels
-
-    def sizes(self) -> Array:
-        return np.diff(self._members.starts[: len(self) + 1])
 
     def saved(self) -> State:
         """For `restore`. Regrouping leaves the old members alone, so they need no copy."""
@@ -120,12 +121,14 @@ class Clusters:
             )
             gain, outer_gain, self.cost = gain + saved, outer_gain + outer, self.cost + cost
             yield from self._pause()
+        self.highest_cost = max(self.highest_cost, self.cost)
         if gain:
             self._regroup()
         return gain, outer_gain
 
     def try_splits(self) -> Steps[Trials]:
-        points, count, sizes = self._points, len(self), self.sizes()
+        points, count = self._points, len(self)
+        sizes = np.diff(self._members.starts[: count + 1])
         quotas = np.minimum(
             np.maximum(sizes // TRIAL_SHARE, FEWEST_TRIED), min(MOST_TRIED, points.window_size)
         )

@@ -72,12 +72,37 @@ def by_cost(rows: Rows, metric: Metric, centroids: Array, count: int, seed: int)
         # A heavy row holds its centroid close, so it costs little; and a uniform draw would seldom find it.
         far, floor = count // 2, (yield from typical_distance(rows, metric, centroids)) or LEAST_FLOOR
     draw = _ByCost(metric, centroids, seed, (count - far) / rows.info.rows, far, floor)
+    found, odds = yield from _drawn(rows, draw)
+    return Drawn(found.positions, found.weights / odds, found.labels)
+
+
+def enlarged(
+    rows: Rows, metric: Metric, centroids: Array, drawn: Drawn, count: int, seed: int
+) -> Steps[Drawn | None]:
+    """A draw of `by_cost` from the same seed, with up to `count` more rows that these centroids serve badly.
+
+    None if it already has every row that is costly enough to be drawn for certain.
+    """
+    found, odds = yield from _drawn(rows, _ByCost(metric, centroids, seed, share=0.0, far=count, floor=0.0))
+    if np.isin(found.positions[odds == 1], drawn.positions).all():
+        return None
+    assert drawn.weights is not None
+    assert drawn.labels is not None
+    # A row has the same chance in both draws, so its odds of being in either are the greater of the two.
+    weights = np.concatenate([drawn.weights, found.weights / odds])
+    positions = np.concatenate([drawn.positions, found.positions])
+    order = np.lexsort((weights, positions))
+    kept = order[np.diff(positions[order], prepend=-1) > 0]
+    return Drawn(positions[kept], weights[kept], np.concatenate([drawn.labels, found.labels])[kept])
+
+
+def _drawn(rows: Rows, draw: _ByCost) -> Steps[tuple[_Candidates, Array]]:
+    """The rows that the draw takes, and the odds that each had of that."""
     found = yield from rows.run(draw)
     bar = draw.bar(found)
     found = found.chosen((found.chances < draw.share) | (found.priorities > bar))
     costs = found.priorities * found.chances
-    odds = np.clip(costs / bar if bar else np.sign(costs), draw.share, 1)
-    return Drawn(found.positions, found.weights / odds, found.labels)
+    return found, np.clip(costs / bar if bar else np.sign(costs), draw.share, 1)
 
 
 def _everyone(rows: Rows, metric: Metric, centroids: Array) -> Steps[Drawn]:

@@ -20,6 +20,7 @@ FEWEST_SKETCHES = 4096  # the sketch of a sparse row is mostly noise
 NEARLY_ALL = 1.4  # rows that are fewer than this many samples are all taken
 COARSE_K, FEWEST_COARSE_ROWS = 64, 256
 ONE_STAGE_ROWS = 2048
+ADDITIONS, ADDED_SHARE = 2, 8  # auto may enlarge its sample this often, by one row in so many
 
 # A width is the number of centroids that a sweep offers each row.
 NARROWEST, FIRST_WIDTH, WIDEST = 8, 16, (32, 256)
@@ -54,6 +55,7 @@ class Effort(NamedTuple):
 class Plan(NamedTuple):
     coarse: Effort | None  # on a small sample, to find the rows that the fine one must not miss
     fine: Effort
+    additions: tuple[int, ...] = ()  # the most rows that each further draw may add to the fine sample
 
 
 def tree_plan(info: RowsInfo, k: int) -> Plan:
@@ -66,7 +68,9 @@ def tree_plan(info: RowsInfo, k: int) -> Plan:
 def auto_plan(info: RowsInfo, k: int) -> Plan:
     shared = max(min(info.rows // share, most) for share, most in SHARES)
     rows = _sample_rows(info, k, max(k * _within(k, ROWS_EACH), shared))
-    return _plan(info, k, _thorough(info, k, info.rows if info.rows <= ONE_STAGE_ROWS else rows))
+    fine = _thorough(info, k, info.rows if info.rows <= ONE_STAGE_ROWS else rows)
+    additions = () if fine.rows == info.rows else (fine.rows // ADDED_SHARE,) * ADDITIONS
+    return _plan(info, k, fine)._replace(additions=additions)
 
 
 def _plan(info: RowsInfo, coarse_k: int, fine: Effort) -> Plan:

@@ -99,14 +99,14 @@ class Points:
         return Window(frozen(values), np.arange(len(values), dtype=np.int32), start)
 
     def means(self, rows: Rows, labels: Array) -> Steps[Array]:
-        """Of the rows themselves, for each label that has any."""
+        """Of the rows themselves, for each label. None is without rows."""
         weights = self.weights if len(self.weights) else np.ones(self.count)
         masses = np.bincount(labels, weights)
         sums, shares = np.zeros((len(masses), rows.info.dims)), weights / masses[labels]
         for some in _pieces(rows.info, self.count):
             block = yield from take(rows, self._drawn.positions[some])
             add_rows(csr_view(block.values), labels[some], shares[some], sums)
-        return sums if masses.all() else sums[masses > 0]
+        return sums
 
     def close(self) -> None:
         self._values = None

@@ -4,13 +4,14 @@ docs/algorithms.md describes the method. All its choices depend on the rows, k a
 """
 
 from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
 
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric
 from chimod_server.modules.ml_kmeans.seeding import effort as tuned
-from chimod_server.modules.ml_kmeans.seeding.clusters import Clusters
-from chimod_server.modules.ml_kmeans.seeding.drawing import Drawn, by_cost, evenly
+from chimod_server.modules.ml_kmeans.seeding.clusters import Clusters, without_gaps
+from chimod_server.modules.ml_kmeans.seeding.drawing import Drawn, by_cost, enlarged, evenly
 from chimod_server.modules.ml_kmeans.seeding.effort import Effort, Plan
 from chimod_server.modules.ml_kmeans.seeding.plus_plus import STAGE
 from chimod_server.modules.ml_kmeans.seeding.sample import (
@@ -31,6 +32,7 @@ from clio_client.contract.results import Event
 SPLIT_RANK, SPLIT_SHARE = 4, 0.25
 HOPEFUL = 0.12  # a split is worth trying if it gains this share of what a merge costs: sweeps do the rest
 SURE_SIZE = 8  # a cluster with this many rows of the coarse sample is all but sure to have some of the fine
+STEEP_FALL = 4
 MOST_ROUNDS = 64
 SETTLING_SWEEPS = 3  # the most after a round's merges
 
@@ -42,40 +44,63 @@ WINDOW_COPIES, CENTROID_COPIES, LIST_COPIES = 3, 6, 4
 def search_memory(info: RowsInfo, plan: Plan) -> int:
     """Bytes, beside the coarse stage's pass and the sample's points, which spill to a file if they must."""
     effort, size = plan.fine, point_bytes(info)
-    count = max(effort.rows, plan.coarse.rows if plan.coarse else 0)
+    count = max(effort.rows + sum(plan.additions), plan.coarse.rows if plan.coarse else 0)
     sample = count * ROW_BYTES + WINDOW_COPIES * min(count, window_size(info)) * size
     cluster = CLUSTER_BYTES + CENTROID_COPIES * size + LIST_COPIES * 4 * min(effort.widest, effort.k)
     means = 2 * 8 * info.dims if is_sketched(info) else 0  # others take the room of the trials
     return sample + effort.k * (cluster + means)
 
 
+class _Found(NamedTuple):
+    """What one stage of the search found. Every centroid has some rows of the sample."""
+
+    centroids: Array
+    labels: Array  # of the sample's rows
+    steep: bool  # whether the stage cut the sample's objective by `STEEP_FALL` or more
+
+
 def searched(rows: Rows, metric: Metric, k: int, seed: int, plan: Plan) -> Steps[Array]:
     """Fewer than k centroids if the sample has no more distinct points."""
     first = plan.coarse or plan.fine
     drawn = yield from evenly(rows, first.rows, derived(seed, 0))
-    centroids, sizes = yield from _stage(rows, metric, drawn, first, derived(seed, 1))
+    found = yield from _stage(rows, metric, drawn, first, derived(seed, 1))
     if plan.coarse is None:
-        return centroids
+        return found.centroids
+
+    guides, drawing_seed = found.centroids, derived(seed, 2)
     if plan.fine.rows < rows.info.rows:
-        # A few far rows with a centroid of their own cost nothing, so the next draw could miss them all.
-        centroids = centroids[sizes >= min(SURE_SIZE, sizes.max())]
-    drawn = yield from by_cost(rows, metric, centroids, plan.fine.rows, derived(seed, 2))
-    centroids, _ = yield from _stage(rows, metric, drawn, plan.fine, derived(seed, 3))
-    return centroids
+        # A few far rows with a centroid of their own cost nothing, so the draw could miss them all.
+        sizes = np.bincount(found.labels)
+        guides = guides[sizes >= min(SURE_SIZE, sizes.max())]
+    drawn = yield from by_cost(rows, metric, guides, plan.fine.rows, drawing_seed)
+    found = yield from _stage(rows, metric, drawn, plan.fine, derived(seed, 3))
+
+    # After a steep fall, rows that were too cheap to be drawn may now be the costliest of all.
+    for number, count in enumerate(plan.additions):
+        if not found.steep:
+            break
+        labelled = drawn._replace(labels=found.labels)
+        if (
+            larger := (yield from enlarged(rows, metric, found.centroids, labelled, count, drawing_seed))
+        ) is None:
+            break
+        drawn = larger
+        found = yield from _stage(rows, metric, drawn, plan.fine, derived(seed, 4 + number))
+    return found.centroids
 
 
-def _stage(rows: Rows, metric: Metric, drawn: Drawn, effort: Effort, seed: int) -> Steps[tuple[Array, Array]]:
-    """The centroids that a search of the drawn rows finds, and how many of those rows each has."""
+def _stage(rows: Rows, metric: Metric, drawn: Drawn, effort: Effort, seed: int) -> Steps[_Found]:
     with closing(Points(rows.info, drawn)) as points:
         yield from points.read(rows, metric)
         clusters = Clusters(points, rows.resources, seed)
         yield from clusters.begin(drawn.labels)
         yield from _Search(clusters, effort).run()
-        means, sizes = clusters.centroids, clusters.sizes()
-        if not is_faithful(rows.info, metric):
-            means, sizes = (yield from points.means(rows, clusters.labels())), sizes[sizes > 0]
+        labels, used = without_gaps(clusters.labels())
+        faithful = is_faithful(rows.info, metric)
+        means = clusters.centroids[used] if faithful else (yield from points.means(rows, labels))
     anywhere = np.ones((1, rows.info.dims), rows.info.dtype)  # for a mean that is no centroid of the metric
-    return metric.valid(means, np.broadcast_to(metric.valid(anywhere, anywhere), means.shape)), sizes
+    centroids = metric.valid(means, np.broadcast_to(metric.valid(anywhere, anywhere), means.shape))
+    return _Found(centroids, labels, clusters.highest_cost > STEEP_FALL * clusters.cost)
 
 
 class _Search:
