@@ -21,6 +21,7 @@ LARGEST_TERM = 1e290  # of a sum: splitting it into limbs takes some room above 
 SMALLEST_TERM = 2.0**-1022  # below it, a value times a weight loses digits
 SMALLEST_WEIGHT, LIGHT_WEIGHT = 1e-280, 1e-30  # of the heaviest row
 CENTROID_COPIES = 8  # the start, old, new and best ones, a result's, and the filters' three forms
+GIVEN_COPIES = 6  # where the caller gives the start, which is then counted with the call
 MOST_ACCUMULATED = 2**31
 SMALLEST_SPREAD = 1.5e-154  # whose square is the smallest normal float64
 
@@ -129,11 +130,11 @@ def given_centroids(centroids: Array, info: RowsInfo, what: str) -> Array:
     return np.require(centroids, info.dtype, ("C", "A"))
 
 
-def least_memory(info: RowsInfo, k: int) -> int:
+def least_memory(info: RowsInfo, k: int, copies: int = CENTROID_COPIES) -> int:
     """Centroids, one thread's sums, and scratch space."""
     limbs = len(limbs_for(info)[0].magic)
     padding = 16 if info.nonzeros is None else 0
-    return (k + padding) * (info.dims + 8) * (CENTROID_COPIES * info.dtype.itemsize + 8 * limbs) + (2 << 20)
+    return (k + padding) * (info.dims + 8) * (copies * info.dtype.itemsize + 8 * limbs) + (2 << 20)
 
 
 def model_memory(centroids: Array) -> int:

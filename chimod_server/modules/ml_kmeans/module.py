@@ -86,7 +86,9 @@ class KMeansModule(CentroidModule[KMeansParams]):
             merging = merging_memory(used, grown)
         extra = metric_for(params.metric, params.center).admit(info, most, params.init_centroids)
         starting = start.memory(used, params.k) + limits.least_memory(used, min(params.k, COARSE_K))
-        return max(limits.least_memory(used, most) + merging, starting) + extra
+        given = params.init_centroids is not None and not params.warm
+        copies = limits.GIVEN_COPIES if given else limits.CENTROID_COPIES
+        return max(limits.least_memory(used, most, copies) + merging, starting) + extra
 
     def fit(self, rows: Rows, params: KMeansParams, context: FitContext) -> Steps[KMeansResult]:
         metric = metric_for(params.metric, params.center)

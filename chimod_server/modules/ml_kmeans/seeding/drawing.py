@@ -24,7 +24,7 @@ FAR_SHARE = 4  # of a sample, one row in this many is drawn for its cost
 LEAST_FLOOR = 1e-25  # times the least weight that a fit accepts, this does not underflow
 DRAW_SECONDS = 2e-9  # for each row
 MEASURED_BYTES = 12  # of a row's label and distance
-FIRST_PIECE = 1 << 13
+PIECE_ROWS = 1 << 13  # until the bar has risen, a draw holds some 100 bytes for each row that it is given
 
 
 class Drawn(NamedTuple):
@@ -190,7 +190,7 @@ def _measured(
                 assert distances is not None
                 start = 0
                 while start < count:  # in growing pieces, as little is kept once the bar has risen
-                    some = slice(start, start + min(start + FIRST_PIECE, MOST_ROWS))
+                    some = slice(start, start + min(start + PIECE_ROWS, MOST_ROWS))
                     visit(shard.first_row + start, 0, UNWEIGHTED, labels[some], distances[some])
                     start = some.stop
                     yield None
@@ -199,8 +199,10 @@ def _measured(
             return
 
         def measure(block: Block, start: int, thread: int) -> None:
-            labels = assigner.labels(start, start + len(block))
-            visit(shard.first_row + start, thread, weights_of(block), labels, exact.own(block, labels))
+            for at in range(0, len(block), PIECE_ROWS):
+                piece, first = block[at : at + PIECE_ROWS], start + at
+                labels = assigner.labels(first, first + len(piece))
+                visit(shard.first_row + first, thread, weights_of(piece), labels, exact.own(piece, labels))
 
         exact = metric.exact_distances(centroids, shard.whole)
         yield from assigner.assign(centroids)
