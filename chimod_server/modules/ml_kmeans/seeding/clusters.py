@@ -126,7 +126,8 @@ class Clusters:
             self._regroup()
         return gain, outer_gain
 
-    def try_splits(self) -> Steps[Trials]:
+    def try_splits(self, peel: bool = False) -> Steps[Trials]:
+        """With `peel`, a split may also part a few far rows from the rest. A tree of those would be deep."""
         points, count = self._points, len(self)
         sizes = np.diff(self._members.starts[: count + 1])
         quotas = np.minimum(
@@ -149,7 +150,7 @@ class Clusters:
             stop = trials.starts[first] + self._in_a_block(team, TRIAL_COST)
             last = max(first + 1, int(trials.starts.searchsorted(stop, "right")) - 1)
             window = points.window(trials.rows, int(trials.starts[first]), int(trials.starts[last]))
-            try_splits(team, self._seed, window, first, last, trials)
+            try_splits(team, self._seed, window, first, last, self.centroids, peel, trials)
             first = last
             yield from self._pause()
         return trials

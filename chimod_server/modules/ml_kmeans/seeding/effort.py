@@ -36,6 +36,7 @@ GROSS = 0.005  # of the objective: a round of swaps that gains this much is repe
 # Rounds that do not gain their price may take some passes all the same, as the next one may find a better
 # arrangement. That matters less the more centroids there are, as luck then evens out.
 MOST_IDLE_PASSES, IDLE_PASSES_TIMES_K, IDLE_ROUNDS = 4, 128, (1, 8)
+FEW_K, FEW_K_IDLE_ROUNDS = 12, 2  # with so few centroids, even a tiny job gets this many
 DEPTH = 0.1  # the share of the centroids that a round moves on the off chance
 
 
@@ -86,6 +87,8 @@ def _thorough(info: RowsInfo, k: int, rows: int) -> Effort:
     widest = _widest(info, k, rows)
     idle_passes = min(IDLE_PASSES_TIMES_K / k, MOST_IDLE_PASSES)
     idle_rounds = _within(int(idle_passes / (swap + ROUND_OVERHEAD / work_of(info, k))), IDLE_ROUNDS)
+    if k <= FEW_K:
+        idle_rounds = max(idle_rounds, FEW_K_IDLE_ROUNDS)
     return Effort(k, rows, widest, candidate, 1, idle_rounds, min(SWAP_PRICE * swap, GROSS), LAST_SWEEPS)
 
 

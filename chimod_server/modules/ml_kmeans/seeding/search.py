@@ -145,7 +145,7 @@ class _Search:
         clusters, effort = self._clusters, self._effort
         idle, depth = 0, max(2, int(tuned.DEPTH * effort.k))
         for _ in range(MOST_ROUNDS):
-            trials = yield from clusters.try_splits()
+            trials = yield from clusters.try_splits(peel=True)
             order = (-trials.gains).argsort(kind="stable")[: effort.k // 2 + 1]
             gains, costs = trials.gains[order], np.sort((yield from clusters.merge_costs()))[: len(order)]
             count = max(np.count_nonzero(gains > costs), np.count_nonzero((gains > HOPEFUL * costs)[:depth]))

@@ -19,6 +19,7 @@ from chimod_server.numerics.random import uniform
 from clio_client.contract.blocks import Array
 
 ROUNDS = 2  # of Hartigan's steps over a trial's rows
+LARGEST_PEEL = 8  # rows; a larger group of far ones is left to two-means
 AHEAD = 4  # rows from the one in hand to the one that is prefetched
 
 
@@ -67,13 +68,10 @@ def draw_trial_rows(seed: int, weights: Array, members: Members, quotas: Array, 
 
 
 @part
-def _trial(
+def _try_halving(
     seed: int, values: Array, picks: Array, weights: Array, sides: Array, pivots: Array, masses: Array
 ) -> float:
-    """Two-means from two rows that are drawn by their cost. Returns what the split saves.
-
-    Growing one side from a single row would peel off one small group at a time, and make the tree deep.
-    """
+    """Two-means from two rows that are drawn by their cost. Returns what the split saves."""
     masses[0] = masses[1] = 0.0
     for at in range(len(picks)):
         _prefetch(values[picks[min(at + AHEAD, len(picks) - 1)]])
@@ -106,21 +104,46 @@ def _trial(
     return float(ward_cost(0, 1, pivots, masses))
 
 
+@part
+def _try_peeling(
+    values: Array, picks: Array, weights: Array, mean: Array, to_beat: float, pivots: Array
+) -> float:
+    """Give the costliest row a centroid, if that saves more than `to_beat`. Returns the greater saving.
+
+    Two-means seldom starts from a few far rows, unless they are most of their cluster's cost.
+    """
+    far, peak = values[picks[0]], 0.0
+    for at in range(len(picks)):
+        cost = weights[at] * squares_to_both(values[picks[at]], mean, mean)[0]
+        if cost > peak:
+            far, peak = values[picks[at]], cost
+    if peak * LARGEST_PEEL <= to_beat:
+        return to_beat
+    gain = 0.0
+    for at in range(len(picks)):
+        to_mean = squares_to_both(values[picks[at]], mean, mean)[0]
+        gain += weights[at] * max(to_mean - squares_to_both(values[picks[at]], far, far)[0], 0.0)
+    if gain <= to_beat:
+        return to_beat
+    for column in range(len(mean)):
+        pivots[0, column], pivots[1, column] = mean[column], far[column]
+    return gain
+
+
 @kernel
-def try_splits(team: Team, seed: int, window: Window, first: int, last: int, trials: Trials) -> None:
+def try_splits(
+    team: Team, seed: int, window: Window, first: int, last: int, centroids: Array, peel: bool, trials: Trials
+) -> None:
     """The clusters from `first` to `last`, whose trials' rows are in the window."""
     for number in parallel_for(team, last - first, 1):
         cluster = first + number
         start, stop = trials.starts[cluster], trials.starts[cluster + 1]
-        trials.gains[cluster] = _trial(
-            seed ^ cluster,
-            window.values,
-            window.picks[start - window.first : stop - window.first],
-            trials.weights[start:stop],
-            trials.sides[start:stop],
-            trials.pivots[cluster],
-            trials.masses[cluster],
-        )
+        picks, weights = window.picks[start - window.first : stop - window.first], trials.weights[start:stop]
+        sides, pivots, masses = trials.sides[start:stop], trials.pivots[cluster], trials.masses[cluster]
+        gain = _try_halving(seed ^ cluster, window.values, picks, weights, sides, pivots, masses)
+        if peel and gain:
+            gain = _try_peeling(window.values, picks, weights, centroids[cluster], gain, pivots)
+        trials.gains[cluster] = gain
 
 
 @kernel

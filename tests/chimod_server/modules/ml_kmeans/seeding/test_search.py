@@ -141,6 +141,12 @@ def test_far_rows_that_the_coarse_tree_found_are_not_lost(seed):
     assert sorted(cm.fit_kmeans(rows, k=40).counts) == [1] * 39 + [5961]
 
 
+def test_far_rows_that_are_a_small_part_of_the_cost_get_their_centroid():
+    rows = rows_of("noise", 2000, 50).copy()
+    rows[[7, 900]] += 7  # 5% of the cost, where halving the rest saves under 2%
+    assert [cm.fit_kmeans(rows, k=2, seed=seed).counts.min() for seed in range(10)] == [2] * 10
+
+
 def test_a_tree_leaves_no_cluster_empty_unless_told_to_keep_it():
     rows, _ = blobs(400, 30, 40, spread=3)
     kept, mended = (
