@@ -222,7 +222,7 @@ def test_a_chunk_that_cannot_be_computed(cluster):
 def test_a_worker_pages_what_its_budget_cannot_hold(client, workers):
     seen = []
     look = at_iterations({2: lambda: seen.extend([held(client), held(client, "files")])})
-    assert same(cm.ClusterExchange(client, memory="4MiB"), LARGE, LARGE, progress=look, iters=3)
+    assert same(cm.ClusterExchange(client, memory="4MiB"), LARGE, LARGE, progress=look, iters=3, init="first")
     assert 3 << 20 < max(seen[0]) <= 4 << 20
     assert seen[1] == [1, 1, 1]
     with pytest.raises(ResourceError, match="budget of 1,048,576"):
@@ -328,7 +328,7 @@ def test_a_worker_is_killed_in_the_middle_of_a_pass(client, workers, cluster, mo
 def test_any_number_of_workers_gives_the_oracles_bits(client, workers, cluster):
     expected = oracle.fit(ROWS, ROWS[:7], 8)
     for data in (ROWS, da.from_array(ROWS, (UNEVEN, 4))):
-        oracle.assert_same(cm.fit_kmeans(data, cluster=cluster, **OPTIONS), expected)
+        oracle.assert_same(cm.fit_kmeans(data, cluster=cluster, init="first", **OPTIONS), expected)
     busy = []
     cm.fit_kmeans(ROWS, k=2, iters=1, cluster=cluster, progress=lambda _: busy.extend(held(client)))
     assert np.count_nonzero(busy) == len(workers)
