@@ -105,6 +105,7 @@ class Clusters:
         neighbours = yield from self._neighbours_of(width)
         team = self._team(min(points.count, points.window_size) * (1 + width / self._lanes))
         gain = outer_gain = self.cost = 0.0
+        residues = np.zeros_like(self.centroids)
         for start in range(0, points.count, points.window_size):
             window = points.window(members.rows, start, start + points.window_size)
             saved, outer, cost = sweep(
@@ -113,6 +114,7 @@ class Clusters:
                 points.weights,
                 members,
                 self.centroids,
+                residues,
                 self.masses,
                 neighbours,
                 width,
@@ -201,7 +203,7 @@ class Clusters:
         points, members = self._points, self._members
         self.masses[clusters], self._neighbours = 0, None
         team = self._team(points.count * len(clusters) / len(self) * ROUTE_COST)
-        start = 0
+        start, residues = 0, np.zeros_like(self.centroids)
         while start < points.count:
             stop = min(start + self._in_a_block(team, ROUTE_COST), points.count)
             some = slice(
@@ -218,6 +220,7 @@ class Clusters:
                 twins[some],
                 pivots,
                 self.centroids,
+                residues,
                 self.masses,
             )
             start = stop

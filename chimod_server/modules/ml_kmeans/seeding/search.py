@@ -38,7 +38,7 @@ SETTLING_SWEEPS = 3  # the most after a round's merges
 
 # What a search holds at its peak: a round has half as many clusters again, and keeps the state before it.
 ROW_BYTES, CLUSTER_BYTES = 96, 128
-WINDOW_COPIES, CENTROID_COPIES, LIST_COPIES = 3, 6, 4
+WINDOW_COPIES, CENTROID_COPIES, LIST_COPIES = 3, 8, 4
 
 
 def search_memory(info: RowsInfo, plan: Plan) -> int:

@@ -103,7 +103,7 @@ def merge_cheap(
                 partner, costs[cluster] = other, cost
         if partner != cluster and costs[cluster] <= limit:
             if masses[cluster]:
-                join(centroids[cluster], masses[cluster], partner, centroids, masses)
+                join(centroids[cluster], masses[cluster], partner, centroids, centroids[:0], masses)
             merges, total = merges + 1, total + costs[cluster]
             heirs[cluster], costs[cluster] = partner, math.inf
     return merges, total

@@ -79,16 +79,50 @@ def _pull(centroid: Buffer, point: Buffer, share: Value) -> None:
         centroid.store(column, whole_way.where(goal, (goal - old).call("fma", factor, old)))
 
 
+def _pull_compensated(centroid: Buffer, residue: Buffer, point: Buffer, share: Value) -> None:
+    """`_pull` by Kahan's summation: what rounding takes off one step is added to the next."""
+    factor, whole_way = share.to(centroid.kind), share.equals(1)
+    for column, lanes in centroid.code.strips(centroid.shape[0], STRIP):
+        old, goal, owed = (each.load(column, lanes) for each in (centroid, point, residue))
+        step = (goal - old).call("fma", factor, owed)
+        new = old + step
+        centroid.store(column, whole_way.where(goal, new))
+        residue.store(column, whole_way.where(owed, step - (new - old)))
+
+
 @vector_code()
-def join(code: Code, point: Buffer, weight: Value, cluster: Value, centroids: Buffer, masses: Buffer) -> None:
-    """Add a point to a cluster's mean; or, with a negative weight, take it out."""
+def join(
+    code: Code,
+    point: Buffer,
+    weight: Value,
+    cluster: Value,
+    centroids: Buffer,
+    residues: Buffer,
+    masses: Buffer,
+) -> None:
+    """Add a point to a cluster's mean; or, with a negative weight, take it out.
+
+    In a large cluster far from the origin, one point moves the mean by less than its last bit. `residues`,
+    which are like `centroids` and start at zero, save such steps up. For a few points they may be empty.
+    """
     masses.store(cluster, mass := masses.load(cluster) + weight)
-    _pull(centroids[cluster], point, weight / mass)
+    with code.either(residues.shape[0].equals(0)) as (plainly, compensated):
+        with plainly:
+            _pull(centroids[cluster], point, weight / mass)
+        with compensated:
+            _pull_compensated(centroids[cluster], residues[cluster], point, weight / mass)
 
 
 @vector_code(types.float64)
 def try_move(
-    code: Code, point: Buffer, weight: Value, source: Value, target: Value, centroids: Buffer, masses: Buffer
+    code: Code,
+    point: Buffer,
+    weight: Value,
+    source: Value,
+    target: Value,
+    centroids: Buffer,
+    residues: Buffer,
+    masses: Buffer,
 ) -> Value:
     """Hartigan's step: move a row if that lowers the objective, counting how both centroids then shift.
 
@@ -98,8 +132,8 @@ def try_move(
     here, there, gain = masses.load(source), masses.load(target), Variable(code.constant(F64, 0))
     saved, added = to_source * (here / (here - weight)), to_target * (there / (there + weight))
     with code.when((added < saved) & (weight < here * HEAVIEST_MOVER)):
-        join.emit(code, point, weight * -1, source, centroids, masses)
-        join.emit(code, point, weight, target, centroids, masses)
+        join.emit(code, point, weight * -1, source, centroids, residues, masses)
+        join.emit(code, point, weight, target, centroids, residues, masses)
         gain.value = (weight * (saved - added)).max(LEAST_GAIN)
     return gain.value
 

@@ -73,9 +73,10 @@ def _try_halving(
 ) -> float:
     """Two-means from two rows that are drawn by their cost. Returns what the split saves."""
     masses[0] = masses[1] = 0.0
+    no_residues = pivots[:0]
     for at in range(len(picks)):
         _prefetch(values[picks[min(at + AHEAD, len(picks) - 1)]])
-        join(values[picks[at]], weights[at], 0, pivots, masses)
+        join(values[picks[at]], weights[at], 0, pivots, no_residues, masses)
     left, right, total = 0, 0, 0.0
     for at in range(len(picks)):
         cost = weights[at] * squares_to_both(values[picks[at]], pivots[0], pivots[0])[0]
@@ -93,11 +94,13 @@ def _try_halving(
     for at in range(len(picks)):
         to_one, to_other = squares_to_both(values[picks[at]], one, other)
         sides[at] = to_other < to_one
-        join(values[picks[at]], weights[at], sides[at], pivots, masses)
+        join(values[picks[at]], weights[at], sides[at], pivots, no_residues, masses)
     for _ in range(ROUNDS):
         moves = 0
         for at in range(len(picks)):
-            if try_move(values[picks[at]], weights[at], sides[at], 1 - sides[at], pivots, masses):
+            if try_move(
+                values[picks[at]], weights[at], sides[at], 1 - sides[at], pivots, no_residues, masses
+            ):
                 sides[at], moves = 1 - sides[at], moves + 1
         if not moves:
             break
@@ -156,6 +159,7 @@ def route(
     twins: Array,
     pivots: Array,
     centroids: Array,
+    residues: Array,
     masses: Array,
 ) -> None:
     """Each row of these clusters joins its cluster anew, or the twin if the second pivot is nearer.
@@ -173,7 +177,7 @@ def route(
             to_left, to_right = squares_to_both(point, left, right)
             label = twins[number] if to_right < to_left else cluster
             members.labels[item], members.distances[item] = label, min(to_left, to_right)
-            join(point, weight_of(weights, members.rows[item]), label, centroids, masses)
+            join(point, weight_of(weights, members.rows[item]), label, centroids, residues, masses)
 
 
 @kernel

@@ -88,6 +88,7 @@ def sweep(
     weights: Array,
     members: Members,
     centroids: Array,
+    residues: Array,
     masses: Array,
     neighbours: Array,
     width: int,
@@ -123,7 +124,9 @@ def sweep(
         cost += weight * members.distances[first + at]
         if targets[at] != STAYS:
             target = neighbours[own, targets[at]]
-            saved = try_move(window.values[window.picks[at]], weight, own, target, centroids, masses)
+            saved = try_move(
+                window.values[window.picks[at]], weight, own, target, centroids, residues, masses
+            )
             if saved:
                 members.labels[first + at] = target
                 gain, outer_gain = gain + saved, outer_gain + saved * (2 * targets[at] >= width)

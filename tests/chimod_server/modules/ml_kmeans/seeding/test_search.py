@@ -63,6 +63,15 @@ def test_each_step_reports_what_it_did_to_the_objective(dims):
     assert len(clusters) == len(set(clusters.labels())) == 9
 
 
+def test_large_float32_clusters_far_from_the_origin_keep_their_means():
+    rows = np.random.default_rng(0).exponential(size=(30_000, 2)).astype(np.float32) + np.float32(8000)
+    clusters = clusters_of(rows, np.arange(30_000) % 2)
+    for _ in range(3):
+        means = [rows[clusters.labels() == c].mean(axis=0, dtype=np.float64) for c in range(2)]
+        np.testing.assert_allclose(clusters.centroids, means, atol=0.005, rtol=0)
+        finish(clusters.sweep(2))
+
+
 def test_full_sweeps_end_where_no_single_move_helps():
     rows, ones = rows_of("noise", 90, 12, np.float64), np.ones(90)
     clusters = clusters_of(rows, np.arange(90) % 6)
