@@ -8,6 +8,7 @@ import numpy as np
 from chimod_server.devices.cpu.team import ALONE, Team, team_for
 from chimod_server.devices.cpu.thread_pool import thread_limit
 from chimod_server.modules.ml_kmeans.kernels.search.neighbours import (
+    NO_MERGES,
     PARTNERS,
     find_neighbours,
     list_room,
@@ -174,7 +175,7 @@ class Clusters:
         step = self._in_a_block(ALONE, PARTNERS)
         for start in range(0, len(self), step):
             some = everyone[start : start + step]
-            merge_cheap(some, -1.0, neighbours, self.centroids, self.masses, costs, heirs)
+            merge_cheap(some, NO_MERGES, neighbours, self.centroids, self.masses, costs, heirs)
             yield from self._pause()
         return costs
 
@@ -190,7 +191,7 @@ class Clusters:
             left, loss = left - merges, loss + cost
             yield from self._pause()
         kept = heirs == np.arange(len(self))
-        while not kept[heirs].all():
+        while not kept[heirs].all():  # an heir may have been merged in its turn
             heirs = heirs[heirs]
         renumbered = (kept.cumsum(dtype=np.int32) - 1)[heirs]
         self.centroids, self.masses = self.centroids[kept], self.masses[kept]
@@ -264,4 +265,5 @@ class Clusters:
         return min(1 + int(LONGEST_BLOCK * team.size / (cost * self._seconds)), self._points.most_at_once)
 
     def _pause(self) -> tuple[None, ...]:
+        """To `yield from`: one step if the job's turn is over, or else none."""
         return (None,) if monotonic() >= self._resources.deadline else ()

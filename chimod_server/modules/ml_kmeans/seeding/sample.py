@@ -99,7 +99,7 @@ class Points:
         return Window(frozen(values), np.arange(len(values), dtype=np.int32), start)
 
     def means(self, rows: Rows, labels: Array) -> Steps[Array]:
-        """Of the rows themselves, for each label. None is without rows."""
+        """The means of the rows themselves. Every label up to the highest must be in use."""
         weights = self.weights if len(self.weights) else np.ones(self.count)
         masses = np.bincount(labels, weights)
         sums, shares = np.zeros((len(masses), rows.info.dims)), weights / masses[labels]

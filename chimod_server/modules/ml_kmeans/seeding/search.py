@@ -28,12 +28,12 @@ from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 from clio_client.contract.results import Event
 
-# A level's splits each gain at least a share of the one that is a quarter of the way down the list.
+# A level makes every split that gains over SPLIT_SHARE of the split 1 / SPLIT_RANK of the way down the list.
 SPLIT_RANK, SPLIT_SHARE = 4, 0.25
 HOPEFUL = 0.12  # a split is worth trying if it gains this share of what a merge costs: sweeps do the rest
 SURE_SIZE = 8  # a cluster with this many rows of the coarse sample is all but sure to have some of the fine
-STEEP_FALL = 4
-MOST_ROUNDS = 64
+STEEP_FALL = 4  # a stage that divides the sample's objective by this calls for another draw
+MOST_ROUNDS = 64  # of swaps
 SETTLING_SWEEPS = 3  # the most after a round's merges
 
 # What a search holds at its peak: a round has half as many clusters again, and keeps the state before it.
@@ -71,18 +71,17 @@ def searched(rows: Rows, metric: Metric, k: int, seed: int, plan: Plan) -> Steps
     if plan.fine.rows < rows.info.rows:
         # A few far rows with a centroid of their own cost nothing, so the draw could miss them all.
         sizes = np.bincount(found.labels)
-        guides = guides[sizes >= min(SURE_SIZE, sizes.max())]
+        guides = guides[sizes >= min(SURE_SIZE, int(sizes.max()))]
     drawn = yield from by_cost(rows, metric, guides, plan.fine.rows, drawing_seed)
     found = yield from _stage(rows, metric, drawn, plan.fine, derived(seed, 3))
 
-    # After a steep fall, rows that were too cheap to be drawn may now be the costliest of all.
+    # After a steep fall in the objective, rows that were too cheap to be drawn may be the costliest of all.
     for number, count in enumerate(plan.additions):
         if not found.steep:
             break
         labelled = drawn._replace(labels=found.labels)
-        if (
-            larger := (yield from enlarged(rows, metric, found.centroids, labelled, count, drawing_seed))
-        ) is None:
+        larger = yield from enlarged(rows, metric, found.centroids, labelled, count, drawing_seed)
+        if larger is None:
             break
         drawn = larger
         found = yield from _stage(rows, metric, drawn, plan.fine, derived(seed, 4 + number))
@@ -148,7 +147,8 @@ class _Search:
             trials = yield from clusters.try_splits(peel=True)
             order = (-trials.gains).argsort(kind="stable")[: effort.k // 2 + 1]
             gains, costs = trials.gains[order], np.sort((yield from clusters.merge_costs()))[: len(order)]
-            count = max(np.count_nonzero(gains > costs), np.count_nonzero((gains > HOPEFUL * costs)[:depth]))
+            sure, hopeful = gains > costs, (gains > HOPEFUL * costs)[:depth]
+            count = max(np.count_nonzero(sure), np.count_nonzero(hopeful))
             if not count:
                 return
             before = clusters.saved()
@@ -159,7 +159,8 @@ class _Search:
             if gain < 0:
                 clusters.restore(before)
                 depth = (depth + 1) // 2
-            idle += gain <= effort.round_gain * clusters.cost
+            if gain <= effort.round_gain * clusters.cost:
+                idle += 1
             if idle == effort.idle_rounds:
                 return
 

@@ -33,7 +33,7 @@ from clio_client.contract.blocks import Array
 from clio_client.contract.results import Event
 
 ROUNDS, PARALLEL_ITERS = 5, 10  # of k-means||: its draws, and the iterations on what it drew
-MENDING_CYCLES, MENDING_WORK = 1, 1e7
+MENDING_CYCLES, MENDING_WORK = 1, 1e7  # of refinement after `auto`, and the most `work_of` that gets them
 SAMPLE_ROWS, SAMPLE_VALUES = 1024, 1 << 20  # of a hierarchical start, where k leaves the choice
 
 

@@ -14,6 +14,7 @@ from chimod_server.modules.ml_kmeans.kernels.seeding.panels import HEIGHT, lanes
 from clio_client.contract.blocks import Array
 
 PARTNERS = 16  # the nearest neighbours that a cluster may be merged with
+NO_MERGES = -1.0  # a limit with which `merge_cheap` only notes the costs
 
 
 @vector_code(types.int64)
@@ -36,7 +37,7 @@ def _lowest_bit(code: Code, bits: Value) -> Value:
 
 @vector_code()
 def _insert(code: Code, label: Value, distance: Value, labels: Buffer, distances: Buffer) -> None:
-    """Into a sorted list, after its first item. Its last is farther, and drops out."""
+    """Put a neighbour into a list sorted by distance. The first item stays, and the last drops out."""
     with code.loop(0, labels.shape[0] - 1, STRIP) as done:
         at = labels.shape[0] - STRIP - done
         with code.when(distance < distances.load(at + STRIP - 1)):
@@ -67,9 +68,10 @@ def find_neighbours(
                 out[start + lane, place] = clusters[start + lane]
                 distances[start + lane, place] = math.inf if place else -1.0
         for at in range(0, len(centroids), HEIGHT):
-            near = _nearer(centroids, at, scratch.panel, limits, squares) & (1 << filled) - 1
+            near = _nearer(centroids, at, scratch.panel, limits, squares) & ((1 << filled) - 1)
             while near:
-                lane, near = _lowest_bit(near), near & near - 1
+                lane = _lowest_bit(near)
+                near &= near - 1
                 for other in range(at, min(at + HEIGHT, len(centroids))):
                     distance = squares[(other - at) * lanes + lane]
                     if distance < limits[lane] and other != clusters[start + lane]:

@@ -23,7 +23,7 @@ class Members(NamedTuple):
     rows: Array  # int32: the place in the sample
     labels: Array  # int32
     distances: Array  # to the row's centroid, when it was last measured
-    starts: Array  # (clusters + 1,) int64
+    starts: Array  # (clusters + 2,) int64: each cluster's first item, then the end, then one to spare
 
 
 class Window(NamedTuple):
@@ -36,7 +36,10 @@ class Window(NamedTuple):
 
 @vector_code()
 def _regroup(code: Code, old: Any, new: Any) -> None:
-    """Most items have the label of the one before, so its counter is kept in a register."""
+    """Count the labels, then place the items.
+
+    Most items have the label of the one before, so its counter is kept in a register.
+    """
     counters = new.starts.after(2)
     for placing in (False, True):
         label, place = Variable(old.labels.load(0)), Variable(counters.load(old.labels.load(0)))

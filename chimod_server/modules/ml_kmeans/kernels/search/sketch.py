@@ -25,6 +25,6 @@ def sketch(csr: CsrView, hashed: bool, points: Array) -> None:
 def add_rows(csr: CsrView, labels: Array, shares: Array, sums: Array) -> None:
     """Add a share of each row to the sum of its label."""
     for row in range(len(labels)):
-        first_column = csr.starts[row] * csr.sparse
+        first_column = csr.starts[row] if csr.sparse else 0  # dense rows share one list of columns
         for number, at in enumerate(range(csr.starts[row], csr.starts[row + 1])):
             sums[labels[row], csr.columns[first_column + number]] += shares[row] * csr.data[at]

@@ -21,6 +21,7 @@ from clio_client.contract.blocks import Array
 ROUNDS = 2  # of Hartigan's steps over a trial's rows
 LARGEST_PEEL = 8  # rows; a larger group of far ones is left to two-means
 AHEAD = 4  # rows from the one in hand to the one that is prefetched
+CACHE_LINE = 64  # bytes
 
 
 @by_reference
@@ -32,13 +33,13 @@ class Trials(NamedTuple):
     weights: Array  # that each stands for
     sides: Array  # int8
     pivots: Array  # (clusters, 2, dims): the means of the two sides
-    masses: Array  # (clusters, 2 or more)
+    masses: Array  # (clusters, 2)
     gains: Array  # (clusters,)
 
 
 @vector_code()
 def _prefetch(code: Code, row: Buffer) -> None:
-    with code.loop(0, row.shape[0], 64 // row.item_bytes) as column:
+    with code.loop(0, row.shape[0], CACHE_LINE // row.item_bytes) as column:
         row.prefetch(column)
 
 
@@ -56,6 +57,7 @@ def draw_trial_rows(seed: int, weights: Array, members: Members, quotas: Array, 
             weight = weight_of(weights, members.rows[item])
             mass, cost = mass + weight, cost + weight * members.distances[item]
         by_mass, by_cost = quotas[cluster] / 2 / mass, quotas[cluster] / 2 / cost if cost else 0.0
+        # Systematic sampling: add up the chances, and take a row whenever the sum passes 1.
         due, everyone = uniform(seed, cluster), len(items) <= quotas[cluster]
         for item in items:
             weight = weight_of(weights, members.rows[item])
@@ -77,12 +79,14 @@ def _try_halving(
     for at in range(len(picks)):
         _prefetch(values[picks[min(at + AHEAD, len(picks) - 1)]])
         join(values[picks[at]], weights[at], 0, pivots, no_residues, masses)
+    # Two reservoirs of one row each. They read the same random number from opposite ends, so seldom agree.
     left, right, total = 0, 0, 0.0
     for at in range(len(picks)):
         cost = weights[at] * squares_to_both(values[picks[at]], pivots[0], pivots[0])[0]
         total += cost
         chance = uniform(seed, at) * total
-        left, right = at if chance < cost else left, at if total - chance < cost else right
+        left = at if chance < cost else left
+        right = at if total - chance < cost else right
     if not total:
         return 0.0
     one, other = values[picks[left]], values[picks[right]]

@@ -119,7 +119,9 @@ def sweep(
                 members.distances[first + at] = scratch.own[lane]
                 at += 1
     gain = outer_gain = cost = 0.0
-    for at in range(0 if team.call else count):
+    if team.call:  # only the caller's thread goes on, once every proposal is in
+        return gain, outer_gain, cost
+    for at in range(count):
         own, weight = members.labels[first + at], weight_of(weights, members.rows[first + at])
         cost += weight * members.distances[first + at]
         if targets[at] != STAYS:
@@ -129,5 +131,7 @@ def sweep(
             )
             if saved:
                 members.labels[first + at] = target
-                gain, outer_gain = gain + saved, outer_gain + saved * (2 * targets[at] >= width)
+                gain += saved
+                if 2 * targets[at] >= width:
+                    outer_gain += saved
     return gain, outer_gain, cost
