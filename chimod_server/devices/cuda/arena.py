@@ -29,6 +29,7 @@ class Arena:
         self.driver, self.pool, self._finish = driver, Pool(limit), finish
         self._cached: dict[Key, Pages] = {}
         self._transit: Workspace | None = None
+        self.most_idle = min(int(limit * IDLE_SHARE), MOST_IDLE)
         self._sizes: dict[int, int] = {}  # of the blocks in use, by address
         self._idle: dict[int, int] = {}  # the same for freed blocks, oldest first
 
@@ -80,7 +81,7 @@ class Arena:
         if addresses:
             self._finish()
         self._idle |= {address: self._sizes.pop(address) for address in addresses}
-        self.trim(min(int(self.pool.limit * IDLE_SHARE), MOST_IDLE) if len(self._idle) <= MOST_BLOCKS else 0)
+        self.trim(self.most_idle if len(self._idle) <= MOST_BLOCKS else 0)
 
 
 class Pages:

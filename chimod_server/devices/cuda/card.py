@@ -48,6 +48,7 @@ class Card:
 
     def close(self) -> None:
         with self.lock:
+            self.arena.most_idle = 0
             self.arena.evict_all()
             self.driver.close()
 

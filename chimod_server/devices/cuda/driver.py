@@ -29,7 +29,7 @@ class Driver:
             ) from error
         self._runtime, self._driver, self._nvrtc = runtime, driver, nvrtc
         self._on_fault, self._fault = on_fault, ""
-        self._handles = ExitStack()
+        self._handles, self._closed = ExitStack(), False
         self.processors, major, minor = (
             int(self._call(runtime.deviceGetAttribute, code, 0)) for code in (PROCESSORS, MAJOR, MINOR)
         )
@@ -40,6 +40,8 @@ class Driver:
     def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         if self._fault:
             raise DeviceError(self._fault)
+        if self._closed and function not in (self._runtime.free, self._runtime.freeHost):
+            raise DeviceError("the runtime is closed")  # CUDA would not notice a stream that is destroyed
         try:
             return function(*args)
         except (self._runtime.CUDARuntimeError, self._driver.CUDADriverError) as error:
@@ -138,9 +140,10 @@ class Driver:
         )
 
     def close(self) -> None:
-        """Destroy every stream, event and module."""
+        """Destroy every stream, event and module. From then on, memory can only be freed."""
         with suppress(ClioError):  # after a fault there is nothing to return them to
             self._handles.close()
+        self._closed = True
 
     def _owned(self, handle: int, destroy: Callable[[int], None]) -> int:
         self._handles.callback(self._call, destroy, handle)

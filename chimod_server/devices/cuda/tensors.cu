@@ -25,7 +25,8 @@ DEV void with_reader(const Tensor& tensor, Body body) {
     case FLOAT32: return reading((const float*)tensor.address, same);
     case FLOAT64: return reading((const double*)tensor.address, same);
     case FLOAT16: return reading((const u16*)tensor.address, [](u16 bits) { return from_half(bits); });
-    case BFLOAT16: return reading((const u16*)tensor.address, [](u32 bits) { return __uint_as_float(bits << 16); });
+    case BFLOAT16:
+      return reading((const u16*)tensor.address, [](u32 bits) { return __uint_as_float(bits << 16); });
     case INT8: return reading((const signed char*)tensor.address, same);
     case UINT8: return reading((const u8*)tensor.address, same);
   }

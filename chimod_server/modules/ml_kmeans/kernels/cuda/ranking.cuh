@@ -28,7 +28,8 @@ struct MinimaReader {
 
   DEV void see(Products& scores, int) {
     UNROLL for (int r = 0; r < OWN_ROWS; r++)
-      UNROLL for (int i = 0; i < OWN_COLUMNS; i++) minima[r][i % SETS] = fminf(minima[r][i % SETS], scores.at(r, i));
+      UNROLL for (int i = 0; i < OWN_COLUMNS; i++)
+        minima[r][i % SETS] = fminf(minima[r][i % SETS], scores.at(r, i));
   }
 
   DEV void finish() {
@@ -70,8 +71,8 @@ KERNEL(1) cut_at_top(Frame frame, Centroids centroids, Rounded rounded, Work wor
   each_item(items.length, 32, [&](i64 at, int lane, bool) {
     Queue<float, MOST_SLICES> minima;
     UNROLL for (int slice = 0; slice < MOST_SLICES; slice++) {
-      minima.values[slice] = slice < items.slices ? ranking.minima[(at * MOST_SLICES + slice) * 32 + lane] : INF;
-      minima.labels[slice] = 32 * slice + lane;
+      int set = minima.labels[slice] = 32 * slice + lane;
+      minima.values[slice] = slice < items.slices ? ranking.minima[at * MOST_SLICES * 32 + set] : INF;
     }
     float last = INF;
     for (int place = 0; place < ranking.top; place++) last = minima.pop().best;

@@ -136,7 +136,8 @@ KERNEL(1) finish_iteration(Report report, Iteration iteration) {
   constexpr double ANY_ORDER = 1 - 1e-6;  // covers the rounding of the shift, here and on the host
   bool moving = report.lengths[MOVED] && *report.shift * ANY_ORDER > iteration.shift;
   bool unfinished = *report.undecided || (iteration.filled && *report.empty);
-  bool slow = report.lengths[UNSURE] > iteration.most_unsure || report.lengths[CROWDED] > iteration.most_crowded;
+  bool slow = report.lengths[UNSURE] > iteration.most_unsure ||
+              report.lengths[CROWDED] > iteration.most_crowded;
   if (iteration.last || !moving || unfinished || slow) {
     *report.stopped = 1;
     return;

@@ -238,6 +238,15 @@ def test_a_sticky_fault_is_reported_once_and_ends_all_use(twin):
     assert gpu.memory()["device_used"] == 0
 
 
+def test_a_job_that_outlives_the_card_fails_and_frees_its_memory(twin):
+    gpu = Gpu("cuda")
+    with assigning(gpu, SMALL.rows, SMALL.rows[:3]) as assign:
+        gpu.close()
+        with pytest.raises(DeviceError, match="closed"):
+            assign(SMALL.rows[:3])
+    assert twin.used == 0
+
+
 def test_a_damaged_cubin_on_disk_is_compiled_again(twin, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert_fits(Gpu("cuda"), SMALL)
