@@ -16,7 +16,7 @@ from chimod_server.numerics.csr_view import UNWEIGHTED, weights_of
 from chimod_server.numerics.random import draw_targets
 from chimod_server.numerics.sampling import Sample
 from chimod_server.passes.rows import Rows
-from chimod_server.passes.shard import MOST_ROWS, Shard
+from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
 
@@ -25,6 +25,7 @@ LEAST_FLOOR = 1e-25  # times the least weight that a fit accepts, this does not 
 DRAW_SECONDS = 2e-9  # for each row
 MEASURED_BYTES = 12  # of a row's label and distance
 PIECE_ROWS = 1 << 13  # until the bar has risen, a draw holds some 100 bytes for each row that it is given
+LARGEST_PIECE = 1 << 16  # as the costly rows may all come late
 
 
 class Drawn(NamedTuple):
@@ -190,7 +191,7 @@ def _measured(
                 assert distances is not None
                 start = 0
                 while start < count:  # in growing pieces, as little is kept once the bar has risen
-                    some = slice(start, start + min(start + PIECE_ROWS, MOST_ROWS))
+                    some = slice(start, start + min(start + PIECE_ROWS, LARGEST_PIECE))
                     visit(shard.first_row + start, 0, UNWEIGHTED, labels[some], distances[some])
                     start = some.stop
                     yield None
