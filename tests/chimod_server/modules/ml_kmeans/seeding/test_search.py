@@ -142,12 +142,12 @@ def test_a_few_rows_between_large_groups_get_their_centroid():
     assert sorted(cm.fit_kmeans(rows, k=3).counts) == [2, 99_999, 99_999]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_far_rows_that_the_coarse_tree_found_are_not_lost(seed):
-    rng = np.random.default_rng(seed)
-    rows = rng.normal(size=(6000, 20)).astype(np.float32)
-    rows[:39] *= 300
-    assert sorted(cm.fit_kmeans(rows, k=40).counts) == [1] * 39 + [5961]
+@pytest.mark.parametrize("init", SEARCHES)
+def test_a_far_row_that_the_coarse_tree_found_is_not_lost(init):
+    rows = rows_of("noise", 3000, 3).copy()
+    rows[1234] = 1000
+    fits = (cm.fit_kmeans(rows, k=4, init=init, iters=0, seed=seed) for seed in range(60))
+    assert {fit.counts.min() for fit in fits} == {1}  # the coarse sample has it for one seed in twelve
 
 
 def test_far_rows_that_are_a_small_part_of_the_cost_get_their_centroid():
