@@ -94,8 +94,7 @@ class CardSource(Source):
         return unit
 
     def close(self) -> None:
-        with self.card.lock:
-            self._space.close()
+        self.card.release(self._space)
 
     def _described(self) -> RowsInfo:
         largest, smallest, bad_row = magnitudes(self.card, self._share, self.tensor)

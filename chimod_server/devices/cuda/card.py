@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from chimod_server.devices.cuda.arena import Arena
+from chimod_server.devices.cuda.arena import Arena, Workspace
 from chimod_server.devices.cuda.driver import Driver
 from chimod_server.devices.cuda.program import Program
 from chimod_server.devices.cuda.transfers import Ring, Stream
@@ -45,6 +45,11 @@ class Card:
         if (path, dtype) not in self._programs:
             self._programs[path, dtype] = Program(self.driver, self.compute, path, dtype)
         return self._programs[path, dtype]
+
+    def release(self, space: Workspace) -> None:
+        """Free a job's arrays outside its turn."""
+        with self.lock:
+            space.close()
 
     def close(self) -> None:
         with self.lock:

@@ -51,8 +51,7 @@ class CudaAssigner:
         return self._launches.labels.read(start, stop)
 
     def close(self) -> None:
-        with self._rows.card.lock:
-            self._space.close()
+        self._rows.card.release(self._space)
         self._launches.labels.close()
 
     def _assign(self, centroids: Array, fusion: FusedLimits) -> Steps[ClusterSums]:

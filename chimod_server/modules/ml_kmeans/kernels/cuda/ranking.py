@@ -18,8 +18,7 @@ def ranked(rows: DeviceRows, centroids: Array, top: int) -> Steps[tuple[Array, A
     try:
         return (yield from rows.in_turns(_ranked(rows, launches, centroids, top)))
     finally:
-        with rows.card.lock:
-            space.close()
+        rows.card.release(space)
 
 
 def _ranked(rows: DeviceRows, launches: Launches, centroids: Array, top: int) -> Steps[tuple[Array, Array]]:

@@ -52,6 +52,7 @@ class Labels:
             upper=space.array(np.float64, length),
             lower=space.array(np.float64, length),
         )
+        self._count = count
         self.marks = space.array(np.uint8, count) if kept and repeated else None
         self._host = (
             RowState(rows.shard.resources.budget, (count,), np.int32) if repeated and not kept else None
@@ -76,8 +77,8 @@ class Labels:
 
     @property
     def whole(self) -> dict[str, DeviceArray]:
-        """The fields of a State for all the rows, if there are `marks`."""
-        return self._arrays.of(slice(0, len(self.marks or ())))
+        """The fields of a State for all the rows, if the card keeps them."""
+        return self._arrays.of(slice(0, self._count))
 
     def read(self, start: int, stop: int) -> Array:
         if self._host is None:

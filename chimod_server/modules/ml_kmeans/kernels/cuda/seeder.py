@@ -65,8 +65,7 @@ class CudaSeeder:
         return self._rows.in_turns(self._grow(first, k, seed, progress))
 
     def close(self) -> None:
-        with self._card.lock:
-            self._space.close()
+        self._card.release(self._space)
 
     def _pass(self, points: Array, scale: float) -> Steps[Array]:
         self._set_trial(points, scale)
