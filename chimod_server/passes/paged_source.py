@@ -2,17 +2,19 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from typing import Any
 
 import numpy as np
 
+from chimod_server.devices.cpu.jit import frozen
 from chimod_server.passes.source import RowsInfo, Source
 from chimod_server.passes.widen import WIDENED_BYTES, widened
 from chimod_server.storage.page_cache import Counts, PageCache
 from clio_client.contract.blocks import Block
 from clio_client.contract.results import Stats
+from clio_client.errors import StorageError
 
 
 class PagedSource(Source):
@@ -46,6 +48,16 @@ class PagedSource(Source):
     def stats(self) -> Stats:
         return Stats(**vars(self._counts))
 
+    @property
+    def streams(self) -> bool:
+        self._cache.grow(self._counts)
+        return self._cache.kept_rows < self._first_row + self.info.rows
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether blocks have the type and the weights of the files."""
+        return not self._changed
+
     def cut(self, start: int, want: int, most: int) -> int:
         if start == 0:  # a pass begins, and memory may have come free since the last
             self._cache.grow(self._counts)
@@ -55,6 +67,21 @@ class PagedSource(Source):
     def pin(self, start: int, stop: int) -> AbstractContextManager[Block]:
         pinned = self._cache.pin(self._first_row + start, self._first_row + stop, self._counts)
         return self._converted(pinned) if self._changed else pinned
+
+    def pin_cached(self, start: int, stop: int) -> AbstractContextManager[Block]:
+        """The first of these dense rows, as many as the cache keeps."""
+        if (stop := min(stop, self._cache.kept_rows - self._first_row)) > start:
+            return self.pin(start, stop)
+        return nullcontext(Block(frozen(np.empty((0, self.info.dims), self._dtype))))
+
+    def place_of(self, row: int) -> tuple[int, int]:
+        """Where a dense row is stored: a descriptor, which lasts as long as the job, and an offset."""
+        return self._cache.reader().values_file, self._cache.layout.form.offsets(self._first_row + row, 0)[0]
+
+    def damaged(self, row: int) -> StorageError:
+        self._counts.get_errors += 1
+        page = self._cache.layout.page_of(self._first_row + row)
+        return self._cache.reader().damaged(page, "a row no longer matches its checksum")
 
     def unwidened(self) -> Source:
         source = copy(self)

@@ -91,6 +91,11 @@ class Source(Protocol):
     on_card: bool = False  # the rows lie in a card's memory, and `pin` has to fetch them
 
     @property
+    def streams(self) -> bool:
+        """Whether some of the rows must be read from a file in every pass that needs them."""
+        return False
+
+    @property
     def stats(self) -> Stats:
         """What reading has done to a page cache so far."""
         return Stats()

@@ -75,6 +75,16 @@ class PageCache:
         with self._lock:
             counts.evicts += self._pool.grow(self._prefix)
 
+    @property
+    def kept_rows(self) -> int:
+        return self.layout.rows[self._prefix.pages]
+
+    def reader(self) -> PageReader:
+        """It lasts while any job has the cache open."""
+        with self._lock:
+            self._reader = self._reader or PageReader(self._paths, self.layout, self._what)
+            return self._reader
+
     def cut(self, start: int, want: int, most: int) -> int:
         """Kept pages make blocks of any length. One that streams goes whole to one worker, if it can."""
         rows, kept, page = self.layout.rows, self._prefix.pages, self.layout.page_of(start)
@@ -136,9 +146,7 @@ class PageCache:
     def _load(self, frames: Frames, slot: int, counts: Counts) -> None:
         state, damaged = ABSENT, False
         try:
-            with self._lock:
-                reader = self._reader = self._reader or PageReader(self._paths, self.layout, self._what)
-            reader.read(frames.first + slot, frames.buffers(frames.first + slot))
+            self.reader().read(frames.first + slot, frames.buffers(frames.first + slot))
             state = READY
         except StorageError:
             damaged = True

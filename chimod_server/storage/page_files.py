@@ -198,6 +198,10 @@ class PageReader:
             self.close()
             raise
 
+    @property
+    def values_file(self) -> int:
+        return self._files[0]
+
     def read(self, page: int, into: Sequence[memoryview]) -> None:
         """Fill one buffer a part. While the disk is being waited for, ask it for a page further on too."""
         began, later, checksum = monotonic(), page + self._ahead, 0
@@ -211,16 +215,16 @@ class PageReader:
                 while rest and (count := os.preadv(file, [rest], at)):
                     rest, at = rest[count:], at + count
                 if rest:
-                    raise self._damaged(page, "its file is cut short")
+                    raise self.damaged(page, "its file is cut short")
                 checksum ^= xxh3_64_intdigest(into[number], number)
         except OSError as error:
-            raise self._damaged(page, str(error.strerror)) from error
+            raise self.damaged(page, str(error.strerror)) from error
         if checksum != self._layout.checksums[page]:
-            raise self._damaged(page, "its checksum does not match")
+            raise self.damaged(page, "its checksum does not match")
         if (now := monotonic()) - began > DISK_SECONDS:
             self._cold_until = now + COLD_READS * (now - began)
 
-    def _damaged(self, page: int, why: str) -> StorageError:
+    def damaged(self, page: int, why: str) -> StorageError:
         return StorageError(f"page {page} of {self._what} is damaged ({why}); register the data again")
 
     def close(self) -> None:
