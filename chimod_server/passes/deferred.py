@@ -50,7 +50,7 @@ def load_rows(code: Code, deferred: Any, first: Value, out: Buffer, picks: Buffe
 
     Picks ascend, and must be readable for `widen.AHEAD` items further. A `count` of all the rows needs none.
     """
-    with code.either(deferred.file < 0) as (narrow, stored):
+    with code.when(~count.equals(0)), code.either(deferred.file < 0) as (narrow, stored):
         with narrow:
             raw = deferred.raw.after(first)
             raw.shape = [out.shape[0], *raw.shape[1:]]
