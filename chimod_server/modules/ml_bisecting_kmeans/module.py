@@ -5,7 +5,7 @@ import numpy as np
 from chimod_server.module import FitContext
 from chimod_server.modules.ml_bisecting_kmeans import splits
 from chimod_server.modules.ml_bisecting_kmeans.passes import node_bytes
-from chimod_server.modules.ml_bisecting_kmeans.tree import PREFIX, Tree, grown
+from chimod_server.modules.ml_bisecting_kmeans.tree import PREFIX, Tree, grow_tree
 from chimod_server.modules.ml_kmeans import (
     REASONS,
     CentroidModule,
@@ -53,26 +53,26 @@ class BisectingModule(CentroidModule[BisectingParams]):
     def fit(self, rows: Rows, params: BisectingParams, context: FitContext) -> Steps[BisectingResult]:
         ready = yield from limits.prepared(rows, EUCLIDEAN, None)
         rows = ready.rows
-        tree = yield from grown(rows, params, context.seed, context.resume)
+        tree = yield from grow_tree(rows, params, context.seed, context.resume)
         nodes, parents, leaves = tree.pruned(params.k)
         # Where the distinct rows run out, copies of the first centroid make up the number. They win no row.
         start = LloydState(tree.means[nodes[np.append(leaves, leaves[:1].repeat(params.k - len(leaves)))]])
         if "iteration" in context.resume:
             start = restored(LloydState, context.resume)
-        rules = _final_rules(params, tree, len(leaves), ready.dims)
-        end = yield from also_saving(lloyd(rows, rules, start), as_arrays(tree, PREFIX))
+        options = _final_options(params, tree, len(leaves), ready.dims)
+        end = yield from also_saving(lloyd(rows, options, start), as_arrays(tree, PREFIX))
         arrays = yield from model_arrays(rows, EUCLIDEAN, end.centroids)
-        measure = yield from rows.run(Evaluate(rules.metric, end.centroids, context.labels))
-        found = np.count_nonzero(measure.counts)
+        evaluation = yield from rows.run(Evaluate(options.metric, end.centroids, context.labels))
+        found = np.count_nonzero(evaluation.counts)
         return BisectingResult(
             centers=ready.restore(end.centroids),
-            counts=measure.counts,
-            objective=rules.metric.objective(measure.objective),
+            counts=evaluation.counts,
+            objective=options.metric.objective(evaluation.objective),
             iterations=end.iteration,
             stop_reason=REASONS[end.stopped],
-            device=both_devices(measure.device, "cpu"),  # the splits are always the CPU's
-            labels=measure.labels,
-            distances=None if measure.distances is None else rules.metric.reported(measure.distances),
+            device=both_devices(evaluation.device, "cpu"),  # the splits are always the CPU's
+            labels=evaluation.labels,
+            distances=None if evaluation.distances is None else options.metric.reported(evaluation.distances),
             warnings=(f"only {found} of k={params.k} clusters have rows",) if found < params.k else (),
             arrays=arrays,
             tree=parents,
@@ -83,7 +83,7 @@ class BisectingModule(CentroidModule[BisectingParams]):
         )
 
 
-def _final_rules(params: BisectingParams, tree: Tree, leaves: int, dims: int) -> LloydOptions:
+def _final_options(params: BisectingParams, tree: Tree, leaves: int, dims: int) -> LloydOptions:
     iters, tol = params.final_iters, 0.0
     if iters is None:
         iters, tol = max(FINAL_ITERS, FINAL_ITERS_TIMES_K // params.k), FINAL_TOL

@@ -11,8 +11,8 @@ import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.memory import aligned
-from chimod_server.modules.ml_bisecting_kmeans.kernels.route import Sums, add_up, descend, draw
-from chimod_server.modules.ml_bisecting_kmeans.kernels.rows import rows_of, write_lengths
+from chimod_server.modules.ml_bisecting_kmeans.kernels.route import Sums, descend, sample_leaves, sum_leaves
+from chimod_server.modules.ml_bisecting_kmeans.kernels.rows import rows_of, write_squared_norms
 from chimod_server.numerics.csr_view import row_size, weights_of
 from chimod_server.numerics.limbs import limbs_for
 from chimod_server.numerics.superaccumulator import ACCUMULATOR_DIGITS
@@ -24,23 +24,28 @@ from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block, joined_blocks
 
-KEY = "places in the tree"
+KEY = "nodes of rows"
 SPARSE_VALUE_BYTES = 28
+# What a row costs one core, and each of its bytes: to go down one level, and to be added to one limb.
+ROW_SECONDS, LEVEL_BYTE_SECONDS, LIMB_BYTE_SECONDS = 4e-9, 3e-11, 2.5e-11
 
-# Called with a block, the shard's row at which it starts, the thread, and its rows' places and reaches.
+# Called with a block, the shard's row at which it starts, the thread, and each row's node and squared
+# distance from that node's pivot.
 Visit = Callable[[Block, int, int, Array, Array], None]
 
 
 class Routes(NamedTuple):
+    """The tree, as a row goes down it: to the child whose *pivot*, a centre of two-means, is nearer."""
+
     children: Array
     pivots: Array
 
 
-class _Places:
+class _RowNodes:
     def __init__(self, shard: Shard) -> None:
         self._shard, shape = shard, (shard.info.rows,)
-        self._places = RowState(shard.resources.budget, shape, np.int32)
-        self._reaches = RowState(shard.resources.budget, shape, np.float64)
+        self._row_nodes = RowState(shard.resources.budget, shape, np.int32)
+        self._distances = RowState(shard.resources.budget, shape, np.float64)
         self.nodes = 0  # of the tree down which every row has been routed
 
     def scan(
@@ -48,24 +53,26 @@ class _Places:
     ) -> Steps[None]:
         behind = self.nodes != len(routes.children)
         (children, pivots), info = map(frozen, routes), self._shard.info
-        lengths = np.empty(len(pivots))
+        norms = np.empty(len(pivots))
         if behind and info.nonzeros is not None:
-            write_lengths(pivots, lengths)
+            write_squared_norms(pivots, norms)
 
         def route(block: Block, start: int, thread: int) -> None:
             span = start, start + len(block), behind
-            with self._places.window(*span) as places, self._reaches.window(*span) as reaches:
+            with self._row_nodes.window(*span) as row_nodes, self._distances.window(*span) as distances:
                 if behind:
-                    descend(rows_of(block), children, pivots, lengths, places, reaches)
-                visit(block, start, thread, places, reaches)
+                    descend(rows_of(block), children, pivots, norms, row_nodes, distances)
+                visit(block, start, thread, row_nodes, distances)
 
         levels = behind * (1 if self.nodes else len(children).bit_length())
-        yield from self._shard.scan(route, row_seconds + levels * (3e-9 + row_bytes(info) * 3e-11), threads)
+        yield from self._shard.scan(
+            route, row_seconds + levels * (ROW_SECONDS + row_bytes(info) * LEVEL_BYTE_SECONDS), threads
+        )
         self.nodes = len(children)
 
     def close(self) -> None:
-        self._places.close()
-        self._reaches.close()
+        self._row_nodes.close()
+        self._distances.close()
 
 
 def row_bytes(info: RowsInfo) -> int:
@@ -81,7 +88,7 @@ def node_bytes(info: RowsInfo) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class AddUp:
+class SumLeaves:
     """Sum the rows of node `first` and the later ones, which are all leaves."""
 
     routes: Routes
@@ -93,20 +100,21 @@ class AddUp:
         dims = shard.info.dims
         parts: dict[int, Sums] = {}
 
-        def visit(block: Block, _: int, thread: int, places: Array, reaches: Array) -> None:
+        def visit(block: Block, _: int, thread: int, row_nodes: Array, distances: Array) -> None:
             if thread not in parts:
                 parts[thread] = Sums(
                     np.zeros(nodes + 8, np.int64)[:nodes],  # padded, to share no cache line
                     aligned((nodes, len(magic), dims + -dims % 8), np.int64),
                     np.zeros((nodes, 2, ACCUMULATOR_DIGITS), np.int64),
                 )
-            add_up(rows_of(block), weights_of(block), places, reaches, self.first, magic, parts[thread])
-
-        with closing(ThreadMemory(shard, nodes * node_bytes(shard.whole))) as room:
-            places = shard.keep(KEY, lambda: _Places(shard))
-            yield from places.scan(
-                self.routes, visit, 5e-9 + row_bytes(shard.info) * len(magic) * 2.5e-11, room.threads
+            sum_leaves(
+                rows_of(block), weights_of(block), row_nodes, distances, self.first, magic, parts[thread]
             )
+
+        row_seconds = ROW_SECONDS + row_bytes(shard.info) * len(magic) * LIMB_BYTE_SECONDS
+        with closing(ThreadMemory(shard, nodes * node_bytes(shard.whole))) as memory:
+            row_nodes = shard.keep(KEY, lambda: _RowNodes(shard))
+            yield from row_nodes.scan(self.routes, visit, row_seconds, memory.threads)
             return reduce(self.merge, parts.values())
 
     def merge(self, first: Sums, second: Sums) -> Sums:
@@ -114,24 +122,26 @@ class AddUp:
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
-    """A sample of some leaves, in the order of the rows: what `draw` writes, and the rows themselves."""
+class SampleLeaves:
+    """A sample of some leaves, in row order: what `sample_leaves` writes, and the rows themselves."""
 
     routes: Routes
-    odds: Array
+    rates: Array
     seed: int
 
     def run(self, shard: Shard) -> Steps[tuple[Array, Block]]:
         parts: dict[int, tuple[Array, Block]] = {}
 
-        def visit(block: Block, start: int, _: int, places: Array, reaches: Array) -> None:
+        def visit(block: Block, start: int, _: int, row_nodes: Array, distances: Array) -> None:
             out, first = np.empty((len(block), 3)), shard.first_row + start
-            kept = out[: draw(weights_of(block), places, reaches, first, self.seed, self.odds, out)].copy()
+            kept = out[
+                : sample_leaves(weights_of(block), row_nodes, distances, first, self.seed, self.rates, out)
+            ].copy()
             parts[start] = kept, copied(block, kept[:, 0].astype(np.int64))
 
-        yield from shard.keep(KEY, lambda: _Places(shard)).scan(self.routes, visit, 3e-9)
+        yield from shard.keep(KEY, lambda: _RowNodes(shard)).scan(self.routes, visit, ROW_SECONDS)
         return self.merge(*(parts[start] for start in sorted(parts)))
 
     def merge(self, *parts: tuple[Array, Block]) -> tuple[Array, Block]:
-        facts, rows = zip(*parts, strict=True)
-        return (np.concatenate(facts), joined_blocks(list(rows))) if len(parts) > 1 else parts[0]
+        picked, rows = zip(*parts, strict=True)
+        return (np.concatenate(picked), joined_blocks(list(rows))) if len(parts) > 1 else parts[0]

@@ -8,8 +8,8 @@ import numpy as np
 
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.modules.ml_bisecting_kmeans.kernels.rows import rows_of
-from chimod_server.modules.ml_bisecting_kmeans.kernels.split import Room, Samples, run_trials
-from chimod_server.modules.ml_bisecting_kmeans.passes import Draw, Routes, row_bytes
+from chimod_server.modules.ml_bisecting_kmeans.kernels.split import Samples, Scratch, run_trials
+from chimod_server.modules.ml_bisecting_kmeans.passes import Routes, SampleLeaves, row_bytes
 from chimod_server.numerics.csr_view import row_size
 from chimod_server.numerics.random import derived
 from chimod_server.passes.parallel import parallel_ranges
@@ -63,7 +63,7 @@ def best_splits(
     size = _sample_sizes(rows.info, counts)
     # Half of a sample goes by weight and half by cost, so that a few far rows are not missed.
     with np.errstate(over="ignore"):
-        odds = np.minimum(np.array([size / 2 / masses, size / 2 / costs, counts <= size]).T, 1e308)
+        rates = np.minimum(np.array([size / 2 / masses, size / 2 / costs, counts <= size]).T, 1e308)
     batches = (
         np.minimum(counts, size) * _row_bytes(rows.info) + _pivots_bytes(rows.info, trials)
     ).cumsum() // BATCH_BYTES
@@ -71,21 +71,21 @@ def best_splits(
     divided = np.empty(len(leaves), np.bool_)
     for batch in dict.fromkeys(batches.tolist()):
         members = batches == batch
-        samples = yield from _samples(rows, routes, leaves[members], odds[members], seed)
+        samples = yield from _samples(rows, routes, leaves[members], rates[members], seed)
         pivots[members], divided[members] = yield from once(
             rows, partial(_best_trials, samples, trials, pivots.dtype)
         )
     return pivots, divided
 
 
-def _samples(rows: Rows, routes: Routes, leaves: Array, odds: Array, seed: int) -> Steps[Samples]:
+def _samples(rows: Rows, routes: Routes, leaves: Array, rates: Array, seed: int) -> Steps[Samples]:
     wanted, slots = np.zeros((len(routes.children), 3)), np.zeros(len(routes.children), np.uint16)
-    wanted[leaves], slots[leaves] = odds, np.arange(len(leaves))  # 16 bits sort in linear time
-    facts, points = yield from rows.run(Draw(routes, wanted, seed))
-    owners = slots[facts[:, 1].astype(np.int64)]
+    wanted[leaves], slots[leaves] = rates, np.arange(len(leaves))  # 16 bits sort in linear time
+    picked, points = yield from rows.run(SampleLeaves(routes, wanted, seed))
+    owners = slots[picked[:, 1].astype(np.int64)]
     picks = owners.argsort(kind="stable")
     starts = owners[picks].searchsorted(np.arange(len(leaves) + 1))
-    return Samples(rows_of(points), picks, facts[:, 2][picks], starts, leaves ^ derived(seed, -2))
+    return Samples(rows_of(points), picks, picked[:, 2][picks], starts, leaves ^ derived(seed, -2))
 
 
 def _best_trials(
@@ -96,8 +96,8 @@ def _best_trials(
 
     def work(start: int, stop: int) -> None:
         sums = aligned((2, dims + -dims % 8), np.float64)
-        room = Room(sums, np.empty(2), np.empty(2), np.empty(rows, np.int8), np.empty(rows))
-        run_trials(samples, start, stop, room, costs, pivots)
+        scratch = Scratch(sums, np.empty(2), np.empty(2), np.empty(rows, np.int8), np.empty(rows))
+        run_trials(samples, start, stop, scratch, costs, pivots)
 
     row_seconds = TRIAL_ROW_SECONDS + row_bytes(shard.whole) * TRIAL_BYTE_SECONDS
     yield from parallel_ranges(shard, work, costs.size, (8 + rows / leaves) * row_seconds)

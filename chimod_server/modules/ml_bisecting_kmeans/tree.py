@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chimod_server.modules.ml_bisecting_kmeans.passes import KEY, AddUp, Routes
+from chimod_server.modules.ml_bisecting_kmeans.passes import KEY, Routes, SumLeaves
 from chimod_server.modules.ml_bisecting_kmeans.splits import best_splits
 from chimod_server.modules.ml_kmeans import measuring_type
 from chimod_server.numerics.limbs import LOWEST_BIT, limbs_for
@@ -26,7 +26,9 @@ from clio_client.contract.results import Event
 UNSPLIT, INDIVISIBLE = 0, -1
 ACCUMULATOR_PLACES = LOWEST_BIT + ACCUMULATOR_BITS * np.arange(ACCUMULATOR_DIGITS, dtype=np.int32)
 ROOT_ROWS = 7
-FAINT = 2.0**-39  # below it, distinct float32 values may be so close that the square of their gap vanishes
+FLOAT32_UNDERFLOW = (
+    2.0**-39
+)  # below it, distinct float32 values may be so close that the square of their gap vanishes
 PREFIX = "tree "  # of its arrays in a checkpoint
 
 
@@ -59,7 +61,7 @@ class Tree(NamedTuple):
         return nodes, np.append(-1, places[splits].repeat(2)), np.flatnonzero(is_leaf)
 
 
-def grown(rows: Rows, params: BisectingParams, seed: int, saved: Mapping[str, Array]) -> Steps[Tree]:
+def grow_tree(rows: Rows, params: BisectingParams, seed: int, saved: Mapping[str, Array]) -> Steps[Tree]:
     """`saved` is the last checkpoint, or empty."""
     tree = (
         restored(Tree, saved, PREFIX)
@@ -68,7 +70,7 @@ def grown(rows: Rows, params: BisectingParams, seed: int, saved: Mapping[str, Ar
     )
     tree = yield from _split(rows, params, seed, tree)
     too_few = len(tree.splits(params.k)) < params.k - 1
-    if too_few and tree.pivots.dtype == np.float32 and rows.info.values.smallest < FAINT:
+    if too_few and tree.pivots.dtype == np.float32 and rows.info.values.smallest < FLOAT32_UNDERFLOW:
         tree = yield from _split(rows, params, seed, (yield from _root(rows, params, np.dtype(np.float64))))
     return tree
 
@@ -104,7 +106,7 @@ def _with_nodes(
     routes = Routes(np.full(len(parents), UNSPLIT), pivots)
     if tree:
         routes = Routes(np.append(tree.children, routes.children), np.concatenate([tree.pivots, pivots]))
-    sums = yield from rows.run(AddUp(routes, len(routes.children) - len(parents)))
+    sums = yield from rows.run(SumLeaves(routes, len(routes.children) - len(parents)))
     costs, masses = _sum_in_order(np.ldexp(sums.accumulators, ACCUMULATOR_PLACES)).T.copy()
     if rows.info.weights is None:
         masses = sums.counts.astype(np.float64)

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from chimod_server.devices.cpu.jit import kernel
-from chimod_server.devices.cpu.vector import F64, I32, Buffer, Code, Value, Variable, vector_code
+from chimod_server.devices.cpu.vector import F64, I32, Buffer, Code, Value, Variable
+from chimod_server.devices.cpu.vector_kernel import vector_kernel
 from chimod_server.modules.soft.batch import LONG_STRIP, Batch
 from chimod_server.modules.soft.distances import euclidean_distances
 from chimod_server.numerics.elementary import LARGEST_EXPONENT, exp, log
@@ -59,8 +59,8 @@ def _power(base: Value, exponent: Value, code: Code) -> Value:
     return found.value
 
 
-@vector_code()
-def _emit_fuzzify(
+@vector_kernel
+def _fuzzify(
     code: Code,
     count: Value,
     m: Value,
@@ -91,17 +91,3 @@ def _emit_fuzzify(
             with scaled, code.loop(0, k) as cluster:
                 factor = exp(((log(inverse) - log_peaks.load(cluster)) * m).min(LARGEST_EXPONENT))
                 table[cluster].store(at, table[cluster].load(at, LONG_STRIP) * factor)
-
-
-@kernel
-def _fuzzify(
-    count: int,
-    m: float,
-    powered: bool,
-    log_peaks: Array,
-    table: Array,
-    labels: Array,
-    nearest: Array,
-    costs: Array,
-) -> None:
-    _emit_fuzzify(count, m, powered, log_peaks, table, labels, nearest, costs)

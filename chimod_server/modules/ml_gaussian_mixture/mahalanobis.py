@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from chimod_server.devices.cpu.jit import kernel
-from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable, vector_code
+from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable
+from chimod_server.devices.cpu.vector_kernel import vector_kernel
 from chimod_server.modules.soft.batch import CHUNK, SIDE, STRIP, padded
 from chimod_server.modules.soft.distances import load_strip, prefetch_strip, strip_distances
 from clio_client.contract.blocks import Array
@@ -38,10 +38,11 @@ def _whitened(strip: Buffer, center: Buffer, panels: Buffer, gaps: Buffer) -> It
             yield panel * SIDE + offset, total.value
 
 
-@vector_code()
-def _emit_full(
+@vector_kernel
+def full_distances(
     code: Code, rows: Buffer, means: Buffer, panels: Buffer, strips: Buffer, table: Buffer
 ) -> None:
+    """`panels` has a factor for each component, or one for all."""
     count, gaps = rows.shape[0], strips[CHUNK // STRIP]
     with code.loop(0, count, CHUNK) as start:
         stop = (start + CHUNK).min(count)
@@ -57,16 +58,11 @@ def _emit_full(
             table[component].store(at, total.value)
 
 
-@kernel
-def full_distances(rows: Array, means: Array, panels: Array, strips: Array, table: Array) -> None:
-    """`panels` has a factor for each component, or one for all."""
-    _emit_full(rows, means, panels, strips, table)
-
-
-@vector_code()
-def _emit_tied(
+@vector_kernel
+def tied_distances(
     code: Code, rows: Buffer, origin: Buffer, panels: Buffer, means: Buffer, strips: Buffer, table: Buffer
 ) -> None:
+    """Each row is whitened once, about `origin`, as `means` have been."""
     strip, gaps = strips[0], strips[1]
     with code.loop(0, rows.shape[0], STRIP) as at:
         load_strip(rows, at, strip)
@@ -75,23 +71,10 @@ def _emit_tied(
         strip_distances(strip, means, None, table, rows, at)
 
 
-@kernel
-def tied_distances(
-    rows: Array, origin: Array, panels: Array, means: Array, strips: Array, table: Array
-) -> None:
-    """Each row is whitened once, about `origin`, as `means` have been."""
-    _emit_tied(rows, origin, panels, means, strips, table)
-
-
-@vector_code()
-def _emit_diagonal(
+@vector_kernel
+def diagonal_distances(
     code: Code, rows: Buffer, means: Buffer, precisions: Buffer, strips: Buffer, table: Buffer
 ) -> None:
     with code.loop(0, rows.shape[0], STRIP) as at:
         load_strip(rows, at, strips[0])
         strip_distances(strips[0], means, precisions, table, rows, at)
-
-
-@kernel
-def diagonal_distances(rows: Array, means: Array, precisions: Array, strips: Array, table: Array) -> None:
-    _emit_diagonal(rows, means, precisions, strips, table)

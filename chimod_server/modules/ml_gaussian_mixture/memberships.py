@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chimod_server.devices.cpu.jit import kernel
-from chimod_server.devices.cpu.vector import F64, I32, Buffer, Code, Value, Variable, vector_code
+from chimod_server.devices.cpu.vector import F64, I32, Buffer, Code, Value, Variable
+from chimod_server.devices.cpu.vector_kernel import vector_kernel
 from chimod_server.modules.ml_gaussian_mixture.linear import product
 from chimod_server.modules.ml_gaussian_mixture.mahalanobis import (
     as_panels,
@@ -95,8 +95,8 @@ def nearest_center(centers: Array) -> Densities:
     return Densities("euclidean", (centers,), np.ones(len(centers)), np.zeros(len(centers)), least_log=0.0)
 
 
-@vector_code()
-def _emit_softmax(
+@vector_kernel
+def _softmax(
     code: Code,
     count: Value,
     scales: Buffer,
@@ -107,6 +107,7 @@ def _emit_softmax(
     nearest: Buffer,
     costs: Buffer,
 ) -> None:
+    """Densities are taken relative to the row's largest, so it does not matter if all would underflow."""
     k = table.shape[0]
     with code.loop(0, count, LONG_STRIP) as at:
         best = Variable(code.constant(F64, -math.inf, LONG_STRIP))
@@ -131,18 +132,3 @@ def _emit_softmax(
         share = total.value.like(1) / total.value
         with code.loop(0, k) as component:
             table[component].store(at, table[component].load(at, LONG_STRIP) * share)
-
-
-@kernel
-def _softmax(
-    count: int,
-    scales: Array,
-    offsets: Array,
-    least_log: float,
-    table: Array,
-    labels: Array,
-    nearest: Array,
-    costs: Array,
-) -> None:
-    """Densities are taken relative to the row's largest, so it does not matter if all would underflow."""
-    _emit_softmax(count, scales, offsets, least_log, table, labels, nearest, costs)

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from chimod_server.devices.cpu.jit import kernel
-from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
+from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable
+from chimod_server.devices.cpu.vector_kernel import vector_kernel
 from chimod_server.modules.soft.batch import CHUNK, SIDE, STRIP, Batch, padded, stride_for
 from chimod_server.modules.soft.moments import (
     TOTALS,
@@ -96,8 +96,8 @@ def _add_squares(
     out[1].store(column, second.value)
 
 
-@vector_code()
-def _emit_variances(
+@vector_kernel
+def _add_variances(
     code: Code,
     rows: Buffer,
     weights: Buffer,
@@ -145,28 +145,12 @@ def _emit_variances(
             add_terms(partial[component][1], dims, sums, k * (dims + 1) + TOTALS + component * dims)
 
 
-@kernel
-def _add_variances(
-    rows: Array,
-    weights: Array,
-    table: Array,
-    origins: Array,
-    members: Array,
-    shares: Array,
-    lengths: Array,
-    chunk: Array,
-    partial: Array,
-    sums: Array,
-) -> None:
-    _emit_variances(rows, weights, table, origins, members, shares, lengths, chunk, partial, sums)
-
-
 def _column(chunk: Buffer, column: Value) -> Callable[[Value], Value]:
     return lambda row: chunk[row].load(column)
 
 
-@vector_code()
-def _emit_scatters(
+@vector_kernel
+def _add_scatters(
     code: Code,
     rows: Buffer,
     weights: Buffer,
@@ -200,19 +184,3 @@ def _emit_scatters(
             with code.loop(0, dims) as row:
                 add_terms(partial[row], row + 1, sums, place.value)
                 place.value += row + 1
-
-
-@kernel
-def _add_scatters(
-    rows: Array,
-    weights: Array,
-    table: Array,
-    origins: Array,
-    pooled: bool,
-    members: Array,
-    shares: Array,
-    chunks: Array,
-    partial: Array,
-    sums: Array,
-) -> None:
-    _emit_scatters(rows, weights, table, origins, pooled, members, shares, chunks, partial, sums)

@@ -6,11 +6,10 @@ the width of the vectors nor the neighbouring rows can change a bit.
 
 from collections.abc import Iterator
 
-from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.lanes import columns_of
-from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable, vector_code
+from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable
+from chimod_server.devices.cpu.vector_kernel import vector_kernel
 from chimod_server.modules.soft.batch import SIDE, STRIP
-from clio_client.contract.blocks import Array
 
 AHEAD = 2 * STRIP  # rows
 
@@ -62,13 +61,8 @@ def strip_distances(
             table[cluster].store(at, total.value)
 
 
-@vector_code()
-def _emit_euclidean(code: Code, rows: Buffer, centers: Buffer, strips: Buffer, table: Buffer) -> None:
+@vector_kernel
+def euclidean_distances(code: Code, rows: Buffer, centers: Buffer, strips: Buffer, table: Buffer) -> None:
     with code.loop(0, rows.shape[0], STRIP) as at:
         load_strip(rows, at, strips[0])
         strip_distances(strips[0], centers, None, table, rows, at)
-
-
-@kernel
-def euclidean_distances(rows: Array, centers: Array, strips: Array, table: Array) -> None:
-    _emit_euclidean(rows, centers, strips, table)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chimod_server.devices.cpu.jit import kernel
-from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
+from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable
+from chimod_server.devices.cpu.vector_kernel import vector_kernel
 from chimod_server.modules.soft.batch import CHUNK, SIDE, STRIP, Batch, stride_for
 from chimod_server.modules.soft.distances import cluster_groups
 from chimod_server.modules.soft.tiles import TILE
@@ -116,8 +116,8 @@ def _squared_norm(row: Buffer, origin: Buffer) -> Value:
     return total.value.total()
 
 
-@vector_code()
-def _emit_means(
+@vector_kernel
+def _add_means(
     code: Code,
     rows: Buffer,
     weights: Buffer,
@@ -149,22 +149,8 @@ def _emit_means(
                 add_terms(norm, code.index(1), sums, k * (dims + 1) + TOTALS + cluster)
 
 
-@kernel
-def _add_means(
-    rows: Array,
-    weights: Array,
-    table: Array,
-    origin: Array,
-    with_norms: bool,
-    chunk: Array,
-    partial: Array,
-    sums: Array,
-) -> None:
-    _emit_means(rows, weights, table, origin, with_norms, chunk, partial, sums)
-
-
-@vector_code()
-def _emit_totals(
+@vector_kernel
+def add_totals(
     code: Code,
     count: Value,
     weights: Buffer,
@@ -174,6 +160,7 @@ def _emit_totals(
     counts: Buffer,
     sums: Buffer,
 ) -> None:
+    """Add the first `count` rows of a batch to the totals, and to their labels' counts."""
     with code.loop(0, count, TILE) as tile:
         cost, distance, mass = totals = [Variable(code.constant(F64, 0)) for _ in range(TOTALS)]
         with code.loop(tile, (tile + TILE).min(count)) as row:
@@ -186,14 +173,6 @@ def _emit_totals(
         for place, total in enumerate(totals):
             terms.store(place, total.value)
         add_terms(terms, code.index(TOTALS), sums, code.index(0))
-
-
-@kernel
-def add_totals(
-    count: int, weights: Array, costs: Array, nearest: Array, labels: Array, counts: Array, sums: Array
-) -> None:
-    """Add the first `count` rows of a batch to the totals, and to their labels' counts."""
-    _emit_totals(count, weights, costs, nearest, labels, counts, sums)
 
 
 def origin_near(centers: Array) -> Array:

@@ -1,9 +1,9 @@
-"""A block's share of the passes. A row's *place* is its node plus one, and 0 before the first pass."""
+"""The passes' kernels. `row_nodes` holds each row's node plus one, or 0 before the first pass."""
 
 from typing import Any, NamedTuple
 
 from chimod_server.devices.cpu.jit import kernel
-from chimod_server.modules.ml_bisecting_kmeans.kernels.rows import add_exactly, squares
+from chimod_server.modules.ml_bisecting_kmeans.kernels.rows import add_to_exact_sum, squares
 from chimod_server.numerics.random import uniform
 from chimod_server.numerics.superaccumulator import accumulate
 from clio_client.contract.blocks import Array
@@ -20,46 +20,50 @@ class Sums(NamedTuple):
 
 
 @kernel
-def descend(rows: Any, children: Array, pivots: Array, lengths: Array, places: Array, reaches: Array) -> None:
-    """Take each row from wherever it is to its leaf. `reaches` gets its squared distance to that pivot."""
-    for row in range(len(places)):
-        if not places[row]:
-            places[row], reaches[row] = 1, squares(rows, row, pivots, lengths, 0, 0)[0]
-        while children[places[row] - 1] > 0:
-            child = children[places[row] - 1]
-            left, right = squares(rows, row, pivots, lengths, child, child + 1)
-            places[row], reaches[row] = child + 1 + (right < left), min(left, right)
+def descend(
+    rows: Any, children: Array, pivots: Array, norms: Array, row_nodes: Array, distances: Array
+) -> None:
+    """Take each row from wherever it is to its leaf. `distances` gets its squared distance to that pivot."""
+    for row in range(len(row_nodes)):
+        if not row_nodes[row]:
+            row_nodes[row], distances[row] = 1, squares(rows, row, pivots, norms, 0, 0)[0]
+        while children[row_nodes[row] - 1] > 0:
+            child = children[row_nodes[row] - 1]
+            left, right = squares(rows, row, pivots, norms, child, child + 1)
+            row_nodes[row], distances[row] = child + 1 + (right < left), min(left, right)
 
 
 @kernel
-def add_up(
-    rows: Any, weights: Array, places: Array, reaches: Array, first: int, magic: Array, sums: Sums
+def sum_leaves(
+    rows: Any, weights: Array, row_nodes: Array, distances: Array, first: int, magic: Array, sums: Sums
 ) -> None:
     """Add the rows of node `first` and later ones. `weights` may be empty."""
-    for row in range(len(places)):
-        node = places[row] - 1 - first
+    for row in range(len(row_nodes)):
+        node = row_nodes[row] - 1 - first
         if node >= 0:
             weight = weights[row : row + 1]
             sums.counts[node] += 1
-            add_exactly(rows, row, weight[0] if len(weight) else 1.0, magic, sums.rows, node)
-            accumulate(reaches[row : row + 1], weight, sums.accumulators[node, COST])
+            add_to_exact_sum(rows, row, weight[0] if len(weight) else 1.0, magic, sums.rows, node)
+            accumulate(distances[row : row + 1], weight, sums.accumulators[node, COST])
             accumulate(weight, weights[:0], sums.accumulators[node, MASS])
 
 
 @kernel
-def draw(
-    weights: Array, places: Array, reaches: Array, first_row: int, seed: int, odds: Array, out: Array
+def sample_leaves(
+    weights: Array, row_nodes: Array, distances: Array, first_row: int, seed: int, rates: Array, out: Array
 ) -> int:
-    """Keep a row with the chance `weight * (a + b * reach)`, where `odds[node]` is (a, b, certain).
+    """Keep a row with probability `weight * (a + b * distance)`, where `rates[node]` is (a, b, certain).
 
     Writes each kept row's number in the block, node, and the weight that it stands for. Returns their number.
     """
     kept = 0
-    for row in range(len(places)):
-        node, weight = places[row] - 1, weights[row] if len(weights) else 1.0
-        flat, far, certain = odds[node, 0], odds[node, 1], odds[node, 2]
-        chance = min(max(weight * flat + weight * reaches[row] * far, certain * (weight > 0)), 1.0)
-        if uniform(seed, first_row + row) < chance:
-            out[kept, 0], out[kept, 1], out[kept, 2] = row, node, weight / chance
+    for row in range(len(row_nodes)):
+        node, weight = row_nodes[row] - 1, weights[row] if len(weights) else 1.0
+        by_weight, by_cost, certain = rates[node, 0], rates[node, 1], rates[node, 2]
+        probability = min(
+            max(weight * by_weight + weight * distances[row] * by_cost, certain * (weight > 0)), 1.0
+        )
+        if uniform(seed, first_row + row) < probability:
+            out[kept, 0], out[kept, 1], out[kept, 2] = row, node, weight / probability
             kept += 1
     return kept

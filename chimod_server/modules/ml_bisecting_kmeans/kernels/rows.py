@@ -32,13 +32,13 @@ def _each_stored(code: Code, rows: Any, row: Value) -> Iterator[tuple[Value, Val
 
 
 @kernel
-def write_lengths(pivots: Array, lengths: Array) -> None:
-    """Their squared lengths, which only sparse rows need."""
+def write_squared_norms(pivots: Array, norms: Array) -> None:
+    """Only sparse rows need them."""
     for at in range(len(pivots)):
         total = 0.0
         for value in pivots[at]:
             total += (1.0 * value) * value
-        lengths[at] = total
+        norms[at] = total
 
 
 @vector_code(types.boolean)
@@ -46,30 +46,30 @@ def is_sparse(code: Code, rows: Any) -> Value:
     return code.constant(I1, not isinstance(rows, Buffer))
 
 
-def _sparse_square(code: Code, rows: Any, row: Value, pivot: Buffer, length: Value) -> Value:
-    """The columns that the row lacks add the rest of the pivot's length: exactly 0, if it has no others."""
+def _sparse_square(code: Code, rows: Any, row: Value, pivot: Buffer, norm: Value) -> Value:
+    """Columns that the row lacks add the rest of the pivot's squared norm: exactly 0 if there are none."""
     gaps, covered = Variable(code.constant(F64, 0)), Variable(code.constant(F64, 0))
     with _each_stored(code, rows, row) as (column, value):
         other = pivot.load(column).to(F64)
         gaps.value += (value - other) * (value - other)
         covered.value += other * other
-    return gaps.value + (length - covered.value).max(0)
+    return gaps.value + (norm - covered.value).max(0)
 
 
 @vector_code(types.UniTuple(types.float64, 2))
 def squares(
-    code: Code, rows: Any, row: Value, pivots: Buffer, lengths: Buffer, left: Value, right: Value
+    code: Code, rows: Any, row: Value, pivots: Buffer, norms: Buffer, left: Value, right: Value
 ) -> Value:
     """The row's squared distances to two of the pivots."""
     if isinstance(rows, Buffer):
         return code.tuple_of(*emit_squares(code, rows[row], pivots[left], pivots[right]))
     return code.tuple_of(
-        *(_sparse_square(code, rows, row, pivots[at], lengths.load(at)) for at in (left, right))
+        *(_sparse_square(code, rows, row, pivots[at], norms.load(at)) for at in (left, right))
     )
 
 
 @vector_code()
-def add_roughly(code: Code, rows: Any, row: Value, weight: Value, sums: Buffer) -> None:
+def add_to_float_sum(code: Code, rows: Any, row: Value, weight: Value, sums: Buffer) -> None:
     """`sums` is float64, and padded."""
     if isinstance(rows, Buffer):
         for column, mask in code.masked_strips(rows.shape[1], PADDING):
@@ -81,7 +81,7 @@ def add_roughly(code: Code, rows: Any, row: Value, weight: Value, sums: Buffer) 
 
 
 @vector_code()
-def add_exactly(
+def add_to_exact_sum(
     code: Code, rows: Any, row: Value, weight: Value, magic: Buffer, sums: Buffer, to: Value
 ) -> None:
     if isinstance(rows, Buffer):

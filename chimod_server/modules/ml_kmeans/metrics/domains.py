@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from chimod_server.numerics.csr_view import csr_view, row_size
-from chimod_server.numerics.normalize import first_zero_row
+from chimod_server.numerics.normalize import first_zero_row, normalize
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import Magnitudes, RowsInfo
 from chimod_server.passes.steps import Steps
@@ -15,6 +15,8 @@ from clio_client.errors import LimitError
 
 # Given some rows and the number of the first, says what is wrong with the first bad one.
 type Domain = Callable[[Array | Csr, int], str | None]
+# The centroid for each point, in the type of the second array, which fills in where the point has none.
+type Projection = Callable[[Array, Array], Array]
 # Given the rows, and the magnitudes of rows and centroids together, refuses what float64 cannot measure.
 type MagnitudeCheck = Callable[[RowsInfo, Magnitudes], None]
 
@@ -66,6 +68,33 @@ def check_for_itakura_saito(info: RowsInfo, magnitudes: Magnitudes) -> None:
             f"values from {magnitudes.smallest:.3g} to {magnitudes.largest:.3g} "
             "take itakura_saito beyond float64"
         )
+
+
+def any_points(points: Array, fallback: Array) -> Array:
+    return np.require(points, fallback.dtype, ("C", "A"))
+
+
+def unit_points(points: Array, fallback: Array) -> Array:
+    points = any_points(points, fallback)
+    out = np.empty_like(points)
+    normalize(points, out.reshape(-1))
+    if not_zero(out, 0):
+        lost = ~out.any(axis=1)
+        out[lost] = fallback[lost]
+    return out
+
+
+def not_negative_points(points: Array, fallback: Array) -> Array:
+    return _at_least(0.0, points, fallback)
+
+
+def positive_points(points: Array, fallback: Array) -> Array:
+    return _at_least(float(np.finfo(fallback.dtype).smallest_subnormal), points, fallback)
+
+
+def _at_least(least: float, points: Array, fallback: Array) -> Array:
+    points = any_points(points, fallback)
+    return points if points.min() >= least else np.where(points >= least, points, fallback)
 
 
 def _runs_with_weight(weights: Array) -> list[list[int]]:

@@ -20,7 +20,6 @@ from chimod_server.modules.ml_kmeans.metrics import domains
 from chimod_server.modules.ml_kmeans.metrics.columns import narrowed
 from chimod_server.modules.ml_kmeans.metrics.medians import median_bytes, medians
 from chimod_server.numerics import norms
-from chimod_server.numerics.normalize import normalize
 from chimod_server.numerics.superaccumulator import rounded
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo
@@ -28,33 +27,6 @@ from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 
 LN_2 = 0.6931471805599453
-
-
-def _any_points(points: Array, fallback: Array) -> Array:
-    return np.require(points, fallback.dtype, ("C", "A"))
-
-
-def _unit_points(points: Array, fallback: Array) -> Array:
-    points = _any_points(points, fallback)
-    out = np.empty_like(points)
-    normalize(points, out.reshape(-1))
-    if domains.not_zero(out, 0):
-        lost = ~out.any(axis=1)
-        out[lost] = fallback[lost]
-    return out
-
-
-def _not_negative_points(points: Array, fallback: Array) -> Array:
-    return _at_least(0.0, points, fallback)
-
-
-def _positive_points(points: Array, fallback: Array) -> Array:
-    return _at_least(float(np.finfo(fallback.dtype).smallest_subnormal), points, fallback)
-
-
-def _at_least(least: float, points: Array, fallback: Array) -> Array:
-    points = _any_points(points, fallback)
-    return points if points.min() >= least else np.where(points >= least, points, fallback)
 
 
 def _unchanged(values: Array) -> Array:
@@ -92,8 +64,7 @@ class Metric:
     unit: bool = False  # rows and centroids count at unit length
     domain: domains.Domain | None = None
     check_magnitudes: domains.MagnitudeCheck | None = None
-    # The centroid for each point, in the type of the second array, which fills in where there is none.
-    valid: Callable[[Array, Array], Array] = _any_points
+    valid: domains.Projection = domains.any_points
     # Distances as users see them, from those that the objective adds. May work in place.
     reported: Callable[[Array], Array] = _unchanged
     # Values between which Euclidean distances go about as the metric's own do, for the starts that search.
@@ -109,17 +80,14 @@ class Metric:
         """Whether the distance is the squared Euclidean one between prepared rows."""
         return isinstance(self.norm, norms.Euclidean)
 
-    def dense_norm(self, info: RowsInfo) -> norms.Norm | None:
-        return self.norm if info.nonzeros is None else None
-
     def is_plain(self, info: RowsInfo) -> bool:
         """Dense rows and squared Euclidean distances, for which seeding has kernels of its own."""
         return self.squared and info.nonzeros is None
 
     def exact_distances(self, centroids: Array, info: RowsInfo) -> ExactDistances:
-        if (norm := self.dense_norm(info)) is None:
+        if self.norm is None or info.nonzeros is not None:
             return SparseDistances(self.divergence, centroids, info)
-        return DenseDistances(norm, centroids)
+        return DenseDistances(self.norm, centroids)
 
     def approximate_distances(self, centroids: Array, info: RowsInfo) -> ApproximateDistances:
         """Faster than the exact ones for plain rows, but then only as precise as their type."""
@@ -137,7 +105,7 @@ class Metric:
         """The bytes that a fit needs beyond those of dense Euclidean means."""
         used = narrowed(info, given)
         need = median_bytes(used, k) if self.center == "median" else 0
-        if self.dense_norm(info) is None:
+        if self.norm is None or info.nonzeros is not None:
             need += table_bytes(k, used.dims)
         if info.nonzeros is not None:
             need += info.dims * (k * info.dtype.itemsize + 16)  # `restore`, and the maps between columns
@@ -155,7 +123,7 @@ METRICS = {
             norms.Euclidean(),
             unit=True,
             domain=domains.not_zero,
-            valid=_unit_points,
+            valid=domains.unit_points,
             reported=_halves,
             objective=_half_rounded,
         ),
@@ -165,7 +133,7 @@ METRICS = {
             divergences.KullbackLeibler(),
             domain=domains.not_negative,
             check_magnitudes=domains.check_for_kl,
-            valid=_not_negative_points,
+            valid=domains.not_negative_points,
             embedded=np.sqrt,
         ),
         Metric(
@@ -173,7 +141,7 @@ METRICS = {
             divergences.ItakuraSaito(),
             domain=domains.positive,
             check_magnitudes=domains.check_for_itakura_saito,
-            valid=_positive_points,
+            valid=domains.positive_points,
             embedded=_logarithms,
         ),
     )

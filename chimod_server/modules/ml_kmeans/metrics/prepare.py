@@ -40,7 +40,7 @@ def prepare(rows: Rows, metric: Metric, given: Array | None, what: str, fitting:
     # A zero row needs no direction if it has no weight. A divergence must still be able to measure it.
     if metric.domain and (fault := (yield from rows.run(FirstFault(metric.domain, dims, metric.unit)))):
         raise DataError(f"the data has {fault}")
-    if metric.dense_norm(rows.info) is None and not metric.unit:
+    if (metric.norm is None or rows.info.nonzeros is not None) and not metric.unit:
         _check_magnitudes(rows.info, metric, given)
     columns = yield from columns_to_keep(rows, given)
     if given is not None and columns is None and given.shape[1] < dims:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.vector import F64, I32, I64, Buffer, Code, Value, Variable, vector_code
+from chimod_server.devices.cpu.vector_kernel import vector_kernel
 from chimod_server.modules.ml_kmedoids.kernels.tiles import LANES
 from clio_client.contract.blocks import Array
 
@@ -45,15 +46,10 @@ def _rank_anew(code: Code, standing: Any, at: Value) -> None:
     _store(standing, at, two)
 
 
-@vector_code()
-def _rank(code: Code, standing: Any, start: Value, stop: Value) -> None:
+@vector_kernel
+def rank(code: Code, standing: Any, start: Value, stop: Value) -> None:
     with code.loop(start, stop, LANES) as at:
         _rank_anew(code, standing, at)
-
-
-@kernel
-def rank(standing: Standing, start: int, stop: int) -> None:
-    _rank(standing, start, stop)
 
 
 @vector_code()

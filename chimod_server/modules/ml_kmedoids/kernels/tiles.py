@@ -11,6 +11,7 @@ from chimod_server.devices.cpu.vector import (
     Variable,
     vector_code,
 )
+from chimod_server.devices.cpu.vector_kernel import vector_kernel
 from clio_client.contract.blocks import Array
 
 LANES = 16  # whatever the machine: which swap is made depends on which candidates are weighed together
@@ -49,18 +50,13 @@ def measure(points: Array, count: int, picks: Array, formula: int, panel: Array,
         _measure(points, count, formula, panel, tile[number])
 
 
-@vector_code()
-def _mirror(code: Code, matrix: Buffer, start: Value, stop: Value) -> None:
+@vector_kernel
+def mirror(code: Code, matrix: Buffer, start: Value, stop: Value) -> None:
+    """In the tile of all candidates, copy to the earlier panels what these know of their points."""
     with code.loop(0, start) as other, code.loop(start, stop) as number:
         square = [matrix[number][other * LANES + i].load(0, LANES) for i in range(LANES)]
         for i, line in enumerate(transposed(square)):
             matrix[other][number * LANES + i].store(0, line)
-
-
-@kernel
-def mirror(matrix: Array, start: int, stop: int) -> None:
-    """In the tile of all candidates, copy to the earlier panels what these know of their points."""
-    _mirror(matrix, start, stop)
 
 
 @kernel
