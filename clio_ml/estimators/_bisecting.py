@@ -53,20 +53,18 @@ class BisectingKMeans(Clusterer):
         final_iters: int | None = None,
         server: str | None = None,
     ) -> None:
-        self.n_clusters, self.n_init, self.bisecting_strategy = n_clusters, n_init, bisecting_strategy
-        self.final_iters, self.verbose, self.random_state, self.server = (
-            final_iters,
-            verbose,
-            random_state,
-            server,
-        )
-        self.init, self.max_iter, self.tol, self.copy_x, self.algorithm = (
-            init,
-            max_iter,
-            tol,
-            copy_x,
-            algorithm,
-        )
+        self.n_clusters = n_clusters
+        self.init = init
+        self.n_init = n_init
+        self.random_state = random_state
+        self.max_iter = max_iter
+        self.verbose = verbose
+        self.tol = tol
+        self.copy_x = copy_x
+        self.algorithm = algorithm
+        self.bisecting_strategy = bisecting_strategy
+        self.final_iters = final_iters
+        self.server = server
 
     def _result(self, X: Any, weights: Any) -> KMeansResult:
         params = self._params(
