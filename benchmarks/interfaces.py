@@ -1,11 +1,12 @@
 """Each feature through each interface, on a small and a large input, as its speed over the fastest peer's.
 
-The clients fit a registered dataset, but send the rows that they predict. The command is a whole process,
-from a .npy file to tables, and its peer is a Python process that does the same with scikit-learn.
+The clients fit a registered dataset, but send the rows of a prediction or an update. The command is a
+whole process, from a .npy file to tables. Its peer is a script that does the same with scikit-learn.
 """
 
 import argparse
 import asyncio
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,20 +14,37 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 from sklearn import cluster
-from sklearn.metrics import pairwise_distances
+from sklearn.metrics import pairwise_distances, silhouette_score
+from sklearn.mixture import GaussianMixture
+lazy import faiss
+lazy from bkmeans import BKMeans
+lazy from kmedoids import fasterpam
+lazy from skfuzzy.cluster import cmeans
 
 import clio_ml as cm
 from benchmarks.harness import Run, fastest, header, machine, race, row
 from benchmarks.metrics import documents, spherical
 from benchmarks.peers import lloyd_peers, print_peers
+from benchmarks.siblings import balanced_peers
 from benchmarks.workloads import blobs
-from clio_client import AsyncKMeansClient, BisectingParams, KMeansClient, KMeansParams, KMedoidsParams
+from clio_client import (
+    AsyncKMeansClient,
+    BalancedParams,
+    BisectingParams,
+    FuzzyParams,
+    GaussianMixtureParams,
+    KMeansClient,
+    KMeansParams,
+    KMedoidsParams,
+    SilhouetteParams,
+)
 from clio_client.contract.options import Params
 from clio_client.contract.params import STARTS
 from clio_ml import estimators
@@ -48,16 +66,13 @@ pandas.DataFrame({{"cluster_index": model.labels_, "distance": distance}}).to_cs
 class Feature:
     name: str
     rows: Any
-    params: Params
+    params: Params | None  # None: only an estimator has it
     estimator: Any = None
     peers: dict[str, Run] = field(default_factory=dict)
     weights: Any = None
 
 
 def features(n: int, dims: int, k: int, seed: int) -> Iterator[Feature]:
-    from bkmeans import BKMeans
-    from kmedoids import fasterpam
-
     rows = blobs(n, dims, 2 * k, 0.7, seed)
     same = {"n_init": 1, "max_iter": ITERS, "tol": 0, "random_state": 0}
 
@@ -97,6 +112,41 @@ def features(n: int, dims: int, k: int, seed: int) -> Iterator[Feature]:
     )
     peers = {"FasterPAM": lambda: fasterpam(pairwise_distances(few), k, random_state=0)}
     yield Feature("k-medoids", few, KMedoidsParams(k, seed=0), estimators.KMedoids(k, random_state=0), peers)
+    matrix = pairwise_distances(few[: n // 10])
+    yield Feature(
+        "k-medoids, precomputed",
+        matrix,
+        KMedoidsParams(k, "precomputed", seed=0),
+        estimators.KMedoids(k, metric="precomputed", random_state=0),
+        {
+            f"FasterPAM, n_cpu={cores}": partial(fasterpam, matrix, k, n_cpu=cores, random_state=0)
+            for cores in (1, -1)
+        },
+    )
+
+
+def other_features(n: int, dims: int, k: int, seed: int) -> Iterator[Feature]:
+    """The peers of these are slow, so the large input is cut to what they do in about a second."""
+    rows = blobs(n, dims, 2 * k, 0.7, seed)
+    peers = {"scikit-learn": partial(cluster.MiniBatchKMeans(k, random_state=0).fit, rows)}
+    yield Feature("mini-batch", rows, None, estimators.MiniBatchKMeans(k, random_state=0), peers)
+
+    some, few = rows[:20_000], min(k, 16)
+    for covariance in "full", "diag":
+        same = {"covariance_type": covariance, "max_iter": ITERS, "tol": 0, "random_state": 0}
+        peers = {"scikit-learn": partial(GaussianMixture(few, **same).fit, some)}
+        params = GaussianMixtureParams(few, covariance=covariance, iters=ITERS)
+        yield Feature(f"mixture, {covariance}", some, params, estimators.GaussianMixture(few, **same), peers)
+    peers = {"scikit-fuzzy": partial(cmeans, some.T, k, 2.0, error=0, maxiter=ITERS, seed=0)}
+    yield Feature("fuzzy", some, FuzzyParams(k, iters=ITERS, init="random", seed=0), None, peers)
+
+    labels = cm.fit_kmeans(some := rows[:12_000], k, labels=True).labels
+    peers = {"scikit-learn": partial(silhouette_score, some, labels)}
+    yield Feature("silhouette", some, SilhouetteParams(labels), None, peers)
+    size = min(n, 6400) // few
+    some = rows[: size * few].astype(np.float64)
+    peers = {name: partial(peer.fit, some) for name, peer in balanced_peers(few, size, n_init=1).items()}
+    yield Feature("balanced", some, BalancedParams(few, n_init=1), None, peers)
 
 
 def line(name: str, ours: dict[str, Run], peers: dict[str, Run], rounds: int) -> None:
@@ -110,6 +160,8 @@ def line(name: str, ours: dict[str, Run], peers: dict[str, Run], rounds: int) ->
 def fits(
     feature: Feature, client: KMeansClient, waiting: AsyncKMeansClient, runner: asyncio.Runner
 ) -> dict[str, Run]:
+    if feature.params is None:
+        return {"estimator": partial(feature.estimator.fit, feature.rows)}
     dataset = client.register(feature.rows, "bench", weights=feature.weights, replace=True)
     weighted = {} if feature.weights is None else {"sample_weight": feature.weights}
     runs = (
@@ -124,8 +176,6 @@ def fits(
 def predictions(
     rows: Any, k: int, client: KMeansClient, waiting: AsyncKMeansClient, runner: asyncio.Runner
 ) -> tuple[dict[str, Run], dict[str, Run]]:
-    import faiss
-
     ours, theirs = (
         kind.KMeans(k, init=rows[:k], n_init=1, max_iter=2).fit(rows) for kind in (estimators, cluster)
     )
@@ -141,10 +191,28 @@ def predictions(
     return dict(zip(WAYS, runs, strict=True)), peers
 
 
+def updates(
+    rows: Any, k: int, client: KMeansClient, waiting: AsyncKMeansClient, runner: asyncio.Runner
+) -> tuple[dict[str, Run], dict[str, Run]]:
+    """One more batch for a model that has had one. The clients update a saved model."""
+    first, batch = rows[: len(rows) // 2], rows[-len(rows) // 3 :]
+    ours, theirs = (
+        kind.MiniBatchKMeans(k, random_state=0).partial_fit(first) for kind in (estimators, cluster)
+    )
+    client.save_model(model := cm.partial_fit(None, first, k=k).model, "bench", replace=True)
+    runs = (
+        partial(cm.partial_fit, model, batch),
+        partial(ours.partial_fit, batch),
+        partial(client.partial_fit, "bench", batch),
+        lambda: runner.run(waiting.partial_fit("bench", batch)),
+    )
+    return dict(zip(WAYS, runs, strict=True)), {"scikit-learn": partial(theirs.partial_fit, batch)}
+
+
 def command(rows: Any, k: int, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         np.save(path := Path(folder, "rows.npy"), rows)
-        flags = f"--k {k} --iters {ITERS} --no-refine --seed 0 --force --out".split()
+        flags = f"--k {k} --iters {ITERS} --init kmeans++ --seed 0 --force --out".split()
         ours = [sys.executable, "-m", "clio_ml.cli", "kmeans", path, *flags, f"{folder}/out"]
         theirs = [sys.executable, "-c", PEER_SCRIPT.format(iters=ITERS), path, str(k), f"{folder}/theirs.csv"]
         run = partial(subprocess.run, check=True, capture_output=True)
@@ -155,7 +223,7 @@ def command(rows: Any, k: int, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench interfaces", description=__doc__)
     parser.add_argument("sizes", nargs="*", default=list(SIZES), help="small, large, or both")
-    parser.add_argument("--only", default="", help="the features whose name has this text")
+    parser.add_argument("--only", type=re.compile, default="", help="a pattern for the features' names")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
@@ -166,13 +234,14 @@ def main() -> None:
         clients = server.client(), AsyncKMeansClient(server.address), runner
         for n, dims, k in map(SIZES.__getitem__, given.sizes):
             header(f"{n:,} x {dims}, k={k}", "fastest peer, ms", *WAYS)
-            for feature in features(n, dims, k, given.seed):
-                if given.only in feature.name:
+            for feature in chain(features(n, dims, k, given.seed), other_features(n, dims, k, given.seed)):
+                if given.only.search(feature.name):
                     line(feature.name, fits(feature, *clients), feature.peers, given.rounds)
             rows = blobs(n, dims, 2 * k, 0.7, given.seed)
-            if given.only in "predict":
-                line("predict", *predictions(rows, k, *clients), given.rounds)
-            if given.only in "command":
+            for name, calls in ("predict", predictions), ("partial_fit", updates):
+                if given.only.search(name):
+                    line(name, *calls(rows, k, *clients), given.rounds)
+            if given.only.search("command"):
                 command(rows, k, given.rounds)
         runner.run(clients[1].close())
 

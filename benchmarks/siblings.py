@@ -1,6 +1,7 @@
-"""Bisecting k-means against scikit-learn, and k-medoids against the `kmedoids` package's FasterPAM.
+"""Bisecting k-means, k-medoids, balanced k-means and the silhouette, beside their peers.
 
-    scripts/bench siblings [bisecting] [kmedoids] [memory] [--pmed DIR] [--seed N] [--count N]
+    scripts/bench siblings [memory] [bisecting] [kmedoids] [balanced] [large] [silhouette]
+                           [--pmed DIR] [--seed N] [--count N]
 
 DIR holds OR-Library p-median problems as .npz files of `D`, `k` and `optimum`.
 """
@@ -14,20 +15,39 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+lazy from k_means_constrained import KMeansConstrained
 lazy from kmedoids import fasterpam
+lazy from scipy.optimize import linear_sum_assignment
+lazy from scipy.spatial.distance import cdist
 lazy from sklearn.cluster import BisectingKMeans
-lazy from sklearn.metrics import pairwise_distances
+lazy from sklearn.metrics import pairwise_distances, silhouette_score
 
 import clio_ml as cm
-from benchmarks.harness import header, machine, row, seconds, target
+from benchmarks.harness import SETTLE_SECONDS, header, machine, name_missing, row, seconds, target
 from benchmarks.workloads import KINDS, blobs, generated
 from clio_client.contract.blocks import Array
 
 Fit = Callable[[int], float]  # from a seed to the objective
 SEEDS = range(3)
+MOST_ASSIGNED = 3000  # rows for SciPy's optimal assignment
+BALANCED = [
+    ("blobs", 1500, 8, 6),
+    ("smooth", 2000, 16, 10),
+    ("low-rank", 2400, 32, 16),
+    ("skewed", 2000, 4, 12),
+    ("smooth", 8000, 12, 25),
+]
+SILHOUETTES = [
+    ("blobs", 12_000, 2, 10),
+    ("skewed", 12_000, 16, 1000),
+    ("blobs", 12_000, 64, 20),
+    ("noise", 8000, 512, 10),
+]
 
 
 def drawn(seed: int, count: int, most_rows: int, most_values: float) -> Iterator[tuple[str, Array, int]]:
@@ -118,6 +138,99 @@ def pmed(folder: Path) -> list[bool]:
     return [target("mean gap to the optimum, %", mine, at_most=round(theirs, 3))]
 
 
+def timed[T](run: Callable[[], T]) -> tuple[float, T]:
+    time.sleep(SETTLE_SECONDS)
+    start = time.perf_counter()
+    result = run()
+    return time.perf_counter() - start, result
+
+
+def workloads(
+    shapes: list[tuple[str, int, int, int]], seed: int, dtype: type
+) -> Iterator[tuple[str, Array, int]]:
+    for number, (kind, n, dims, k) in enumerate(shapes):
+        yield f"{kind}, {n:,} x {dims}, k={k}", generated(kind, n, dims, k, seed + number).astype(dtype), k
+
+
+def balanced_peers(k: int, size: int, **options: Any) -> dict[str, Any]:
+    """k-means-constrained has no wheel for our Python, so `scripts/bench` does not install it."""
+    if not find_spec("k_means_constrained"):
+        name_missing("k-means-constrained")
+        return {}
+    return {"k-means-constrained": KMeansConstrained(k, size, size, random_state=0, n_jobs=-1, **options)}
+
+
+def balanced(seed: int, _: int) -> list[bool]:
+    if not balanced_peers(2, 1):
+        return []
+    header(
+        "workload",
+        "k-means-constrained, s",
+        "ours, s",
+        "speed",
+        "objective over theirs",
+        "over the best labels",
+    )
+    speeds, objectives, gaps = [], [], []
+    for name, rows, k in workloads(BALANCED, seed, np.float64):
+        rows = rows[: (size := len(rows) // k) * k]
+        cm.fit_balanced_kmeans(rows, k, n_init=2)
+        (peer,) = balanced_peers(k, size).values()
+        slow, theirs = timed(partial(peer.fit, rows))
+        fast, ours = timed(partial(cm.fit_balanced_kmeans, rows, k, labels=True))
+        speeds.append(slow / fast)
+        objectives.append(ours.objective / theirs.inertia_)
+        gap = "-"
+        if len(rows) <= MOST_ASSIGNED:
+            places = cdist(rows, ours.centers, "sqeuclidean").repeat(size, axis=1)
+            gaps.append(ours.objective / places[linear_sum_assignment(places)].sum())
+            gap = f"{gaps[-1]:.6f}"
+        row(name, slow, fast, speeds[-1], f"{objectives[-1]:.4f}", gap)
+    return [
+        target("balanced, times k-means-constrained's speed", statistics.geometric_mean(speeds), at_least=20),
+        target("worst objective over theirs, %", 100 * max(objectives) - 100, at_most=0),
+        target("worst objective over the best labels', %", 100 * max(gaps) - 100, at_most=0.1),
+    ]
+
+
+def large(seed: int, _: int) -> list[bool]:
+    rows, k = blobs(1_000_000, 128, 1000, seed=seed), 1024
+    cm.fit_kmeans(rows[:20_000], 128)
+    cm.fit_balanced_kmeans(rows[:20_000], 128, iters=1, n_init=1)
+    header("1,000,000 x 128, k=1,024", "seconds", "iterations", "objective", "sizes")
+    times = []
+    for name, fit in (("plain", cm.fit_kmeans), ("balanced", cm.fit_balanced_kmeans)):
+        taken, result = timed(partial(fit, rows, k))
+        times.append(taken)
+        row(
+            name,
+            taken,
+            result.iterations,
+            f"{result.objective:.5g}",
+            f"{result.counts.min()} to {result.counts.max()}",
+        )
+    return [target("balanced, times the plain fit's time", times[1] / times[0], at_most=4)]
+
+
+def silhouette(seed: int, _: int) -> list[bool]:
+    header("workload", "type", "scikit-learn, s", "ours, s", "speed", "difference")
+    speeds, differences = [], []
+    for dtype in (np.float64, np.float32):
+        for name, rows, k in workloads(SILHOUETTES, seed, dtype):
+            labels = cm.fit_kmeans(rows, k, iters=2, labels=True).labels
+            cm.silhouette(rows[:500], np.arange(500) % 2)
+            (slow, theirs), (fast, ours) = (
+                timed(partial(f, rows, labels)) for f in (silhouette_score, cm.silhouette)
+            )
+            speeds.append(slow / fast)
+            differences += [abs(ours - theirs)] if dtype is np.float64 else []
+            row(name, rows.dtype, slow, fast, speeds[-1], float(abs(ours - theirs)))
+    return [
+        target("silhouette, times scikit-learn's speed", statistics.geometric_mean(speeds), at_least=5),
+        target("largest difference on float64", max(differences), at_most=1e-6),
+    ]
+
+
 def _million() -> tuple[float, float]:
     rows = blobs(1_000_000, 16, 50)
     start = time.perf_counter()
@@ -126,7 +239,7 @@ def _million() -> tuple[float, float]:
     return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def memory() -> list[bool]:
+def memory(*_: int) -> list[bool]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         elapsed, peak = pool.submit(_million).result()
     print(f"\nk-medoids, 1,000,000 x 16, k=50, in a new process: {elapsed:.2f} s")
@@ -135,14 +248,14 @@ def memory() -> list[bool]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["memory", "bisecting", "kmedoids"])
+    parts = {part.__name__: part for part in (memory, bisecting, kmedoids, balanced, large, silhouette)}
+    parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--pmed", type=Path)
     parser.add_argument("--seed", type=int, default=0, help="draws the workloads")
     parser.add_argument("--count", type=int, default=16)
     given = parser.parse_args()
-    parts = {part.__name__: partial(part, given.seed, given.count) for part in (bisecting, kmedoids)}
     print(machine())
-    met = [each for name in given.parts for each in {**parts, "memory": memory}[name]()]
+    met = [each for name in given.parts for each in parts[name](given.seed, given.count)]
     return int(not all(met + (pmed(given.pmed) if given.pmed else [])))
 
 
