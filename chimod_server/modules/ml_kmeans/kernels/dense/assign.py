@@ -37,30 +37,30 @@ from chimod_server.modules.ml_kmeans.kernels.dense.records import (
 )
 from chimod_server.modules.ml_kmeans.kernels.dense.scan import scan
 from chimod_server.modules.ml_kmeans.kernels.dense.sums import move_rows
-from chimod_server.passes.widen import widen_rows
+from chimod_server.passes.deferred import load_rows
 
 
 @kernel
 def assign_block(
     team: Team, block: BlockArrays, starts: Starts, targets: Targets, workspace: Workspace, fresh: bool
 ) -> None:
-    """`fresh` means that no row has a label yet. Narrow rows are widened only when a step is to read them."""
+    """`fresh` means that no row has a label yet. Deferred rows are loaded only for a step that reads them."""
     tile, out = thread_part(workspace.tiles, team.thread), thread_part(workspace.shares, team.thread)
-    total, scratch = len(block.rows) + len(block.narrow.raw), team.thread * len(tile.upper)
+    total, scratch = max(len(block.rows), block.deferred.rows), team.thread * len(tile.upper)
     size = _tile_rows(total, tile.firsts.shape[1] - BATCH, team.size)
-    centroids, state, number = targets.centroids, block.bounds, block.narrow.number
+    centroids, state, deferred = targets.centroids, block.bounds, block.deferred
     for start in parallel_for(team, total, size):
-        raw, weights = block.narrow.raw[start : start + size], block.weights[start:]
-        rows = tile.rows[: len(raw)] if len(raw) else block.rows[start : start + size]
-        if fresh or len(block.readout.labels):
-            widen_rows(number, raw, tile.rows, tile.chosen, len(raw))
-            raw = raw[:0]  # none is left to widen
+        count, weights = min(size, total - start), block.weights[start:]
+        loaded, pending = tile.rows[:count], start + count > len(block.rows)
+        rows = loaded if pending else block.rows[start : start + count]
+        if pending and (fresh or len(block.readout.labels)):
+            load_rows(deferred, start, loaded, tile.chosen, count)
+            pending = False
         at = scratch if starts.bounds == SCRATCH else starts.bounds + start
         bounds = Bounds(state.slot[starts.slots + start :], state.upper[at:], state.lower[:, at:])
         at = scratch if starts.quantized == SCRATCH else starts.quantized + start
         quantized = Quantized(block.quantized.words[at:], block.quantized.scales[:, at:])
         view = View(targets.norm, targets.quantizer, rows, quantized, centroids, targets.panels)
-        count = len(rows)
 
         # Skip by bounds.
         if fresh:
@@ -68,25 +68,25 @@ def assign_block(
         raise_uppers(bounds, count, centroids.drift, workspace.slack, tile)
         if workspace.slack < np.inf and not fresh:
             loose = chosen(tile, count)
-            widen_rows(number, raw, tile.rows, tile.chosen, loose)
+            load_rows(deferred, start, loaded, tile.chosen, loose * pending)
             tighten(targets.norm, rows, centroids, bounds.slot, loose, tile)
         pick(bounds, count, centroids.group_drift, centroids.width, tile)
         if quantized.words.size:
             mark_unquantized(quantized, count, starts.quantized == SCRATCH, tile)
             lacking = chosen(tile, count)
-            widen_rows(number, raw, tile.rows, tile.chosen, lacking)
+            load_rows(deferred, start, loaded, tile.chosen, lacking * pending)
             quantize_rows(view, lacking, tile)
-        elif len(raw):
+        elif pending:
             mark_active(count, tile)
-            widen_rows(number, raw, tile.rows, tile.chosen, chosen(tile, count))
-            raw = raw[:0]
+            load_rows(deferred, start, loaded, tile.chosen, chosen(tile, count))
+            pending = False
 
         # Filter, and verify.
         for group in range(len(bounds.lower)):
             out.work[SCORED] += scan(view, group, tile)
         conclude(view, bounds, tile)
         ambiguous = chosen(tile, count)
-        widen_rows(number, raw, tile.rows, tile.chosen, ambiguous)
+        load_rows(deferred, start, loaded, tile.chosen, ambiguous * pending)
         for i in range(ambiguous):
             row = tile.chosen[i]
             tile.winner[row], bounds.upper[row], steps = recheck(view, row, rows[tile.chosen[i + 3]], tile)
@@ -96,7 +96,7 @@ def assign_block(
         # Update the sums.
         mark_movers(bounds.slot, count, fresh, tile)
         moved = chosen(tile, count)
-        widen_rows(number, raw, tile.rows, tile.chosen, moved)
+        load_rows(deferred, start, loaded, tile.chosen, moved * pending)
         move_rows(rows, weights, moved, fresh, bounds.slot, centroids.ids, tile, workspace.magic, out)
         out.work[MOVED] += moved
         if len(block.readout.labels):

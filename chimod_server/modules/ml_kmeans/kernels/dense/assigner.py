@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from chimod_server.devices.cpu.jit import frozen, typed_by
+from chimod_server.devices.cpu.jit import typed_by
 from chimod_server.devices.cpu.team import Team
 from chimod_server.modules.ml_kmeans.kernels.assigner import (
     NO_FUSION,
@@ -29,7 +29,6 @@ from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     WORK,
     BlockArrays,
     Magic,
-    Narrow,
     Readout,
     Starts,
     Targets,
@@ -42,14 +41,13 @@ from chimod_server.numerics.csr_view import weights_of
 from chimod_server.numerics.limbs import limbs_for
 from chimod_server.numerics.norms import Euclidean, Norm
 from chimod_server.numerics.superaccumulator import ACCUMULATOR_DIGITS, accumulated_units
+from chimod_server.passes.deferred import deferring, kernel_rows
 from chimod_server.passes.parallel import ThreadMemory
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
-from chimod_server.passes.widen import bytes_of, type_number
-from clio_client.contract.blocks import Array, Block, is_narrow
+from clio_client.contract.blocks import Array, Block
 
 NO_LIMBS = np.empty(0)
-NOT_NARROW = Narrow(frozen(np.empty((0, 0), np.uint8)), np.array(0))
 NO_READOUT = Readout(np.empty(0, np.int32), np.empty(0))
 # What each of the steps between two passes costs: for a centroid, and for each of its values.
 CENTROID_SECONDS, VALUE_SECONDS = 1e-8, 2e-10
@@ -69,8 +67,7 @@ def dense_assigner(shard: Shard, first: Array, norm: Norm, summing: bool, repeat
 
 class DenseAssigner:
     def __init__(self, shard: Shard, first: Array, norm: Norm, summing: bool, repeated: bool) -> None:
-        if shard.info.stored_as is not None:
-            shard = Shard(shard.source.unwidened(), shard.resources, shard.first_row, shard.whole)
+        shard = deferring(shard, repeated)
         self._shard, self._norm, self._fresh = shard, norm, True
         info, budget, (k, dims) = shard.info, shard.resources.budget, first.shape
         limbs, mass_limbs = limbs_for(shard.whole) if summing else (None, None)
@@ -79,7 +76,13 @@ class DenseAssigner:
         )
         self._memory = ThreadMemory(shard, k * dims * self._magic.sums.nbytes)
         self._plan = plan = plan_for(
-            info, k, isinstance(norm, Euclidean), budget.spare, repeated, self._memory.threads
+            info,
+            k,
+            isinstance(norm, Euclidean),
+            budget.spare,
+            repeated,
+            self._memory.threads,
+            shard.source.streams,
         )
         self._team = shard.team(info.rows * plan.row_seconds, self._memory.threads)
         self._threads = threads = self._team.size
@@ -91,7 +94,7 @@ class DenseAssigner:
         groups = len(self._centroids.group_drift)
         self._bounds = RowBounds(budget, info.rows, groups, 0 if repeated else self._scratch_rows)
         self._filters = Filters(plan, self._centroids, info.rows, self._scratch_rows, budget)
-        self._tiles = new_tiles(threads, groups, plan.tile_rows, info)
+        self._tiles = new_tiles(threads, groups, plan.tile_rows, shard.source)
         self._shares = shares = new_shares(threads, k, dims, self._magic)
         self._workspace = Workspace(self._tiles, shares, self._magic, np.array(plan.slack))
         self._work = shares.work[:, :WORK]
@@ -147,13 +150,10 @@ class DenseAssigner:
         self._work.fill(0)
 
         def visit(block: Block, start: int, team: Team) -> None:
-            filter_, rows, narrow = self._filters.current, frozen(block.array), NOT_NARROW
-            if is_narrow(rows.dtype):
-                narrow = Narrow(bytes_of(rows), np.array(type_number(rows.dtype)))
-                rows = frozen(self._tiles.rows[0, :0])
+            filter_, (rows, deferred) = self._filters.current, kernel_rows(block)
             quantized, in_quantized = filter_.quantized_from(start)
             with self._bounds.open(start, start + len(block)) as (bounds, in_slots, in_bounds):
-                arrays = BlockArrays(rows, narrow, weights_of(block), bounds, quantized, readout)
+                arrays = BlockArrays(rows, deferred, weights_of(block), bounds, quantized, readout)
                 starts = Starts(in_slots, in_bounds, in_quantized, start if kept else SCRATCH)
                 targets = Targets(self._norm, filter_.quantizer, self._centroids, filter_.centroids)
                 if fused is self._unfused:

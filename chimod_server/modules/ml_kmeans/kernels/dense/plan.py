@@ -26,6 +26,7 @@ WIDE_BYTES = 400  # in a row whose scores cost far more than a group's bookkeepi
 # What a row costs one core: for itself, for each column, and for each byte of it that meets a centroid.
 ROW_SECONDS, COLUMN_SECONDS = 2e-9, 1e-10
 SCORE_BYTE_SECONDS = 2e-12 if FULL_WIDTH else 4e-12
+READ_SECONDS = 2e-10  # for each column, if the rows stream
 SCORE_BYTES = 16  # keeping a score costs as much as so many more
 
 # Quantizing pays when enough bytes of a row meet enough centroids: beyond FREE_BYTES, and beyond the first
@@ -33,6 +34,7 @@ SCORE_BYTES = 16  # keeping a score costs as much as so many more
 FREE_BYTES = 28
 QUANTIZED_ONCE, QUANTIZED_EACH_PASS = (8, 750), (40, 12_000)
 NARROW_BYTES, MANY_CENTROIDS = 24, 400  # it also pays from these on, if it is done once
+STREAMED_BYTES = 64  # and with any centroids, where the quantized rows save reading so wide a row
 INT8_LEAST_DIMS, INT8_LEAST_VALUES = 32, 90_000
 INT8_CENTROIDS = 128 if HAS_BYTE_PRODUCTS else 400
 
@@ -54,11 +56,18 @@ def quantizers_for(info: RowsInfo) -> tuple[Quantizer, ...]:
     return (Int8(), Int16(), Direct()) if HAS_AVX2 and info.dims <= INT8_DIMS else (Int16(), Direct())
 
 
-def plan_for(info: RowsInfo, k: int, euclidean: bool, spare: int, repeated: bool, threads: int) -> Plan:
-    """`spare` is the memory that there is for per-row state; `repeated`, whether more passes will follow."""
+def plan_for(
+    info: RowsInfo, k: int, euclidean: bool, spare: int, repeated: bool, threads: int, streams: bool = False
+) -> Plan:
+    """`spare` is the memory that there is for per-row state; `repeated`, whether more passes will follow.
+
+    `streams`: the rows are read from a file whenever they are needed.
+    """
     rows, dims = max(info.rows, 1), info.dims
     keep_quantized = repeated and rows * (2 * dims + 64) <= spare
     tries = _worth_trying(info, k, keep_quantized) if euclidean else 1
+    if streams and euclidean and keep_quantized and dims * info.dtype.itemsize >= STREAMED_BYTES:
+        tries = max(tries, 2)
     quantizers = quantizers_for(info)[-tries:]
     row_bytes = dims * (info.dtype.itemsize, 2, 1)[len(quantizers) - 1]
 
@@ -77,7 +86,9 @@ def plan_for(info: RowsInfo, k: int, euclidean: bool, spare: int, repeated: bool
         width,
         tile_rows // PANEL * PANEL | PANEL,  # an odd number of cache lines, or the groups would crowd one set
         SLACK if groups >= SLACK_GROUPS and row_bytes >= LINE else math.inf,
-        ROW_SECONDS + dims * COLUMN_SECONDS + k * (row_bytes + SCORE_BYTES) * SCORE_BYTE_SECONDS,
+        ROW_SECONDS
+        + dims * (COLUMN_SECONDS + streams * READ_SECONDS)
+        + k * (row_bytes + SCORE_BYTES) * SCORE_BYTE_SECONDS,
     )
 
 

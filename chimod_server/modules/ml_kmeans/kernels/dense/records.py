@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from chimod_server.devices.cpu.lanes import LANES, REGISTER_LANES
 from chimod_server.devices.cpu.references import by_reference
+from chimod_server.passes.deferred import Deferred
 from clio_client.contract.blocks import Array
 
 PANEL = LANES
@@ -150,19 +151,11 @@ class Targets(NamedTuple):
 
 
 @by_reference
-class Narrow(NamedTuple):
-    """Rows in a narrow type, as `passes/widen.py` reads them."""
-
-    raw: Array  # (rows, bytes) uint8
-    number: Array  # (): which type
-
-
-@by_reference
 class BlockArrays(NamedTuple):
     """A block of rows, and the arrays that have an item for each of them, from its `Starts` on."""
 
-    rows: Array  # empty if they are narrow
-    narrow: Narrow  # empty if they are not
+    rows: Array  # the first, which are ready to read
+    deferred: Deferred  # the others
     weights: Array  # empty if there are none
     bounds: Bounds
     quantized: Quantized

@@ -24,7 +24,7 @@ from chimod_server.passes.parallel import parallel_ranges
 from chimod_server.passes.resources import Budget
 from chimod_server.passes.row_state import RowState
 from chimod_server.passes.shard import Shard
-from chimod_server.passes.source import RowsInfo
+from chimod_server.passes.source import Source
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 
@@ -111,7 +111,8 @@ def new_shares(threads: int, k: int, dims: int, magic: Magic) -> Sums:
     )
 
 
-def new_tiles(threads: int, groups: int, rows: int, info: RowsInfo) -> Tile:
+def new_tiles(threads: int, groups: int, rows: int, source: Source) -> Tile:
+    info = source.info
     gap, strips = _gap(threads, 4), rows // STRIP + TOGETHER
     scores = aligned((2, threads, groups + _gap(threads, 4 * rows), rows + BATCH), np.int32)
     by_row = aligned((7, threads, rows + gap), np.int32)
@@ -130,5 +131,7 @@ def new_tiles(threads: int, groups: int, rows: int, info: RowsInfo) -> Tile:
         squared_error=squared_error,
         linear_error=linear_error,
         stretch=stretch,
-        rows=np.empty((threads, 0 if info.stored_as is None else rows, info.dims), info.dtype),
+        rows=np.empty(
+            (threads, 0 if info.stored_as is None and not source.streams else rows, info.dims), info.dtype
+        ),
     )
