@@ -11,6 +11,7 @@ from chimod_server.passes.resources import Resources
 from clio_client.contract.blocks import Array, compute_dtype
 from clio_client.contract.inputs import check_weights
 from clio_client.contract.results import KMeansResult, Prediction
+lazy from chimod_server.devices.cuda.answers import CardAnswer
 lazy from chimod_server.devices.cuda.tensors import Tensor
 lazy from chimod_server.passes.card_source import CardSource
 
@@ -51,8 +52,9 @@ def answered_in_kind[R: (KMeansResult, Prediction)](answer: R, data: Any) -> R:
     return replace(answer, **moved)
 
 
-def _like(data: Any, values: Array) -> Any:
-    if hasattr(data, "detach"):
-        return sys.modules["torch"].from_numpy(values).to(data.device)
-    library = data.__array_namespace__() if hasattr(data, "__array_namespace__") else cupy
-    return library.asarray(values)
+def _like(data: Any, values: Array | CardAnswer) -> Any:
+    library = sys.modules["torch"] if hasattr(data, "detach") else cupy
+    library = data.__array_namespace__() if hasattr(data, "__array_namespace__") else library
+    if not isinstance(values, np.ndarray):
+        return library.from_dlpack(values.owner)
+    return library.asarray(values, device=data.device) if hasattr(data, "detach") else library.asarray(values)

@@ -1,12 +1,13 @@
 """Every call that we make to CuPy, and the one place where its errors become ours.
 
-Only CuPy's bindings of the CUDA libraries are used. Its arrays, pools and compiler options (which flush
-subnormals) never touch the data.
+CuPy's own kernels flush subnormals and need CUDA's headers, so none of them is ever run.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
+
+from numpy.typing import DTypeLike
 
 from clio_client.errors import ClioError, DeviceError, ResourceError
 
@@ -22,12 +23,13 @@ class Driver:
 
     def __init__(self, on_fault: Callable[[str], None]) -> None:
         try:
+            from cupy import empty
             from cupy.cuda import driver, nvrtc, runtime
         except ImportError as error:
             raise DeviceError(
                 f"CuPy cannot be imported ({error}); install clio-ml[cuda12] or clio-ml[cuda13]"
             ) from error
-        self._runtime, self._driver, self._nvrtc = runtime, driver, nvrtc
+        self._runtime, self._driver, self._nvrtc, self._empty = runtime, driver, nvrtc, empty
         self._on_fault, self._fault = on_fault, ""
         self._handles, self._closed = ExitStack(), False
         self.processors, major, minor = (
@@ -71,6 +73,13 @@ class Driver:
         if pinned:
             return int(self._call(self._runtime.hostAlloc, nbytes, self._runtime.hostAllocPortable))
         return int(self._call(self._runtime.malloc, nbytes))
+
+    def callers_array(self, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+        """An uninitialised CuPy array, which lasts for as long as anyone holds it."""
+        try:
+            return self._call(self._empty, shape, dtype)
+        except MemoryError as error:
+            raise ResourceError(f"CUDA is out of memory ({error})") from error
 
     def free(self, address: int, pinned: bool = False) -> None:
         with suppress(ClioError):  # after a fault or a fork there is nothing to return it to

@@ -108,3 +108,15 @@ KERNEL(1) divide_by_lengths(Units units) {
     for (int column = lane; live && column < units.dims; column += lanes) point[column] /= units.lengths[row];
   });
 }
+
+struct Scaling {
+  Real* values;  // (count,)
+  i64 count;
+  i64 root;      // if set, square roots are taken first
+  double factor;
+};
+
+KERNEL(1) rescale(Scaling scaling) {
+  for (i64 at = thread_number(); at < scaling.count; at += thread_count())
+    scaling.values[at] = (scaling.root ? sqrt(scaling.values[at]) : scaling.values[at]) * scaling.factor;
+}

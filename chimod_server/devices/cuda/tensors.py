@@ -48,6 +48,13 @@ _opened = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.
 )
 
 
+def address_of(array: Any, stream: Stream) -> int:
+    """Of another library's array. The stream then waits for that library's work on it."""
+    capsule = array.__dlpack__(stream=stream.handle)
+    given = _opened(capsule, b"dltensor").contents
+    return int(given.data + given.byte_offset)
+
+
 class Tensor(NamedTuple):
     first: DeviceArray  # the shape, the type and the first value's address
     strides: tuple[int, int]  # in values

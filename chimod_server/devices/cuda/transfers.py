@@ -47,6 +47,9 @@ class Stream:
         if array.nbytes:
             self._driver.fill(array.address, byte, array.nbytes, self.handle)
 
+    def copy(self, to: DeviceArray, source: DeviceArray) -> None:
+        self._driver.copy(to.address, source.address, source.nbytes, self.handle)
+
     def upload(self, to: DeviceArray, values: Array) -> None:
         """Start to send values. The caller may change them as soon as this returns."""
         self._copy(to, np.ascontiguousarray(values, to.dtype), up=True)

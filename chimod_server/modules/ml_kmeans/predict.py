@@ -69,6 +69,8 @@ class Nearest:
 
     def _completed(self, shard: Shard, found: Prediction, top: int) -> Steps[Prediction]:
         """Rank the rows that a card has left, such as those near very many equal centroids."""
+        if not isinstance(found.labels, np.ndarray):  # they stayed on the card, so none is left
+            return found
         left, step = np.flatnonzero(found.labels[:, 0] < 0), max(1, LEFT_VALUES // shard.info.dims)
         if not len(left):
             return found

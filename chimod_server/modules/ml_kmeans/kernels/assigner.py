@@ -1,6 +1,7 @@
 """What Lloyd's loop asks of a device."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
@@ -71,3 +72,15 @@ class Assigner(Protocol):
         """The labels (int32) that the last call gave these rows. Safe to call from several threads."""
 
     def close(self) -> None: ...
+
+
+# Gets the position of a run of rows, the thread, and their weights (empty if none), labels and distances.
+type VisitMeasured = Callable[[int, int, Array, Array, Array], None]
+
+
+@runtime_checkable
+class CardAssigner(Protocol):
+    """An assigner on a card, which measures rows far sooner than the host could."""
+
+    def visit_measured(self, centroids: Array, visit: VisitMeasured) -> Steps[None]:
+        """Assign, and visit every row."""

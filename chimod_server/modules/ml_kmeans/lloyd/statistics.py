@@ -1,13 +1,12 @@
 """Passes over the clusters that the last assignment made. They leave its sums as they are."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from chimod_server.modules.ml_kmeans.kernels.assigner import ClusterSums
+from chimod_server.modules.ml_kmeans.kernels.assigner import CardAssigner, ClusterSums, VisitMeasured
 from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import scale_for
 from chimod_server.modules.ml_kmeans.kernels.statistics import COST, MASS, RADIUS, ROW, count_in
 from chimod_server.modules.ml_kmeans.kernels.tasks import Assign, assigned
@@ -15,7 +14,7 @@ from chimod_server.modules.ml_kmeans.metrics.metric import Metric
 from chimod_server.numerics.csr_view import weights_of
 from chimod_server.numerics.limbs import limbs_for
 from chimod_server.numerics.quotients import quotients
-from chimod_server.numerics.superaccumulator import cost_of
+from chimod_server.numerics.superaccumulator import ACCUMULATOR_DIGITS, accumulate, accumulated_units
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import RowsInfo
@@ -23,9 +22,6 @@ from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
 
 VISIT_SECONDS = 3e-9  # for each row, beside its distance
-
-# Called with a block, the position of its first row, the thread, and its rows' labels and distances.
-Visit = Callable[[Block, int, int, Array, Array], None]
 
 
 class ClusterStatistics(NamedTuple):
@@ -76,8 +72,8 @@ class _Statistics:
     def run(self, shard: Shard) -> Steps[Array]:
         found = np.zeros((shard.threads, len(self.centroids), 4), np.int64)
 
-        def visit(block: Block, first: int, thread: int, labels: Array, distances: Array) -> None:
-            count_in(labels, distances, weights_of(block), first, self.scales, found[thread])
+        def visit(first: int, thread: int, weights: Array, labels: Array, distances: Array) -> None:
+            count_in(labels, distances, weights, first, self.scales, found[thread])
 
         yield from _scan(shard, self.metric, self.centroids, visit)
         return reduce(self.merge, found)
@@ -104,9 +100,9 @@ class Outliers:
     def run(self, shard: Shard) -> Steps[tuple[Array, Array]]:
         found = [(np.empty(0), np.empty(0, np.int64))] * shard.threads
 
-        def visit(block: Block, first: int, thread: int, labels: Array, distances: Array) -> None:
-            if block.weights is not None:
-                distances *= block.weights > 0
+        def visit(first: int, thread: int, weights: Array, labels: Array, distances: Array) -> None:
+            if len(weights):
+                distances *= weights > 0
             rows = np.flatnonzero((distances >= np.unique(distances)[-self.count :][0]) & (distances > 0))
             found[thread] = self.merge(found[thread], (distances[rows], first + rows))
 
@@ -130,8 +126,10 @@ class Cost:
     def run(self, shard: Shard) -> Steps[int]:
         units: list[int] = []
 
-        def visit(block: Block, first: int, thread: int, labels: Array, distances: Array) -> None:
-            units.append(cost_of(block, distances))
+        def visit(first: int, thread: int, weights: Array, labels: Array, distances: Array) -> None:
+            accumulator = np.zeros(ACCUMULATOR_DIGITS, np.int64)
+            accumulate(distances, weights, accumulator)
+            units.append(accumulated_units(accumulator))
 
         yield from _scan(shard, self.metric, self.centroids, visit)
         return sum(units)
@@ -140,12 +138,14 @@ class Cost:
         return first + second
 
 
-def _scan(shard: Shard, metric: Metric, centroids: Array, visit: Visit) -> Steps[None]:
+def _scan(shard: Shard, metric: Metric, centroids: Array, visit: VisitMeasured) -> Steps[None]:
     assigner = (yield from assigned(shard, metric, centroids)) if len(centroids) > 1 else None
+    if isinstance(assigner, CardAssigner):
+        return (yield from assigner.visit_measured(centroids, visit))
     exact = metric.exact_distances(centroids, shard.whole)
 
     def measure(block: Block, start: int, thread: int) -> None:
         labels = assigner.labels(start, start + len(block)) if assigner else np.zeros(len(block), np.int32)
-        visit(block, shard.first_row + start, thread, labels, exact.own(block, labels))
+        visit(shard.first_row + start, thread, weights_of(block), labels, exact.own(block, labels))
 
     yield from shard.scan(measure, VISIT_SECONDS + exact.row_seconds)

@@ -1,13 +1,13 @@
 """Choosing the rows that a start looks at. The choice depends only on the seed and the rows' positions."""
 
 import sys
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from chimod_server.modules.ml_kmeans.kernels.assigner import CardAssigner, VisitMeasured
 from chimod_server.modules.ml_kmeans.kernels.choice import assigner_for
 from chimod_server.modules.ml_kmeans.kernels.search.draws import coarsen, draw_by_priority
 from chimod_server.modules.ml_kmeans.lloyd.typical import typical_distance
@@ -178,14 +178,13 @@ class _ByCost:
         return found.chosen((found.chances < self.share) | (found.priorities >= bar))
 
 
-def _measured(
-    shard: Shard, metric: Metric, centroids: Array, visit: Callable[[int, int, Array, Array, Array], None]
-) -> Steps[None]:
-    """Visit runs of rows, each with its first position, the thread, and its weights, labels and distances."""
+def _measured(shard: Shard, metric: Metric, centroids: Array, visit: VisitMeasured) -> Steps[None]:
     count, budget = shard.info.rows, shard.resources.budget
     with closing(assigner_for(metric, shard, centroids, repeated=False)) as assigner:
+        if isinstance(assigner, CardAssigner):
+            return (yield from assigner.visit_measured(centroids, visit))
         if shard.info.weights is None and budget.take(count * MEASURED_BYTES):
-            try:  # one pass in place of two, and rows that lie on a card stay there
+            try:  # one pass in place of two
                 _, _, labels, distances, _ = yield from assigner.evaluate(centroids, labels=True)
                 assert labels is not None
                 assert distances is not None

@@ -1,9 +1,12 @@
 """The `Assigner` for dense Euclidean rows on a card. Centroids and sums stay there between iterations."""
 
+from collections.abc import Callable
 from time import monotonic
 
 import numpy as np
 
+from chimod_server.devices.cpu.jit import frozen
+from chimod_server.devices.cuda.answers import Answers
 from chimod_server.devices.cuda.arrays import DeviceArray
 from chimod_server.devices.cuda.program import Record
 from chimod_server.modules.ml_kmeans.kernels.assigner import (
@@ -12,8 +15,10 @@ from chimod_server.modules.ml_kmeans.kernels.assigner import (
     Evaluation,
     FusedLimits,
     FusedResult,
+    VisitMeasured,
 )
 from chimod_server.modules.ml_kmeans.kernels.cuda.launches import LONGEST_BURST, Launches
+from chimod_server.numerics.csr_view import UNWEIGHTED
 from chimod_server.numerics.superaccumulator import accumulated_units
 from chimod_server.passes.device_rows import DeviceRows
 from chimod_server.passes.device_uploads import Span
@@ -23,6 +28,7 @@ from clio_client.contract.blocks import Array
 BURST_SECONDS = 4e-3  # of passes between two waits: a wait then costs little, and a turn can still end soon
 FUSED_SECONDS = 0.5  # after this long, Lloyd's loop gets to report progress and to save its state
 SMALL_SUMS = 1 << 18  # bytes that cost about as little to fetch as to leave on the card
+VISITED_ROWS = 1 << 16  # whose labels and distances the host holds at a time
 # Past these shares of the rows, the frame may be badly placed.
 MOST_UNSURE, MOST_CROWDED = 1 / 2, 1 / 64
 
@@ -45,6 +51,9 @@ class CudaAssigner:
 
     def evaluate(self, centroids: Array, labels: bool) -> Steps[Evaluation]:
         return self._rows.in_turns(self._evaluate(centroids, labels))
+
+    def visit_measured(self, centroids: Array, visit: VisitMeasured) -> Steps[None]:
+        return self._rows.in_turns(self._visit_measured(centroids, visit))
 
     def labels(self, start: int, stop: int) -> Array:
         # No turn: the caller may hold a pinned page that the job whose turn it is waits for.
@@ -123,24 +132,42 @@ class CudaAssigner:
         )
 
     def _evaluate(self, centroids: Array, labels: bool) -> Steps[Evaluation]:
-        launches, rows = self._launches, self._shard.info.rows
-        all_labels, all_distances = (np.empty(rows, np.int32), np.empty(rows)) if labels else (None, None)
+        if not labels:
+            return (yield from self._measure(centroids, lambda *_: None))
+        answers = Answers(self._rows.card, self._shard.source.on_card, self._shard.info.rows)
+        measure = yield from self._measure(centroids, lambda span, *found: answers.put(span.rows, *found))
+        return measure._replace(labels=answers.arrays[0], distances=answers.arrays[1])
+
+    def _visit_measured(self, centroids: Array, visit: VisitMeasured) -> Steps[None]:
+        def fetch(span: Span, labels: DeviceArray, distances: DeviceArray) -> None:
+            download = self._stream.download
+            for start in range(0, len(labels), VISITED_ROWS):
+                some = slice(start, min(start + VISITED_ROWS, len(labels)))
+                weights = UNWEIGHTED if span.weights is None else frozen(download(span.weights[some]))
+                first = self._shard.first_row + span.start + start
+                visit(first, 0, weights, download(labels[some]), download(distances[some]))
+
+        yield from self._measure(centroids, fetch)
+
+    def _measure(
+        self, centroids: Array, then: Callable[[Span, DeviceArray, DeviceArray], None]
+    ) -> Steps[Evaluation]:
+        """`then` gets each span with its labels and distances."""
+        launches = self._launches
         output = launches.program.record(
             "Output", distances=launches.distances, accumulator=launches.report["accumulator"]
         )
 
-        def add_up(span: Span, found: DeviceArray, records: list[Record]) -> None:
+        def add_up(span: Span, labels: DeviceArray, records: list[Record]) -> None:
             launches.bind("measure_rows", output, *records)()
-            if all_labels is not None and all_distances is not None:
-                self._stream.download(found, all_labels[span.rows])
-                self._stream.download(launches.distances[: len(found)], all_distances[span.rows])
+            then(span, labels, launches.distances)
 
         self._begin(centroids)
         yield from launches.queue_pass(add_up)
         report = launches.report.fetch()
         self._end(report)
         counts = self._stream.download(launches.sums["counts"])
-        return Evaluation(accumulated_units(report["accumulator"]), counts, all_labels, all_distances, "cuda")
+        return Evaluation(accumulated_units(report["accumulator"]), counts, None, None, "cuda")
 
     def _begin(self, centroids: Array) -> None:
         if self._misplaced:

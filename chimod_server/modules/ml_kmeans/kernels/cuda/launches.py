@@ -207,4 +207,4 @@ class Launches:
             "distances": array(np.float64, room, self._top),
         }
         minima = array(np.float32, room, self.program.constants["MOST_SLICES"], 32)
-        self._keep("Ranking", **self.ranking, minima=minima, top=self._top)
+        self._keep("Ranking", **self.ranking, minima=minima, left=self.report["undecided"], top=self._top)

@@ -12,6 +12,7 @@ struct Ranking {
   float* minima;      // beside OPEN, (room, MOST_SLICES, 32)
   int* labels;        // (rows, top); the first is -1 if the row is left to the host
   double* distances;  // (rows, top)
+  u64* left;          // not 0 if any row is
   i64 top;
 };
 
@@ -89,7 +90,7 @@ KERNEL(1) rank_candidates(Rows rows, Centroids centroids, Work work, Ranking ran
   each_item(work.lengths[UNSURE], 32, [&](i64 at, int lane, bool) {
     i64 row = list_of(work, UNSURE)[at], found = work.found[at];
     if (found < ranking.top || found > MOST_RANKED) {
-      ranking.labels[row * ranking.top] = -1;
+      ranking.labels[row * ranking.top] = -1, *ranking.left = 1;
       return;
     }
     Queue<double, MOST_RANKED / 32> nearest;

@@ -2,17 +2,18 @@
 
 import numpy as np
 
-from chimod_server.devices.cuda.arrays import DeviceArray
-from chimod_server.devices.cuda.program import Record
+from chimod_server.devices.cuda.answers import Answers
 from chimod_server.modules.ml_kmeans.kernels.cuda.launches import Launches
 from chimod_server.passes.device_rows import DeviceRows
-from chimod_server.passes.device_uploads import Span
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 
 
 def ranked(rows: DeviceRows, centroids: Array, top: int) -> Steps[tuple[Array, Array]]:
-    """Labels and squared distances, (rows, top). A first label is -1 where the filter could not tell."""
+    """Labels and squared distances, (rows, top).
+
+    A first label is -1 where the filter could not tell. The arrays are then NumPy's, for the host to fill.
+    """
     with rows.allocating() as space:
         launches = Launches(rows, space, len(centroids), repeated=False, top=top)
     try:
@@ -22,15 +23,11 @@ def ranked(rows: DeviceRows, centroids: Array, top: int) -> Steps[tuple[Array, A
 
 
 def _ranked(rows: DeviceRows, launches: Launches, centroids: Array, top: int) -> Steps[tuple[Array, Array]]:
-    stream, shape = rows.card.compute, (rows.shard.info.rows, top)
-    labels, distances = np.empty(shape, np.int32), np.empty(shape)
-
-    def fetch(span: Span, _: DeviceArray, __: list[Record]) -> None:
-        count = len(span.values)
-        stream.download(launches.ranking["labels"][:count], labels[span.rows])
-        stream.download(launches.ranking["distances"][:count], distances[span.rows])
-
+    answers = Answers(rows.card, rows.shard.source.on_card, rows.shard.info.rows, top)
     launches.place_frame(centroids)
     launches.begin(centroids)
-    yield from launches.queue_pass(fetch)
+    yield from launches.queue_pass(lambda span, *_: answers.put(span.rows, **launches.ranking))
+    labels, distances = answers.arrays
+    if launches.report.fetch()["undecided"][0]:
+        return np.asarray(labels), np.asarray(distances)
     return labels, distances

@@ -1,7 +1,6 @@
 """Rows that are on the card already: PyTorch's and CuPy's under scripts/gpu-check, or else a stand-in's."""
 
 from importlib import import_module
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,35 +10,10 @@ from clio_client.errors import DataError
 from tests import oracle
 from tests.chimod_server.modules.ml_kmeans.cases import rows_of
 from tests.chimod_server.modules.ml_kmeans.kernels.cuda.conftest import ON_CARD
+from tests.chimod_server.modules.ml_kmeans.kernels.cuda.emulator.twin import StandIn
 
 ROWS = rows_of("noise", 900, 40) * 4
 START = {"iters": 3, "init": "first", "labels": True, "k": 9}
-
-
-class StandIn:
-    """What the array API and DLPack promise of an array on a card."""
-
-    def __init__(self, values):
-        self.values, self.streams = values, []
-
-    def __getitem__(self, index):
-        return StandIn(self.values[index])
-
-    def __array__(self, *_, **__):
-        raise TypeError("implicit conversion to a NumPy array is not allowed")
-
-    def __array_namespace__(self):
-        return SimpleNamespace(asarray=StandIn)
-
-    def __dlpack_device__(self):
-        return 2, 0
-
-    def __dlpack__(self, *, stream=None, dl_device=None, **options):
-        self.streams.append(stream)
-        return self.values.__dlpack__(**options)
-
-    def tolist(self):
-        return self.values.tolist()
 
 
 @pytest.fixture(params=["torch", "cupy"] if ON_CARD else ["stand-in"])
@@ -61,6 +35,7 @@ def assert_right(result, given, rows, weights=None):
     for found in (result, cm.predict(result, given)):
         assert type(found.labels) is type(found.distances) is type(given)
         assert found.labels.tolist() == known.labels.tolist()
+        assert found.distances.tolist() == known.distances.tolist()
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "f2", "i1", "u1", "i2"])
@@ -83,14 +58,48 @@ def test_weights_and_a_start_on_the_card(put):
     assert_right(result, given, ROWS, weights)
 
 
-@pytest.mark.parametrize("options", [{}, {"init": "random"}, {"metric": "cosine"}, {"metric": "cityblock"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"init": "random", "refine": True, "iters": 2},
+        {"init": "uniform", "on_empty": "largest_sse", "weights": np.arange(200.0)},
+        {"metric": "cosine"},
+        {"metric": "cityblock"},
+    ],
+)
 def test_other_calls_give_the_bits_of_host_rows(put, options):
     rows = np.ascontiguousarray(ROWS[:200, :5])
     found, known = (cm.fit_kmeans(data, k=5, seed=1, **options) for data in (put(rows), rows))
     assert (found.centers.tobytes(), found.objective) == (known.centers.tobytes(), known.objective)
-    assert (
-        cm.predict(known, put(rows), top=2).labels.tolist() == cm.predict(known, rows, top=2).labels.tolist()
-    )
+    assert_same_rows(cm.predict(known, put(rows)), cm.predict(known, rows))
+
+
+def assert_same_rows(found, known):
+    assert found.labels.tolist() == known.labels.tolist()
+    assert found.distances.tolist() == known.distances.tolist()
+
+
+@pytest.mark.parametrize("copies", [1, 150], ids=["on the card", "left to the host"])
+def test_the_nearest_few(put, copies):
+    model = cm.Model(np.concatenate([ROWS[:9], np.tile(ROWS[9], (copies, 1))]))
+    found = cm.predict(model, given := put(ROWS[:60]), top=3)
+    assert type(found.labels) is type(given)
+    gaps = ROWS[:60, None].astype("f8") - model.centers
+    assert found.labels.tolist() == np.square(gaps).sum(axis=2).argsort(kind="stable")[:, :3].tolist()
+    assert_same_rows(found, cm.predict(model, ROWS[:60], top=3))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [cm.BisectingParams, cm.KMedoidsParams, cm.BalancedParams, cm.GaussianMixtureParams, cm.FuzzyParams],
+)
+def test_other_modules_give_the_bits_of_host_rows(put, kind):
+    rows = np.ascontiguousarray(ROWS[:60, :5])
+    found, known = (cm.fit(data, kind(k=3, seed=1), labels=True) for data in (put(rows), rows))
+    assert found.centers.tobytes() == known.centers.tobytes()
+    assert_same_rows(found, known)
+    assert_same_rows(cm.predict(known, put(rows)), cm.predict(known, rows))
 
 
 def test_a_zero_row_is_named_under_cosine(put):
@@ -127,6 +136,23 @@ def test_no_row_crosses_the_link(put, twin, dtype):
         cm.fit_kmeans(given, k=2, iters=2, **options)
         assert twin.uploaded + twin.downloaded < 0.05 * given.values.nbytes
     assert None not in given.streams
+
+
+@pytest.mark.skipif(ON_CARD, reason="only the emulator counts")
+def test_labels_and_distances_stay_on_the_card(put, twin):
+    given = put(np.tile(ROWS[:, :2], (9, 1)))
+    twin.downloaded = 0
+    cm.predict(cm.fit_kmeans(given, **START), given)
+    assert twin.downloaded < len(given.values)
+
+
+@pytest.mark.skipif(ON_CARD, reason="only the emulator counts")
+def test_refilling_fetches_distances_and_not_rows(put, twin):
+    given, far = put(ROWS), np.concatenate([ROWS[:2], ROWS[:1] + 1000])
+    twin.downloaded = 0
+    result = cm.fit_kmeans(given, k=3, iters=1, init_centroids=far, on_empty="largest_sse")
+    assert result.counts.all()
+    assert twin.downloaded < ROWS.nbytes / 4
 
 
 @pytest.mark.skipif(ON_CARD, reason="only the emulator counts")

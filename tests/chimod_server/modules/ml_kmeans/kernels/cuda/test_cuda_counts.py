@@ -67,12 +67,16 @@ def test_atomics_on_few_sums_do_not_grow_with_the_rows(twin):
     assert 0 < first_pass(500) <= first_pass(2000) <= blocks * words
 
 
-def test_the_filter_reads_a_tile_of_each_kind_once_for_their_product(twin):
-    rows = rows_of("noise", 256, 768)
-    with assigning(Gpu("cuda"), rows, rows) as assign:
+@pytest.mark.parametrize("count", [128, 256], ids=["rows", "centroids"])
+def test_the_filter_does_128_flop_for_each_byte_of_either_operand(twin, count):
+    centroids = rows_of("noise", 256, 768)
+    with assigning(Gpu("cuda"), centroids[:128], centroids) as assign:
+        (halves,) = (each for each in twin.allocations.values() if each.size == count * 768 * 2)
+        counter("watched_start").value = halves.address
+        counter("watched_stop").value = halves.address + halves.size
         counter("products").value = counter("copied_bytes").value = 0
-        assign(rows)
-    assert 2 * counter("products").value / counter("copied_bytes").value == pytest.approx(64, rel=0.01)
+        assign(centroids)
+    assert 2 * counter("products").value / counter("copied_bytes").value >= 128
 
 
 def test_seeding_waits_once_for_many_centres(twin, monkeypatch):

@@ -13,6 +13,7 @@ def install(patch, edits=(), **card):
     twin = Twin(**card)
     cuda = SimpleNamespace(runtime=twin, driver=twin, nvrtc=Nvrtc(edits))
     patch.setitem(sys.modules, "cupy.cuda", cuda)
+    patch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda, empty=twin.empty))
     patch.setattr(gpu, "_installed", lambda: True)
     patch.setenv("XDG_CACHE_HOME", str(BUILDS))
     return twin

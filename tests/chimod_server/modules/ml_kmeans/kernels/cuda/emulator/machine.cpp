@@ -19,7 +19,8 @@ namespace machine {
 alignas(1024) unsigned char shared[100 << 10];
 int bug;
 extern "C" {
-long wide_atomics, copied_bytes, products;  // for tests to read; the first counts 64-bit ones, which are global
+long wide_atomics, products;  // for tests to read; the first counts 64-bit ones, which are global
+long copied_bytes, watched_start, watched_stop;  // to shared memory, from between those two addresses
 }
 
 namespace {
@@ -182,7 +183,7 @@ void start_copy(void* to, const void* from) {
   if ((uintptr_t)from % 16) fail(MISALIGNED);
   memset(to, 0xff, 16);
   running->copies.push_back({to, from});
-  copied_bytes += 16;
+  if (watched_start <= (long)from && (long)from < watched_stop) copied_bytes += 16;
 }
 
 void group_copies() { running->older = running->grouped, running->grouped = running->copies.size(); }

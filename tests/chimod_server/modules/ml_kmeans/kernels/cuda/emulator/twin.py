@@ -10,6 +10,7 @@ import threading
 from collections import Counter, deque
 from functools import wraps
 from itertools import count, takewhile
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -65,6 +66,32 @@ class Stream:
         return self.done + len(self.waiting)
 
 
+class StandIn:
+    """What the array API and DLPack promise of an array on a card."""
+
+    def __init__(self, values):
+        self.values, self.streams = values, []
+
+    def __getitem__(self, index):
+        return StandIn(self.values[index])
+
+    def __array__(self, *_, **__):
+        raise TypeError("implicit conversion to a NumPy array is not allowed")
+
+    def __array_namespace__(self):
+        return SimpleNamespace(asarray=StandIn, from_dlpack=lambda array: array)
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, *, stream=None, dl_device=None, **options):
+        self.streams.append(stream)
+        return self.values.__dlpack__(**options)
+
+    def tolist(self):
+        return self.values.tolist()
+
+
 class Twin:
     CUDARuntimeError = CUDADriverError = CudaError
     hostAllocPortable, streamNonBlocking, eventDisableTiming, memcpyDefault = 1, 1, 2, 4
@@ -89,6 +116,9 @@ class Twin:
         copy = np.frombuffer(memory, values.dtype).reshape(values.shape)
         copy[:] = values
         return copy
+
+    def empty(self, shape, dtype):
+        return StandIn(self.lend(np.full(shape, -7, dtype)))
 
     def _handle(self, thing):
         self._handles.append(thing)
