@@ -15,13 +15,13 @@ from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.machine import usable_memory
 from chimod_server.devices.cpu.references import by_reference
 from chimod_server.devices.cpu.vector import Buffer, Code, Value, vector_code
-from chimod_server.passes.paged_source import PagedSource
 from chimod_server.passes.resources import Budget
 from chimod_server.passes.row_reads import CHECKSUM, NO_FAULT, read_rows, write_checksums
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import Source
 from chimod_server.passes.widen import bytes_of, type_number, widen_rows
 from clio_client.contract.blocks import Array, Block, is_narrow
+lazy from chimod_server.passes.paged_source import PagedSource
 
 # A file that the system cannot cache is read in whole pages: a disk is much slower at scattered reads.
 LARGEST_FILE = usable_memory() // 2
@@ -39,6 +39,7 @@ class Deferred(NamedTuple):
     offset: Array = np.array(0)  # (): of the block's first row in it
     checksums: Array = np.empty(0, CHECKSUM)  # (rows,)
     fault: Array = np.full(1, NO_FAULT)  # a row that did not match its checksum
+    bytes_read: Array = np.zeros(1, np.int64)
 
 
 NOT_DEFERRED = Deferred()
@@ -85,7 +86,12 @@ def deferring(shard: Shard, repeated: bool) -> Shard:
     source, budget = shard.source, shard.resources.budget
     if shard.info.stored_as is not None:
         source = source.unwidened()
-    elif repeated and isinstance(source, PagedSource) and _suits_row_reads(paged := source, budget):
+    elif (
+        repeated
+        and source.streams
+        and isinstance(paged := source, PagedSource)
+        and _suits_row_reads(paged, budget)
+    ):
         source = shard.keep(_RowSource, lambda: _RowSource(paged, budget))
     return shard if source is shard.source else Shard(source, shard.resources, shard.first_row, shard.whole)
 
@@ -93,8 +99,7 @@ def deferring(shard: Shard, repeated: bool) -> Shard:
 def _suits_row_reads(source: PagedSource, budget: Budget) -> bool:
     info = source.info
     return (
-        source.streams
-        and source.is_as_stored
+        source.is_as_stored
         and info.weights is None
         and info.rows * info.dims * info.dtype.itemsize <= LARGEST_FILE
         and info.rows * CHECKSUM.itemsize * CHECKSUM_SHARE <= budget.spare
@@ -138,9 +143,11 @@ class _RowSource(Source):
             offset=np.array(offset),
             checksums=self._checksums[start:stop],
             fault=np.full(1, NO_FAULT),
+            bytes_read=np.zeros(1, np.int64),
         )
         with self._pages.pin_cached(start, stop) as cached:
             yield _PartlyStored(cached.values, deferred=deferred)
+        self._pages.count_read(int(deferred.bytes_read[0]))
         if deferred.fault[0] != NO_FAULT:
             raise self._pages.damaged(start + int(deferred.fault[0]))
 

@@ -78,6 +78,11 @@ class PagedSource(Source):
         """Where a dense row is stored: a descriptor, which lasts as long as the job, and an offset."""
         return self._cache.reader().values_file, self._cache.layout.form.offsets(self._first_row + row, 0)[0]
 
+    def count_read(self, nbytes: int) -> None:
+        """Rows that were read past the cache count as the pages that they would fill."""
+        layout = self._cache.layout
+        self._counts.faults += round(nbytes * layout.pages / layout.nbytes[-1])
+
     def damaged(self, row: int) -> StorageError:
         self._counts.get_errors += 1
         page = self._cache.layout.page_of(self._first_row + row)

@@ -53,15 +53,18 @@ def write_checksums(rows: Array, out: Array) -> None:
 def read_rows(code: Code, deferred: Any, first: Value, out: Buffer, picks: Buffer, count: Value) -> None:
     """The part of `load_rows` for rows in a file. Near neighbours come in one read.
 
-    A read that fails leaves rows that do not match, so its own result is not needed. Such a row is reported
+    A read that fails leaves rows that do not match, so it needs no check of its own. Such a row is reported
     and becomes zeros, which a kernel can safely go on with.
     """
     row_bytes, every = out.strides[0], count.equals(out.shape[0])
+    done = Variable(code.index(0))
 
     def read(start: Value, stop: Value) -> None:
         into = count.made(code.builder.bitcast(out[start].pointer, I8.as_pointer()))
         at = deferred.offset + (first + start) * row_bytes
-        called("pread", count, deferred.file.to(I32), into, (stop - start) * row_bytes, at)
+        done.value += called("pread", count, deferred.file.to(I32), into, (stop - start) * row_bytes, at).max(
+            0
+        )
 
     with code.either(every) as (whole, some):
         with whole:
@@ -73,6 +76,7 @@ def read_rows(code: Code, deferred: Any, first: Value, out: Buffer, picks: Buffe
                 with code.when(count.equals(i + 1) | ~((following - stop) * row_bytes < GAP_BYTES)):
                     read(start.value, stop)
                     start.value = following
+    code.builder.atomic_rmw("add", deferred.bytes_read.pointer, done.value.ir, "monotonic")
     with code.loop(0, count) as i:
         row = every.where(i, picks.load((~every).where(i, 0)).to(I64))
         with code.when(~_checksum(code, out[row]).equals(deferred.checksums.load(first + row))):

@@ -11,6 +11,7 @@ from clio_client.contract.backend import DatasetOptions, SaveAs
 from clio_client.contract.blocks import Block
 from clio_client.errors import DataError, NameTakenError, NotFoundError, ResourceError, StorageError
 from tests import oracle
+from tests.chimod_server.modules.ml_kmeans.cases import rows_of
 from tests.chimod_server.runtime.toy import ToyParams
 
 X = np.random.default_rng(0).normal(size=(1000, 8)).astype(np.float32)
@@ -39,8 +40,41 @@ def test_stats_are_those_of_one_fit(owner):
     whole, single = owner.register(X, page_rows=100), owner.register(X, cache_pages=1, page_rows=100)
     assert [stats(whole), stats(whole)] == [(10, 0, 0), (0, 0, 0)]
     faults, evicts, _ = stats(single)
-    assert faults >= 60
-    assert evicts == faults - 1
+    assert faults >= 50  # ten pages, and then most of their rows in each pass
+    assert evicts == 9
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dims", [1, 37, 4000])
+def test_rows_that_are_read_one_by_one_give_the_same_bits(owner, dims, dtype):
+    rows = rows_of("blobs", 600 if dims > 100 else 6000, dims, dtype)
+    dataset = owner.register(rows, cache_pages=4, page_rows=len(rows) // 13)
+    found = owner.fit(dataset, KMeansParams(7, 6, init="first"), labels=True)
+    oracle.assert_same(found, oracle.fit(rows, rows[:7], 6))
+
+
+def test_rows_that_bounds_settle_are_not_read_again(owner):
+    rows = rows_of("tight blobs", 2000, 256)
+    start = rows[np.unique(rows[:, 0].round(-2), return_index=True)[1]]
+    dataset = owner.register(rows, cache_pages=2, page_rows=100)
+    found = owner.fit(dataset, KMeansParams(len(start), 10, init_centroids=start))
+    assert found.stats.faults <= 2 * dataset.pages  # the first pass, and the objective
+
+
+@pytest.mark.parametrize("damage", ["a bit", "a NaN", "cut short"])
+def test_a_row_that_is_damaged_after_the_first_pass_fails_the_fit(owner, files, damage):
+    dataset = owner.register(X, "rows", cache_pages=2, page_rows=100)
+
+    def spoil(_):
+        with files("*.values")[0].open("r+b") as file:
+            file.seek(750 * X[0].nbytes)
+            if damage == "cut short":
+                file.truncate()
+            else:
+                file.write(np.float32(np.nan) if damage == "a NaN" else X[750, :1].view(np.int32) ^ 1)
+
+    with pytest.raises(StorageError, match=r"page [789] of dataset 'rows' is damaged"):
+        owner.fit(dataset, PARAMS, progress=spoil)
 
 
 def test_a_name_is_taken_until_it_is_replaced_or_dropped(owner, files):
