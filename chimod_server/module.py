@@ -70,6 +70,15 @@ class Module[P: Params](ABC):
     def fit(self, rows: Rows, params: P, context: FitContext) -> Steps[KMeansResult]:
         """Run a fit that `admit` accepted."""
 
+    def fit_at_once(
+        self, rows: Array, params: P, context: FitContext, resources: Resources
+    ) -> KMeansResult | None:
+        """What `fit` would return, if that takes one short step; otherwise None.
+
+        `rows` are a caller's own floats in C order, without weights. Nothing has validated or admitted them.
+        """
+        return None
+
     @abstractmethod
     def admit_model(self, model: Model) -> int:
         """Refuse a model that cannot be used; otherwise return the least bytes that predicting needs."""

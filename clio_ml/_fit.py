@@ -1,6 +1,7 @@
 """Fitting and predicting, on an array where it lies or through the runtime."""
 
 import numbers
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ lazy from chimod_server.modules.ml_kmeans import checked_reference
 
 FIT_KEYWORDS = ("weights", "labels", "progress", "cluster")
 _STORED = Dataset | str
+_NO_LISTENER = nullcontext()
 
 
 def _is_plain(data: Any, now: Current | None) -> bool:
@@ -44,7 +46,7 @@ def fit(
     if not _is_plain(data, now := current()):
         return client().fit(data, params, weights=weights, labels=labels, progress=progress)
     runtime = now.runtime if now else None
-    with listener(progress) as on_event:
+    with listener(progress) if progress else _NO_LISTENER as on_event:
         result = plain.fit(data, weights, params.for_array(), bool(labels), on_event, runtime)
     issue_warnings(result)
     return result
@@ -86,6 +88,13 @@ def fit_kmeans(
     left out beside them.
     """
     k = options.pop("k", None)
+    if (
+        type(init_centroids) is np.ndarray and init_centroids.ndim == 2
+    ):  # so that a small fit pays for no more
+        params = KMeansParams(
+            len(init_centroids) if k is None else k, init_centroids=init_centroids, **options
+        )
+        return fit(X, params, weights=weights, labels=labels, progress=progress, cluster=cluster)
     if isinstance(init_centroids, Params | KMeansResult | Model | str):
         raise ParamsError(
             f"the second argument is k or init_centroids, not a {type(init_centroids).__name__}: "

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from chimod_server.devices.cpu.jit import frozen, kernel
+from chimod_server.devices.cpu.jit import frozen, kernel, typed_by
 from chimod_server.devices.cpu.memory import LINE
 from chimod_server.devices.cpu.team import ALONE, Team, parallel_for
 from chimod_server.devices.cpu.vector import Buffer, Code, Value, Variable, vector_code
@@ -14,6 +14,8 @@ from clio_client.contract.checks import check_weight_values
 from clio_client.errors import DataError
 
 STRETCH = 1 << 15  # values that a thread takes at a time
+
+_BITS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 
 
 @vector_code()
@@ -36,10 +38,17 @@ def _take_in(code: Code, bits: Buffer, start: Value, ends: Buffer) -> None:
             ends.store(end, ends.load(end).max(pattern & magnitude))
 
 
+@typed_by(lambda team, bits, ends: bits.itemsize)
 @kernel
 def _magnitude_bits(team: Team, bits: Array, ends: Array) -> None:
+    """Leaves the patterns of the largest and the smallest magnitude in the first row of `ends`."""
     for start in parallel_for(team, len(bits), STRETCH):
         _take_in(bits, start, ends[team.thread % team.size])
+    if team.call:
+        return
+    for thread in range(1, len(ends)):
+        ends[0, 0], ends[0, 1] = max(ends[0, 0], ends[thread, 0]), max(ends[0, 1], ends[thread, 1])
+    ends[0, 1] = -ends[0, 1] & (1 << 8 * bits.itemsize - 1) - 1
 
 
 def magnitudes_of(values: Array, team: Team = ALONE) -> Magnitudes:
@@ -47,11 +56,9 @@ def magnitudes_of(values: Array, team: Team = ALONE) -> Magnitudes:
     if values.dtype.kind in "iu":  # 1 is a lower bound, which is all that sums need
         largest = max(float(values.max(initial=0)), -float(values.min(initial=0)))
         return Magnitudes(largest, 1.0 if largest else math.inf)
-    bits = frozen(values.reshape(-1).view(f"i{values.itemsize}"))
+    bits = frozen(values.ravel().view(_BITS[values.itemsize]))
     ends = np.zeros((team.size, 2), bits.dtype)
     _magnitude_bits(team, bits, ends)
-    greatest, negated = map(max, zip(*ends.tolist(), strict=True))
-    ends[0, 0], ends[0, 1] = greatest, -negated % 2 ** (8 * values.itemsize - 1)
     largest, smallest = ends.view(values.dtype).tolist()[0]
     return Magnitudes(largest, smallest or math.inf)
 

@@ -137,9 +137,11 @@ def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def on_host(value: Any) -> Any:
     """A tensor, or an array on a GPU, in a form that NumPy can read. Anything else is returned as it is."""
+    if isinstance(value, np.ndarray):
+        return value
     if is_tensor(value):
         return _from_torch(value)
-    if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
+    if hasattr(value, "__dlpack_device__"):
         in_host_memory = value.__dlpack_device__()[0] == 1
         return value if in_host_memory else np.from_dlpack(value, device="cpu")
     return value

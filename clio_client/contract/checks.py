@@ -99,7 +99,7 @@ def _check_array(name: str, array: Array, ndim: int, *dtypes: str) -> None:
 
 
 def check_finite(name: str, centers: Array) -> None:
-    if not np.isfinite(centers).all():
+    if np.count_nonzero(np.isfinite(centers)) < centers.size:  # a third of the time of `all`
         row, column = np.argwhere(~np.isfinite(centers))[0]
         found = "NaN" if np.isnan(centers[row, column]) else "infinity"
         raise DataError(f"{name} has {found} at row {row}, column {column}")

@@ -28,6 +28,9 @@ class Option:
         """The value as a plain Python one, or an error that says what would do."""
         if self.kind is np.ndarray:
             return value  # each params class knows the shape of its own arrays
+        number: Any = value
+        if self.kind in (int, float) and type(value) is self.kind and self.low <= number <= self.high:
+            return value  # the usual case, for which abstract classes are too slow
         if self.kind is str:
             if isinstance(value, str) and (value in self.choices or not self.choices):
                 return value
@@ -38,7 +41,6 @@ class Option:
             wanted = "True or False"
         else:
             family = numbers.Integral if self.kind is int else numbers.Real
-            number: Any = value
             if isinstance(value, family) and type(number) is not bool and self.low <= number <= self.high:
                 return self.kind(value)
             wanted = "a whole number" if self.kind is int else "a number"
@@ -74,6 +76,11 @@ class Params(_RunOptions):
     def options(cls) -> dict[str, Option]:
         return {f.name: f.metadata["option"] for f in fields(cls)}
 
+    @classmethod
+    @cache
+    def _defaults(cls) -> tuple[tuple[str, Any], ...]:
+        return tuple((each.name, each.default) for each in fields(cls))
+
     def __init_subclass__(cls) -> None:
         """Explain each option in the class's `help`."""
         declared = {name: each for name, each in vars(cls).items() if isinstance(each, Field)}
@@ -84,17 +91,24 @@ class Params(_RunOptions):
             cls.__doc__ = "\n".join([cls.__doc__ or f"The options of {cls.__name__}.", "", *lines])
 
     def __new__(cls, *_: Any, **given: Any) -> Self:
-        for name in given.keys() - cls.options().keys():
+        if not given.keys() <= cls.options().keys():
+            name = min(given.keys() - cls.options().keys())
             close = difflib.get_close_matches(name, cls.options(), n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(cls.options())}"
             raise ParamsError(f"unknown option {name!r}; {hint}")
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for name, rule in self.options().items():
-            value = getattr(self, name)
-            if value is not getattr(type(self), name):
-                object.__setattr__(self, name, rule.accept(name, value))
+        rules = self.options()
+        for name, value in self.given_options().items():
+            if (accepted := rules[name].accept(name, value)) is not value:
+                object.__setattr__(self, name, accepted)
+
+    def given_options(self) -> dict[str, Any]:
+        """The options that are not at their defaults."""
+        return {
+            name: value for name, default in self._defaults() if (value := getattr(self, name)) is not default
+        }
 
     def for_array(self) -> Self:
         """The same options, with the defaults that apply to an array but not to a dataset."""

@@ -1,7 +1,7 @@
 """The options of `ml_kmeans`."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -63,8 +63,10 @@ class KMeansParams(Params):
         if isinstance(self.init, str) and self.init in OTHER_SPELLINGS:
             object.__setattr__(self, "init", OTHER_SPELLINGS[self.init])
         super().__post_init__()
-        starts = [name for name in ("init_centroids", "init_rows", "init") if getattr(self, name) is not None]
-        if len(starts) > 1:
+        if (self.init_centroids is not None) + (self.init_rows is not None) + (self.init is not None) > 1:
+            starts = [
+                name for name in ("init_centroids", "init_rows", "init") if getattr(self, name) is not None
+            ]
             raise ParamsError(f"give one start, not both {starts[0]} and {starts[1]}")
         if self.init_centroids is not None:
             object.__setattr__(
@@ -78,7 +80,7 @@ class KMeansParams(Params):
         """Whether `iters` is given with nothing but `k` and `threads`: plain Lloyd from the first k rows."""
         if self.iters is None or self.init_centroids is not None or self.init_rows is not None:
             return False
-        others = self.options().keys() - {"k", "iters", "threads"}
+        others = self.given_options().keys() - {"k", "iters", "threads"}
         return all(getattr(self, name) == getattr(KMeansParams, name) for name in others)
 
     @property
@@ -94,7 +96,9 @@ class KMeansParams(Params):
         return self.init_centroids is not None and len(self.init_centroids) < self.k
 
     def for_array(self) -> Self:
-        return replace(self, init="first") if self.is_fixed_run else self
+        if not self.is_fixed_run:
+            return self
+        return type(self)(**self.given_options(), init="first")
 
 
 def numeric_array(name: str, value: Any, kinds: str, wanted: str) -> Array:
@@ -102,11 +106,11 @@ def numeric_array(name: str, value: Any, kinds: str, wanted: str) -> Array:
         array = np.array(on_host(value), order="C")  # a copy, since a job outlives the call that made it
     except ValueError:
         raise ParamsError(f"{name} has rows of different lengths") from None
-    if array.dtype.name == "bfloat16":
+    if array.dtype.type.__name__ == "bfloat16":
         array = array.astype(np.float32)
     if array.dtype.kind not in kinds:
         raise ParamsError(f"{name} must hold {wanted}, not {array.dtype}")
-    array.flags.writeable = False
+    array.setflags(write=False)
     return array
 
 

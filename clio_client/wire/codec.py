@@ -64,9 +64,8 @@ def _write(value: Any, message: Any, arrays: ArrayWriter) -> None:
         message.MergeFrom(value)
     elif isinstance(value, Params):
         # Defaults stay unset, so that a server from before an option was added takes the request.
-        given = {name: v for name, v in _fields(value).items() if v is not getattr(type(value), name)}
         params = params_message(type(value))()
-        _write(given, params, arrays)
+        _write(value.given_options(), params, arrays)
         message.Pack(params)
     else:
         for name, part in _fields(value).items():

@@ -9,6 +9,7 @@ from chimod_server.modules.ml_kmeans.lloyd.loop import lloyd
 from chimod_server.modules.ml_kmeans.lloyd.state import REASONS, LloydOptions, LloydState
 from chimod_server.modules.ml_kmeans.lloyd.statistics import model_arrays
 from chimod_server.modules.ml_kmeans.lloyd.variance import Variance
+from chimod_server.modules.ml_kmeans.metrics.centers import metric_bytes, updated_centroids
 from chimod_server.modules.ml_kmeans.metrics.columns import narrowed
 from chimod_server.modules.ml_kmeans.metrics.domains import FirstFault, first_below
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric, metric_for
@@ -50,6 +51,7 @@ __all__ = [
     "limits",
     "lloyd",
     "measuring_type",
+    "metric_bytes",
     "metric_for",
     "model_arrays",
     "narrowed",
@@ -58,4 +60,5 @@ __all__ = [
     "ranker_for",
     "reference",
     "squares_to_both",
+    "updated_centroids",
 ]

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from chimod_server.modules.ml_kmeans.kernels.assigner import Evaluation
 from chimod_server.modules.ml_kmeans.kernels.sparse.assigner import table_bytes
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric
 from chimod_server.modules.ml_kmeans.metrics.prepare import Prepared, prepare
@@ -24,6 +25,7 @@ CENTROID_COPIES = 8  # the start, old, new and best ones, a result's, and the fi
 GIVEN_COPIES = 6  # where the caller gives the start, which is then counted with the call
 MOST_ACCUMULATED = 2**31
 SMALLEST_SPREAD = 1.5e-154  # whose square is the smallest normal float64
+ORDINARY = Magnitudes(largest=1e38, smallest=1e-130)
 
 
 def check_size(info: RowsInfo, k: int) -> None:
@@ -95,6 +97,12 @@ def check_range(rows: Rows, centroids: Array | None = None, summed: bool = True)
         )
 
 
+def is_ordinary(values: Magnitudes, centroids: Array) -> bool:
+    """Whether a small table of these values, without weights, surely passes every check of ranges here."""
+    in_range = ORDINARY.smallest < values.smallest <= values.largest < ORDINARY.largest
+    return in_range and (centroids.itemsize <= 4 or _largest(centroids) < ORDINARY.largest)
+
+
 def _check_light_weights(values: Magnitudes, heaviest: float) -> None:
     """Under ordinary weights only the largest values count, as larger weights would not save the others."""
     if heaviest < SMALLEST_WEIGHT:
@@ -128,6 +136,18 @@ def given_centroids(centroids: Array, info: RowsInfo, what: str) -> Array:
     if centroids.itemsize > info.dtype.itemsize and _largest(centroids) > float(np.finfo(info.dtype).max):
         raise DataError(f"{what} has values too large for the data's type, {info.dtype}")
     return np.require(centroids, info.dtype, ("C", "A"))
+
+
+def cluster_warnings(measure: Evaluation) -> tuple[str, ...]:
+    found, k = np.count_nonzero(measure.counts), len(measure.counts)
+    if found == k:
+        return ()
+    cause = (
+        'the others have no rows; try on_empty="farthest"'
+        if measure.objective
+        else "there are no more distinct rows"
+    )
+    return (f"only {found} {'cluster exists' if found == 1 else 'clusters exist'}, not k={k}: {cause}",)
 
 
 def least_memory(info: RowsInfo, k: int, copies: int = CENTROID_COPIES) -> int:

@@ -1,7 +1,5 @@
 """The `ml_kmeans` module: from params to a result."""
 
-import numpy as np
-
 from chimod_server.devices.cuda import GpuShare
 from chimod_server.module import FitContext, Module, PreparedModel
 from chimod_server.modules.ml_kmeans import limits
@@ -11,6 +9,7 @@ from chimod_server.modules.ml_kmeans.lloyd.empty import without_empty
 from chimod_server.modules.ml_kmeans.lloyd.state import REASONS, LloydOptions
 from chimod_server.modules.ml_kmeans.lloyd.statistics import model_arrays
 from chimod_server.modules.ml_kmeans.lloyd.variance import Variance
+from chimod_server.modules.ml_kmeans.metrics.centers import metric_bytes
 from chimod_server.modules.ml_kmeans.metrics.columns import narrowed
 from chimod_server.modules.ml_kmeans.metrics.metric import METRICS, Metric, metric_for
 from chimod_server.modules.ml_kmeans.predict import Nearest, ranker_bytes
@@ -21,6 +20,8 @@ from chimod_server.modules.ml_kmeans.seeding.effort import COARSE_K
 from chimod_server.modules.ml_kmeans.seeding.refine import depth_for
 from chimod_server.modules.ml_kmeans.seeding.starts import STARTS
 from chimod_server.modules.ml_kmeans.seeding.ward import merging_memory
+from chimod_server.modules.ml_kmeans.small_fit import small_fit
+from chimod_server.passes.resources import Resources
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
@@ -84,11 +85,16 @@ class KMeansModule(CentroidModule[KMeansParams]):
         if params.refine:
             most = max(most, grown := params.k + depth_for(params.k))
             merging = merging_memory(used, grown)
-        extra = metric_for(params.metric, params.center).admit(info, most, params.init_centroids)
+        extra = metric_bytes(metric_for(params.metric, params.center), info, most, params.init_centroids)
         starting = start.memory(used, params.k) + limits.least_memory(used, min(params.k, COARSE_K))
         given = params.init_centroids is not None and not params.warm
         copies = limits.GIVEN_COPIES if given else limits.CENTROID_COPIES
         return max(limits.least_memory(used, most, copies) + merging, starting) + extra
+
+    def fit_at_once(
+        self, rows: Array, params: KMeansParams, context: FitContext, resources: Resources
+    ) -> KMeansResult | None:
+        return small_fit(rows, params, context, resources)
 
     def fit(self, rows: Rows, params: KMeansParams, context: FitContext) -> Steps[KMeansResult]:
         metric = metric_for(params.metric, params.center)
@@ -119,7 +125,7 @@ class KMeansModule(CentroidModule[KMeansParams]):
             labels=measure.labels,
             distances=None if measure.distances is None else metric.reported(measure.distances),
             arrays=arrays,
-            warnings=_warnings(measure),
+            warnings=limits.cluster_warnings(measure),
         )
 
 
@@ -134,15 +140,3 @@ def _needs_cpu(params: KMeansParams) -> bool:
     """Whether a stage of the fit works on the CPU even beside a card."""
     start = params.start is not None and STARTS[params.start].on_cpu
     return start or params.refine or params.center == "median" or bool(params.accuracy)
-
-
-def _warnings(measure: Evaluation) -> tuple[str, ...]:
-    found, k = np.count_nonzero(measure.counts), len(measure.counts)
-    if found == k:
-        return ()
-    cause = (
-        'the others have no rows; try on_empty="farthest"'
-        if measure.objective
-        else "there are no more distinct rows"
-    )
-    return (f"only {found} {'cluster exists' if found == 1 else 'clusters exist'}, not k={k}: {cause}",)

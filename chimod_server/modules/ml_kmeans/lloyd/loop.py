@@ -7,6 +7,7 @@ from chimod_server.modules.ml_kmeans.kernels.tasks import Assign
 from chimod_server.modules.ml_kmeans.lloyd import stopping
 from chimod_server.modules.ml_kmeans.lloyd.empty import refilled
 from chimod_server.modules.ml_kmeans.lloyd.state import LloydOptions, LloydState
+from chimod_server.modules.ml_kmeans.metrics.centers import updated_centroids
 from chimod_server.passes.checkpoints import as_arrays
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.steps import Checkpoint, Steps
@@ -24,7 +25,7 @@ def lloyd(rows: Rows, rules: LloydOptions, at: LloydState) -> Steps[LloydState]:
 
         old, sums = yield from refilled(rows, rules.metric, rules.on_empty, at.centroids, at.previous, sums)
         counts = sums.counts.copy()
-        new = (yield from rules.metric.update(rows, sums, old)) if sums.moved else at.centroids
+        new = (yield from updated_centroids(rows, rules.metric, sums, old)) if sums.moved else at.centroids
         yield from _events(rules, at.iteration, [sums.moved])
 
         before, at = at.centroids, LloydState(new, old, counts, at.iteration + 1, at.objective)

@@ -1,16 +1,10 @@
-"""The `Assigner` for a fit so small that setting up a filter takes longer than all its exact distances."""
-
-import math
-from typing import Any, NamedTuple
+"""The `Assigner` for a fit so small that setting up bounds and filters would take longer than they save."""
 
 import numpy as np
-from numba import types
 
-from chimod_server.devices.cpu.jit import kernel, typed_by
-from chimod_server.devices.cpu.lanes import WIDE_LANES
-from chimod_server.devices.cpu.references import by_reference
+from chimod_server.devices.cpu.jit import frozen, kernel, typed_by
+from chimod_server.devices.cpu.memory import reused
 from chimod_server.devices.cpu.team import ALONE
-from chimod_server.devices.cpu.vector import F64, I32, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.assigner import NO_FUSION, ClusterSums, Evaluation, FusedLimits
 from chimod_server.modules.ml_kmeans.kernels.dense.fused import (
     FusedState,
@@ -18,65 +12,127 @@ from chimod_server.modules.ml_kmeans.kernels.dense.fused import (
     new_fused_state,
     next_means,
 )
-from chimod_server.modules.ml_kmeans.kernels.dense.sums import count_in
+from chimod_server.modules.ml_kmeans.kernels.dense.small_pass import (
+    PANEL_BYTES,
+    SIDE,
+    SmallState,
+    assign_all,
+    fill_panels,
+    stretch_for,
+)
+from chimod_server.numerics.csr_view import UNWEIGHTED
+from chimod_server.numerics.distances import exact_distances
 from chimod_server.numerics.limbs import limbs_for
 from chimod_server.numerics.norms import Norm
-from chimod_server.numerics.row_sums import PADDING, move_row
-from chimod_server.numerics.superaccumulator import cost_of
+from chimod_server.numerics.row_sums import PADDING
+from chimod_server.numerics.superaccumulator import ACCUMULATOR_DIGITS, accumulate, accumulated_units
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
-from clio_client.contract.blocks import Array, Block
+from clio_client.contract.blocks import Array
 
-MOST_TERMS = 1 << 15  # rows x centroids x columns
-PASS_SECONDS = 2e-5  # the most that so many take
+MOST_TERMS = 3_000_000  # in a pass, as `terms_of` counts them
+MOST_BYTES = 1 << 20  # of rows: two copies of them must fit the scratch space that every fit is granted
+TERM_SECONDS = 3e-11
+SCORE_COLUMNS, ROW_TERMS = 4, 64  # what keeping a score costs, and what a row does beside its scores
+
+
+def terms_of(rows: int, dims: int, itemsize: int, k: int) -> int:
+    """What a pass costs, in float32 terms."""
+    return rows * (_padded(k, SIDE) * (dims + SCORE_COLUMNS) * itemsize // 4 + ROW_TERMS)
+
+
+def is_small_shape(rows: int, dims: int, itemsize: int, k: int) -> bool:
+    return terms_of(rows, dims, itemsize, k) <= MOST_TERMS and rows * dims * itemsize <= MOST_BYTES
 
 
 def is_small(shard: Shard, k: int) -> bool:
     info = shard.info
-    return info.rows * k * info.dims <= MOST_TERMS and info.weights is None and shard.alone and shard.at_hand
+    plain = info.weights is None and shard.alone
+    return plain and is_small_shape(info.rows, info.dims, info.dtype.itemsize, k) and shard.at_hand
 
 
-@by_reference
-class _State(NamedTuple):
-    norm: Any
-    rows: Array
-    columns: Array  # (dims, rows) float64
-    centroids: Array
-    labels: Array  # int32; -1 at first
-    distances: Array
-    counts: Array
-    changed: Array
-    sums: Array
-    magic: Array
+def _padded(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
+def new_small_state(norm: Norm, rows: Array, first: Array, magic: Array) -> SmallState:
+    """`magic` is that of the sums' limbs."""
+    (count, dims), k, dtype = rows.shape, len(first), rows.dtype
+    lanes = PANEL_BYTES // dtype.itemsize
+    labels = np.empty(count, np.int32)
+    labels.fill(-1)
+    return SmallState(
+        norm,
+        frozen(rows),
+        panels=reused((-(-count // lanes), _padded(dims, SIDE), lanes), dtype, spare=0),
+        centroids=first.astype(dtype, order="C"),
+        scores=np.empty((_padded(k, SIDE), lanes), dtype),
+        stretch=np.array(stretch_for(dims, dtype)),
+        labels=labels,
+        counts=np.zeros(k, np.int64),
+        counts_before=np.empty(k, np.int64),
+        changed=np.zeros(k, np.bool_),
+        sums=np.zeros((k, len(magic), _padded(dims, PADDING)), np.int64),
+        magic=magic,
+    )
+
+
+def _form_of(state: SmallState, *_: object) -> tuple[type, int]:
+    return type(state.norm), state.rows.itemsize
+
+
+@typed_by(_form_of)
+@kernel
+def iterate_small(state: SmallState, fused: FusedState) -> tuple[int, int]:
+    """Returns the iterations that were finished, and the rows that moved in the pass after them."""
+    if state.labels[0] < 0:
+        fill_panels(state)
+    done = 0
+    while True:
+        moved = assign_all(state)
+        if (
+            done == len(fused.moves)
+            or not moved
+            or not next_means(fused, done, state.centroids, state, state.magic)
+        ):
+            return done, moved
+        fused.moves[done], done = moved, done + 1
+        for cluster in range(len(state.centroids)):
+            state.counts_before[cluster] = state.counts[cluster]
+            for column in range(state.centroids.shape[1]):
+                state.centroids[cluster, column] = fused.means[cluster, column]
+
+
+@typed_by(_form_of)
+@kernel
+def _measure(state: SmallState, distances: Array, no_weights: Array, accumulator: Array) -> None:
+    exact_distances(state.norm, state.rows, state.centroids, state.labels, distances)
+    accumulate(distances, no_weights, accumulator)
+
+
+def evaluated(state: SmallState) -> Evaluation:
+    """Of the last pass. The counts and the labels are the state's own."""
+    distances, accumulator = np.empty(len(state.rows)), np.zeros(ACCUMULATOR_DIGITS, np.int64)
+    _measure(state, distances, UNWEIGHTED, accumulator)
+    return Evaluation(accumulated_units(accumulator), state.counts, state.labels, distances, "cpu")
 
 
 class SmallAssigner:
     def __init__(self, shard: Shard, first: Array, norm: Norm) -> None:
-        (k, dims), count, magic = first.shape, shard.info.rows, limbs_for(shard.whole)[0].magic
-        with shard.source.pin(0, count) as block:
+        with shard.source.pin(0, shard.info.rows) as block:
             rows = block.array.copy()
-        self._state = _State(
-            norm,
-            rows,
-            columns=rows.T.astype(np.float64, order="C"),
-            centroids=np.empty(first.shape, first.dtype),
-            labels=np.full(count, -1, np.int32),
-            distances=np.empty(count),
-            counts=np.zeros(k, np.int64),
-            changed=np.ones(k, np.bool_),
-            sums=np.zeros((k, len(magic), -(-dims // PADDING) * PADDING), np.int64),
-            magic=magic,
-        )
+        self._state = new_small_state(norm, rows, first, limbs_for(shard.whole)[0].magic)
+        self._pass_seconds = terms_of(len(rows), shard.info.dims, rows.itemsize, len(first)) * TERM_SECONDS
         self._shard, self._fresh = shard, True
 
     def assign(self, centroids: Array, fusion: FusedLimits = NO_FUSION) -> Steps[ClusterSums]:
         state = self._state
         state.centroids[:] = centroids
         state.changed.fill(self._fresh)
-        if fusion.iterations > (most := int(self._shard.block_seconds / PASS_SECONDS)):
+        if fusion.iterations > (most := int(self._shard.block_seconds / self._pass_seconds)):
             fusion = fusion._replace(iterations=most)
         fused = new_fused_state(ALONE, centroids, fusion)
-        moved, self._fresh = _iterate(state, fused), False
+        (_, moved), self._fresh = iterate_small(state, fused), False
         yield None
         result = fused_result(fused, state.centroids)
         return ClusterSums(state.counts, state.sums, None, state.changed, moved, "cpu", fused=result)
@@ -85,60 +141,11 @@ class SmallAssigner:
         state = self._state
         if self._fresh or centroids.tobytes() != state.centroids.tobytes():
             yield from self.assign(centroids)
-        found, distances = (state.labels.copy(), state.distances.copy()) if labels else (None, None)
-        return Evaluation(
-            cost_of(Block(state.rows), state.distances), state.counts.copy(), found, distances, "cpu"
-        )
+        found = evaluated(state)._replace(counts=state.counts.copy(), labels=state.labels.copy())
+        return found if labels else found._replace(labels=None, distances=None)
 
     def labels(self, start: int, stop: int) -> Array:
         return self._state.labels[start:stop].copy()
 
     def close(self) -> None:
         pass
-
-
-@typed_by(lambda state, _: (type(state.norm), state.rows.itemsize))
-@kernel
-def _iterate(state: _State, fused: FusedState) -> int:
-    """Returns the rows that moved in the last pass."""
-    for done in range(len(fused.moves)):
-        moved: int = _assign(state)
-        if not (moved and next_means(fused, done, state.centroids, state, state.magic)):
-            return moved
-        fused.moves[done] = moved
-        for cluster in range(len(state.centroids)):
-            for column in range(state.centroids.shape[1]):
-                state.centroids[cluster, column] = fused.means[cluster, column]
-    return int(_assign(state))
-
-
-@vector_code(types.int64, separate=True)
-def _assign(code: Code, state: Any) -> Value:
-    """One pass by the contract's own formula, with a row in each lane. Returns the rows that moved."""
-    (k, dims), count = state.centroids.shape, state.rows.shape[0]
-    nearest, moved = code.room(I32, 1, WIDE_LANES)[0], Variable(code.index(0))
-    for first, live in code.padded_strips(count, WIDE_LANES):
-        least, label = (
-            Variable(code.constant(F64, math.inf, WIDE_LANES)),
-            Variable(code.constant(I32, 0, WIDE_LANES)),
-        )
-        with code.loop(0, k) as cluster:
-            total = Variable(code.constant(F64, 0, WIDE_LANES))
-            with code.loop(0, dims) as column:
-                values = state.columns[column].load(first, WIDE_LANES, live)
-                total.value += state.norm.term(values - state.centroids[cluster].load(column).to(F64))
-            label.value = (total.value < least.value).where(cluster.to(I32), label.value)
-            least.value = total.value.min(least.value)
-        state.distances.store(first, least.value, live)
-        nearest.store(0, label.value)
-        with code.loop(first, (first + WIDE_LANES).min(count)) as row:
-            new, old = nearest.load(row - first), state.labels.load(row)
-            with code.when(~new.equals(old)):
-                moved.value += 1
-                state.labels.store(row, new)
-                count_in(state, new, 1)
-                with code.when(~(old < 0)):
-                    count_in(state, old, -1)
-                values = state.rows[row]
-                move_row(values, code.constant(F64, 1), state.magic, state.sums, new, old, values)
-    return moved.value

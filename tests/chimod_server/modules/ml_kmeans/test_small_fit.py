@@ -1,0 +1,54 @@
+"""A fit in one call of a kernel gives all that the steps of a fit would, or leaves it to them."""
+
+from dataclasses import fields
+
+import numpy as np
+import pytest
+
+import clio_ml as cm
+from chimod_server.module import FitContext
+from chimod_server.modules.ml_kmeans import MODULE
+from chimod_server.passes.resources import Resources
+from chimod_server.passes.steps import finish
+from clio_client import ClioError, KMeansParams
+from tests.chimod_server.modules.ml_kmeans.cases import KINDS, rows_of, shard_of
+
+CONTEXT = FitContext(7, labels=True)
+
+
+def plain_values(result):
+    values = {each.name: getattr(result, each.name) for each in fields(result)}
+    return {name: (v.dtype, v.tobytes()) if isinstance(v, np.ndarray) else v for name, v in values.items()}
+
+
+@pytest.mark.parametrize("options", [{}, {"tol": 0.0}, {"tol": 0.0, "on_empty": "farthest"}])
+def test_same_result_as_in_steps(options):
+    rng, reasons = np.random.default_rng(0), []
+    for number in range(160):
+        n, dims, k = int(rng.integers(20, 200)), int(rng.integers(1, 40)), int(rng.integers(1, 20))
+        rows = rows_of(
+            KINDS[number % len(KINDS)], n, dims, np.float64 if number % 3 == 0 else np.float32, number
+        )
+        start = {"init": "first"} if number % 5 else {"init_centroids": rows[-k:].astype(np.float64) + 0.1}
+        params = KMeansParams(k, int(rng.choice([1, 2, 5, 100])), **start, **options)
+        if quick := MODULE().fit_at_once(rows, params, CONTEXT, Resources()):
+            assert plain_values(quick) == plain_values(finish(MODULE().fit(shard_of(rows), params, CONTEXT)))
+            reasons.append(quick.stop_reason)
+    assert len(reasons) > 50
+    assert set(reasons) == ({"iters", "tol"} if options else {"iters"})
+
+
+@pytest.mark.parametrize(
+    ("rows", "start", "message"),
+    [
+        (np.array([[0, 1], [2, np.nan]], np.float32), np.zeros((1, 2)), "NaN at row 1, column 1"),
+        (np.eye(2, dtype=np.float32), np.full((1, 2), 1e300), "too large for the data's type"),
+        (np.eye(2) * 1e200, np.zeros((1, 2)), "overflow"),
+        (np.eye(2) * 1e-200, np.zeros((1, 2)), "underflows"),
+        (np.eye(2), np.zeros((1, 3)), "3 columns"),
+        (np.eye(2), np.zeros((3, 2)), "more than the number of rows"),
+    ],
+)
+def test_bad_input_is_still_refused(rows, start, message):
+    with pytest.raises(ClioError, match=message):
+        cm.fit_kmeans(rows, start, iters=3)
