@@ -8,10 +8,11 @@ import numpy as np
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.modules.ml_kmeans import FirstFault, first_below, limits
-from chimod_server.modules.ml_kmedoids.kernels.swaps import Standing
+from chimod_server.modules.ml_kmedoids.kernels.swaps import Assignment
 from chimod_server.modules.ml_kmedoids.kernels.tiles import LANES, gather
-from chimod_server.modules.ml_kmedoids.search import Run, Tiles, in_panels
+from chimod_server.modules.ml_kmedoids.search import LARGE_MATRIX, Run, Tiles, in_panels
 from chimod_server.passes.rows import Rows
+from chimod_server.passes.sequential import resources_of
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
@@ -23,7 +24,7 @@ from clio_client.errors import DataError, LimitError
 NOISE_STEPS, NOISE_SHARE = 64, 1e-3
 # Of so many rows, more than this share must be far from themselves for a matrix to be refused.
 DIAGONAL_SAMPLE, FAR_SHARE = 32, 0.9
-GATHER_SECONDS, SORT_SECONDS = 1e-9, 5e-8  # for each value
+GATHER_SECONDS, SORT_SECONDS = 5e-10, 5e-8  # for each value
 
 
 def check_form(info: RowsInfo, width: int) -> None:
@@ -53,10 +54,10 @@ def _below(floor: float, values: Array | Csr, first_row: int) -> str | None:
 
 def check_diagonal(rows: Rows) -> Steps[None]:
     """Refuse similarities. A row need not be at distance 0 from itself, since any costs can be clustered."""
-    positions = np.linspace(0, rows.info.rows - 1, min(rows.info.rows, DIAGONAL_SAMPLE), dtype=np.int64)
+    positions = np.arange(0, rows.info.rows, -(-rows.info.rows // DIAGONAL_SAMPLE))
     sample = yield from rows.fetch(positions)
     own = sample[np.arange(len(sample)), positions]
-    if np.mean(own - sample.min(axis=1) > sample.max(axis=1) - own) > FAR_SHARE:
+    if np.count_nonzero(own - sample.min(axis=1) > sample.max(axis=1) - own) > FAR_SHARE * len(own):
         raise DataError(
             "the matrix seems to hold similarities, not distances: "
             "each row is farthest from itself, or nearly; pass 1 - S or -log(S) in place of S"
@@ -64,17 +65,27 @@ def check_diagonal(rows: Rows) -> Steps[None]:
 
 
 class Matrix(Tiles):
-    """Each tile takes a pass, so the matrix need not fit in memory."""
+    """One tile of every candidate is kept if there is room. Otherwise each tile takes a pass."""
 
     def __init__(self, rows: Rows, positions: Array, weights: Array) -> None:
         super().__init__(np.bincount(positions, weights, rows.info.rows), rows.info.dtype, len(positions))
         self.positions = np.sort(positions)  # neighbouring columns are the cheapest to gather
         self.order = np.searchsorted(self.positions, positions)
         self._rows, self._picks = rows, in_panels(self.positions)
-        self._whole: Array | None = None  # if one tile has every candidate
+        self._whole: Array | None = None
+        self._budget, nbytes = (
+            resources_of(rows).budget,
+            self._picks.size * rows.info.rows * self.dtype.itemsize,
+        )
+        is_large = self.step < self.panels
+        self._taken = nbytes if is_large and nbytes <= LARGE_MATRIX and self._budget.take(nbytes) else 0
+
+    def close(self) -> None:
+        self._whole = None
+        self._budget.give(self._taken)
 
     def sweep(self, run: Run) -> Steps[Run]:
-        if self._whole is None and self.panels <= self.step:
+        if self._whole is None and (self._taken or self.panels <= self.step):
             self._whole = yield from self._rows.run(_Gather(self._picks))
         return (yield from super().sweep(run))
 
@@ -84,7 +95,7 @@ class Matrix(Tiles):
             candidates = np.arange(len(candidates))
         return tile[candidates // LANES, :, candidates % LANES]
 
-    def tile(self, start: int, stop: int, standing: Standing) -> Steps[Array]:
+    def tile(self, start: int, stop: int, assignment: Assignment) -> Steps[Array]:
         if self._whole is None:
             return (yield from self._rows.run(_Gather(self._picks[start:stop])))
         return self._whole[start:stop]
@@ -100,7 +111,7 @@ class _Gather:
             lambda block, start, _: gather(frozen(block.array), self.picks, tile, start),
             self.picks.size * GATHER_SECONDS,
         )
-        return np.maximum(tile, 0, out=tile)
+        return tile
 
     def merge(self, first: Array, second: Array) -> Array:
         return np.concatenate([first, second], axis=1)

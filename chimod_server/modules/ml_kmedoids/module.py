@@ -1,5 +1,7 @@
 """The `ml_kmedoids` module: from params to a result."""
 
+from contextlib import closing
+
 import numpy as np
 
 from chimod_server.module import FitContext, Module, PreparedModel
@@ -20,6 +22,7 @@ from clio_client.errors import ParamsError
 
 SAMPLE_ROWS, SAMPLE_VALUES = 1 << 15, 1 << 23  # the most that the default sample has, unless k is large
 NARROW = 8  # columns; such rows have more local minima, and cheaper sweeps
+WIDE_STARTS, NARROW_STARTS, MATRIX_STARTS = 2, 3, 4  # by default
 
 
 class KMedoidsModule(Module[KMedoidsParams]):
@@ -50,14 +53,16 @@ class KMedoidsModule(Module[KMedoidsParams]):
             yield from matrix.check_diagonal(rows)
             yield from matrix.check_rows(rows, rows.info.rows)
             *drawn, _ = yield from _candidates(rows, params, rows.info.rows, seed)
-            run, positions = yield from _search(matrix.Matrix(rows, *drawn), params, context, 4)
+            with closing(matrix.Matrix(rows, *drawn)) as columns:
+                run, positions = yield from _search(columns, params, context, MATRIX_STARTS)
             scored, labelling, sample_rows = rows, ByColumns(positions), None
         else:
             metric = metric_for(params.metric, "mean")
             scored = (yield from limits.prepared(rows, metric, None)).rows
             *drawn, sampled = yield from _candidates(scored, params, _sample_size(scored.info, params), seed)
             points = Points(scored, params.metric, *drawn)
-            run, positions = yield from _search(points, params, context, 3 if rows.info.dims <= NARROW else 2)
+            starts = NARROW_STARTS if rows.info.dims <= NARROW else WIDE_STARTS
+            run, positions = yield from _search(points, params, context, starts)
             yield from points.end()
             sample_rows = len(points.positions) if sampled else None
             if sampled:

@@ -7,9 +7,9 @@ import numpy as np
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.modules.ml_kmeans import measuring_type
-from chimod_server.modules.ml_kmedoids.kernels.swaps import Standing, best_swap
+from chimod_server.modules.ml_kmedoids.kernels.swaps import Assignment, best_swap
 from chimod_server.modules.ml_kmedoids.kernels.tiles import FORMULAS, LANES, measure, mirror
-from chimod_server.modules.ml_kmedoids.search import Run, Tiles, in_panels, new_prices
+from chimod_server.modules.ml_kmedoids.search import LARGE_MATRIX, Run, Tiles, in_panels, new_prices
 from chimod_server.passes.parallel import parallel_ranges
 from chimod_server.passes.rows import Forget, Rows, once
 from chimod_server.passes.shard import Shard
@@ -19,8 +19,8 @@ from clio_client.contract.blocks import Array
 KEY = "medoid tiles"
 FETCH_BYTES = 4 << 20
 # The whole matrix is worth keeping if it stays in the CPU's cache, or if rows are costly to measure again.
-SMALL_MATRIX, LARGE_MATRIX, WIDE = 8 << 20, 512 << 20, 32
-ALONE = 2048  # so few rows make a panel too little work to price on several threads
+SMALL_MATRIX, WIDE = 8 << 20, 32
+SERIAL_ROWS = 2048  # so few rows make a panel too little work to price on several threads
 ROW_SECONDS, COLUMN_SECONDS = 2e-9, 1.7e-10  # for a row against a panel of candidates, and for each column
 
 
@@ -68,12 +68,12 @@ class _Tiles(Tiles):
         whole = rows * rows * points.itemsize
         self._keeps = whole <= (LARGE_MATRIX if dims >= WIDE else SMALL_MATRIX) and budget.take(whole)
         self._taken, self._filled = whole if self._keeps else 0, not self._keeps
-        self._room = aligned((self.panels if self._keeps else self.step, rows, LANES), self.dtype)
+        self._buffer = aligned((self.panels if self._keeps else self.step, rows, LANES), self.dtype)
 
     def fill(self) -> Steps[None]:
         def measure_half(start: int, stop: int) -> None:
-            self._measure(self._picks[start:stop], self._room[start:stop], stop * LANES)
-            mirror(self._room, start, stop)
+            self._measure(self._picks[start:stop], self._buffer[start:stop], stop * LANES)
+            mirror(self._buffer, start, stop)
 
         if not self._filled:
             yield from parallel_ranges(self._shard, measure_half, self.panels, self._seconds)
@@ -84,30 +84,30 @@ class _Tiles(Tiles):
             picks, candidates = in_panels(candidates), np.arange(len(candidates))
             yield from parallel_ranges(
                 self._shard,
-                lambda a, b: self._measure(picks[a:b], self._room[a:b]),
+                lambda a, b: self._measure(picks[a:b], self._buffer[a:b]),
                 len(picks),
                 self._seconds,
             )
-        return self._room[candidates // LANES, :, candidates % LANES]
+        return self._buffer[candidates // LANES, :, candidates % LANES]
 
-    def tile(self, start: int, stop: int, standing: Standing) -> Steps[Array]:
-        tile = self._room[start:stop] if self._keeps else self._room[: stop - start]
-        hopeful = [len(tile) if len(self.weights) > ALONE else 0]
+    def tile(self, start: int, stop: int, assignment: Assignment) -> Steps[Array]:
+        tile = self._buffer[start:stop] if self._keeps else self._buffer[: stop - start]
+        improving = [len(tile) if len(self.weights) > SERIAL_ROWS else 0]
 
         def look(first: int, last: int) -> None:
             """A panel is priced while it is in the core's cache. After a swap, it will be priced again."""
-            prices, scratch = new_prices(len(standing.medoids)), self._scratch()
+            prices, scratch = new_prices(len(assignment.medoids)), self._scratch()
             for at in range(first, last):
                 if not self._keeps:
                     picks = self._picks[start + at : start + at + 1]
                     measure(self._points, len(self._points), picks, self._formula, scratch, tile[at : at + 1])
-                if at < min(hopeful) and best_swap(standing, tile[at], prices)[0] >= 0:
-                    hopeful.append(at)
+                if at < min(improving) and best_swap(assignment, tile[at], prices)[0] >= 0:
+                    improving.append(at)
 
-        if hopeful[0] or not self._keeps:
+        if improving[0] or not self._keeps:
             seconds = len(self.weights) * ROW_SECONDS + (0 if self._keeps else self._seconds)
             yield from parallel_ranges(self._shard, look, len(tile), seconds)
-        return tile[min(hopeful) :]
+        return tile[min(improving) :]
 
     def close(self) -> None:
         self._shard.resources.budget.give(self._taken)

@@ -9,7 +9,7 @@ import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.memory import aligned
-from chimod_server.modules.ml_kmedoids.kernels.swaps import Standing, loss, rank, swap_eagerly
+from chimod_server.modules.ml_kmedoids.kernels.swaps import Assignment, loss, rank, swap_eagerly
 from chimod_server.modules.ml_kmedoids.kernels.tiles import LANES
 from chimod_server.passes.checkpoints import as_arrays, restored
 from chimod_server.passes.steps import Checkpoint, Steps
@@ -19,6 +19,7 @@ from clio_client.contract.results import Event
 FEWEST_REPLACED, REPLACED_SHARE = 4, 3
 TURN_BYTES = 256 << 20  # about what a kernel may read between two yields
 TILE_BYTES = 8 << 20  # the most, unless two panels take more
+LARGE_MATRIX = 512 << 20  # the most bytes that are kept of the distances to all the candidates
 
 
 class Run(NamedTuple):
@@ -37,55 +38,55 @@ class Tiles(ABC):
     def __init__(self, weights: Array, dtype: np.dtype[Any], candidates: int) -> None:
         self.weights, self.dtype, self.panels = frozen(weights), dtype, -(-candidates // LANES)
         self.step = min(self.panels, max(2, TILE_BYTES // (len(weights) * LANES * dtype.itemsize)))
-        self._standing: Standing | None = None
+        self._assignment: Assignment | None = None
 
     @abstractmethod
     def columns(self, candidates: Array) -> Steps[Array]:
         """(candidates, rows), for no more candidates than `step` panels have."""
 
     @abstractmethod
-    def tile(self, start: int, stop: int, standing: Standing) -> Steps[Array]:
-        """These panels, though it may leave out leading ones in which `standing` has no swap to make."""
+    def tile(self, start: int, stop: int, assignment: Assignment) -> Steps[Array]:
+        """These panels, though it may leave out leading ones in which `assignment` has no swap to make."""
 
     def sweep(self, run: Run) -> Steps[Run]:
-        standing = yield from self._stand(run.medoids)
+        assignment = yield from self._assigned(run.medoids)
         prices, start, swaps, last = new_prices(len(run.medoids)), 0, 0, run.last
-        most = max(1, TURN_BYTES // standing.table.nbytes)  # at worst, a swap reads the whole table
+        most = max(1, TURN_BYTES // assignment.table.nbytes)  # at worst, a swap reads the whole table
         while start < (end := self.panels if swaps or last < 0 else last):
             stop = min(start + self.step, end)
-            tile = yield from self.tile(start, stop, standing)
+            tile = yield from self.tile(start, stop, assignment)
             made = most
             while made == most:
                 first = stop - len(tile)
-                made, at = swap_eagerly(standing, tile, first, most, prices)
+                made, at = swap_eagerly(assignment, tile, first, most, prices)
                 if made:
                     tile, swaps, last = tile[at - first :], swaps + made, at
                 yield None
             start = stop
-        return Run(standing.medoids.copy(), run.sweeps + 1, swaps, last, loss(standing))
+        return Run(assignment.medoids.copy(), run.sweeps + 1, swaps, last, loss(assignment))
 
-    def _stand(self, medoids: Array) -> Steps[Standing]:
-        """The last sweep's standing, brought up to date."""
+    def _assigned(self, medoids: Array) -> Steps[Assignment]:
+        """The last sweep's assignment, brought up to date."""
         k, rows, step = len(medoids), len(self.weights), self.step * LANES
-        if self._standing is None:
+        if self._assignment is None:
             padded = rows + -rows % LANES
             table, (nearest, second) = aligned((k, padded), self.dtype), np.empty((2, padded))
-            self._standing = Standing(
+            self._assignment = Assignment(
                 np.full(k, -1), table, self.weights, nearest, second, np.empty(padded, np.int32)
             )
-        standing, self._standing = self._standing, None  # it is spoilt if this is cut short
-        if len(changed := (standing.medoids != medoids).nonzero()[0]):
+        assignment, self._assignment = self._assignment, None  # it is spoilt if this is cut short
+        if len(changed := (assignment.medoids != medoids).nonzero()[0]):
             for at in range(0, len(changed), step):
                 slots = changed[at : at + step]
-                standing.table[slots, :rows] = (yield from self.columns(medoids[slots]))[:, :rows]
+                assignment.table[slots, :rows] = (yield from self.columns(medoids[slots]))[:, :rows]
                 yield None
-            standing.medoids[:] = medoids
+            assignment.medoids[:] = medoids
             span = max(1, TURN_BYTES // (k * 1024)) * LANES  # its reads are scattered, and so slow
             for at in range(0, rows, span):
-                rank(standing, at, min(at + span, rows))
+                rank(assignment, at, min(at + span, rows))
                 yield None
-        self._standing = standing
-        return standing
+        self._assignment = assignment
+        return assignment
 
 
 class Space(Protocol):
@@ -108,7 +109,7 @@ def new_prices(k: int) -> Array:
 
 
 def least_memory(rows: int, k: int, itemsize: int) -> int:
-    """The standing, two tiles' worth of room, and what describes the rows."""
+    """The assignment, two tiles' worth of room, and what describes the rows."""
     panel = (rows + LANES) * LANES * itemsize
     tile = min(max(TILE_BYTES, 2 * panel), (rows // LANES + 1) * panel)
     return (rows + LANES) * (k * itemsize + 128) + 2 * tile

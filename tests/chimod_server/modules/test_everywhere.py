@@ -12,7 +12,7 @@ import clio_ml as cm
 from chimod_server.engine.modules import Modules
 from chimod_server.module import FitContext
 from chimod_server.modules.ml_bisecting_kmeans import splits
-from chimod_server.modules.ml_kmedoids import points, search
+from chimod_server.modules.ml_kmedoids import matrix, points, search
 from chimod_server.passes.steps import Checkpoint
 from clio_client import BisectingParams, Event, KMedoidsParams, Model
 from clio_client.errors import LimitError
@@ -69,7 +69,8 @@ def test_small_tiles_and_batches_with_nothing_kept(job, monkeypatch):
     monkeypatch.setattr(search, "TILE_BYTES", 0)
     monkeypatch.setattr(search, "TURN_BYTES", 0)
     monkeypatch.setattr(points, "SMALL_MATRIX", 0)
-    monkeypatch.setattr(points, "ALONE", 0)
+    monkeypatch.setattr(points, "SERIAL_ROWS", 0)
+    monkeypatch.setattr(matrix, "LARGE_MATRIX", 0)
     monkeypatch.setattr(splits, "BATCH_BYTES", 1)
     assert run(together(rows, weights), params)[0] == expected
 

@@ -13,8 +13,8 @@ from chimod_server.modules.ml_kmedoids.kernels.tiles import LANES
 from clio_client.contract.blocks import Array
 
 
-class Standing(NamedTuple):
-    """Where the rows stand with some medoids. Arrays along the rows are padded to a multiple of 16."""
+class Assignment(NamedTuple):
+    """The rows' distances to some medoids. Arrays along the rows are padded to a multiple of 16."""
 
     medoids: Array  # (k,) int64: which candidates they are
     table: Array  # (k, rows): the distance from each medoid to each row
@@ -32,60 +32,61 @@ def _meet(two: list[Variable], distances: Value, slot: Value) -> None:
     first.value = first.value.min(distances)
 
 
-def _store(standing: Any, at: Value, two: list[Variable]) -> None:
-    for array, each in zip((standing.nearest, standing.second, standing.labels), two, strict=True):
+def _store(assignment: Any, at: Value, two: list[Variable]) -> None:
+    for array, each in zip((assignment.nearest, assignment.second, assignment.labels), two, strict=True):
         array.store(at, each.value.to(array.kind))
 
 
-def _rank_anew(code: Code, standing: Any, at: Value) -> None:
+def _rank_anew(code: Code, assignment: Any, at: Value) -> None:
     """Find the two nearest medoids of 16 rows."""
-    far = code.constant(standing.table.kind, math.inf, LANES)
+    far = code.constant(assignment.table.kind, math.inf, LANES)
     two = [Variable(far), Variable(far), Variable(code.constant(I32, 0, LANES))]
-    with code.loop(0, standing.table.shape[0]) as slot:
-        _meet(two, standing.table[slot].load(at, LANES), slot)
-    _store(standing, at, two)
+    with code.loop(0, assignment.table.shape[0]) as slot:
+        _meet(two, assignment.table[slot].load(at, LANES), slot)
+    _store(assignment, at, two)
 
 
 @vector_kernel
-def rank(code: Code, standing: Any, start: Value, stop: Value) -> None:
+def rank(code: Code, assignment: Any, start: Value, stop: Value) -> None:
     with code.loop(start, stop, LANES) as at:
-        _rank_anew(code, standing, at)
+        _rank_anew(code, assignment, at)
 
 
 @vector_code()
-def _swap(code: Code, standing: Any, panel: Buffer, lane: Value, slot: Value) -> None:
+def _swap(code: Code, assignment: Any, panel: Buffer, lane: Value, slot: Value) -> None:
     """Only rows that lose one of their two nearest medoids need to look at all the others."""
-    last = standing.weights.shape[0] - 1
-    with code.loop(0, standing.labels.shape[0], LANES) as at:
+    last = assignment.weights.shape[0] - 1
+    with code.loop(0, assignment.labels.shape[0], LANES) as at:
         new = panel.gather((code.counting(LANES).to(I64) + at).min(last) * LANES + lane)
-        old = standing.table[slot].load(at, LANES).to(F64)
-        standing.table[slot].store(at, new)
+        old = assignment.table[slot].load(at, LANES).to(F64)
+        assignment.table[slot].store(at, new)
         two = [
-            Variable(each.load(at, LANES)) for each in (standing.nearest, standing.second, standing.labels)
+            Variable(each.load(at, LANES))
+            for each in (assignment.nearest, assignment.second, assignment.labels)
         ]
         with code.either((old <= two[1].value).mask_bits().equals(0)) as (none, some):
             with none:
                 _meet(two, new.to(F64), slot)
-                _store(standing, at, two)
+                _store(assignment, at, two)
             with some:
-                _rank_anew(code, standing, at)
+                _rank_anew(code, assignment, at)
 
 
 @vector_code()
-def _price(code: Code, standing: Any, panel: Buffer, prices: Buffer) -> None:
+def _price(code: Code, assignment: Any, panel: Buffer, prices: Buffer) -> None:
     """`prices[slot]` is what rows lose if that medoid goes. Three more lines sum up: what rows gain
     whichever goes, the least loss, and its slot.
 
     Gains and losses are summed apart, so that one huge distance cannot cancel away the rest.
     """
-    k, zero = standing.table.shape[0], code.constant(F64, 0, LANES)
+    k, zero = assignment.table.shape[0], code.constant(F64, 0, LANES)
     with code.loop(0, k) as slot:
         prices[slot].store(0, zero)
     gains = Variable(zero)
-    with code.loop(0, standing.weights.shape[0]) as row:
+    with code.loop(0, assignment.weights.shape[0]) as row:
         distances = panel.load(row * LANES, LANES).to(F64)
-        change = distances.min(standing.second.load(row)) - standing.nearest.load(row)
-        weight, losses = standing.weights.load(row), prices[standing.labels.load(row)]
+        change = distances.min(assignment.second.load(row)) - assignment.nearest.load(row)
+        weight, losses = assignment.weights.load(row), prices[assignment.labels.load(row)]
         gains.value = change.min(0).call("fma", weight * -1, gains.value)
         losses.store(0, change.max(0).call("fma", weight, losses.load(0, LANES)))
     least, slots = Variable(zero + math.inf), Variable(zero)
@@ -98,11 +99,11 @@ def _price(code: Code, standing: Any, panel: Buffer, prices: Buffer) -> None:
 
 
 @kernel
-def best_swap(standing: Standing, panel: Array, prices: Array) -> tuple[int, int]:
+def best_swap(assignment: Assignment, panel: Array, prices: Array) -> tuple[int, int]:
     """The lane of the candidate to bring in, or -1, and the slot that it takes. `prices` is scratch."""
-    _price(standing, panel, prices)
+    _price(assignment, panel, prices)
     gains, losses, slots = prices[-3], prices[-2], prices[-1]
-    rounding = (len(standing.weights) + 2) * 2.0**-51  # a smaller saving may be none, and could cycle
+    rounding = (len(assignment.weights) + 2) * 2.0**-51  # a smaller saving may be none, and could cycle
     best, most = -1, 0.0
     for lane in range(LANES):
         if gains[lane] - losses[lane] > max(most, gains[lane] * rounding):
@@ -111,7 +112,9 @@ def best_swap(standing: Standing, panel: Array, prices: Array) -> tuple[int, int
 
 
 @kernel
-def swap_eagerly(standing: Standing, tile: Array, first: int, most: int, prices: Array) -> tuple[int, int]:
+def swap_eagerly(
+    assignment: Assignment, tile: Array, first: int, most: int, prices: Array
+) -> tuple[int, int]:
     """Make each panel's best swap until it has none, or `most` are made. Panels count from `first`.
 
     Returns the number of swaps, and the panel of the last.
@@ -119,18 +122,18 @@ def swap_eagerly(standing: Standing, tile: Array, first: int, most: int, prices:
     swaps, last = 0, -1
     for number in range(len(tile)):
         while swaps < most:
-            lane, slot = best_swap(standing, tile[number], prices)
+            lane, slot = best_swap(assignment, tile[number], prices)
             if lane < 0:
                 break
             swaps, last = swaps + 1, first + number
-            standing.medoids[slot] = last * LANES + lane
-            _swap(standing, tile[number], lane, slot)
+            assignment.medoids[slot] = last * LANES + lane
+            _swap(assignment, tile[number], lane, slot)
     return swaps, last
 
 
 @kernel
-def loss(standing: Standing) -> float:
+def loss(assignment: Assignment) -> float:
     total = 0.0
-    for row in range(len(standing.weights)):
-        total += standing.nearest[row] * standing.weights[row]
+    for row in range(len(assignment.weights)):
+        total += assignment.nearest[row] * assignment.weights[row]
     return total

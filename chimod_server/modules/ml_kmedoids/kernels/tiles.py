@@ -3,6 +3,7 @@
 from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.lanes import transposed
 from chimod_server.devices.cpu.vector import (
+    I64,
     REGISTERS,
     VECTOR_BYTES,
     Buffer,
@@ -59,11 +60,16 @@ def mirror(code: Code, matrix: Buffer, start: Value, stop: Value) -> None:
             matrix[other][number * LANES + i].store(0, line)
 
 
-@kernel
-def gather(rows: Array, picks: Array, tile: Array, start: int) -> None:
-    """From rows of a precomputed matrix, which begin at row `start` of the tile."""
-    for first in range(0, len(rows), LANES):
-        for number in range(len(picks)):
-            for row in range(first, min(first + LANES, len(rows))):
-                for lane in range(LANES):
-                    tile[number, start + row, lane] = rows[row, picks[number, lane]]
+@vector_kernel
+def gather(code: Code, rows: Buffer, picks: Buffer, tile: Buffer, start: Value) -> None:
+    """From rows of a precomputed matrix, which begin at row `start` of the tile. Negative values become 0."""
+    with code.loop(0, rows.shape[0], LANES) as first, code.loop(0, picks.shape[0]) as number:
+        columns, column = picks[number].load(0, LANES), picks[number].load(0)
+        is_run = columns.equals(code.counting(LANES).to(I64) + column).mask_bits().equals(2**LANES - 1)
+        with code.loop(first, (first + LANES).min(rows.shape[0])) as row:
+            out = tile[number][start + row]
+            with code.either(is_run) as (run, apart):
+                with run:
+                    out.store(0, rows[row].load(column, LANES).max(0))
+                with apart:
+                    out.store(0, rows[row].gather(columns).max(0))
