@@ -178,12 +178,24 @@ def _snapshot(array: Array, dtype: Any = None) -> Array:
     return array
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Prediction:
     labels: Array  # (rows,) int32; with `top`, (rows, top) and the nearest first
     distances: Array  # float64, in the same shape; a Euclidean one is not squared
     memberships: Array | None = None  # (rows, k), from a model whose clusters are soft
     log_densities: Array | None = None  # (rows,) float64, from a Gaussian mixture
+
+    def __init__(
+        self,
+        labels: Array,
+        distances: Array,
+        memberships: Array | None = None,
+        log_densities: Array | None = None,
+    ) -> None:
+        """A frozen dataclass's own would take a fifth of the time of a small prediction."""
+        own = self.__dict__
+        own["labels"], own["distances"] = labels, distances
+        own["memberships"], own["log_densities"] = memberships, log_densities
 
     @classmethod
     def joined(cls, parts: Iterable[Prediction]) -> Prediction:

@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from chimod_server.devices.cpu.team import Team
 from chimod_server.modules.ml_kmeans import limits
+from chimod_server.modules.ml_kmeans.kernels.assigner import Assigner
 from chimod_server.modules.ml_kmeans.kernels.choice import assigner_for
-from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_ranking
+from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_assigner, cuda_ranking
 from chimod_server.modules.ml_kmeans.kernels.ranking.dense_ranker import DenseRanker, dense_ranker_bytes
 from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import Ranker
 from chimod_server.modules.ml_kmeans.kernels.ranking.sparse_ranker import SparseRanker, sparse_ranker_bytes
@@ -28,11 +28,11 @@ from clio_client.contract.results import Model, Prediction
 LEFT_VALUES = 1 << 17  # of the rows that a card leaves, ranked at a time
 
 
-def ranker_for(metric: Metric, centroids: Array, sparse: bool) -> Ranker:
-    """For rows and centroids in the form that `limits.prepared` gives them."""
+def ranker_for(metric: Metric, centroids: Array, sparse: bool, rows: float = math.inf) -> Ranker:
+    """For rows and centroids in the form that `limits.prepared` gives them, and about so many rows."""
     if sparse or metric.norm is None:
         return SparseRanker(metric.divergence, centroids)
-    return DenseRanker(metric.norm, centroids)
+    return DenseRanker(metric.norm, centroids, rows)
 
 
 def ranker_bytes(k: int, dims: int, itemsize: int) -> int:
@@ -42,26 +42,31 @@ def ranker_bytes(k: int, dims: int, itemsize: int) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Nearest:
-    """Each row's label and, if `measured`, its distance as the objective counts it.
+    """Each row's label and its distance as the objective counts it.
 
     With `top`, that many of each for a row, the nearest first.
     """
 
     metric: Metric
     centroids: Array
-    measured: bool = True
     top: int | None = None
 
     def run(self, shard: Shard) -> Steps[Prediction]:
-        if self.top is not None:
-            on_card = cuda_ranking(shard, self.centroids, self.top) if self.metric.squared else None
-            if on_card is None:
-                return (yield from self._ranked(shard, self.top))
-            return (yield from self._completed(shard, Prediction(*(yield from on_card)), self.top))
-        with closing(assigner_for(self.metric, shard, self.centroids, repeated=False)) as assigner:
-            if not self.measured:
-                yield from assigner.assign(self.centroids)
-                return Prediction(assigner.labels(0, shard.info.rows), np.empty(0))
+        centroids, top, sparse = self.centroids, self.top, shard.info.nonzeros is not None
+        has_card_kernels = self.metric.squared and not sparse
+        if top is not None:
+            if has_card_kernels and (on_card := cuda_ranking(shard, centroids, top)):
+                return (yield from self._completed(shard, Prediction(*(yield from on_card)), top))
+            labels, distances = yield from self._ranked(shard, top)
+            return Prediction(labels.reshape(-1, top), distances.reshape(-1, top))
+        if sparse or self.metric.norm is None:  # it scores in float32, where the ranker's table is float64
+            return (yield from self._assigned(assigner_for(self.metric, shard, centroids, repeated=False)))
+        if has_card_kernels and (assigner := cuda_assigner(shard, centroids, repeated=False)):
+            return (yield from self._assigned(assigner))
+        return Prediction(*(yield from self._ranked(shard, 1)))
+
+    def _assigned(self, assigner: Assigner) -> Steps[Prediction]:
+        with closing(assigner):
             measure = yield from assigner.evaluate(self.centroids, labels=True)
         assert measure.labels is not None
         assert measure.distances is not None
@@ -85,9 +90,9 @@ class Nearest:
             yield None
         return found
 
-    def _ranked(self, shard: Shard, top: int) -> Steps[Prediction]:
+    def _ranked(self, shard: Shard, top: int) -> Steps[tuple[Array, Array]]:
         info = shard.info
-        ranker = ranker_for(self.metric, self.centroids, sparse=info.nonzeros is not None)
+        ranker = ranker_for(self.metric, self.centroids, info.nonzeros is not None, max(info.rows, 1))
         ranker.build(top)
         labels, distances = np.empty(info.rows * top, np.int32), np.empty(info.rows * top)
 
@@ -96,7 +101,7 @@ class Nearest:
             ranker.rank(block.values, top, labels[out], distances[out], team.size)
 
         yield from shard.scan_in_team(visit, ranker.seconds(1, row_size(info), top))
-        return Prediction(labels.reshape(-1, top), distances.reshape(-1, top))
+        return labels, distances
 
     def merge(self, first: Prediction, second: Prediction) -> Prediction:
         return Prediction.joined([first, second])
@@ -112,7 +117,7 @@ def all_distances(model: Model, values: Array | Csr) -> Array:
 
 def nearest_labels(model: Model, values: Array | Csr) -> Array:
     """The labels of `predict`, without the exact distances that can be half of its work."""
-    return _measured(model, values, partial(Nearest, measured=False)).labels
+    return _measured(model, values, Nearest).labels
 
 
 def _measured[R](model: Model, values: Array | Csr, task: Callable[[Metric, Array], Task[R]]) -> R:

@@ -1,4 +1,4 @@
-"""A k-means model that keeps its filters from one prediction to the next."""
+"""A k-means model that keeps its rankers from one prediction to the next."""
 
 import math
 from dataclasses import replace
@@ -9,7 +9,7 @@ import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.cuda import predicts_on_card
 from chimod_server.modules.ml_kmeans.kernels.ranking.dense_ranker import DenseRanker
-from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import Ranker, row_size_of
+from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import STEP_SECONDS, row_size_of
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric, metric_for
 from chimod_server.modules.ml_kmeans.predict import ranker_for
 from chimod_server.numerics.normalize import normalize
@@ -24,12 +24,11 @@ from clio_client.contract.results import Model, Prediction
 # No limit of `limits.prepared` is near these, so within them there is nothing more to check.
 SMALLEST, LARGEST = 1e-100, 1e100
 LEAST_ROWS = 4  # fewer cost as much: the centroids must still be read
-TILE_ROWS = 32  # the least that a thread should have of a block
-BLOCK_SECONDS = 4e-3  # of each thread's work between two chances to yield
-CONVERTED_BYTES = 1 << 20  # in a block, unless one row is larger
+CONVERTED_BYTES = 1 << 20  # in a step, unless one row is larger
 MOST_SPARSE_VALUES = 1 << 25  # in a sparse ranker's table; a pass makes one of only the columns in use
 # What it costs a pass to start, and to take in each value of a centroid.
 PASS_SECONDS, PASS_VALUE_SECONDS = 3e-4, 3e-9
+LABEL = np.dtype(np.int32)
 
 
 class PreparedCentroids:
@@ -44,55 +43,45 @@ class PreparedCentroids:
         return sum(form.nbytes for form in set(self._forms.values()) if form)
 
     def seconds(self, values: Array | Csr, top: int | None) -> float:
-        form, places = self._forms.get((values.dtype, type(values) is Csr)), top or 1
-        if form is None or not form.ranker.is_ready(places):
+        if (form := self._forms.get((values.dtype, type(values) is Csr))) is None:
             return math.inf
-        return form.ranker.seconds(max(len(values), LEAST_ROWS), row_size_of(values), places)
+        return max(len(values), LEAST_ROWS) * form.ranker.ready_seconds(values, top or 1)
 
     def at_once(self, values: Array | Csr, top: int | None, threads: int) -> Prediction | None:
         form, places = self._forms.get((values.dtype, type(values) is Csr)), top or 1
-        if form is None:
+        if form is None or (rows := len(values)) * form.ranker.ready_seconds(values, places) > STEP_SECONDS:
             return None
-        rooted = form.rooted if values.dtype is form.dtype else None
-        if rooted and (few := rooted.rank_few(values, places, LARGEST)):
-            return Prediction(*few) if top is None else form.prediction(*few, top)
-        if not form.ranker.is_ready(places):
-            return None
-        if form.ranker.seconds(rows := len(values), row_size_of(values), places) > BLOCK_SECONDS:
-            return None
-        labels, distances = np.empty(rows * places, np.int32), np.empty(rows * places)
+        labels, distances = np.empty(rows * places, LABEL), np.empty(rows * places)
         if not form.rank(values, places, labels, distances, threads):
             return None
-        return form.prediction(labels, distances, top)
+        return _shaped(labels, distances, top) if top else Prediction(labels, distances)
 
     def predict(self, values: Array | Csr, top: int | None, resources: Resources) -> Steps[Prediction | None]:
-        if (form := self._form(values.dtype, isinstance(values, Csr))) is None:
+        form = self._form(values.dtype, isinstance(values, Csr))
+        if form is None or self._suits_a_pass(form, values, top, resources):
             return None
-        rows, places, threads = len(values), top or 1, resources.threads
-        row_seconds = form.ranker.seconds(1, row_size_of(values), places)
-        if self._suits_a_pass(form, rows, top, rows * row_seconds, resources):
-            return None
-        labels, distances = np.empty(rows * places, np.int32), np.empty(rows * places)
-        step = math.ceil(BLOCK_SECONDS / row_seconds / TILE_ROWS) * TILE_ROWS * threads
-        if not form.reads_in_place(values):
-            step = min(step, rows * CONVERTED_BYTES // values.nbytes + 1)
-        for start in range(0, rows, step):
-            out = slice(start * places, (start + step) * places)
-            if not form.rank(values[start : start + step], places, labels[out], distances[out], threads):
+        rows, places, threads, start = len(values), top or 1, resources.threads, 0
+        labels, distances = np.empty(rows * places, LABEL), np.empty(rows * places)
+        most = rows if form.reads_in_place(values) else rows * CONVERTED_BYTES // max(values.nbytes, 1) + 1
+        while start < rows:
+            stop = start + min(most, form.ranker.step_rows(values, places, threads))
+            out = slice(start * places, stop * places)
+            if not form.rank(values[start:stop], places, labels[out], distances[out], threads):
                 return None
             if monotonic() >= resources.deadline:
                 yield None
-        return form.prediction(labels, distances, top)
+            start = stop
+        return _shaped(labels, distances, top) if top else Prediction(labels, distances)
 
-    def _suits_a_pass(
-        self, form: _Form, rows: int, top: int | None, seconds: float, resources: Resources
-    ) -> bool:
-        size, device = self._centers.size, resources.device
-        has_kernels = form.is_dense and self._metric.squared
-        if device and has_kernels and predicts_on_card(device, rows, self._centers, top, resources.threads):
-            return True
+    def _suits_a_pass(self, form: _Form, values: Array | Csr, top: int | None, resources: Resources) -> bool:
+        device, rows = resources.device, len(values)
+        if form.is_dense:
+            if device is None or not self._metric.squared:
+                return False
+            return predicts_on_card(device, rows, self._centers, top, resources.threads)
         # A sparse pass scores in float32, and so is quicker once it has repaid its start.
-        return top is None and not form.is_dense and seconds > 4 * (PASS_SECONDS + size * PASS_VALUE_SECONDS)
+        starting = PASS_SECONDS + self._centers.size * PASS_VALUE_SECONDS
+        return top is None and form.ranker.seconds(rows, row_size_of(values), 1) > 4 * starting
 
     def _form(self, rows: np.dtype[Any], sparse: bool) -> _Form | None:
         dtype = np.promote_types(compute_dtype(rows), self._centers.dtype)
@@ -101,18 +90,24 @@ class PreparedCentroids:
         return self._forms.setdefault((rows, sparse), self._forms[dtype, sparse])
 
 
+def _shaped(labels: Array, distances: Array, top: int) -> Prediction:
+    return Prediction(labels.reshape(-1, top), distances.reshape(-1, top))
+
+
 class _Form:
     """The centroids for rows of one type and kind."""
 
     def __init__(self, metric: Metric, centroids: Array, sparse: bool, copied: int) -> None:
         self.is_dense = metric.norm is not None and not sparse
-        is_euclidean = self.is_dense and metric.name == "euclidean"
-        # Its ranker, if that takes rows as they are and writes distances as they are reported.
-        self.rooted = DenseRanker(Euclidean(), centroids, roots=True) if is_euclidean else None
-        self.ranker: Ranker = self.rooted or ranker_for(metric, centroids, sparse)
-        self._metric, self.dtype, self._dims = metric, centroids.dtype, centroids.shape[1]
+        self._rooted = self.is_dense and metric.name == "euclidean"  # by the kernel, while they are in cache
+        self.ranker = (
+            DenseRanker(Euclidean(), centroids, roots=True)
+            if self._rooted
+            else ranker_for(metric, centroids, sparse)
+        )
+        self._metric, self._dtype, self._dims = metric, centroids.dtype, centroids.shape[1]
         self._copied = copied
-        # The dense kernel notices a value that is too large or not a number, by the distance that it makes.
+        # A dense kernel notices a value that is too large or not a number, by the distance that it makes.
         self._checks_itself = self.is_dense and not metric.unit
 
     @classmethod
@@ -133,25 +128,22 @@ class _Form:
         return self._copied + self.ranker.nbytes
 
     def rank(self, values: Array | Csr, top: int, labels: Array, distances: Array, threads: int) -> bool:
-        """Returns False if the rows need a closer look."""
+        """Write distances as they are reported. Returns False if the rows need a closer look."""
         rows = values if self.reads_in_place(values) else self._converted(values)
-        return rows is not None and self.ranker.rank(rows, top, labels, distances, threads) < LARGEST
-
-    def prediction(self, labels: Array, distances: Array, top: int | None) -> Prediction:
-        """From what `rank` has written."""
-        distances = distances if self.rooted else self._metric.reported(distances)
-        if top is None:
-            return Prediction(labels, distances)
-        return Prediction(labels.reshape(-1, top), distances.reshape(-1, top))
+        if rows is None or not self.ranker.rank(rows, top, labels, distances, threads) < LARGEST:
+            return False
+        if not self._rooted:
+            distances[:] = self._metric.reported(distances)
+        return True
 
     def reads_in_place(self, values: Any) -> bool:
-        in_form = self._checks_itself and values.dtype == self.dtype and values.shape[1] == self._dims
+        in_form = self._checks_itself and values.dtype == self._dtype and values.shape[1] == self._dims
         return in_form and is_laid_out(values)
 
     def _converted(self, values: Array | Csr) -> Array | Csr | None:
         if values.shape[1] > self._dims or (values.shape[1] < self._dims and not isinstance(values, Csr)):
             return None
-        values = widened(replace(values, dims=self._dims) if isinstance(values, Csr) else values, self.dtype)
+        values = widened(replace(values, dims=self._dims) if isinstance(values, Csr) else values, self._dtype)
         if not (self._checks_itself or _is_ordinary(self._metric, values)):
             return None
         return _at_unit_length(values) if self._metric.unit else values

@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from chimod_server.modules.ml_kmeans import Metric
-from chimod_server.modules.ml_partial_fit.labeller import Labeller
+from chimod_server.modules.ml_kmeans import Metric, ranker_for
 from chimod_server.numerics.csr_view import row_size
 from chimod_server.numerics.normalize import first_zero_row, normalize
 from chimod_server.numerics.superaccumulator import cost_of
@@ -33,6 +33,22 @@ def _chunk_rows(info: RowsInfo) -> int:
 
 def chunk_bytes(info: RowsInfo) -> int:
     return int(min(_chunk_rows(info), info.rows) * (row_size(info) * CHUNK_VALUE_BYTES + CHUNK_ROW_BYTES))
+
+
+class Labeller:
+    """Exact nearest centroids, by points that seldom serve more than one batch."""
+
+    def __init__(self, metric: Metric, points: Array, dtype: np.dtype[Any], sparse: bool) -> None:
+        centroids = points.astype(dtype)
+        self.form = dtype, sparse
+        self._ranker = ranker_for(metric, metric.valid(centroids, centroids), sparse, CHUNK_ROWS)
+
+    def label(self, values: Array | Csr, labels: Array, distances: Array, threads: int) -> Steps[None]:
+        rows, step = len(values), self._ranker.step_rows(values, 1, threads)
+        for start in range(0, rows, step):
+            some = slice(start, min(start + step, rows))
+            self._ranker.rank(values[some], 1, labels[some], distances[some], threads)
+            yield None
 
 
 class Batch:
@@ -84,7 +100,7 @@ class Batch:
         if isinstance(values, Csr):
             values = replace(values, data=values.data.astype(dtype, copy=False), dims=dims)
         else:
-            values = np.ascontiguousarray(values, dtype)
+            values = np.require(values, dtype, ("C", "A"))
         if self._metric.unit:
             _check_directions(values, block.weights, first_row)
             unit = np.empty_like(values.data if isinstance(values, Csr) else values)

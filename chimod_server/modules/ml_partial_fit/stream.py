@@ -7,8 +7,7 @@ import numpy as np
 
 from chimod_server.modules.ml_kmeans import Metric
 from chimod_server.modules.ml_partial_fit import kernels
-from chimod_server.modules.ml_partial_fit.batch import Batch
-from chimod_server.modules.ml_partial_fit.labeller import Labeller
+from chimod_server.modules.ml_partial_fit.batch import Batch, Labeller
 from chimod_server.modules.ml_partial_fit.summary import (
     PARTS,
     RECENT,

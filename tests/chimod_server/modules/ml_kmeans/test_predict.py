@@ -10,8 +10,8 @@ import scipy.sparse as sp
 
 from chimod_server.engine import plain
 from chimod_server.modules.ml_kmeans import MODULE, nearest_labels
-from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct
-from chimod_server.modules.ml_kmeans.kernels.ranking import dense_ranker
+from chimod_server.modules.ml_kmeans.kernels.ranking import dense_plan, dense_ranker
+from chimod_server.modules.ml_kmeans.kernels.ranking.filtered import DIRECT
 from chimod_server.numerics.norms import Euclidean
 from chimod_server.passes.steps import finish
 from clio_client import Model
@@ -60,13 +60,44 @@ def test_many_centroids_go_through_each_filter(kind):
     assert_ranked(Model(rows[:611]), rows[600:], (None, 4, 32, 200))
 
 
+def assert_every_method_ranks(centers, rows, tops):
+    table = table_of("euclidean", rows, centers)
+    order = table.argsort(axis=1, kind="stable")
+    for top in tops:
+        for way in dense_plan.possible_ways(*centers.shape, centers.itemsize, True, top):
+            ranker = dense_ranker.DenseRanker(Euclidean(), centers)
+            if way.method.layout(ranker._ranked) is None:
+                continue
+            ranker._ways = lambda _, way=way: (way,)
+            for count in len(rows), 1:
+                labels, distances = np.empty(count * top, np.int32), np.empty(count * top)
+                ranker.rank(rows[:count], top, labels, distances, threads=2)
+                assert labels.tolist() == order[:count, :top].ravel().tolist()
+                assert distances.tolist() == np.sort(table)[:count, :top].ravel().tolist()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("k", "dims"), [(19, 37), (600, 3)])
+def test_every_method_gives_the_same_bits(kind, k, dims):
+    points = rows_of(kind, k + 43, dims)
+    assert_every_method_ranks(points[:k], points[k - 2 :], (1, 17))
+
+
+@pytest.mark.parametrize("scale", [1e-42, 1e-22, 1e-9, 1e9, 1e19, 1e37])
+def test_every_method_at_the_ends_of_the_range(scale):
+    points = rows_of("noise", 140, 5)
+    points[::7] *= np.float32(scale)
+    assert_every_method_ranks(points[:100], points[100:], (1, 3))
+    assert_every_method_ranks(points[:100:7].repeat(2, axis=0)[:15].copy(), points[100:], (1,))
+
+
 @pytest.mark.parametrize("distinct", [1, 8, 400])
 def test_copies_of_a_centroid_share_a_slot_and_keep_their_places(distinct):
     points = rows_of("ties", 430, 70)  # so copies of different centroids tie too
     centers = points[np.random.default_rng(0).integers(distinct, size=700)]
     assert_ranked(Model(centers), points[390:], (None, 2, 33, 700))
     one_hot = np.eye(70, dtype=np.float32)[np.arange(700) % min(distinct, 70)]  # all have one checksum
-    assert len(dense_ranker.DenseRanker(Euclidean(), one_hot)._distinct.firsts) == min(distinct, 70)
+    assert len(dense_ranker.DenseRanker(Euclidean(), one_hot)._ranked.firsts) == min(distinct, 70)
 
 
 @pytest.mark.parametrize("top", [None, 3])
@@ -125,19 +156,18 @@ def test_a_filter_that_loses_time_gives_way_and_is_tried_again():
     ranker = dense_ranker.DenseRanker(Euclidean(), points[:2000])
     used, out = [], (np.empty(1000, np.int32), np.empty(1000))
     for _ in range(4):
-        used.append(type(ranker._way(1).quantizer))
+        used.append(ranker._way(0))
         ranker.rank(points[2000:], 1, *out, threads=1)
-    assert (used[0] is Direct, used[-1] is Direct) == (False, True)
-    coarsest = ranker._ways[0][0]
-    loss = coarsest.loss
+    assert (used[0].method is DIRECT, used[-1].method is DIRECT) == (False, True)
+    loss = ranker._losses[used[0]]
     ranker.rank(points[2000:], 1, *out, threads=1)
-    assert coarsest.loss < loss
+    assert ranker._losses[used[0]] < loss
 
 
 @pytest.mark.parametrize("top", [None, 2])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_prepared_model_refuses_what_a_pass_refuses(top, bad):
-    for k, dims in (3, 2), (300, 40):
+    for k, dims in (3, 2), (3000, 2), (300, 40):
         model, rows = Model(rows_of("noise", k, dims)), rows_of("noise", 20, dims)
         predict(model, rows, top)
         rows[17, 1] = bad

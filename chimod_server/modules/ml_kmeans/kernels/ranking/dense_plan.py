@@ -1,14 +1,17 @@
-"""The ways to rank dense rows, and what each costs. All give the same bits, so this is only about time."""
+"""What each method of ranking dense rows costs. All give the same bits, so this is only about time."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from chimod_server.devices.cpu.vector import HAS_AVX2, HAS_BYTE_PRODUCTS, VECTOR_BYTES
-from chimod_server.modules.ml_kmeans.kernels.dense.plan import INT8_DIMS, QUANTIZED_RANGE
-from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int8, Int16, Quantizer
+from chimod_server.modules.ml_kmeans.kernels.dense.plan import INT8_DIMS
 from chimod_server.modules.ml_kmeans.kernels.dense.records import PANEL
-from chimod_server.numerics.norms import Euclidean, Norm
-from chimod_server.passes.validation import magnitudes_of
-from clio_client.contract.blocks import Array
+from chimod_server.modules.ml_kmeans.kernels.ranking import products
+from chimod_server.modules.ml_kmeans.kernels.ranking.boxes import BOXES
+from chimod_server.modules.ml_kmeans.kernels.ranking.filtered import DIRECT, INT8, INT16
+from chimod_server.modules.ml_kmeans.kernels.ranking.records import Method, slots_for
+from chimod_server.modules.ml_kmeans.kernels.ranking.unfiltered import UNFILTERED
 
 # What a row costs one core, in seconds: for itself and for each of its columns or bytes.
 NANOSECOND = 1e-9 if VECTOR_BYTES >= 64 else 3e-9  # cores with narrower vectors are older too
@@ -18,62 +21,79 @@ QUANTIZE_SECONDS, QUANTIZE_COLUMN_SECONDS = 20 * NANOSECOND, 0.08 * NANOSECOND
 PLACE_SECONDS, PLACE_COLUMN_SECONDS = 6 * NANOSECOND, 0.08 * NANOSECOND  # for each of the `top`
 CANDIDATE_SECONDS, CANDIDATE_COLUMN_SECONDS = 10 * NANOSECOND, 0.05 * NANOSECOND  # for each that is not
 # With no filter: for each distance and each of its terms; for each pair of them that is put in order.
-DISTANCE_SECONDS, TERM_SECONDS, PAIR_SECONDS = 0.12 * NANOSECOND, 0.035 * NANOSECOND, 0.02 * NANOSECOND
+DISTANCE_SECONDS, TERM_SECONDS, PAIR_SECONDS = 0.12 * NANOSECOND, 0.03 * NANOSECOND, 0.02 * NANOSECOND
 WRITE_SECONDS = 1.5 * NANOSECOND  # and for each of the `top`
-INT8_BYTES = 1.0 if HAS_BYTE_PRODUCTS else 1.3  # what a column costs, in bytes of the other filters
+VISIT_SECONDS, VISIT_COLUMN_SECONDS = 3e-8, NANOSECOND  # for each node or leaf of a tree
+# What a value costs, in bytes of the direct filter.
+INT8_BYTES, PRODUCT_SHARE = 1.0 if HAS_BYTE_PRODUCTS else 1.3, 0.8
+# What it costs to set a method up: for itself, and for each value of the centroids.
+FILTER_SETUP, FILTER_VALUE_SETUP, TREE_SETUP, TREE_VALUE_SETUP = 1.5e-4, 1e-9, 5e-4, 1e-7
 
 LEAST_QUANTIZED = 9  # centroids that can repay quantizing a row
 INT8_CENTROIDS_A_PLACE = 96 if HAS_BYTE_PRODUCTS else 256  # with fewer, it leaves too many candidates
 INT8_LEAST_DIMS = 32
-MOST_UNFILTERED, MOST_UNFILTERED_BYTES = 128, 1 << 20  # centroids, and their panels, that need no filter
-PATIENCE = 1e-3  # seconds that a filter may lose before the next finer way takes over
+MOST_UNFILTERED, MOST_PANEL_BYTES = 128, 1 << 20  # centroids that need no filter; the bytes of plain panels
+MOST_BOXED_DIMS = 16
+REACH = 0.9  # of a search, in the sides of a leaf's box, if a leaf's worth of centroids is wanted
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Way:
-    """A way to rank, and how it has done."""
+    """A method, and what it costs for centroids of one shape."""
 
-    quantizer: Quantizer | None  # its filter's; None measures every centroid
-    row_seconds: float
-    saving: float = 0.0  # seconds a row, over the next finer way
-    loss: float = -PATIENCE  # it is passed over while this is positive
-
-
-def slots_for(count: int) -> int:
-    return -(-count // PANEL) * PANEL
+    method: Method
+    row_seconds: float  # if there is no more surplus than is `expected`
+    surplus_seconds: float = 0.0  # for each unit of the kernel's surplus
+    expected: float = 0.0  # units a row
+    setup_seconds: float = 0.0
+    saving: float = math.inf  # seconds a row, over the next way
 
 
-def candidate_seconds(dims: int) -> float:
-    return CANDIDATE_SECONDS + dims * CANDIDATE_COLUMN_SECONDS
+@lru_cache(256)
+def ways_for(count: int, dims: int, itemsize: int, euclidean: bool, top: int, rows: float) -> tuple[Way, ...]:
+    """For `count` distinct centroids and about so many rows in all.
+
+    Each is quicker than the next at its best, and more easily slowed by the data. The last always serves.
+    """
+    ways: list[Way] = []
+    for way in possible_ways(count, dims, itemsize, euclidean, top):
+        if not ways:
+            ways.append(way)
+        elif (saving := ways[0].row_seconds - way.row_seconds) > (
+            way.setup_seconds - ways[0].setup_seconds
+        ) / rows:
+            ways.insert(0, replace(way, saving=saving))
+    return tuple(ways)
 
 
-def can_quantize(norm: Norm, centroids: Array) -> bool:
-    if not isinstance(norm, Euclidean) or len(centroids) < LEAST_QUANTIZED:
-        return False
-    return QUANTIZED_RANGE[0] < magnitudes_of(centroids).largest < QUANTIZED_RANGE[1]
-
-
-def ways_for(count: int, dims: int, itemsize: int, quantizable: bool, top: int) -> list[Way]:
-    """For `count` distinct centroids, from the coarsest on. Each is quicker than the next, at its best."""
-    slots = slots_for(count)
-    placing = top * PLACE_SECONDS + min(top, count) * dims * PLACE_COLUMN_SECONDS
+def possible_ways(count: int, dims: int, itemsize: int, euclidean: bool, top: int) -> list[Way]:
+    """From the one that depends least on the data."""
+    slots, measuring = slots_for(count), min(top, count) * dims * PLACE_COLUMN_SECONDS
+    candidate = CANDIDATE_SECONDS + dims * CANDIDATE_COLUMN_SECONDS
+    is_small = slots * dims * itemsize <= MOST_PANEL_BYTES
     quantizing = QUANTIZE_SECONDS + dims * QUANTIZE_COLUMN_SECONDS + slots * SCORE_SECONDS / 2
 
-    def filtering(column_bytes: float) -> float:
-        return ROW_SECONDS + slots * (SCORE_SECONDS + dims * column_bytes * SCORE_BYTE_SECONDS) + placing
+    def scoring(column_bytes: float) -> float:
+        return ROW_SECONDS + slots * (SCORE_SECONDS + dims * column_bytes * SCORE_BYTE_SECONDS) + measuring
 
-    possible = []  # from the finest on
-    if slots <= MOST_UNFILTERED and slots * dims * 8 <= MOST_UNFILTERED_BYTES:
-        ordering = 0 if top == 1 else ROW_SECONDS + slots * count * PAIR_SECONDS + top * WRITE_SECONDS
-        possible.append(Way(None, slots * (DISTANCE_SECONDS + dims * TERM_SECONDS) + ordering))
-    possible.append(Way(Direct(), filtering(itemsize)))
-    if quantizable:
-        possible.append(Way(Int16(), filtering(2) + quantizing))
+    def filtered(method: Method, seconds: float) -> Way:
+        setup = FILTER_SETUP + count * dims * FILTER_VALUE_SETUP
+        return Way(method, seconds + top * PLACE_SECONDS, candidate, setup_seconds=setup)
+
+    ways = []
+    if is_small and slots <= MOST_UNFILTERED:
+        ordering = ROW_SECONDS + slots * count * PAIR_SECONDS + top * WRITE_SECONDS
+        ways.append(Way(UNFILTERED, slots * (DISTANCE_SECONDS + dims * TERM_SECONDS) + ordering))
+    ways.append(filtered(DIRECT, scoring(itemsize)))
+    if euclidean and top == 1 and is_small and slots <= products.MOST_SLOTS and dims <= products.MOST_DIMS:
+        ways.append(Way(products.PRODUCTS, scoring(itemsize * PRODUCT_SHARE), candidate))
+    if euclidean and count >= LEAST_QUANTIZED:
+        ways.append(filtered(INT16, scoring(2) + quantizing))
         if HAS_AVX2 and INT8_LEAST_DIMS <= dims <= INT8_DIMS and count >= top * INT8_CENTROIDS_A_PLACE:
-            possible.append(Way(Int8(), filtering(INT8_BYTES) + quantizing))
-    ways = possible[:1]
-    for way in possible[1:]:
-        way.saving = ways[0].row_seconds - way.row_seconds
-        if way.saving > 0:
-            ways.insert(0, way)
+            ways.append(filtered(INT8, scoring(INT8_BYTES) + quantizing))
+    if dims <= MOST_BOXED_DIMS and count > PANEL:
+        visit = VISIT_SECONDS + dims * VISIT_COLUMN_SECONDS
+        visits = math.log(count, PANEL) + (1 + REACH * (top / PANEL) ** (1 / dims)) ** dims
+        setup = TREE_SETUP + count * dims * TREE_VALUE_SETUP
+        ways.append(Way(BOXES, visits * visit + 2 * top * PLACE_SECONDS, visit, visits, setup))
     return ways

@@ -1,9 +1,11 @@
-"""The `Ranker` for dense rows under a norm."""
+"""The `Ranker` for dense rows under a norm. It chooses a method, and gives way to the next if that loses."""
 
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numba import typeof
@@ -12,223 +14,167 @@ from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.devices.cpu.team import ALONE, SHORTEST_SHARE, team_for
 from chimod_server.devices.cpu.thread_pool import CORES
-from chimod_server.modules.ml_kmeans.kernels.dense.filters import NOT_QUANTIZED, Filter
-from chimod_server.modules.ml_kmeans.kernels.dense.quantize import quantized_words
-from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int16, Quantizer
-from chimod_server.modules.ml_kmeans.kernels.dense.records import PANEL, SCALES, Centroids, Targets
-from chimod_server.modules.ml_kmeans.kernels.ranking.dense import rank_block
 from chimod_server.modules.ml_kmeans.kernels.ranking.dense_plan import (
     LEAST_QUANTIZED,
-    MOST_UNFILTERED,
-    MOST_UNFILTERED_BYTES,
-    PATIENCE,
-    QUANTIZE_COLUMN_SECONDS,
+    MOST_BOXED_DIMS,
+    MOST_PANEL_BYTES,
     Way,
-    can_quantize,
-    candidate_seconds,
-    slots_for,
+    possible_ways,
     ways_for,
 )
-from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import NO_ANSWERS
-from chimod_server.modules.ml_kmeans.kernels.ranking.records import NO_COPY, Distinct, Scratch
-from chimod_server.modules.ml_kmeans.kernels.ranking.scoring import HEIGHT
-from chimod_server.modules.ml_kmeans.kernels.ranking.unfiltered import measure_block
-from chimod_server.numerics.norms import Norm
-from chimod_server.passes.resources import FixedBudget
-from chimod_server.passes.widen import is_laid_out
+from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import Ranker
+from chimod_server.modules.ml_kmeans.kernels.ranking.records import HEIGHT, NO_COPY, Method, Ranked, slots_for
+from chimod_server.numerics.norms import Euclidean, Norm
 from clio_client.contract.blocks import Array, Csr
 
-FEW_SECONDS = 2 * SHORTEST_SHARE  # of work, which is too little for a second core
-RETRY_SHARE = 1 / 32  # of the time that may go to trying a filter again once it has lost
+PATIENCE = 1e-3  # seconds that a way may lose before the next takes over
+RETRY_SHARE = 1 / 32  # of the time that may go to trying a way again once it has lost
 QUANTIZED_VALUE_BYTES, SLOT_BYTES = 5, 96  # two filters and the words behind one; all else for a centroid
-TILE_ROWS, TILE_BYTES = 64, 1 << 19
-MOST_SCRATCH_BYTES = 256 << 20  # for all threads
-THREAD_GAP = 256  # items left unused, or one core would prefetch what the next one writes
-
+TREE_COPIES = 6  # of the centroids, while a tree is built
+MOST_SCRATCH_BYTES = 256 << 20  # of one method, for all threads
 
 type _Kernel = Callable[..., tuple[float, float]]
 # Compiled, by all that decides their arguments' types. Finding those takes longer than a small call does.
 _kernels: dict[object, _Kernel] = {}
 
 
-class _Built(NamedTuple):
+class _Room:
+    """Scratch space of one form. A call takes it away while it runs, and one that finds none makes more."""
+
+    def __init__(self, method: Method, k: int, slots: int, dims: int, kind: np.dtype[Any]) -> None:
+        self._record, self._forms = method.scratch, method.forms(k, slots, dims, kind)
+        each = sum(math.prod(shape) * np.dtype(item).itemsize for shape, item in self._forms.values())
+        self.threads = max(1, min(CORES, MOST_SCRATCH_BYTES // each))
+        self.nbytes = self.threads * each
+        self.spare: deque[Any] = deque(maxlen=1)
+
+    def new(self, threads: int) -> Any:
+        forms = self._forms.items()
+        return self._record(**{name: aligned((threads, *shape), item) for name, (shape, item) in forms})
+
+
+@dataclass(frozen=True, slots=True)
+class _Built:
     kernel: _Kernel
-    targets: Targets
+    ranked: Ranked
+    room: _Room
 
 
-class DenseRanker:
-    def __init__(self, norm: Norm, centroids: Array, roots: bool = False) -> None:
-        """With `roots`, it writes the distances' square roots, while they are in cache."""
-        self._norm, self._centroids, self._roots = norm, frozen(centroids), roots
-        self._distinct, self._quantizable = _distinct_of(centroids), can_quantize(norm, centroids)
-        self._shape = len(self._distinct.firsts), centroids.shape[1]
-        self._ways: dict[int, list[Way]] = {}  # by the bits of `top`, so that few are kept
-        self._built: dict[type, _Built] = {}  # by the type of a way's quantizer
-        self._candidate_seconds = candidate_seconds(centroids.shape[1])
-        self._surplus_seconds = 0.0  # what a row's spare candidates cost in the last call
-        self._scratch_forms = _scratch_forms(len(centroids), *self._shape)
-        self._threads = _most_threads(self._scratch_forms)
-        self._spare: deque[Scratch] = deque(maxlen=1)
-        self._few: dict[int, tuple[int, _Built]] = {}  # by `top`: the most rows, and the last call's way
+class DenseRanker(Ranker):
+    def __init__(self, norm: Norm, centroids: Array, rows: float = math.inf, roots: bool = False) -> None:
+        """`rows` are about all that it will rank. With `roots`, it writes the distances' square roots."""
+        firsts, nexts = _distinct_of(centroids)
+        self._ranked = Ranked(norm, frozen(centroids), firsts, nexts, np.array(int(roots)), None)
+        self._shape = len(firsts), centroids.shape[1], centroids.itemsize, isinstance(norm, Euclidean)
+        self._rows = rows
+        self._built: dict[Method, _Built] = {}
+        self._rooms: dict[object, _Room] = {}  # by kernel, as the filters can share one
+        self._losses: dict[Way, float] = {}  # seconds that have not been made up for
+        self._current: dict[int, tuple[Way, _Built]] = {}  # by the bits of `top`, so that few are kept
+        self._surplus_seconds = 0.0  # what a row cost in the last call, beyond its way's estimate
 
     @property
     def nbytes(self) -> int:
-        built = [each.targets.panels for each in list(self._built.values())]
-        filters = sum(panels.values.nbytes + panels.quantized.scales.nbytes for panels in built)
-        return filters + self._threads * _bytes_of(self._scratch_forms)
-
-    def is_ready(self, top: int) -> bool:
-        return type(self._way(top).quantizer) in self._built
+        layouts = sum(self._bytes_of(built.ranked.layout) for built in list(self._built.values()))
+        return layouts + sum(room.nbytes for room in list(self._rooms.values()))
 
     def build(self, top: int) -> None:
-        self._build(self._way(top).quantizer)
+        self._take_up((top - 1).bit_length())
 
     def seconds(self, rows: int, row_size: float, top: int) -> float:
-        return rows * (self._way(top).row_seconds + self._surplus_seconds)
+        return rows * (self._way((top - 1).bit_length()).row_seconds + self._surplus_seconds)
+
+    def ready_seconds(self, values: Array | Csr, top: int) -> float:
+        current = self._current.get((top - 1).bit_length())
+        return current[0].row_seconds + self._surplus_seconds if current else math.inf
 
     def rank(self, values: Array | Csr, top: int, labels: Array, distances: Array, threads: int) -> float:
-        way, rows = self._way(top), len(values)
-        team = team_for(rows * way.row_seconds, min(threads, self._threads)) if rows > HEIGHT else ALONE
-        kernel, targets = built = self._built.get(type(way.quantizer)) or self._build(way.quantizer)
-        scratch = self._scratch(team.size)
-        surplus, farthest = kernel(
-            team, values, targets, self._distinct, scratch, top, self._roots, labels, distances
-        )
-        self._spare.append(scratch)
-        if rows:
-            self._judge(way, top, rows, surplus * self._candidate_seconds)
-        if (most := int(FEW_SECONDS / way.row_seconds)) or top in self._few:
-            self._few[top] = most, built
-        return float(farthest)
-
-    def rank_few(self, values: Any, top: int, limit: float) -> tuple[Array, Array] | None:
-        """Labels and distances within `limit`, for rows that take less time than planning a call would.
-
-        It repeats what `rank` last did. None: they are too many, or need a closer look.
-        """
-        if top not in self._few:
-            return None
-        (most, (kernel, targets)), (rows, dims) = self._few[top], values.shape
-        if rows > most or dims != self._shape[1] or not is_laid_out(values):
-            return None
+        way, built = self._current.get(bits := (top - 1).bit_length()) or self._take_up(bits)
+        rows, room, team = len(values), built.room, ALONE
+        if rows > HEIGHT and rows * way.row_seconds > SHORTEST_SHARE:
+            team = team_for(rows * way.row_seconds, min(threads, room.threads))
         try:
-            scratch = self._spare.pop()
-        except IndexError:  # another call has it
+            scratch = room.spare.pop()
+        except IndexError:
+            scratch = None
+        if scratch is None or (team is not ALONE and len(scratch.totals) < team.size):
+            scratch = room.new(team.size)
+        surplus, farthest = built.kernel(team, built.ranked, scratch, values, labels, distances)
+        room.spare.append(scratch)
+        extra = (surplus / rows - way.expected) * way.surplus_seconds
+        self._surplus_seconds = extra if extra > 0 else 0.0
+        if self._losses or extra > way.saving:
+            self._judge(way, bits, rows, extra)
+        return farthest
+
+    def _ways(self, bits: int) -> tuple[Way, ...]:
+        return ways_for(*self._shape, 1 << bits, self._rows)
+
+    def _way(self, bits: int) -> Way:
+        return next(way for way in self._ways(bits) if self._losses.get(way, 0) < PATIENCE)
+
+    def _judge(self, used: Way, bits: int, rows: int, extra: float) -> None:
+        """Weigh what a way has saved against its surplus, and let those before it recover."""
+        for way in self._ways(bits):
+            gain = way.saving - extra if way is used else used.row_seconds * RETRY_SHARE
+            if (loss := self._losses.pop(way, 0) - rows * gain) > 0:
+                self._losses[way] = loss
+            if way is used:
+                break
+        if (way := self._way(bits)) is not used:
+            self._current.pop(bits, None)
+
+    def _take_up(self, bits: int) -> tuple[Way, _Built]:
+        way = self._way(bits)
+        while not (built := self._built.get(way.method) or self._build(way.method)):
+            self._losses[way] = math.inf
+            way = self._way(bits)
+        self._current[bits] = way, built
+        return way, built
+
+    def _build(self, method: Method) -> _Built | None:
+        if (layout := method.layout(self._ranked)) is None:
             return None
-        labels, distances = np.empty(rows * top, np.int32), np.empty(rows * top)
-        surplus, farthest = kernel(
-            ALONE, values, targets, self._distinct, scratch, top, self._roots, labels, distances
-        )
-        self._spare.append(scratch)
-        has_lost = surplus * self._candidate_seconds > FEW_SECONDS  # which `rank` must hear of
-        return None if has_lost or not farthest < limit else (labels, distances)
+        ranked, exact = self._ranked._replace(layout=layout), self._ranked.exact
+        room = _Room(method, len(exact), slots_for(len(ranked.firsts)), exact.shape[1], exact.dtype)
+        if (form := (method, type(ranked.norm), exact.dtype)) not in _kernels:
+            sample = ALONE, ranked, room.new(1), exact, np.empty(0, np.int32), np.empty(0)
+            _kernels[form] = method.kernel.compile(tuple(map(typeof, sample)))
+        built = _Built(_kernels[form], ranked, self._rooms.setdefault(method.kernel, room))
+        return self._built.setdefault(method, built)
 
-    def _way(self, top: int) -> Way:
-        if (ways := self._ways.get(bits := (top - 1).bit_length())) is None:
-            ways = ways_for(*self._shape, self._centroids.itemsize, self._quantizable, top=1 << bits)
-            self._ways[bits] = ways
-        for way in ways:
-            if way.loss <= 0:
-                break
-        return way
-
-    def _judge(self, used: Way, top: int, rows: int, surplus_seconds: float) -> None:
-        """Weigh what a filter has saved against its spare candidates, and let those that lost recover."""
-        self._surplus_seconds = surplus_seconds / rows
-        if used.saving:
-            used.loss = max(used.loss + surplus_seconds - rows * used.saving, -PATIENCE)
-        for coarser in self._ways[(top - 1).bit_length()]:
-            if coarser is used:
-                break
-            coarser.loss = max(coarser.loss - rows * used.row_seconds * RETRY_SHARE, -PATIENCE)
-
-    def _build(self, quantizer: Quantizer | None) -> _Built:
-        targets = _targets(self._norm, quantizer, self._centroids, self._distinct)
-        if (form := (type(self._norm), type(quantizer), self._centroids.dtype)) not in _kernels:
-            kernel: Any = measure_block if quantizer is None else rank_block
-            sample = ALONE, self._centroids, targets, self._distinct, self._scratch(1), 1, False, *NO_ANSWERS
-            _kernels[form] = kernel.compile(tuple(map(typeof, sample)))
-        return self._built.setdefault(type(quantizer), _Built(_kernels[form], targets))
-
-    def _scratch(self, threads: int) -> Scratch:
-        try:
-            scratch = self._spare.pop()
-            if len(scratch.totals) >= threads:
-                return scratch
-        except IndexError:  # another call has it
-            pass
-        return Scratch._make(aligned((threads, *shape), kind) for shape, kind in self._scratch_forms)
+    def _bytes_of(self, part: Any) -> int:
+        if isinstance(part, tuple):
+            return sum(map(self._bytes_of, part))
+        return 0 if part is self._ranked.exact else int(part.nbytes)
 
 
+@lru_cache(64)
 def dense_ranker_bytes(k: int, dims: int, itemsize: int) -> int:
-    """The most that a `DenseRanker` can take: its filters and scratch space."""
-    values, forms = slots_for(k) * dims, _scratch_forms(k, k, dims)
-    filters = values * (itemsize + (QUANTIZED_VALUE_BYTES if k >= LEAST_QUANTIZED else 0))
-    unfiltered = min(values * 8, MOST_UNFILTERED_BYTES)
-    return filters + unfiltered + slots_for(k) * SLOT_BYTES + _most_threads(forms) * _bytes_of(forms)
+    """The most that a `DenseRanker` can take: its layouts and scratch space."""
+    slots, kind = slots_for(k), np.dtype(f"f{itemsize}")
+    value_bytes = itemsize * (1 + TREE_COPIES * (dims <= MOST_BOXED_DIMS))
+    value_bytes += QUANTIZED_VALUE_BYTES * (k >= LEAST_QUANTIZED)
+    plain = 2 * min(slots * dims * itemsize, MOST_PANEL_BYTES)
+    methods = {
+        way.method.kernel: way.method
+        for count in (1, k)
+        for way in possible_ways(count, dims, itemsize, True, 1)
+    }
+    rooms = sum(_Room(method, k, slots, dims, kind).nbytes for method in methods.values())
+    return slots * (dims * value_bytes + SLOT_BYTES) + plain + rooms
 
 
-def _distinct_of(centroids: Array) -> Distinct:
-    is_first, nexts = np.ones(len(centroids), np.bool_), np.full(len(centroids), NO_COPY, np.int32)
+def _distinct_of(centroids: Array) -> tuple[Array, Array]:
+    """`Ranked.firsts` and `Ranked.nexts`."""
+    firsts, nexts = np.arange(len(centroids), dtype=np.int32), np.full(len(centroids), NO_COPY, np.int32)
     checksums = centroids.view(np.uint32).sum(axis=1, dtype=np.uint32)
     ordered = np.sort(checksums)
-    if (repeated := ordered[1:][ordered[1:] == ordered[:-1]]).size:
-        latest: dict[bytes, int] = {}
-        for index in np.flatnonzero(np.isin(checksums, repeated)).tolist():
-            if (values := centroids[index].tobytes()) in latest:
-                nexts[latest[values]], is_first[index] = index, False
-            latest[values] = index
-    return Distinct(np.flatnonzero(is_first).astype(np.int32), nexts)
-
-
-def _targets(norm: Norm, quantizer: Quantizer | None, centroids: Array, distinct: Distinct) -> Targets:
-    """The distinct centroids, in their own order."""
-    count = len(distinct.firsts)
-    ids, hidden = np.full(slots_for(count), -1, np.int32), np.arange(slots_for(len(centroids))) >= count
-    ids[:count] = distinct.firsts
-    unused = dict.fromkeys(Centroids._fields, np.empty(0))  # they serve centroids that move
-    slotted = Centroids(**unused)._replace(
-        exact=centroids, ids=ids, hidden=hidden, stale=~hidden, width=np.array(PANEL)
-    )
-    made = Filter(Direct() if quantizer is None else quantizer, slotted, 0, 0, FixedBudget(0))
-    made.follow(team_for(centroids.size * QUANTIZE_COLUMN_SECONDS, CORES), every=True)
-    panels = made.centroids
-    if quantizer is None:
-        wide = aligned(panels.values.shape, np.float64)
-        wide[:] = panels.values
-        panels = panels._replace(values=wide)
-    quantized = panels.quantized._replace(words=NOT_QUANTIZED.words)  # the panels have them too
-    return Targets(norm, made.quantizer, slotted, panels._replace(quantized=quantized))
-
-
-type _Forms = list[tuple[tuple[int, ...], Any]]  # the shape and type of each array of a `Scratch`
-
-
-def _scratch_forms(k: int, distinct: int, dims: int) -> _Forms:
-    """Wide rows need a tall tile, to share the cost of reading each panel; narrow ones, a tile in cache."""
-    slots = slots_for(distinct) | PANEL  # an odd number of cache lines, or the rows would crowd one set
-    words = quantized_words(Int16(), dims) if k >= LEAST_QUANTIZED else 1
-    rows = max(TILE_BYTES // (4 * (slots + words)), min(dims // 4, TILE_BYTES // words))
-    rows = min(max(rows // HEIGHT * HEIGHT, HEIGHT), TILE_ROWS)
-    each_row, each_candidate = (rows + THREAD_GAP,), (slots_for(k) + THREAD_GAP,)
-    forms = {
-        "scores": ((rows, slots), np.int32),
-        "minima": ((rows, slots), np.int32),
-        "words": ((rows, words), np.int32),
-        "scales": ((SCALES, *each_row), np.float32),
-        **dict.fromkeys(("likely", "cutoff"), (each_row, np.int32)),
-        **dict.fromkeys(("squared_error", "linear_error", "stretch"), (each_row, np.float32)),
-        **dict.fromkeys(("candidates", "keys"), (each_candidate, np.int32)),
-        "distances": (each_candidate, np.float64),
-        "table": ((2 * HEIGHT, MOST_UNFILTERED), np.float64),  # half of it is the gap
-        "totals": ((THREAD_GAP,), np.float64),
-    }
-    return [forms[name] for name in Scratch._fields]
-
-
-def _bytes_of(forms: _Forms) -> int:
-    return sum(math.prod(shape) * np.dtype(kind).itemsize for shape, kind in forms)
-
-
-def _most_threads(forms: _Forms) -> int:
-    return max(1, min(CORES, MOST_SCRATCH_BYTES // _bytes_of(forms)))
+    if not (repeated := ordered[1:][ordered[1:] == ordered[:-1]]).size:
+        return firsts, nexts
+    latest: dict[bytes, int] = {}
+    for index in np.flatnonzero(np.isin(checksums, repeated)).tolist():
+        if (values := centroids[index].tobytes()) in latest:
+            nexts[latest[values]] = index
+        latest[values] = index
+    return np.delete(firsts, nexts[nexts != NO_COPY]), nexts

@@ -6,10 +6,12 @@ from numba import types
 
 from chimod_server.devices.cpu.jit import part
 from chimod_server.devices.cpu.lanes import LANES
-from chimod_server.devices.cpu.vector import F64, I32, I64, Buffer, Code, Value, Variable, vector_code
+from chimod_server.devices.cpu.vector import F32, F64, I32, I64, Buffer, Code, Value, Variable, vector_code
+from chimod_server.modules.ml_kmeans.kernels.error import UP
 from chimod_server.numerics.distances import SIDE
 from clio_client.contract.blocks import Array
 
+NO_SCORE = 2**31 - 1  # above the bits of any float32 that is not negative, NaN included
 MOST_COUNTED = 160  # up to this many, comparing every pair in vectors is quicker than a heap
 
 
@@ -39,6 +41,15 @@ def nth_least(code: Code, keys: Buffer, count: Value, n: Value) -> Value:
         b.cbranch(((low.value < high.value) & ~within.equals(n)).ir, halving, done)
         b.position_at_end(done)
     return high.value
+
+
+@vector_code(types.float64)
+def nth_distance(code: Code, distances: Buffer, count: Value, n: Value, keys: Buffer) -> Value:
+    """At least the n-th least of some distances, but for what underflows in float32."""
+    for at, live in code.padded_strips(count, LANES):
+        rounded_up = (distances.load(at, LANES, live) * UP).to(F32)
+        keys.store(at, live.where(rounded_up.view(I32), NO_SCORE))
+    return nth_least(code, keys, (count + LANES - 1) / LANES * LANES, n).view(F32).to(distances.kind)
 
 
 @vector_code(types.boolean)

@@ -1,36 +1,46 @@
 """What the dense and the sparse ranker have in common."""
 
-from typing import Protocol
-
-import numpy as np
+import math
+from abc import ABC, abstractmethod
 
 from clio_client.contract.blocks import Array, Csr
 
-NO_ANSWERS = np.empty(0, np.int32), np.empty(0)
+STEP_SECONDS = 4e-3  # of each thread's work between two chances to yield
+TILE_ROWS = 32  # the least that a thread should have of a step
 
 
-class Ranker(Protocol):
+class Ranker(ABC):
     """Centroids, prepared for any number of calls. Threads may share one."""
 
     @property
+    @abstractmethod
     def nbytes(self) -> int:
         """The memory that it holds now, beyond the centroids themselves."""
 
-    def is_ready(self, top: int) -> bool:
-        """Whether the next call will have nothing to build or compile."""
-
+    @abstractmethod
     def build(self, top: int) -> None:
-        """Make it ready now. Threads that find it unready each do this, and one's work is kept."""
+        """Build and compile what the next call needs. Threads that race each do this; one's work is kept."""
 
+    @abstractmethod
     def seconds(self, rows: int, row_size: float, top: int) -> float:
         """About what so many rows cost one core, if the average one stores `row_size` values."""
 
-    def rank(self, values: Array | Csr, top: int, labels: Array, distances: Array, threads: int) -> float:
-        """Write each row's `top` nearest centroids to two flat arrays: in order, the lowest index first.
+    @abstractmethod
+    def ready_seconds(self, values: Array | Csr, top: int) -> float:
+        """The same for each of these rows; infinite if something must first be built."""
 
-        The rows are of the centroids' type, and distances are as the objective counts them. Returns the
-        greatest of those.
+    @abstractmethod
+    def rank(self, values: Array | Csr, top: int, labels: Array, distances: Array, threads: int) -> float:
+        """Fill two flat arrays with each row's `top` nearest centroids: in order, the lowest index first.
+
+        There is at least one row, of the centroids' type. Distances are as the objective counts them.
+        Returns the greatest of those.
         """
+
+    def step_rows(self, values: Array | Csr, top: int, threads: int) -> int:
+        """How many of these rows to rank between two chances to yield."""
+        rows = STEP_SECONDS / self.seconds(1, row_size_of(values), top)
+        return math.ceil(rows / TILE_ROWS) * TILE_ROWS * threads
 
 
 def row_size_of(values: Array | Csr) -> float:

@@ -1,12 +1,14 @@
-"""From a tile of rows to each one's candidates: the centroids that the filter cannot rule out."""
+"""From a tile of rows to each one's candidates: the centroids that the filter cannot rule out.
+
+A row's scores are dealt out among *buckets* by their slot's number. If the least scores of n buckets are
+within some limit, then so are n scores; so a limit for the n nearest is found among the buckets alone.
+"""
 
 from typing import Any
 
 from numba import types
 
-from chimod_server.devices.cpu.jit import part
 from chimod_server.devices.cpu.lanes import LANES, append_lanes
-from chimod_server.devices.cpu.team import Team
 from chimod_server.devices.cpu.vector import (
     F32,
     I32,
@@ -23,10 +25,9 @@ from chimod_server.modules.ml_kmeans.kernels.dense.recheck import lowest_bit
 from chimod_server.modules.ml_kmeans.kernels.dense.records import NORM, PANEL
 from chimod_server.modules.ml_kmeans.kernels.dense.scores import Differences, Products, Scores, scores_of
 from chimod_server.modules.ml_kmeans.kernels.error import CEILING
-from chimod_server.modules.ml_kmeans.kernels.ranking.order import nth_least
-from chimod_server.modules.ml_kmeans.kernels.ranking.records import NO_SCORE
+from chimod_server.modules.ml_kmeans.kernels.ranking.order import NO_SCORE, nth_least
+from chimod_server.modules.ml_kmeans.kernels.ranking.records import HEIGHT
 
-HEIGHT = 8  # the most rows that are scored together
 MOST_PANELS = 4  # that one row alone is scored against together
 LONGEST_SQUARED = 2.0**117  # of a row whose quantized form and scores cannot overflow
 
@@ -36,16 +37,10 @@ def totals_in_registers(item_bytes: int) -> int:
     return REGISTERS * VECTOR_BYTES // 2 // (PANEL * item_bytes)
 
 
-@part
-def tile_height(team: Team, rows: int, most: int) -> int:
-    """Low enough that every thread has a tile."""
-    return min(most, max(1, -(-rows // (team.size * HEIGHT))) * HEIGHT)
-
-
 @vector_code()
 def score_tile(code: Code, view: Any, scratch: Any, buckets: Value) -> None:
     """Fill in the scores, and the minima of so many buckets. The last row may be scored again, to fill up."""
-    scores, count, table, minima = scores_of(view), view.rows.shape[0], scratch.scores, scratch.minima
+    scores, count, table, minima = scores_of(view), view.rows.shape[0], scratch.table, scratch.minima
     panels, bucket = scores.panels.shape[0], Variable(code.index(0))
     code.assume(~(scores.panels.shape[1] < 1))
     with code.loop(0, count) as row, code.loop(0, buckets, LANES) as place:
@@ -141,7 +136,7 @@ def list_candidates(code: Code, scratch: Any, row: Value, buckets: Value, slots:
 
     No branch depends on a single score, as the processor would often guess it wrong.
     """
-    scores, minima, cutoff = scratch.scores[row], scratch.minima[row], scratch.cutoff.load(row)
+    scores, minima, cutoff = scratch.table[row], scratch.minima[row], scratch.cutoff.load(row)
     candidates, hits, count = scratch.candidates, scratch.keys, Variable(code.index(0))
     depth = (slots - 1).to(I32) / buckets.to(I32) + 1  # scores in a bucket
 

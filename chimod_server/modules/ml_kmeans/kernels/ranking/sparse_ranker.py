@@ -6,7 +6,7 @@ import numpy as np
 
 from chimod_server.devices.cpu.team import ALONE, Team, team_for
 from chimod_server.devices.cpu.thread_pool import CORES
-from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import NO_ANSWERS, row_size_of
+from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import Ranker, row_size_of
 from chimod_server.modules.ml_kmeans.kernels.ranking.sparse import Lists, rank_block
 from chimod_server.modules.ml_kmeans.kernels.sparse.assigner import (
     new_centroids,
@@ -32,7 +32,7 @@ class _Built(NamedTuple):
     short: bool  # the dense formula orders near-ties
 
 
-class SparseRanker:
+class SparseRanker(Ranker):
     def __init__(self, divergence: Divergence, centroids: Array) -> None:
         self._divergence, self._centroids = divergence, centroids
         self._built: _Built | None = None
@@ -41,8 +41,8 @@ class SparseRanker:
     def nbytes(self) -> int:
         return sparse_ranker_bytes(*self._centroids.shape) if self._built else 0
 
-    def is_ready(self, top: int) -> bool:
-        return self._built is not None
+    def ready_seconds(self, values: Array | Csr, top: int) -> float:
+        return self.seconds(1, row_size_of(values), top) if self._built else np.inf
 
     def build(self, top: int) -> None:
         divergence, centroids = self._divergence, new_centroids(self._centroids)
@@ -53,8 +53,8 @@ class SparseRanker:
         fill(divergence, centroids.exact, table, 0, -(-dims // STRIP))
         short = isinstance(divergence, Norm) and bool(centroids.summary[:, NONZEROS].max() <= SHORT)
         built = _Built(centroids, table, short)
-        # No rows, only to compile the kernel before `is_ready` says so.
-        self._run(ALONE, self._centroids[:0], built, top, *NO_ANSWERS)
+        # No rows, only to compile the kernel before `ready_seconds` says that it is ready.
+        self._run(ALONE, self._centroids[:0], built, top, np.empty(0, np.int32), np.empty(0))
         self._built = built
 
     def seconds(self, rows: int, row_size: float, top: int) -> float:
