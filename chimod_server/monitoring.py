@@ -16,6 +16,8 @@ from clio_client.errors import ConfigError
 # The upper ends of a histogram's buckets: from a small call to a long wait in the queue.
 BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120, 600, 3600)
 
+_ENCODER = json.JSONEncoder(default=str)
+
 log = logging.getLogger(__name__)
 
 
@@ -30,11 +32,14 @@ class _JsonLines(logging.Formatter):
         }
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(line, default=str)
+        return _ENCODER.encode(line)
 
 
 def start_logging(level: str) -> None:
     """To standard error. Libraries get to say only what is wrong."""
+    # No line says where it came from. This is how the manual of `logging` says to stop it finding out.
+    logging._srcfile = None
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = logging.logAsyncioTasks = False  # type: ignore[attr-defined]
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonLines())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)

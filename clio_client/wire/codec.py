@@ -69,7 +69,9 @@ def _write(value: Any, message: Any, arrays: ArrayWriter) -> None:
         message.Pack(params)
     else:
         for name, part in _fields(value).items():
-            if part is not None:
+            if isinstance(part, str | int | float):
+                setattr(message, name, part)
+            elif part is not None and not (isinstance(part, tuple | dict) and not part):
                 _write_field(message, name, part, arrays)
 
 
@@ -106,7 +108,7 @@ def _fields(value: Any) -> dict[str, Any]:
             "weights": value.weights,
             "columns": value.columns,
         }
-    parts = {each.name: getattr(value, each.name) for each in fields(value)}
+    parts = {name: getattr(value, name) for name in _names(type(value))}
     if isinstance(value, KMeansResult) and type(value) is not KMeansResult:
         added = {name: parts.pop(name) for name in parts.keys() - _RESULT_FIELDS}
         parts["texts"] = {name: part for name, part in added.items() if isinstance(part, str)}
@@ -206,6 +208,11 @@ def _long_text(name: str, text: Array) -> Any:
     ):
         raise InputError(f"the overflow's {name} must be its strings as JSON")
     return tuple(value) if isinstance(value, list) else value
+
+
+@cache
+def _names(record: type) -> tuple[str, ...]:
+    return tuple(each.name for each in fields(record))
 
 
 @cache

@@ -2,25 +2,28 @@
 
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+_NUMBERS = int, float, type(None)
+
 
 def bytes_of(value: Any) -> int:
     """The arrays and texts in a record, however deep they lie."""
-    if value is None or isinstance(value, int | float):
-        return 0
+    parts: Iterable[Any]
     if isinstance(value, np.ndarray):
         return value.nbytes
     if isinstance(value, tuple | list):
-        return sum(map(bytes_of, value))
-    if hasattr(value, "__dataclass_fields__"):
-        return sum(bytes_of(getattr(value, name, None)) for name in value.__dataclass_fields__)
-    if isinstance(value, Mapping):
-        return sum(map(bytes_of, value.values()))
-    return sys.getsizeof(value)
+        parts = value
+    elif hasattr(value, "__dataclass_fields__"):
+        parts = [getattr(value, name, None) for name in value.__dataclass_fields__]
+    elif isinstance(value, Mapping):
+        parts = value.values()
+    else:
+        return 0 if isinstance(value, _NUMBERS) else sys.getsizeof(value)
+    return sum([bytes_of(part) for part in parts if not isinstance(part, _NUMBERS)])
 
 
 def clear_variables(error: BaseException | None) -> None:

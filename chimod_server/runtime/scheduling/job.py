@@ -3,7 +3,6 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from time import monotonic
 from typing import Any, Protocol
 
@@ -78,7 +77,7 @@ class Job[T](ABC):
         self._started = monotonic() - self.seconds
 
     def record(self, event: Event) -> Event:
-        event = replace(event, elapsed=self.seconds)
+        event = Event(event.iteration, event.moved, self.seconds, event.stage, event.total)
         with self._lock:
             if event.stage == MAIN_STAGE:
                 self.log.append(event)

@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -14,6 +15,7 @@ from chimod_server.runtime.objects.ledger import Ledger
 from chimod_server.runtime.objects.sizes import bytes_of, clear_variables
 from chimod_server.runtime.scheduling.admission import Admission
 from chimod_server.runtime.scheduling.job import Job, final_state
+from chimod_server.runtime.scheduling.threads import JobThreads
 from chimod_server.runtime.scheduling.turns import Turns
 from chimod_server.runtime.settings import format_size
 from chimod_server.runtime.tenants import Tenant
@@ -35,6 +37,7 @@ class Scheduler:
         self.outcomes: Counter[tuple[str, str]] = Counter()  # of fits, by tenant and final state
         self.on_wait: Callable[[str, float], None] = lambda tenant, seconds: None  # told as each fit starts
         self._lock = threading.RLock()
+        self._threads = JobThreads()
         self._admission = Admission(ledger)
         self._running = self._admission.running
         self._queued: dict[Job[Any], Callable[[], None]] = {}  # each with what sets it going
@@ -79,8 +82,7 @@ class Scheduler:
 
     def start[J: Job[Any]](self, job: J) -> J:
         """Run a job that passed `check` on a thread of its own, once it is admitted."""
-        thread = threading.Thread(target=self._run_detached, args=(job,), name="chimod-job", daemon=True)
-        self._enqueue(job, thread.start)
+        self._enqueue(job, partial(self._threads.run, partial(self._run_detached, job)))
         return job
 
     def run[T](self, job: Job[T], on_event: OnEvent = None) -> T:
