@@ -18,7 +18,7 @@ from chimod_server.distributed.tree import AgentAddress, split
 from chimod_server.passes.description import describe
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
-from clio_client.contract.blocks import Block
+from clio_client.contract.blocks import Block, is_narrow
 from clio_client.contract.checks import NO_ROWS
 from clio_client.contract.features import features_for
 from clio_client.contract.inputs import as_block, check_shape, check_weights
@@ -57,7 +57,7 @@ class Chunks:
         chunks, info = self._chunks, self.info
         runs = [[*run] for _, run in groupby(range(len(chunks)), self._workers.__getitem__)]
         homes = [self._workers[run[0]] for run in runs]
-        nbytes = (info.nonzeros or info.rows * info.dims) * info.dtype.itemsize
+        nbytes = (info.nonzeros or info.rows * info.dims) * info.stored_dtype.itemsize
         allowed = min(max(STATE_BYTES, nbytes // (2 * len(workers))), limits.memory // 4)
         if len(runs) > len(workers) * max(1, allowed // max(limits.need, 1)):
             runs, homes = [[*run] for run in split(len(chunks), len(workers))], workers
@@ -110,7 +110,7 @@ def chunks_of(connection: Connection, chunked: Chunked) -> Steps[Chunks]:
         if each.dims != found[0].dims or (each.nonzeros is None) != (found[0].nonzeros is None):
             raise DataError("the chunks must all have the same columns, and be all dense or all sparse")
     dtypes = {each.dtype for each in found} | ({model.centers.dtype} if model else set())
-    info = replace(reduce(RowsInfo.followed_by, found), dtype=np.result_type(*dtypes), stored_as=None)
+    info = replace(reduce(RowsInfo.followed_by, found), dtype=np.result_type(*dtypes))
     workers = yield from _holders(connection, parts)
     return Chunks(chunks, workers, info, model)
 
@@ -177,7 +177,9 @@ def _length(values: Any) -> int:
 def _validated(model: Model | None, values: Any, weights: Any, first_row: int) -> RowsInfo | InputError:
     """An error is returned, so that the first bad row is the one reported, whichever worker met it."""
     try:
-        block = as_block(values, weights, first_row, columns=model.columns if model else None)
+        narrow = model is None and isinstance(values, np.ndarray) and is_narrow(values.dtype)
+        dtype = values.dtype if narrow else None
+        block = as_block(values, weights, first_row, dtype, model.columns if model else None)
         return describe(_features(block, model, first_row), first_row)
     except InputError as error:
         return error
@@ -193,7 +195,7 @@ def _hand_over(
     weights: Any,
     _: None,
 ) -> None:
-    block = as_block(values, weights, first_row, info.dtype, info.columns)
+    block = as_block(values, weights, first_row, info.stored_dtype, info.columns)
     get_worker().state.actors[key].receive(shard, first_row, _features(block, model, first_row))
 
 

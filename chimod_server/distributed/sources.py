@@ -33,7 +33,7 @@ class SentRows:
     """Rows on this machine, sent a piece at a time."""
 
     def __init__(self, source: Source) -> None:
-        self.info, self._source = source.info, source
+        self.info, self._source = source.info, source.unwidened()
 
     def plan(self, workers: list[str], limits: WorkerLimits) -> dict[range, str]:
         return dict(zip(split(self.info.rows, len(workers)), workers, strict=False))
@@ -60,7 +60,9 @@ class SentRows:
     def _pieces(self, rows: range) -> Iterator[tuple[int, Block]]:
         info, start = self.info, rows.start
         row_bytes = (
-            info.dims * info.dtype.itemsize if info.nonzeros is None else 12 * info.nonzeros // info.rows
+            info.dims * info.stored_dtype.itemsize
+            if info.nonzeros is None
+            else 12 * info.nonzeros // info.rows
         )
         while start < rows.stop:
             most = min(

@@ -13,6 +13,7 @@ from chimod_server.distributed.host import HostBudget
 from chimod_server.passes.paged_source import PagedSource
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import RowsInfo, Source
+from chimod_server.passes.widen import WIDENED_BYTES, widened
 from chimod_server.storage.faults import storing
 from chimod_server.storage.layout import Form
 from chimod_server.storage.page_cache import TABLE_BYTES, Counts, PageCache
@@ -56,7 +57,8 @@ class StoredShard:
         """Once all its rows have come."""
         assert self._count == len(self._rows)
         info = replace(self._whole, rows=self._count, nonzeros=self._whole.nonzeros and self._nonzeros)
-        source = _Blocks(self._blocks, info) if self._writer is None else self._paged(self._writer, info)
+        narrow = info.stored_as is not None
+        source = self._paged(self._writer, info) if self._writer else _Blocks(self._blocks, info, narrow)
         shard = Shard(source, self._budget.resources, self._rows.start, self._whole)
         return self._closers.enter_context(closing(shard))
 
@@ -103,13 +105,21 @@ class _Blocks(Source):
 
     max_pins = sys.maxsize
 
-    def __init__(self, blocks: list[Block], info: RowsInfo) -> None:
-        self.info, self._blocks = info, blocks
+    def __init__(self, blocks: list[Block], info: RowsInfo, widening: bool) -> None:
+        self.info, self._blocks, self._widening = info, blocks, widening
         self._starts = [0, *accumulate(map(len, blocks))]
 
     def cut(self, start: int, want: int, most: int) -> int:
+        if self._widening:
+            want = min(want, max(1, WIDENED_BYTES // (self.info.dims * self.info.dtype.itemsize)))
         return min(start + want, self._starts[bisect_right(self._starts, start)])
 
     def pin(self, start: int, stop: int) -> AbstractContextManager[Block]:
         at = bisect_right(self._starts, start) - 1
-        return nullcontext(self._blocks[at][start - self._starts[at] : stop - self._starts[at]])
+        block = self._blocks[at][start - self._starts[at] : stop - self._starts[at]]
+        if self._widening:
+            block = replace(block, values=widened(block.values, self.info.dtype))
+        return nullcontext(block)
+
+    def unwidened(self) -> Source:
+        return _Blocks(self._blocks, self.info, widening=False)

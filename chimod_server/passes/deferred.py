@@ -84,7 +84,7 @@ def kernel_rows(block: Block) -> tuple[Array, Deferred]:
 def deferring(shard: Shard, repeated: bool) -> Shard:
     """The same dense rows, for a kernel that calls `load_rows`. `repeated`: many passes will follow."""
     source, budget = shard.source, shard.resources.budget
-    if shard.info.stored_as is not None:
+    if shard.info.stored_as is not None and shard.info.dtype == np.float32:
         source = source.unwidened()
     elif (
         repeated

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import IO, Protocol
 
 from chimod_server.devices.cpu.machine import usable_memory
+from chimod_server.devices.cpu.team import Team, team_for
 from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.devices.cuda import GpuShare
 
@@ -51,3 +52,7 @@ class Resources:
     # On `time.monotonic`'s clock: when the job should next yield. Another thread may bring it forward.
     deadline: float = math.inf
     device: GpuShare | None = None  # None: the CPU does everything
+
+    def team(self, seconds: float, threads: int | None = None) -> Team:
+        """For a call of a kernel that would take one core this long. `threads` bounds it further."""
+        return team_for(seconds, min(self.threads, threads or self.threads))

@@ -12,7 +12,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from chimod_server.devices.cpu.team import Team, team_for
+from chimod_server.devices.cpu.team import Team
 from chimod_server.devices.cpu.thread_pool import thread_limit, together
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.source import RowsInfo, Source
@@ -71,8 +71,7 @@ class Shard:
         return min(max(self.resources.deadline - monotonic(), SHORTEST_BLOCK), LONGEST_BLOCK)
 
     def team(self, seconds: float, threads: int | None = None) -> Team:
-        """For a call of a kernel that would take one core this long."""
-        return team_for(seconds, threads or self.threads)
+        return self.resources.team(seconds, threads)
 
     def scan_in_team(
         self, visit: TeamVisit, row_seconds: float, threads: int | None = None, spilled: bool = False
