@@ -21,7 +21,6 @@ import numpy as np
 from benchmarks.harness import header, row, target
 from benchmarks.workloads import blobs
 from chimod_server.engine.modules import Modules
-from chimod_server.engine.warm import warm
 from chimod_server.runtime.objects.ledger import Account
 from chimod_server.runtime.runtime import Runtime
 from chimod_server.runtime.settings import Settings
@@ -119,7 +118,6 @@ async def _leave_hanging(server: ServerProcess, jobs: Sequence[str], seconds: fl
 
 def memory(seconds: float = 40) -> None:
     warnings.simplefilter("ignore", errors.ClioWarning)  # awkward rows leave clusters empty
-    warm(everything=True)  # as the manual advises
     rng, peaks = np.random.default_rng(0), {}
     wide, tall = rng.random((2000, 1000), np.float32), rng.random((900_000, 2), np.float32)
     with _server(warm=True) as server, ThreadPoolExecutor(2 * len(TENANTS)) as threads:
@@ -156,6 +154,8 @@ def memory(seconds: float = 40) -> None:
             for job_id in ids:
                 client.job(job_id).cancel()
         note("those queues after a kill, and awkward requests", send_awkward(200))
+        compiled_inside = server.log().count("compiled in the server itself")
+    target("kernels compiled in the server itself", compiled_inside, at_most=0)
     target("peak beyond --memory, MiB", max(peaks.values()) - MEMORY, at_most=OVERHEAD)
 
 

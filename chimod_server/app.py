@@ -6,12 +6,12 @@ import logging
 import os
 import signal
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from chimod_server.config import part
-from chimod_server.engine.background import warming
+from chimod_server.engine.compiling import ChildCompiler
 from chimod_server.heap import recycle_memory
 from chimod_server.monitoring import histogram, serving_metrics, start_logging
 from chimod_server.rpc.certificates import Certificates
@@ -63,7 +63,11 @@ async def _serve(settings: Settings, listening: Listening, operation: Operation)
     if certificates:
         _keep_warning(loop, certificates)
     # The data directory's lock comes first, so that a second server cannot disturb the first one's socket.
-    with Runtime(settings, on_fatal=stop) as runtime, ExitStack() as extras:
+    with (
+        closing(ChildCompiler()) as compiler,
+        Runtime(settings, on_fatal=stop) as runtime,
+        ExitStack() as extras,
+    ):
         listening.check_access(runtime.tenants.required())
         server = Server(runtime, list(_load_modules(runtime)))
         if operation.metrics:
@@ -73,7 +77,7 @@ async def _serve(settings: Settings, listening: Listening, operation: Operation)
         log.info("serving", extra={"fields": {"address": address, "data_dir": settings.data_dir}})
         print(f"listening on {address}", flush=True)
         if not operation.no_warm:
-            extras.enter_context(warming())
+            compiler.warm_in_background()
 
         await stopping.wait()
         log.info("draining", extra={"fields": {"fault": runtime.fault}})

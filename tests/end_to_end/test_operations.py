@@ -139,12 +139,19 @@ def test_sighup_does_not_stop_a_server(shared):
     assert shared.client("first", retry_seconds=0).status().devices == ("cpu",)
 
 
-def test_a_server_warms_its_kernels_in_a_child_that_ends_with_it(serve, tmp_path):
+def test_a_server_warms_its_kernels(serve):
     server = serve(warm=True)
     eventually(lambda: "kernels are warm" in server.log(), 280)
-    server.stop()
-    server.env = server.env | {"NUMBA_CACHE_DIR": str(tmp_path)}  # empty, so that the child has long to go
-    (child,) = eventually(psutil.Process(server.start().process.pid).children)
+
+
+def test_a_server_compiles_in_a_child_that_ends_with_it(serve, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file" / "kernels"))  # which cannot be written
+    server = serve()
+    with pytest.raises(ClioError, match="NaN at row 1"):
+        server.client().register(np.array([[0.0], [np.nan]]))
+    (child,) = psutil.Process(server.process.pid).children()
+    assert "compiled in the server itself" not in server.log()
     server.stop(signal.SIGKILL)
 
     def has_ended():
@@ -153,4 +160,3 @@ def test_a_server_warms_its_kernels_in_a_child_that_ends_with_it(serve, tmp_path
         return True
 
     eventually(has_ended)
-    assert list(tmp_path.iterdir()) == []

@@ -9,9 +9,10 @@ import os
 import pickle
 import sys
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import llvmlite
 import numba
@@ -40,31 +41,37 @@ def cache_folder() -> Path:
 class KernelCache(NullCache):  # type: ignore[misc]
     """What one kernel's dispatcher asks before it compiles, and tells afterwards."""
 
+    # If set, it is asked for what the disk lacks, with the kernel's module, its `_name` and its signature.
+    compile_elsewhere: ClassVar[Callable[[str, str, Any], bytes | None] | None] = None
+    _all: ClassVar[list[KernelCache]] = []
+
     def __init__(self, dispatcher: Any) -> None:
         self._dispatcher = dispatcher
+        self._all.append(self)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        try:
-            path = self._path(signature)
-            content = path.read_bytes()
-        except OSError, RuntimeError:
-            return None
-        checksum, payload = content[:CHECKSUM_BYTES], content[CHECKSUM_BYTES:]
-        if checksum != _checksum(path, payload):
-            return None
-        with suppress(OSError):
-            os.utime(path)  # marks it as used
-        return CompileResult._rebuild(loading_context(), *pickle.loads(payload))
+        name = self._name(signature)
+        payload = _read(name)
+        if payload is None and KernelCache.compile_elsewhere:
+            payload = KernelCache.compile_elsewhere(self._dispatcher.py_func.__module__, name, signature)
+        return payload and CompileResult._rebuild(loading_context(), *pickle.loads(payload))
+
+    @classmethod
+    def compiled_for_another(cls, name: str, signature: Any) -> bytes | None:
+        """The answer to another process's `compile_elsewhere`; None if this one has no such kernel."""
+        for cache in cls._all:
+            if name.startswith(f"{cache._dispatcher.__name__}-") and cache._name(signature) == name:
+                cache._dispatcher.compile(signature)
+                return _payload(cache._dispatcher.overloads[tuple(signature)])
+        return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        if compiled.library.has_dynamic_globals:  # addresses that hold in this process alone
-            return
-        with suppress(OSError, RuntimeError):
-            path = self._path(signature)
-            _write(path, serialize.dumps(compiled._reduce()))
-            _trim(path.parent)
+        if payload := _payload(compiled):
+            with suppress(OSError, RuntimeError):
+                _write(cache_folder() / self._name(signature), payload)
+                _trim(cache_folder())
 
-    def _path(self, signature: Any) -> Path:
+    def _name(self, signature: Any) -> str:
         dispatcher = self._dispatcher
         arguments, _ = sigutils.normalize_signature(signature)
         versions = (
@@ -78,7 +85,26 @@ class KernelCache(NullCache):  # type: ignore[misc]
         cpu = dispatcher.targetctx.codegen().magic_tuple()
         pipeline = dispatcher._compiler.pipeline_class
         digest = fingerprint(versions, settings, cpu, pipeline, dispatcher, tuple(arguments))
-        return cache_folder() / f"{dispatcher.__name__}-{digest[:32]}{SUFFIX}"
+        return f"{dispatcher.__name__}-{digest[:32]}{SUFFIX}"
+
+
+def _payload(compiled: Any) -> bytes | None:
+    """None for code with addresses that hold in this process alone."""
+    return None if compiled.library.has_dynamic_globals else bytes(serialize.dumps(compiled._reduce()))
+
+
+def _read(name: str) -> bytes | None:
+    try:
+        path = cache_folder() / name
+        content = path.read_bytes()
+    except OSError, RuntimeError:
+        return None
+    checksum, payload = content[:CHECKSUM_BYTES], content[CHECKSUM_BYTES:]
+    if checksum != _checksum(path, payload):
+        return None
+    with suppress(OSError):
+        os.utime(path)  # marks it as used
+    return payload
 
 
 def _checksum(path: Path, payload: bytes) -> bytes:
