@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class ChildCompiler:
-    """Once one is made, it compiles all this process's kernels."""
+    """Until it is closed, it compiles all this process's kernels."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -55,13 +55,7 @@ class ChildCompiler:
         if self._closed.is_set():
             raise EOFError
         if self._child is None:
-            env = os.environ | {
-                "PYTHONPATH": os.pathsep.join(sys.path)
-            }  # this process's code, and none other
-            pipe, command = subprocess.PIPE, [sys.executable, "-P", "-m", __name__]
-            self._child = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=env, process_group=0
-            )
+            self._child = _start_child()
         assert self._child.stdin
         assert self._child.stdout
         self._child.stdin.write(pickle.dumps(request))
@@ -96,6 +90,16 @@ class ChildCompiler:
         self._idle.cancel()
         if self._warming:
             self._warming.join()
+        KernelCache.compile_elsewhere = None
+
+
+def _start_child() -> subprocess.Popen[bytes]:
+    """It has this process's code, and a group of its own, which a terminal's Ctrl-C does not reach."""
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
+    return subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=env, process_group=0
+    )
 
 
 def _serve_parent() -> None:
