@@ -18,7 +18,7 @@ from clio_ml.estimators._base import Clusterer, _weights
 from clio_ml.estimators._kmeans import KMeans, _warn
 from clio_ml.estimators._placed import thread_limits
 lazy from chimod_server.modules.ml_kmeans import metric_for  # a server's client need not load kernels
-lazy from chimod_server.modules.ml_partial_fit import Batch, Stream
+lazy from chimod_server.modules.ml_partial_fit import Stream
 lazy from chimod_server.passes.steps import finish
 
 AUTO_RUNS = 3  # from a start that is cheap and often poor
@@ -106,7 +106,8 @@ class MiniBatchKMeans(Clusterer):
         block = as_block(X, _weights(sample_weight, X), 0)
         with thread_limits():
             stream = self._first_stream(X, block) if is_first else self._next_stream(block)
-            finish(stream.update(Batch(block, stream.metric, stream.means), 1.0, thread_limit.get()))
+            threads = thread_limit.get()
+            finish(stream.update(stream.batch_of(block, threads), 1.0, threads))
         self._stream, self.cluster_centers_ = stream, stream.centers()
         self.n_steps_: int = getattr(self, "n_steps_", 0) + 1
         self._forget("labels_", "inertia_", "_measured", "_batch")
@@ -132,7 +133,7 @@ class MiniBatchKMeans(Clusterer):
             )
         stream = self._stream
         with thread_limits():
-            batch = Batch(self.__dict__.pop("_batch"), stream.metric, stream.means)
+            batch = stream.batch_of(self.__dict__.pop("_batch"), thread_limit.get())
             return finish(batch.evaluate(stream.means, thread_limit.get(), keep=True))
 
     def __getstate__(self) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from chimod_server.devices.cpu.team import team_for
 from chimod_server.modules.ml_kmeans import Metric, ranker_for
 from chimod_server.numerics.csr_view import row_size
 from chimod_server.numerics.normalize import first_zero_row, normalize
@@ -15,6 +16,7 @@ from chimod_server.passes.sequential import take
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from chimod_server.passes.validation import magnitudes_of, validate
+from chimod_server.passes.widen import widened
 from clio_client.contract.blocks import Array, Block, Csr
 from clio_client.contract.features import features_for
 from clio_client.contract.results import Model
@@ -23,12 +25,17 @@ from clio_client.errors import DataError, LimitError
 # The size of a chunk can change a result, so the memory that is free has no say in it.
 CHUNK_ROWS, CHUNK_VALUES = 2048, 1 << 19
 CHUNK_VALUE_BYTES, CHUNK_ROW_BYTES = 48, 64  # a value in all its forms; a row's label, distance and weight
+BYTE_SECONDS = 4e-11  # to check one
 # Within these no square or sum can overflow or vanish, however long the stream is.
 VALUE_RANGE, WEIGHT_RANGE = (1e-100, 1e100), (1e-50, 1e50)
 
 
 def _chunk_rows(info: RowsInfo) -> int:
     return min(CHUNK_ROWS, math.ceil(CHUNK_VALUES / max(row_size(info), 1)))
+
+
+def checked(block: Block, threads: int) -> RowsInfo:
+    return validate(block, team=team_for(block.nbytes * BYTE_SECONDS, threads))
 
 
 def chunk_bytes(info: RowsInfo) -> int:
@@ -53,11 +60,11 @@ class Labeller:
 
 class Batch:
     def __init__(
-        self, rows: Rows | Block, metric: Metric, centers: Array, model: Model | None = None
+        self, rows: Rows | Block, info: RowsInfo, metric: Metric, centers: Array, model: Model | None = None
     ) -> None:
         """The rows get the type and width of `centers`, and first the columns and scaling of any `model`."""
         self._rows, self._metric, self._centers, self._model = rows, metric, centers, model
-        self._info = info = validate(rows) if isinstance(rows, Block) else rows.info
+        self._info = info
         if model is None or model.column_scales is None:
             _check_range(info, centers)
         step = _chunk_rows(info)
@@ -100,7 +107,7 @@ class Batch:
         if isinstance(values, Csr):
             values = replace(values, data=values.data.astype(dtype, copy=False), dims=dims)
         else:
-            values = np.require(values, dtype, ("C", "A"))
+            values = widened(values, dtype)
         if self._metric.unit:
             _check_directions(values, block.weights, first_row)
             unit = np.empty_like(values.data if isinstance(values, Csr) else values)

@@ -1,11 +1,14 @@
 """What a model keeps of the rows that it has seen, and how that is stored."""
 
 import math
+from functools import lru_cache
+from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh32_intdigest
 
+from chimod_server.devices.cpu.references import by_reference
 from clio_client.contract.blocks import Array
 from clio_client.errors import DataError
 
@@ -13,12 +16,14 @@ from clio_client.errors import DataError
 # A fourth sum counts them all again, but forgets the older ones.
 STRAYS, RECENT = 2, 3
 PARTS, SUMS = 3, 4
+UNKNOWN = -1.0  # in place of a squared length
 
 FORMAT = 1
 HEAD = 2  # items of a stored summary: its format, and a checksum of the centres that it belongs to
 LARGEST_SUM = 1e250
 
 
+@by_reference
 class Summary(NamedTuple):
     """All float64. Changing a field, its place or its meaning needs a new FORMAT."""
 
@@ -32,20 +37,48 @@ class Summary(NamedTuple):
     unguided: Array  # (1,): the weight that has come since the guides were worked out
 
 
-def _shapes(k: int, dims: int) -> list[tuple[int, ...]]:
-    return [(k, SUMS, dims), (k, dims), (k, SUMS), (k, PARTS), (k,), (k,), (k,), (1,)]
+@by_reference
+class Workspace(NamedTuple):
+    """What the kernels keep beside a summary. None of it is stored."""
+
+    means: Array  # (k, dims), in the rows' type
+    changed: Array  # (k,) bool: the means that are out of date
+    lengths: Array  # (k, PARTS): the squared length of each part's mean, or UNKNOWN; for sparse rows
+    later: Array  # (k,): about the weight that each cluster will gain from the batch's later chunks
+    expected: Array  # (k,): about what each will weigh at the batch's end; during a split
+    point: Array  # (dims,): the mean of the half that leaves; likewise
+    stale: Array  # (1,) bool: set when a guide moves
+    unit: Array  # () int64: 1 if rows and guides count at unit length
+
+
+@by_reference
+class Chunk(NamedTuple):
+    """Some rows: the fields of their `CsrView`, and then an item for each."""
+
+    data: Array
+    columns: Array
+    starts: Array
+    sparse: Array  # () int64
+    weights: Array  # empty if there are none
+    labels: Array  # int32: the nearest guide
+    squares: Array  # the squared distance to it
+
+
+@lru_cache(64)
+def _places(k: int, dims: int) -> list[tuple[slice, tuple[int, ...]]]:
+    """Where each field lies in the stored array, and its shape."""
+    shapes = [(k, SUMS, dims), (k, dims), (k, SUMS), (k, PARTS), (k,), (k,), (k,), (1,)]
+    ends = accumulate(map(math.prod, shapes), initial=HEAD)
+    return list(zip(starmap(slice, pairwise(ends)), shapes, strict=True))
 
 
 def stored_size(k: int, dims: int) -> int:
-    return HEAD + sum(map(math.prod, _shapes(k, dims)))
+    return int(_places(k, dims)[-1][0].stop)
 
 
 def summary_in(stored: Array, k: int, dims: int) -> Summary:
     """Views of one flat array."""
-    fields, at = [], HEAD
-    for shape in _shapes(k, dims):
-        fields.append(stored[at : (at := at + math.prod(shape))].reshape(shape))
-    return Summary._make(fields)
+    return Summary._make([stored[place].reshape(shape) for place, shape in _places(k, dims)])
 
 
 def seal(stored: Array, centers: Array) -> None:

@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 
 import clio_ml as cm
 from chimod_server.module import FitContext
-from chimod_server.modules.ml_partial_fit import MODULE, batch
+from chimod_server.modules.ml_partial_fit import MODULE, batch, stream
 from chimod_server.passes.steps import finish
 from chimod_server.runtime.runtime import Runtime
 from chimod_server.runtime.settings import Settings
@@ -136,6 +136,16 @@ def test_files_pickles_threads_and_shards_change_no_bit(form, tmp_path, monkeypa
     assert bits(partial_fit(Model.load(tmp_path / "model"), rows, threads=1)) == expected
     assert bits(partial_fit(pickle.loads(pickle.dumps(first)), rows)) == expected
     assert bits(finish(MODULE().fit(Scattered(rows), PartialFitParams.of(first), FitContext(0)))) == expected
+    monkeypatch.setattr(stream, "STEP_VALUES", 0)  # every split is interrupted, and taken up again
+    assert bits(partial_fit(first, rows)) == expected
+
+
+def test_a_small_array_gives_the_bits_of_the_general_path():
+    first, rows = partial_fit(None, drawn(100, 1, [0, 1])[0], k=K), drawn(1000, 2)[0].astype(np.float32)
+    assert bits(partial_fit(first, rows)) == bits(partial_fit(first, np.asfortranarray(rows)))
+    rows[5, 2] = np.nan
+    with pytest.raises(ClioError, match="NaN at row 5, column 2"):
+        partial_fit(first, rows)
 
 
 def test_centres_that_were_edited_outrank_the_summary():

@@ -22,6 +22,7 @@ from chimod_server.modules.ml_kmeans.kernels.ranking.dense_plan import (
     possible_ways,
     ways_for,
 )
+from chimod_server.modules.ml_kmeans.kernels.ranking.products import PRODUCTS
 from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import Ranker
 from chimod_server.modules.ml_kmeans.kernels.ranking.records import HEIGHT, NO_COPY, Method, Ranked, slots_for
 from chimod_server.numerics.norms import Euclidean, Norm
@@ -32,6 +33,7 @@ RETRY_SHARE = 1 / 32  # of the time that may go to trying a way again once it ha
 QUANTIZED_VALUE_BYTES, SLOT_BYTES = 5, 96  # two filters and the words behind one; all else for a centroid
 TREE_COPIES = 6  # of the centroids, while a tree is built
 MOST_SCRATCH_BYTES = 256 << 20  # of one method, for all threads
+MOST_SHARED_VALUES = 1 << 13  # in centroids whose scratch space, about 100 KB a thread, outlives them
 
 type _Kernel = Callable[..., tuple[float, float]]
 # Compiled, by all that decides their arguments' types. Finding those takes longer than a small call does.
@@ -53,7 +55,11 @@ class _Room:
         return self._record(**{name: aligned((threads, *shape), item) for name, (shape, item) in forms})
 
 
-@dataclass(frozen=True, slots=True)
+# A stream makes a ranker for each batch, and new scratch space would cost as much as a small batch does.
+_shared_room = lru_cache(4)(_Room)
+
+
+@dataclass(slots=True)
 class _Built:
     kernel: _Kernel
     ranked: Ranked
@@ -136,7 +142,8 @@ class DenseRanker(Ranker):
         if (layout := method.layout(self._ranked)) is None:
             return None
         ranked, exact = self._ranked._replace(layout=layout), self._ranked.exact
-        room = _Room(method, len(exact), slots_for(len(ranked.firsts)), exact.shape[1], exact.dtype)
+        make_room = _shared_room if method is PRODUCTS and exact.size <= MOST_SHARED_VALUES else _Room
+        room = make_room(method, len(exact), slots_for(len(ranked.firsts)), exact.shape[1], exact.dtype)
         if (form := (method, type(ranked.norm), exact.dtype)) not in _kernels:
             sample = ALONE, ranked, room.new(1), exact, np.empty(0, np.int32), np.empty(0)
             _kernels[form] = method.kernel.compile(tuple(map(typeof, sample)))
@@ -168,10 +175,11 @@ def dense_ranker_bytes(k: int, dims: int, itemsize: int) -> int:
 def _distinct_of(centroids: Array) -> tuple[Array, Array]:
     """`Ranked.firsts` and `Ranked.nexts`."""
     firsts, nexts = np.arange(len(centroids), dtype=np.int32), np.full(len(centroids), NO_COPY, np.int32)
+    if len(set(centroids[:, 0].tolist())) == len(centroids):
+        return firsts, nexts
     checksums = centroids.view(np.uint32).sum(axis=1, dtype=np.uint32)
     ordered = np.sort(checksums)
-    if not (repeated := ordered[1:][ordered[1:] == ordered[:-1]]).size:
-        return firsts, nexts
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
     latest: dict[bytes, int] = {}
     for index in np.flatnonzero(np.isin(checksums, repeated)).tolist():
         if (values := centroids[index].tobytes()) in latest:
