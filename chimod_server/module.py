@@ -8,6 +8,7 @@ from typing import Protocol
 from chimod_server.devices.cuda import GpuShare
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.rows import Rows
+from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.backend import LABEL_BYTES, check_top
@@ -42,6 +43,9 @@ class PreparedModel(Protocol):
 
     def predict(self, values: Array | Csr, top: int | None, resources: Resources) -> Steps[Prediction | None]:
         """The module's own answer, bit for bit, or None to leave these rows to the module."""
+
+    def on_card(self, rows: Shard, top: int | None) -> Steps[Prediction | None]:
+        """Likewise for rows that have been validated, if a card should take them."""
 
 
 class Module[P: Params](ABC):

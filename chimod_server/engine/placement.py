@@ -10,7 +10,6 @@ import numpy as np
 
 from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.module import FitContext, Module
-from chimod_server.passes.feature_source import feature_source
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.shard import Shard
@@ -18,7 +17,7 @@ from chimod_server.passes.source import Source
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import compute_dtype
 from clio_client.contract.options import Params
-from clio_client.contract.results import KMeansResult, Model, Prediction
+from clio_client.contract.results import KMeansResult, Model
 
 
 def seed_of(params: Params, request_id: str = "") -> int:
@@ -54,17 +53,3 @@ def fit_rows(module: Module[Any], rows: Rows, params: Params, context: FitContex
 def predict_dtype(model: Model, rows: np.dtype[Any]) -> np.dtype[Any]:
     """Neither the rows nor the centres are ever narrowed."""
     return np.promote_types(compute_dtype(rows), compute_dtype(model.centers.dtype))
-
-
-def predict_steps(
-    module: Module[Any],
-    source: Source,
-    model: Model,
-    resources: Resources,
-    first_row: int = 0,
-    top: int | None = None,
-) -> Steps[Prediction]:
-    """`first_row` is where rows count from in errors."""
-    source = yield from feature_source(source, model, resources, first_row)
-    with closing(Shard(source, resources, first_row)) as rows:
-        return (yield from module.predictions(rows, model, top))

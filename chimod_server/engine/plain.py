@@ -13,7 +13,7 @@ from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.devices.cuda import Gpu
 from chimod_server.engine.card_arrays import answered_in_kind, card_source
 from chimod_server.engine.modules import Modules
-from chimod_server.engine.placement import fit_steps, predict_steps, seed_of, threads_of
+from chimod_server.engine.placement import fit_steps, seed_of, threads_of
 from chimod_server.engine.ready import ReadyModel
 from chimod_server.module import FitContext
 from chimod_server.passes.array_source import ArraySource
@@ -100,7 +100,7 @@ def predict(model: Model, data: Any, runtime: Host | None, top: int | None = Non
     resources = _resources(runtime)
     if source := card_source(data, None, resources, compute_dtype(model.centers.dtype)):
         with closing(source):
-            found = finish(predict_steps(ready.module, source, model, resources, top=top))
+            found = finish(ready.pass_over(source, top, resources))
     else:
         found = finish(ready.steps(whole_block(data, columns=model.columns), top, resources))
     return answered_in_kind(found, data)

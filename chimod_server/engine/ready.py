@@ -1,12 +1,16 @@
 """A model that has been checked, with its module and whatever that keeps from one prediction to the next."""
 
+from contextlib import closing
 from copy import copy
 from typing import Any
 
-from chimod_server.engine.placement import predict_dtype, predict_steps
+from chimod_server.engine.placement import predict_dtype
 from chimod_server.module import Module
 from chimod_server.passes.array_source import ArraySource
+from chimod_server.passes.feature_source import feature_source
 from chimod_server.passes.resources import Resources
+from chimod_server.passes.shard import Shard
+from chimod_server.passes.source import Source
 from chimod_server.passes.steps import Steps
 from clio_client.contract.backend import check_top
 from clio_client.contract.blocks import MAX_CENTROID_VALUES, Block, Csr
@@ -61,4 +65,13 @@ class ReadyModel:
                 return found
         dtype = predict_dtype(model, block.values.dtype)
         source = ArraySource(block.values, None, resources, first_row, dtype)
-        return (yield from predict_steps(self.module, source, model, resources, first_row, top))
+        return (yield from self.pass_over(source, top, resources, first_row))
+
+    def pass_over(
+        self, source: Source, top: int | None, resources: Resources, first_row: int = 0
+    ) -> Steps[Prediction]:
+        source = yield from feature_source(source, self.model, resources, first_row)
+        with closing(Shard(source, resources, first_row)) as rows:
+            if self.prepared and (found := (yield from self.prepared.on_card(rows, top))):
+                return found
+            return (yield from self.module.predictions(rows, self.model, top))

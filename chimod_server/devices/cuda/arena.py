@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from itertools import accumulate
+from queue import SimpleQueue
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -28,6 +29,8 @@ class Arena:
         """`finish` waits until the card is using no memory."""
         self.driver, self.pool, self._finish = driver, Pool(limit), finish
         self._cached: dict[Key, Pages] = {}
+        # Datasets to drop at the next turn. The garbage collector names them, at times when no lock is safe.
+        self.unwanted: SimpleQueue[Hashable] = SimpleQueue()
         self._transit: Workspace | None = None
         self.most_idle = min(int(limit * IDLE_SHARE), MOST_IDLE)
         self._sizes: dict[int, int] = {}  # of the blocks in use, by address
@@ -48,6 +51,10 @@ class Arena:
     def drop(self, dataset: Hashable) -> None:
         for key in [key for key in self._cached if key[0] == dataset]:
             self.pool.remove(self._cached.pop(key).prefix)
+
+    def drop_unwanted(self) -> None:
+        while not self.unwanted.empty():
+            self.drop(self.unwanted.get())
 
     def evict_all(self) -> None:
         for pages in self._cached.values():

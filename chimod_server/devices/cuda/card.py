@@ -37,6 +37,7 @@ class Card:
         """Sole use of the card, which is idle again afterwards."""
         with self.lock, self.driver.current():
             try:
+                self.arena.drop_unwanted()
                 yield
             finally:
                 self._finish()

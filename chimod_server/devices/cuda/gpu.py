@@ -95,6 +95,7 @@ class Gpu:
         if card := self._open_card():
             with card.lock:
                 card.arena.drop(dataset)
+                card.arena.drop_unwanted()
                 card.arena.trim(0)
 
     def close(self) -> None:

@@ -24,6 +24,7 @@ from chimod_server.passes.steps import Steps, finish
 from chimod_server.passes.validation import magnitudes_of
 from clio_client.contract.blocks import Array, Block, Csr, compute_dtype
 from clio_client.contract.results import Model, Prediction
+lazy from chimod_server.modules.ml_kmeans.kernels.cuda.resident import ResidentCentroids
 
 LEFT_VALUES = 1 << 17  # of the rows that a card leaves, ranked at a time
 
@@ -50,18 +51,21 @@ class Nearest:
     metric: Metric
     centroids: Array
     top: int | None = None
+    resident: ResidentCentroids | None = None  # the same centroids, for a card
 
     def run(self, shard: Shard) -> Steps[Prediction]:
         centroids, top, sparse = self.centroids, self.top, shard.info.nonzeros is not None
         has_card_kernels = self.metric.squared and not sparse
         if top is not None:
-            if has_card_kernels and (on_card := cuda_ranking(shard, centroids, top)):
+            if has_card_kernels and (on_card := cuda_ranking(shard, centroids, top, self.resident)):
                 return (yield from self._completed(shard, Prediction(*(yield from on_card)), top))
             labels, distances = yield from self._ranked(shard, top)
             return Prediction(labels.reshape(-1, top), distances.reshape(-1, top))
         if sparse or self.metric.norm is None:  # it scores in float32, where the ranker's table is float64
             return (yield from self._assigned(assigner_for(self.metric, shard, centroids, repeated=False)))
-        if has_card_kernels and (assigner := cuda_assigner(shard, centroids, repeated=False)):
+        if has_card_kernels and (
+            assigner := cuda_assigner(shard, centroids, repeated=False, resident=self.resident)
+        ):
             return (yield from self._assigned(assigner))
         return Prediction(*(yield from self._ranked(shard, 1)))
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property
 from time import monotonic
 from typing import Any
 
@@ -11,15 +12,19 @@ from chimod_server.modules.ml_kmeans.kernels.cuda import predicts_on_card
 from chimod_server.modules.ml_kmeans.kernels.ranking.dense_ranker import DenseRanker
 from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import STEP_SECONDS, row_size_of
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric, metric_for
-from chimod_server.modules.ml_kmeans.predict import ranker_for
+from chimod_server.modules.ml_kmeans.metrics.prepare import prepare
+from chimod_server.modules.ml_kmeans.predict import Nearest, ranker_for
 from chimod_server.numerics.normalize import normalize
 from chimod_server.numerics.norms import Euclidean
 from chimod_server.passes.resources import Resources
+from chimod_server.passes.shard import Shard
+from chimod_server.passes.source import Magnitudes
 from chimod_server.passes.steps import Steps
 from chimod_server.passes.validation import magnitudes_of
 from chimod_server.passes.widen import is_laid_out, widened
 from clio_client.contract.blocks import Array, Csr, compute_dtype
 from clio_client.contract.results import Model, Prediction
+lazy from chimod_server.modules.ml_kmeans.kernels.cuda.resident import ResidentCentroids
 
 # No limit of `limits.prepared` is near these, so within them there is nothing more to check.
 SMALLEST, LARGEST = 1e-100, 1e100
@@ -73,12 +78,23 @@ class PreparedCentroids:
             start = stop
         return _shaped(labels, distances, top) if top else Prediction(labels, distances)
 
+    def on_card(self, rows: Shard, top: int | None) -> Steps[Prediction | None]:
+        info, metric = rows.info, self._metric
+        is_plain = metric.squared and info.nonzeros is None and info.dims == self._centers.shape[1]
+        if not (is_plain and _is_in_range(info.values)):
+            return None
+        if not (rows.source.on_card or predicts_on_card(rows.resources, info.rows, self._centers, top)):
+            return None
+        if (form := self._form(info.dtype, sparse=False)) is None:
+            return None
+        ready = yield from prepare(rows, metric, None, "the model", fitting=False)
+        found = yield from ready.rows.run(Nearest(metric, form.centroids, top, form.resident))
+        return Prediction(found.labels, metric.reported(found.distances))
+
     def _suits_a_pass(self, form: _Form, values: Array | Csr, top: int | None, resources: Resources) -> bool:
-        device, rows = resources.device, len(values)
+        rows = len(values)
         if form.is_dense:
-            if device is None or not self._metric.squared:
-                return False
-            return predicts_on_card(device, rows, self._centers, top, resources.threads)
+            return self._metric.squared and predicts_on_card(resources, rows, self._centers, top)
         # A sparse pass scores in float32, and so is quicker once it has repaid its start.
         starting = PASS_SECONDS + self._centers.size * PASS_VALUE_SECONDS
         return top is None and form.ranker.seconds(rows, row_size_of(values), 1) > 4 * starting
@@ -106,7 +122,7 @@ class _Form:
             else ranker_for(metric, centroids, sparse)
         )
         self._metric, self._dtype, self._dims = metric, centroids.dtype, centroids.shape[1]
-        self._copied = copied
+        self.centroids, self._copied = centroids, copied
         # A dense kernel notices a value that is too large or not a number, by the distance that it makes.
         self._checks_itself = self.is_dense and not metric.unit
 
@@ -126,6 +142,10 @@ class _Form:
     @property
     def nbytes(self) -> int:
         return self._copied + self.ranker.nbytes
+
+    @cached_property
+    def resident(self) -> ResidentCentroids:
+        return ResidentCentroids(self.centroids)
 
     def rank(self, values: Array | Csr, top: int, labels: Array, distances: Array, threads: int) -> bool:
         """Write distances as they are reported. Returns False if the rows need a closer look."""
@@ -157,5 +177,8 @@ def _at_unit_length(values: Array | Csr) -> Array | Csr:
 
 def _is_ordinary(metric: Metric, values: Array | Csr) -> bool:
     magnitudes = magnitudes_of(values.data if isinstance(values, Csr) else values)
-    in_range = magnitudes.smallest > SMALLEST and magnitudes.largest < LARGEST
-    return in_range and not (metric.domain and metric.domain(values, 0))
+    return _is_in_range(magnitudes) and not (metric.domain and metric.domain(values, 0))
+
+
+def _is_in_range(magnitudes: Magnitudes) -> bool:
+    return magnitudes.smallest > SMALLEST and magnitudes.largest < LARGEST

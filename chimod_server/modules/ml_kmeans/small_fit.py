@@ -48,7 +48,7 @@ def small_fit(
         return None
     if not is_small_shape(count, dims, rows.itemsize, k):
         return None
-    if resources.device and predicts_on_card(resources.device, count, start, None, resources.threads):
+    if predicts_on_card(resources, count, start, None):
         return None
     values = magnitudes_of(rows)
     if not is_ordinary(values, start):

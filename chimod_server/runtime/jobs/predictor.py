@@ -8,7 +8,7 @@ from functools import partial
 from time import thread_time
 
 from chimod_server.devices.cpu.thread_pool import CORES
-from chimod_server.engine.placement import predict_dtype, predict_steps
+from chimod_server.engine.placement import predict_dtype
 from chimod_server.engine.ready import ReadyModel
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Steps
@@ -130,9 +130,7 @@ class Predictor:
         with self._datasets.open(
             self._tenant, stored, rows, predict_dtype(model, stored.info.dtype)
         ) as source:
-            return (
-                yield from predict_steps(self.ready.module, source, model, resources, rows.start, self.top)
-            )
+            return (yield from self.ready.pass_over(source, self.top, resources, rows.start))
 
     def _job(self, work: Work, rows: int, more_bytes: int = 0) -> Job[Prediction]:
         job = _Predict(

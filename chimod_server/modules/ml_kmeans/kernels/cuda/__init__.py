@@ -1,14 +1,16 @@
 """K-means on an NVIDIA card. docs/gpu.md describes a pass and derives the filter's error bound."""
 
-from chimod_server.devices.cuda.gpu import ANY_WORK, Demand, GpuShare
+from chimod_server.devices.cuda.gpu import ANY_WORK, Demand
 from chimod_server.modules.ml_kmeans.kernels.assigner import Assigner
 from chimod_server.modules.ml_kmeans.kernels.cuda.frame import filter_pays
 from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
+from chimod_server.passes.resources import Resources
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 lazy from chimod_server.modules.ml_kmeans.kernels.cuda.assigner import CudaAssigner
 lazy from chimod_server.modules.ml_kmeans.kernels.cuda.ranking import ranked
+lazy from chimod_server.modules.ml_kmeans.kernels.cuda.resident import ResidentCentroids
 lazy from chimod_server.modules.ml_kmeans.kernels.cuda.seeder import ROW_BYTES, CudaSeeder
 lazy from chimod_server.passes.device_rows import DeviceRows
 
@@ -19,15 +21,19 @@ FIT_PASSES = 10  # full passes that a fit is worth, about, once bounds have skip
 SEEDING_PASSES, SEEDING_POINTS = 64, 8  # the same for k-means++, and the points that each pass tries
 
 
-def cuda_assigner(shard: Shard, first: Array, repeated: bool) -> Assigner | None:
+def cuda_assigner(
+    shard: Shard, first: Array, repeated: bool, resident: ResidentCentroids | None = None
+) -> Assigner | None:
     """None: the CPU should do it."""
     rows = _on_card(shard, len(first), FIT_PASSES if repeated else 1)
-    return None if rows is None else CudaAssigner(rows, first, repeated)
+    return None if rows is None else CudaAssigner(rows, first, repeated, resident)
 
 
-def cuda_ranking(shard: Shard, centroids: Array, top: int) -> Steps[tuple[Array, Array]] | None:
+def cuda_ranking(
+    shard: Shard, centroids: Array, top: int, resident: ResidentCentroids | None = None
+) -> Steps[tuple[Array, Array]] | None:
     rows = _on_card(shard, len(centroids), 1) if _ranks(centroids, top) else None
-    return None if rows is None else ranked(rows, centroids, top)
+    return None if rows is None else ranked(rows, centroids, top, resident)
 
 
 def _ranks(centroids: Array, top: int) -> bool:
@@ -35,11 +41,12 @@ def _ranks(centroids: Array, top: int) -> bool:
     return filter_pays(*centroids.shape) and top <= (64 if len(centroids) >= 512 else 32)
 
 
-def predicts_on_card(device: GpuShare, rows: int, centroids: Array, top: int | None, threads: int) -> bool:
-    if top is not None and not _ranks(centroids, top):
+def predicts_on_card(resources: Resources, rows: int, centroids: Array, top: int | None) -> bool:
+    if resources.device is None or (top is not None and not _ranks(centroids, top)):
         return False
     k, dims = centroids.shape
-    return device.card_for(_demand(rows, dims, centroids.itemsize, k, 1, threads)) is not None
+    demand = _demand(rows, dims, centroids.itemsize, k, 1, resources.threads)
+    return resources.device.card_for(demand) is not None
 
 
 def cuda_seeder(shard: Shard) -> CudaSeeder | None:

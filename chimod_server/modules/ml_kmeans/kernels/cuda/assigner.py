@@ -18,6 +18,7 @@ from chimod_server.modules.ml_kmeans.kernels.assigner import (
     VisitMeasured,
 )
 from chimod_server.modules.ml_kmeans.kernels.cuda.launches import LONGEST_BURST, Launches
+from chimod_server.modules.ml_kmeans.kernels.cuda.resident import ResidentCentroids
 from chimod_server.numerics.csr_view import UNWEIGHTED
 from chimod_server.numerics.superaccumulator import accumulated_units
 from chimod_server.passes.device_rows import DeviceRows
@@ -36,7 +37,9 @@ type Report = dict[str, Array]
 
 
 class CudaAssigner:
-    def __init__(self, rows: DeviceRows, first: Array, repeated: bool) -> None:
+    def __init__(
+        self, rows: DeviceRows, first: Array, repeated: bool, resident: ResidentCentroids | None = None
+    ) -> None:
         """Unless `repeated`, it will only be asked to measure, and only once."""
         self._rows, self._shard, self._stream = rows, rows.shard, rows.card.compute
         self._divides = repeated and self._shard.alone
@@ -44,7 +47,7 @@ class CudaAssigner:
         self._next_placing = 0  # the pass from which the frame may be placed again
         self._misplaced = True
         with rows.allocating() as space:
-            self._space, self._launches = space, Launches(rows, space, len(first), repeated)
+            self._space, self._launches = space, Launches(rows, space, len(first), repeated, resident)
 
     def assign(self, centroids: Array, fusion: FusedLimits = NO_FUSION) -> Steps[ClusterSums]:
         return self._rows.in_turns(self._assign(centroids, fusion if self._divides else NO_FUSION))

@@ -10,6 +10,7 @@ from chimod_server.devices.cuda.arrays import DeviceArray
 from chimod_server.devices.cuda.bundle import Bundle
 from chimod_server.devices.cuda.program import Launch, Record
 from chimod_server.modules.ml_kmeans.kernels.cuda import frame
+from chimod_server.modules.ml_kmeans.kernels.cuda.resident import ResidentCentroids
 from chimod_server.modules.ml_kmeans.kernels.cuda.row_arrays import Labels, rounded_rows
 from chimod_server.numerics.limbs import limbs_for
 from chimod_server.numerics.superaccumulator import ACCUMULATOR_DIGITS
@@ -33,9 +34,20 @@ type Then = Callable[[Span, DeviceArray, list[Record]], None]  # given a span, i
 class Launches:
     """Use it only within a turn on the card."""
 
-    def __init__(self, rows: DeviceRows, space: Workspace, k: int, repeated: bool, top: int = 0) -> None:
-        """With `top`, a pass ranks that many centroids for each row, and keeps no labels."""
-        info, self._top = rows.shard.info, top
+    def __init__(
+        self,
+        rows: DeviceRows,
+        space: Workspace,
+        k: int,
+        repeated: bool,
+        resident: ResidentCentroids | None = None,
+        top: int = 0,
+    ) -> None:
+        """`resident`, if given, are the only centroids that it will be asked about.
+
+        With `top`, a pass ranks that many centroids for each row, and keeps no labels.
+        """
+        info, self._top, self._resident = rows.shard.info, top, resident
         self._rows, self._space, self._stream = rows, space, rows.card.compute
         self.program = rows.card.program(SOURCE, info.dtype)
         self.span_rows = min(rows.page_rows, max(LEAST_SPAN, SPAN_WORK // (k * info.dims)))
@@ -54,7 +66,8 @@ class Launches:
         self.labels = Labels(rows, space, self.span_rows, repeated)
 
     def place_frame(self, centroids: Array) -> None:
-        origin, scale = frame.place(centroids, self._rows.shard.info.values.largest)
+        largest = self._rows.shard.info.values.largest
+        origin, scale = self._resident.placed if self._resident else frame.place(centroids, largest)
         self._stream.upload(self._origin, origin)
         terms = frame.error_terms(len(origin), self.program.constants["CHUNK"])
         self._keep("Frame", origin=self._origin, scale=scale, chunks=self.chunks, **terms)
@@ -64,7 +77,10 @@ class Launches:
 
     def begin(self, centroids: Array) -> None:
         """The next pass is for these centroids."""
-        self._stream.upload(self.centroids["next"], centroids)
+        if self._resident:
+            self._resident.load(self._rows, self.centroids["next"])
+        else:
+            self._stream.upload(self.centroids["next"], centroids)
         self.report.clear()
 
     def queue_pass(self, then: Then | None = None) -> Steps[None]:

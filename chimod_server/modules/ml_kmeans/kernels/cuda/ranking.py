@@ -4,18 +4,21 @@ import numpy as np
 
 from chimod_server.devices.cuda.answers import Answers
 from chimod_server.modules.ml_kmeans.kernels.cuda.launches import Launches
+from chimod_server.modules.ml_kmeans.kernels.cuda.resident import ResidentCentroids
 from chimod_server.passes.device_rows import DeviceRows
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 
 
-def ranked(rows: DeviceRows, centroids: Array, top: int) -> Steps[tuple[Array, Array]]:
+def ranked(
+    rows: DeviceRows, centroids: Array, top: int, resident: ResidentCentroids | None
+) -> Steps[tuple[Array, Array]]:
     """Labels and squared distances, (rows, top).
 
     A first label is -1 where the filter could not tell. The arrays are then NumPy's, for the host to fill.
     """
     with rows.allocating() as space:
-        launches = Launches(rows, space, len(centroids), repeated=False, top=top)
+        launches = Launches(rows, space, len(centroids), repeated=False, resident=resident, top=top)
     try:
         return (yield from rows.in_turns(_ranked(rows, launches, centroids, top)))
     finally:

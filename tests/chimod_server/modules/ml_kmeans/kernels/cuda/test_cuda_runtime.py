@@ -1,5 +1,6 @@
 """The card as users meet it: through `clio_ml`, and behind a runtime with tenants."""
 
+import numpy as np
 import pytest
 
 import clio_ml as cm
@@ -40,8 +41,26 @@ def test_datasets_arrays_and_predictions(on_card):
     status = cm.client().status()
     assert (status.devices, status.memory["device_pages"] >= ROWS.nbytes) == (("cpu", "cuda"), True)
     assert on_card.used == status.memory["device_pages"] + status.memory["device_idle"]
+    del result
     cm.client().drop("rows")
     assert on_card.used == 0
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_a_model_is_sent_once_and_goes_with_its_last_reference(on_card, metric):
+    model, rows = cm.Model(ROWS[:200] * 2, metric=metric), ROWS[300:310]
+    units = [each / np.linalg.norm(each, axis=1, keepdims=True) for each in (rows, model.centers)]
+    left, right = units if metric == "cosine" else (rows, model.centers)
+    known = np.square(left[:, None].astype("f8") - right).sum(axis=2).argsort()
+    assert cm.predict(model, rows).labels.tolist() == known[:, 0].tolist()
+    on_card.uploaded = 0
+    assert cm.predict(model, rows).labels.tolist() == known[:, 0].tolist()
+    assert cm.predict(model, rows, top=3).labels.tolist() == known[:, :3].tolist()
+    assert 0 < on_card.uploaded < model.centers.nbytes / 4
+    assert cm.client().status().memory["device_pages"] >= model.centers.nbytes
+    del model
+    cm.fit_kmeans(rows, k=2, iters=1)
+    assert cm.client().status().memory["device_pages"] == 0
 
 
 def test_a_replaced_dataset_is_not_served_from_the_old_pages(on_card):
