@@ -24,7 +24,7 @@ from clio_ml.tables.numbers import (
 )
 from clio_ml.tables.pairs import Pairs
 from clio_ml.tables.readers.sources import reading_errors
-from clio_ml.tables.readers.table import Batch, Part, Places, Table
+from clio_ml.tables.readers.table import Batch, Part, Places, Table, Wanted
 from clio_ml.tables.readers.workbook import NOT_CALCULATED
 from clio_ml.tables.vectors import as_lists
 
@@ -44,6 +44,7 @@ class Piece:
     appended: dict[str, pa.Array]
     kept: Array  # (rows,) bool
     categories: dict[int, list[str]]  # by column of `values`: what its codes stand for in this piece
+    totals: int = 0  # how many rows are not kept because they add up others
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,7 @@ class Converter:
     features: list[Feature]
     weight: str | None
     appended: dict[str, str]  # by the name in the output
-    watched: list[
-        str
-    ]  # columns with no values at the top, which must not be passed over if they have numbers
+    watched: list[str]  # columns with no values at the top, which must not have numbers further down
     known: set[str] | None  # the only keys that may first come further down; None if any may
     styles: dict[str, str]
     pairs: Pairs | None
@@ -64,13 +63,11 @@ class Converter:
 
     def parts(self) -> Iterator[Part]:
         numbers = {each.name: self.styles.get(each.name, PLAIN) for each in self.features if each.is_amount}
-        if self.table.is_matrix:
-            has_categories = any(each.kind == "category" for each in self.features)
-            numbers = {} if has_categories else {each.name: PLAIN for each in self.features}
-        others = [each.name for each in self.features if each.name not in numbers]
+        lists = [each.name for each in self.features if each.kind in ("vector", "pairs")]
+        others = [each.name for each in self.features if each.kind == "category"]
         others += [*self.appended.values(), *self.watched, *filter(None, [self.weight])]
         return self.table.parts(
-            numbers, [name for name in dict.fromkeys(others) if name in self.table.columns]
+            Wanted(numbers, lists, [name for name in others if name in self.table.columns])
         )
 
     @cached_property
@@ -115,30 +112,37 @@ class Converter:
 
     def _values(self, batch: Batch, categories: dict[int, list[str]]) -> Array | Csr:
         """In `dtype`, unless that cannot hold a gap that they have."""
-        if isinstance(batch.features, Csr):
-            return batch.features
+        if isinstance(batch.numbers, Csr):
+            return batch.numbers
         if self.pairs:
             columns = {each.name: batch.cells[each.name] for each in self.features}
             return self.pairs.parse(columns, partial(self._where, batch))
-        if batch.features is not None:
-            return np.ascontiguousarray(batch.features, self.dtype)
-        dtype, parts = self.dtype, []
-        for feature, read, _ in spans(self.features):
-            if feature.kind == "vector":
-                parts.append(self._vectors(batch, feature))
-            elif feature.kind == "category":
-                markers = self.table.markers.difference(feature.categories)
-                codes, categories[read.start] = local_codes(batch.cells[feature.name], markers)
-                parts.append(codes[:, None])
-            else:
-                parts.append(self._numbers(batch, feature.name)[:, None])
-        if dtype.kind != "f" and any(each.dtype.kind == "f" for each in parts):
-            dtype = compute_dtype(dtype)
+        parts = list(self._columns(batch, categories))
+        needs_floats = self.dtype.kind != "f" and any(each.dtype.kind == "f" for each in parts)
+        dtype = compute_dtype(self.dtype) if needs_floats else self.dtype
         if len(parts) == 1:
-            return parts[0].astype(dtype, copy=False)
+            return np.ascontiguousarray(parts[0], dtype)
         if all(each.shape[1] == 1 for each in parts):  # twice as quick as writing each column in place
             return np.concatenate([each.T for each in parts], dtype=dtype).T.copy()
         return np.concatenate(parts, axis=1, dtype=dtype)
+
+    def _columns(self, batch: Batch, categories: dict[int, list[str]]) -> Iterator[Array]:
+        """The features as (rows, width) arrays."""
+        numbers = batch.numbers
+        assert not isinstance(numbers, Csr)
+        if numbers is not None and numbers.shape[1] == len(self.features):
+            yield numbers
+            return
+        amounts = None if numbers is None else iter(numbers.T)
+        for feature, read, _ in spans(self.features):
+            if feature.kind == "vector":
+                yield self._vectors(batch, feature)
+            elif feature.kind == "category":
+                markers = self.table.markers.difference(feature.categories)
+                codes, categories[read.start] = local_codes(batch.cells[feature.name], markers)
+                yield codes[:, None]
+            else:
+                yield (next(amounts) if amounts else self._numbers(batch, feature.name))[:, None]
 
     def _numbers(self, batch: Batch, name: str) -> Array:
         try:

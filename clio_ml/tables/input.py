@@ -21,8 +21,8 @@ from clio_ml.tables.options import EVERY_NUMBER, Reading, Roles
 from clio_ml.tables.pairs import Pairs
 from clio_ml.tables.readers.sources import reading_errors, tables_of
 from clio_ml.tables.readers.table import NOT_UTF8, UNREADABLE, Places, Table
-from clio_ml.tables.screening import refusing_totals, without_totals
 from clio_ml.tables.streams import in_order
+from clio_ml.tables.totals import screened
 from clio_ml.tables.wording import listed
 
 FEW_CATEGORIES = 12  # a text column with no more is worth suggesting for --categorical
@@ -144,17 +144,13 @@ class Input:
     def _screened(self, pieces: Iterator[Piece], table: Table) -> Iterator[Piece]:
         columns = [read.start for each, read, _ in spans(self._features) if each.is_amount]
         if not columns or table.is_matrix or self._reading.totals == "keep" or self._reading.footer == 0:
-            yield from pieces
-        elif self._reading.totals == "error":
-            yield from refusing_totals(pieces, columns)
-        else:
-            for piece, totals in without_totals(pieces, columns):
-                self._totals += totals
-                yield piece
+            return pieces
+        return screened(pieces, columns, drop=self._reading.totals == "drop")
 
     def _kept(self, piece: Piece) -> Block:
         values, weights = piece.values, piece.weights
         if not piece.kept.all():
+            self._totals += piece.totals
             self._dropped += int(np.count_nonzero(~piece.kept))
             values, weights = selected(values, piece.kept), None if weights is None else weights[piece.kept]
         if not isinstance(values, Csr):

@@ -1,14 +1,12 @@
 """Writing tables as the sheets of one workbook."""
 
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-lazy import openpyxl
-lazy from openpyxl.cell import WriteOnlyCell
+lazy import xlsxwriter
 
 from clio_client.errors import LimitError
 from clio_ml.tables.text import as_text
@@ -16,7 +14,6 @@ from clio_ml.tables.text import as_text
 # Excel's limits.
 MOST_ROWS, MOST_COLUMNS, MOST_CHARACTERS = 1_048_575, 16_384, 32_767
 MOST_DIGITS = 15
-_NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")  # as _x001B_
 _ADVICE = "give --format csv or --format parquet"
 
 
@@ -53,23 +50,20 @@ def _is_native(column: pa.Array) -> bool:
 
 
 def write_workbook(path: Path, sheets: Mapping[str, pa.Table]) -> None:
-    book = openpyxl.Workbook(write_only=True)
-    for name, table in sheets.items():
-        sheet = book.create_sheet(name)
-        sheet.freeze_panes = "A2"
-        sheet.append([_cell(sheet, column) for column in table.column_names])
-        for batch in table.to_batches(1 << 14):
-            for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-                sheet.append([_cell(sheet, value) for value in row])
-    book.save(path)
+    options = {"constant_memory": True, "nan_inf_to_errors": True, "default_date_format": "yyyy-mm-dd"}
+    try:
+        with xlsxwriter.Workbook(path, options) as book:
+            for name, table in sheets.items():
+                sheet = book.add_worksheet(name)
+                sheet.add_write_handler(str, _write_text)
+                sheet.freeze_panes(1, 0)
+                sheet.write_row(0, 0, table.column_names)
+                for at, row in enumerate(zip(*table.to_pydict().values(), strict=True), 1):
+                    sheet.write_row(at, 0, row)
+    except xlsxwriter.exceptions.FileCreateError as error:
+        raise error.args[0] from None
 
 
-def _cell(sheet: Any, value: object) -> object:
-    """Text is marked as text, or `=1+1` would become a formula."""
-    if not isinstance(value, str):
-        return value
-    if not value:
-        return None
-    cell = WriteOnlyCell(sheet, _NEEDS_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", value))
-    cell.data_type = "s"
-    return cell
+def _write_text(sheet: Any, row: int, column: int, text: str, _: object) -> Any:
+    """Left to itself, XlsxWriter would make a formula of `=1+1`."""
+    return sheet.write_string(row, column, text) if text else 0

@@ -4,34 +4,74 @@ Small numbers add up by chance, so a match is weighed in bits: by how many of a 
 exceeds the largest of its parts. 108 over 1, 2, 50 and 55 has nearly six; 101 over 0, 1 and 100 has none.
 """
 
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
 from clio_client.contract.blocks import Array
+from clio_client.errors import DataError
+from clio_ml.tables.convert import Piece
+from clio_ml.tables.moments import column_sums
+from clio_ml.tables.readers.table import Table
+from clio_ml.tables.wording import listed
 
+HEAD_ROWS = 5000  # that are all tried; of the other rows, only the largest and the last are
+LARGEST_ROWS = 16
+LONG_RUN = 100  # rows, whose total counts even if most of the table has none
 MOST_COLUMNS = 32  # that are looked at
 KEY_COLUMNS = 6  # each is tried as the one that says where a total's rows begin
-FEW_TOTALS = 8  # that are compared with all the rows
 MOST_DECIMALS = 6  # a column with more is taken to be unrounded
 NEAR = 0.05  # the share by which the values of near rows differ at most
-# The bits that are needed, by how much of the table the totals explain.
-BITS_FOR_EVERY_ROW = 3  # in all, if every row is a total or a part of one
-BITS_FOR_HALF = 6  # if half the rows are: beyond those that it takes to say where the totals are
-BITS_FOR_NEAR_ROWS = 20  # for each total, if other rows lie near them
-BITS_FOR_AN_END = 5  # for a first or last row that adds up all the others
-BITS_FOR_ANY_PLACE = 10  # for another such row, as in a table that has been sorted by its labels
+# The bits that totals need, unless their labels are unlike those of all the other rows.
+LEAST_BITS = 5  # beyond those that it takes to say where the totals are
+CERTAIN_BITS = 20  # for each total, if other rows lie near them, or if a lone total has only two rows
+ROUNDING_BITS = 8  # that are lost if the sums match only to within rounding
+OTHER_COLUMN_BITS = 3  # that are lost for each column that does not add up, such as one of ratios
+
+
+def screened(pieces: Iterator[Piece], columns: list[int], drop: bool) -> Iterator[Piece]:
+    """The pieces of one table. Its totals stop the job or, with `drop`, are no longer kept.
+
+    `columns` are those of the values that could be added up.
+    """
+    search, held = None, []
+    for piece in pieces:
+        search = search or _Search(piece.table, columns[:MOST_COLUMNS], np.inf if drop else HEAD_ROWS)
+        if search.add(piece) and not drop:
+            _refuse(piece.table, search.in_head())  # before the rest is read
+        if drop:
+            held.append(piece)
+        else:
+            yield piece
+    found = search.found() if search else set()
+    if search and not drop:
+        _refuse(search.table, found)
+    for piece in held:
+        line = piece.table.total_line
+        totals = np.isin(piece.places, [*found, *(piece.table.numbered(np.array([line])) if line else ())])
+        yield replace(piece, kept=piece.kept & ~totals, totals=int(np.count_nonzero(piece.kept & totals)))
+
+
+def _refuse(table: Table, places: set[int]) -> None:
+    if found := list(map(str, sorted(places))):
+        raise DataError(
+            f"{table.name}, {table.unit}{'s' if len(found) > 1 else ''} {listed(found, 5)}: the numbers are "
+            "the sums of other rows; give --totals drop to leave totals out, or --totals keep to cluster them"
+        )
 
 
 @dataclass(frozen=True)
-class Precision:
+class _Precision:
     """How finely each column is written."""
 
     last_digit: Array
     step: Array  # the largest number that divides every value
 
     @classmethod
-    def of(cls, values: Array) -> Precision:
+    def of(cls, values: Array) -> _Precision:
         digits, steps = np.zeros((2, values.shape[1]))
         for at, column in enumerate(np.nan_to_num(values).T):
             for decimals in range(MOST_DECIMALS + 1):
@@ -53,39 +93,135 @@ class Precision:
     def averages(self, means: Array, sums: Array, counts: Array | int) -> Array:
         return np.asarray(np.abs(means - sums / counts) <= self.last_digit / 2 + 1e-6 * np.abs(means))
 
-    def bits(self, total: Array, sums: Array, count: int, largest: Array) -> Array:
-        """For each column; 0 where it does not add up."""
-        unit = np.maximum(self.step, self.tolerance(total, count))
-        excess = np.abs(total) - largest
-        telling = self.adds_up(total, sums, count) & (excess > unit)
-        return np.asarray(np.log2(np.divide(excess, unit, out=np.ones_like(unit), where=telling)))
+    def bits(self, total: Array, sums: Array, count: int, largest: Array) -> float:
+        """How unlikely it is that `total` matches the sums of `count` rows by chance."""
+
+        def within(tolerance: Array) -> float:
+            matches, unit = np.abs(total - sums) <= tolerance, np.maximum(self.step, tolerance)
+            steps = np.divide(
+                np.abs(total) - largest, unit, out=np.ones_like(unit), where=matches & (unit > 0)
+            )
+            others = ~(matches | np.isnan(total) | self.averages(total, sums, count))
+            return float(np.log2(steps.clip(1)).sum() - OTHER_COLUMN_BITS * others.sum())
+
+        return max(0, within(self.tolerance(total, 0)), within(self.tolerance(total, count)) - ROUNDING_BITS)
 
 
-def find_totals(values: Array, precision: Precision) -> Array:
-    """Which rows are totals or subtotals, whether they stand below their rows or above them."""
-    totals, parts, bits = _levels(values, precision)
-    if parts.any():
+@dataclass(frozen=True)
+class _Mark:
+    """A row that may be the total of many others."""
+
+    row: int
+    place: int
+    values: Array
+    above: Array  # the sums of the rows above it
+
+    @property
+    def through(self) -> Array:
+        return self.above + np.nan_to_num(self.values)
+
+
+class _Search:
+    def __init__(self, table: Table, columns: list[int], head_rows: float) -> None:
+        self.table, self._head_rows = table, head_rows
+        # Leading columns need no copy.
+        self._columns = slice(len(columns)) if columns[-1] < len(columns) else columns
+        self._head: list[Array] = []
+        self._places: list[int] = []  # of the head's rows
+        self._marks: list[_Mark] = []  # the first row, the largest ones and the last
+        self._rows, self._sums = 0, np.zeros(len(columns))
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def add(self, piece: Piece) -> bool:
+        """Whether this piece goes past the head."""
+        if not len(values := np.asarray(piece.values)[:, self._columns]):
+            return False
+        if room := int(np.clip(self._head_rows - self._rows, 0, len(values))):
+            self._head.append(values[:room].astype(np.float64))
+            self._places += list(piece.places[:room])
+        whole, sizes = values, np.einsum("ij->i", values, dtype=np.float64)
+        if np.isnan(sizes).any():
+            sizes = (whole := np.nan_to_num(values)).sum(axis=1)
+        largest = np.argpartition(-np.abs(sizes), min(LARGEST_ROWS, len(sizes) - 1))[:LARGEST_ROWS]
+        for row, stop in pairwise(sorted({0, *largest.tolist(), len(values) - 1, len(values)})):
+            self._marks.append(
+                _Mark(self._rows + row, piece.places[row], values[row].astype(float), self._sums)
+            )
+            self._sums = self._sums + column_sums(whole[row:stop])
+        inner = sorted(self._marks[1:-1], key=lambda mark: -abs(np.nansum(mark.values)))
+        self._marks[1:-1] = inner[:LARGEST_ROWS]
+        self._rows += len(values)
+        return self._rows - len(values) <= self._head_rows < self._rows
+
+    def found(self) -> set[int]:
+        """The places of the totals."""
+        if self._rows < 3:
+            return set()
+        in_head = self.in_head() if self._rows <= self._head_rows else set()
+        return in_head | self._among_marks() if self._rows > HEAD_ROWS or not in_head else in_head
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def in_head(self) -> set[int]:
+        """Totals and subtotals that stand right below their rows or right above them."""
+        values = np.concatenate(self._head)
+        precision = _Precision.of(values)
+        totals, parts, bits = _levels(values, precision)
+        if np.mean(totals | parts) < 0.5:
+            return set()
         details = values[parts & ~totals]
         totals |= ~parts & precision.averages(values, np.nansum(details, axis=0), len(details)).all(axis=1)
-    explained, found = np.mean(totals | parts), np.flatnonzero(totals)
-    needed = BITS_FOR_EVERY_ROW if explained == 1 else BITS_FOR_HALF + len(found) * np.log2(len(values))
-    if explained >= 0.5 and bits >= needed:
-        is_certain = bits >= BITS_FOR_NEAR_ROWS * len(found)
-        if is_certain or not all(_has_near_row(values, row) for row in found[:FEW_TOTALS]):
-            return totals
-    totals[:] = False
-    sums = np.nansum(values, axis=0)
-    largest = int(np.nansum(np.abs(values), axis=1).argmax())
-    for row, needed in (largest, BITS_FOR_ANY_PLACE), (0, BITS_FOR_AN_END), (-1, BITS_FOR_AN_END):
-        others = np.delete(values, row, axis=0)
-        totals[row] = grand_total_bits(values[row], sums, len(values), others, precision) >= needed
-    return totals
+        rows = np.flatnonzero(totals)
+        needed = LEAST_BITS + len(rows) * np.log2(len(values))
+        if (totals | parts).all():  # one total is at an end, and the others are about evenly spaced
+            needed = LEAST_BITS + (len(rows) - 1) * np.log2(len(values) / len(rows))
+        if len(details) == 2 or all(_has_near_row(values, row) for row in rows[:LARGEST_ROWS]):
+            needed = max(needed, CERTAIN_BITS * len(rows))
+        return {self._places[row] for row in rows} if bits >= needed or self._are_odd(totals) else set()
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def _among_marks(self) -> set[int]:
+        head = np.concatenate(self._head)
+        ordinary = np.delete(head, [mark.row for mark in self._marks if mark.row < len(head)], axis=0)
+        known = _Precision.of(head), _largest(ordinary)
+        return {m.place for m in self._marks if self._adds_all(m, *known) or self._adds_a_run(m, *known)}
+
+    def _adds_all(self, mark: _Mark, precision: _Precision, largest: Array) -> bool:
+        """Whether it is the total of all the other rows. A sorted table may have that anywhere."""
+        sums, count = self._sums - mark.values, self._rows - 1
+        largest = _largest(np.array([largest, *(each.values for each in self._marks if each is not mark)]))
+        needed = LEAST_BITS + (0 if mark.row in (0, count) else np.log2(count))
+        if precision.bits(mark.values, sums, count, largest) >= (needed if count > 2 else CERTAIN_BITS):
+            return True
+        matches = precision.adds_up(mark.values, sums, count) & (sums != 0)
+        return matches.mean() >= 1 / 3 and self._are_odd(np.arange(self._rows) == mark.row)
+
+    def _adds_a_run(self, mark: _Mark, precision: _Precision, largest: Array) -> bool:
+        """Whether it is the total of the many rows between itself and another mark, or an end."""
+        starts = [(0, 0), *((each.row + 1, each.through) for each in self._marks)]
+        stops = [*((each.row, each.above) for each in self._marks), (self._rows, self._sums)]
+        runs = [(mark.row - start, mark.above - sums) for start, sums in starts]
+        runs += [(stop - mark.row - 1, sums - mark.through) for stop, sums in stops]
+        return any(
+            count >= LONG_RUN and precision.bits(mark.values, sums, count, largest) >= CERTAIN_BITS
+            for count, sums in runs
+        )
+
+    def _are_odd(self, rows: Array) -> bool:
+        """Whether some column of labels has one form in all the other rows, and never in these."""
+        for column in self.table.columns.values():
+            if column.is_text and column.head and len(column.head) >= len(rows) and rows.any():
+                forms = np.array([_form(cell or "") for cell in column.head[: len(rows)].to_pylist()])
+                usual = set(forms[~rows])
+                if len(usual) == 1 and usual.isdisjoint(forms[rows]) and not column.is_numeric:
+                    return True
+        return False
 
 
-def grand_total_bits(row: Array, sums: Array, count: int, some_others: Array, precision: Precision) -> float:
-    """`sums` are of all `count` rows, this one too. Two thirds of its columns may be ratios or averages."""
-    bits = precision.bits(row, sums - row, count - 1, _largest(some_others))
-    return float(bits.sum()) if 3 * np.count_nonzero(bits) >= len(row) else 0.0
+def _form(label: str) -> str:
+    """`p7` and `p12` have one form, as do `x` and `y`, and any two names."""
+    if re.search(r"\d", label):
+        return re.sub(r"\d+", "0", label)
+    return label and ("name" if len(label) > 1 else "a" if label.islower() else "A")
 
 
 def _has_near_row(values: Array, row: int) -> bool:
@@ -98,23 +234,23 @@ def _largest(values: Array) -> Array:
     return np.asarray(np.fmax.reduce(np.abs(values), axis=0, initial=0))
 
 
-def _levels(values: Array, precision: Precision) -> tuple[Array, Array, float]:
+def _levels(values: Array, precision: _Precision) -> tuple[Array, Array, float]:
     """The rows that look like totals, the rows that they add up, and the bits of all the matches."""
     totals, parts, bits = _totals_below(values, precision)
     above = _totals_below(values[::-1], precision)
-    if above[2] > bits:
+    if (above[2], above[1].sum()) > (bits, parts.sum()):
         totals, parts, bits = above[0][::-1], above[1][::-1], above[2]
     if bits:
         rest = np.flatnonzero(~parts)
         grand_totals, subtotals, more_bits = _levels(values[rest], precision)
-        if more_bits:
+        if more_bits or subtotals.sum() == len(rest) - 1 > 1:
             totals[rest] |= grand_totals
             parts[rest] |= subtotals
             bits += more_bits
     return totals, parts, bits
 
 
-def _totals_below(values: Array, precision: Precision) -> tuple[Array, Array, float]:
+def _totals_below(values: Array, precision: _Precision) -> tuple[Array, Array, float]:
     """One level of totals, each right below its rows. They are taken from the last, and do not overlap."""
     totals, parts = np.zeros((2, len(values)), bool)
     running = np.concatenate([np.zeros_like(values[:1]), np.nancumsum(values, axis=0)])
@@ -123,12 +259,13 @@ def _totals_below(values: Array, precision: Precision) -> tuple[Array, Array, fl
         if row < free:
             free = starts[row]
             totals[row] = parts[free:row] = True
-            sums, largest = running[row] - running[free], _largest(values[free:row])
-            bits += precision.bits(values[row], sums, row - free, largest).sum()
+            bits += precision.bits(
+                values[row], running[row] - running[free], row - free, _largest(values[free:row])
+            )
     return totals, parts, bits
 
 
-def _starts(values: Array, running: Array, precision: Precision) -> Array:
+def _starts(values: Array, running: Array, precision: _Precision) -> Array:
     """For each row, the first of the rows right above it that it adds up, or -1."""
     starts, rows = np.full(len(values), -1), np.arange(len(values))
     repeats = np.flatnonzero((values[1:] == values[:-1]).all(axis=1))  # as the subtotal of one row does

@@ -15,10 +15,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from clio_client.contract.blocks import Array
 from clio_client.errors import DataError, LimitError
 from clio_ml.tables.readers.table import BATCH_BYTES, NOT_UTF8
 
 MAX_LINE_BYTES = 256 << 20
+# Each column of a chunk has a cost of its own, so the chunks of a wide table are several batches long.
+LEAST_LINES, MOST_BATCHES = 256, 4
 
 
 @dataclass(frozen=True)
@@ -65,15 +68,19 @@ def as_utf8(file: BufferedReader, encoding: str) -> BufferedReader:
 def chunks(stream: BufferedReader, name: str, quoted: bool = False) -> Iterator[Chunk]:
     """At least one chunk. With `quoted`, none ends between a pair of double quotes."""
 
-    def read() -> bytes:
+    def read(size: int) -> bytes:
         """Usually whole lines, which then need not be cut and copied."""
-        return stream.read(BATCH_BYTES) + stream.readline(BATCH_BYTES)
+        data = bytearray(size)
+        count = stream.readinto(data)
+        data[count:] = stream.readline(size)
+        return data.take_bytes()
 
-    data, line = read(), 1
+    data, line = read(BATCH_BYTES), 1
     if data.count(0, 0, 4096) > 4:
         raise DataError(f"{name} {NOT_UTF8}")
+    size = BATCH_BYTES * min(MOST_BATCHES, 1 + LEAST_LINES // max(1, count_lines(data)))
     # A short end joins the chunk before it, so that a footer is never split.
-    while len(more := read()) >= BATCH_BYTES:
+    while len(more := read(size)) >= BATCH_BYTES:
         if cut := _cut(data, quoted):
             whole = data[:cut]
             lines = range(line, line + count_lines(whole))
@@ -92,21 +99,26 @@ def line_start(data: bytes, stop: int) -> int:
     return max(feed, data.rfind(b"\r", max(feed, 0), stop)) + 1
 
 
-def count_lines(data: bytes) -> int:
+def line_ends(data: bytes) -> Array:
+    """Whether each byte is the last of a line end."""
     codes = np.frombuffer(data, np.uint8)
-    ends = codes == ord("\n")
+    ends: Array = codes == ord("\n")
     if b"\r" in data:
         ends[:-1] |= (codes[:-1] == ord("\r")) & ~ends[1:]
-    return int(np.count_nonzero(ends[:-1])) + bool(data)
+    return ends
 
 
-def count_quotes(data: bytes, stop: int) -> int:
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8, stop) == ord('"'))) if b'"' in data else 0
+def count_lines(data: bytes) -> int:
+    return int(np.count_nonzero(line_ends(data)[:-1])) + bool(data)
+
+
+def quotes_in(data: bytes) -> Array:
+    return np.flatnonzero(np.frombuffer(data if b'"' in data else b"", np.uint8) == ord('"'))
 
 
 def _cut(data: bytes, quoted: bool) -> int:
     cut = last = line_start(data, len(data) - data.endswith(b"\r"))  # a line feed may be still to come
-    inside = quoted and count_quotes(data, cut) % 2
+    inside = quoted and quotes_in(data).searchsorted(cut) % 2
     while inside:
         start = line_start(data, data.rfind(b'"', 0, cut))
         inside ^= data.count(b'"', start, cut) % 2

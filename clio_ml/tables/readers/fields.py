@@ -1,21 +1,26 @@
-"""Splitting delimited text into fields. Arrow does all the parsing."""
+"""Splitting delimited text into fields: with Arrow if it keeps to the standard, and otherwise row by row."""
 
+import csv
+import io
 import re
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from contextlib import suppress
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import csv
+import pyarrow.csv as arrow_csv
 
 from clio_client.contract.blocks import Array
 from clio_client.errors import DataError
-from clio_ml.tables.numbers import text_bytes
+from clio_ml.tables.readers.chunks import MAX_LINE_BYTES, Chunk, count_lines, line_ends, quotes_in
+from clio_ml.tables.readers.table import NOT_UTF8, UNREADABLE, Batch, Table, Wanted
 
-_LINE_END = r"\r\n?|\n"
+_COMMON_GAPS = frozenset(("", "NA", "N/A", "null", "NULL", "\\N"))
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))  # a cell may hold a long vector
 
 
 class Row(NamedTuple):
@@ -23,96 +28,18 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def parsed(data: bytes, delimiter: str, width: int, convert: csv.ConvertOptions, **parse: Any) -> pa.Table:
-    """Rows of `width` fields, in columns called 0, 1, ... A blank line is a row too."""
-    return csv.read_csv(
-        pa.py_buffer(data),
-        csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=field_names(width)),
-        csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False, newlines_in_values=True, **parse),
-        convert,
-    )
-
-
-def field_names(width: int) -> list[str]:
-    return list(map(str, range(width)))
-
-
-def is_blank(cells: pa.Array) -> pa.Array:
-    if not pa.types.is_string(cells.type):
-        return cells.is_null()
-    return pc.equal(pc.binary_length(pc.ascii_trim_whitespace(cells)), 0)
-
-
-@dataclass(frozen=True)
-class Records:
-    """Rows of any widths, less the blank ones. Field j of a row is `fields[start + j * stride]`."""
-
-    fields: pa.Array  # the last one is empty, and stands in for those that a short row lacks
-    starts: Array
-    strides: Array
-    widths: Array
-    filled: Array  # the width without blank fields at the end
-    lines: Array
-
-    def column(self, position: int) -> pa.Array:
-        present = position < self.widths
-        return self.fields.take(
-            np.where(present, self.starts + position * self.strides, len(self.fields) - 1)
-        )
-
-    def rows(self) -> Iterator[Row]:
-        for line, start, stride, width in zip(
-            self.lines, self.starts, self.strides, self.widths, strict=True
-        ):
-            yield Row(int(line), self.fields.take(start + stride * np.arange(width)).to_pylist())
-
-
-def records_of(text: str, delimiter: str, width: int = 1, line: int = 1, name: str | None = None) -> Records:
-    """`width` is a guess. With the file's `name`, a quote that does not end with its field is an error."""
-    groups = list(_by_width(_without_padding(text, delimiter, line, name), delimiter, width))
-    count = sum(len(numbers) for numbers, _ in groups)
-    starts, strides, widths, filled, breaks = np.zeros((5, count), np.int64)
-    pieces, start = [], 0
-    for numbers, table in groups:
-        fields = pa.concat_arrays([column.chunk(0) for column in table.columns])
-        shape = table.num_columns, len(numbers)
-        starts[numbers], strides[numbers], widths[numbers] = start + np.arange(shape[1]), shape[1], shape[0]
-        used = ~np.asarray(is_blank(fields)).reshape(shape)
-        filled[numbers] = np.where(used.any(axis=0), shape[0] - used[::-1].argmax(axis=0), 0)
-        if re.search(_LINE_END.encode(), text_bytes(fields)):
-            breaks[numbers] = (
-                np.asarray(pc.count_substring_regex(fields, _LINE_END)).reshape(shape).sum(axis=0)
-            )
-        pieces.append(fields)
-        start += len(fields)
-    lines = line + np.arange(count) + breaks.cumsum() - breaks
-    kept = (each[filled > 0] for each in (starts, strides, widths, filled, lines))
-    return Records(pa.concat_arrays([*pieces, pa.array([""])]), *kept)
-
-
-def _by_width(text: str, delimiter: str, width: int) -> Iterator[tuple[Array, pa.Table]]:
-    """Arrow takes rows of one width at a time. This gives each width's rows, and their positions."""
-    others: defaultdict[int, dict[int, str]] = defaultdict(dict)
-
-    def set_aside(row: csv.InvalidRow) -> str:
-        others[row.actual_columns][row.number - 1] = row.text
-        return "skip"
-
-    def as_text(text: str, width: int) -> pa.Table:
-        convert = csv.ConvertOptions(column_types=dict.fromkeys(field_names(width), pa.string()))
-        table = parsed(f"{text}\n".encode(), delimiter, width, convert, invalid_row_handler=set_aside)
-        return table.combine_chunks()
-
-    usual = as_text(text, width)
-    aside = [number for rows in others.values() for number in rows]
-    if len(usual):
-        yield np.delete(np.arange(len(usual) + len(aside)), aside), usual
-    for other_width, rows in others.items():
-        yield np.array(list(rows)), as_text("\n".join(rows.values()), other_width)
+def rows_of(data: bytes, delimiter: str, line: int = 1, name: str | None = None) -> Iterator[Row]:
+    """Those that are not blank. With the file's `name`, a quote that does not end its field is an error."""
+    text = _without_padding(data.decode(errors="replace"), delimiter, line, name)
+    reader, start = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), line
+    for cells in reader:
+        if any(map(str.strip, cells)):
+            yield Row(line, cells)
+        line = start + reader.line_num
 
 
 def _without_padding(text: str, delimiter: str, line: int, name: str | None) -> str:
-    """Less the spaces around each field, which would hide its quotes from Arrow."""
+    """Less the spaces around each field, which would hide its quotes."""
     if '"' not in text and " " not in text:
         return text
     stop = re.escape(delimiter) + r"\r\n"
@@ -121,8 +48,113 @@ def _without_padding(text: str, delimiter: str, line: int, name: str | None) -> 
 
     def tidied(found: re.Match[str]) -> str:
         if found["stray"] and name:
-            at = line + len(re.findall(_LINE_END, text[: found.start()]))
+            at = line + count_lines(text[: found.end()].encode()) - 1
             raise DataError(f"{name}, line {at}: a quoted value does not end with its field")
         return found["quoted"] or ""
 
-    return re.sub(f'{first} *+(?:{quoted}|(?P<stray>"))|{first} +|(?<! ) ++{last}', tidied, text)
+    return re.sub(f'(?=[ "])(?:{first} *+(?:{quoted}|(?P<stray>"))|{first} +|(?<! ) ++{last})', tidied, text)
+
+
+class Parser:
+    """Gives the wanted columns of each chunk of a table."""
+
+    def __init__(self, table: Table, delimiter: str, fields: int, wanted: Wanted) -> None:
+        """`fields` is the width of the first row of data: the header's, but for trailing delimiters."""
+        self._name, self._delimiter, self._wanted = table.name, delimiter, wanted
+        self._positions = {name: at for at, name in enumerate(table.columns)}
+        self._spare = [f"\0{at}" for at in range(len(table.columns), fields)]
+        self._fields = [*table.columns, *self._spare][:fields]
+        text = dict.fromkeys([*wanted.names, *self._spare], pa.string())
+        floats = text | dict.fromkeys(wanted.numbers.keys() - wanted.others, pa.float64())
+        marks, gaps = {style or "." for style in wanted.numbers.values()}, list(_COMMON_GAPS | table.markers)
+        self._attempts = [
+            arrow_csv.ConvertOptions(
+                column_types=types, include_columns=list(types), null_values=gaps, decimal_point=mark
+            )
+            for types, mark in ([(floats, min(marks))] if len(marks) == 1 else []) + [(text, ".")]
+        ]
+
+    def parse(self, chunk: Chunk) -> Batch:
+        quotes = quotes_in(chunk.data)
+        for convert in self._attempts if self._are_paired(chunk.data, quotes) else ():
+            with suppress(pa.ArrowInvalid, pa.ArrowKeyError):
+                return self._with_arrow(chunk, quotes, convert) or self._row_by_row(chunk)
+        return self._row_by_row(chunk)
+
+    def _are_paired(self, data: bytes, quotes: Array) -> bool:
+        """Whether every quote begins or ends a field, or is doubled."""
+        beside = np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])
+        return len(quotes) % 2 == 0 and bool(_holds(data, beside, f'{self._delimiter}\r\n"').all())
+
+    def _is_padded(self, data: bytes, quotes: Array) -> bool:
+        """Whether a field begins or ends with a space outside quotes."""
+        spaces, stops = np.flatnonzero(np.frombuffer(data, np.uint8) == ord(" ")), f"{self._delimiter}\r\n"
+        at_edge = spaces[_holds(data, spaces - 1, stops) | _holds(data, spaces + 1, stops)]
+        return bool((quotes.searchsorted(at_edge) % 2 == 0).any())
+
+    def _with_arrow(self, chunk: Chunk, quotes: Array, convert: arrow_csv.ConvertOptions) -> Batch | None:
+        data, quote = chunk.data, '"' if len(quotes) else False
+        table = arrow_csv.read_csv(
+            pa.py_buffer(data),
+            arrow_csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=self._fields),
+            arrow_csv.ParseOptions(
+                delimiter=self._delimiter, quote_char=quote, newlines_in_values=True, ignore_empty_lines=False
+            ),
+            convert,
+        )
+        (rows,) = table.combine_chunks().to_batches()
+        if any(_is_blank(rows[name]).false_count for name in self._spare):
+            return None
+        lines, blank = chunk.lines, _is_blank(rows[0])
+        if len(rows) < len(lines) or blank.true_count:
+            # A row takes several lines if a cell has line breaks, and it is blank only if every field is.
+            starts = np.concatenate([[0], np.flatnonzero(line_ends(data)[:-1]) + 1])
+            first_lines = np.flatnonzero(quotes.searchsorted(starts) % 2 == 0)
+            bounds, filling = np.append(starts[first_lines], len(data)), f'{self._delimiter}" \t\r\n'.encode()
+            kept = ~np.asarray(reduce(pc.and_, map(_is_blank, rows.columns)) if blank.true_count else blank)
+            kept[~kept] = [
+                bool(data[bounds[at] : bounds[at + 1]].strip(filling)) for at in np.flatnonzero(~kept)
+            ]
+            rows, lines = rows if kept.all() else rows.filter(kept), lines.start + first_lines[kept]
+        batch = Batch.of(rows, self._wanted, lines)
+        for name, cells in batch.cells.items():
+            if pa.types.is_string(cells.type) and not (trimmed := pc.ascii_trim(cells, " ")).equals(cells):
+                if not quote:
+                    batch.cells[name] = trimmed
+                elif self._is_padded(data, quotes):
+                    return None  # only the spaces outside quotes must go, and Arrow does not tell which
+        return batch
+
+    def _row_by_row(self, chunk: Chunk) -> Batch:
+        rows, width = (
+            list(rows_of(chunk.data, self._delimiter, chunk.lines.start, self._name)),
+            len(self._positions),
+        )
+        for line, cells in rows:
+            if any(map(str.strip, cells[width:])):
+                raise DataError(
+                    f"{self._name}, line {line}: {len(cells)} fields in a table of {width}; "
+                    f"quote a value that has {self._delimiter!r} in it, or give --delimiter or --skip-rows"
+                )
+        columns = {name: column_of(rows, self._positions[name]) for name in self._wanted.names}
+        if chunk.data.decode(errors="replace").count(UNREADABLE) > chunk.data.count(UNREADABLE.encode()):
+            for name, column in columns.items():  # the others may hold any bytes
+                if (at := pc.index(pc.match_substring(column, UNREADABLE), True).as_py()) >= 0:
+                    raise DataError(f"{self._name}, line {rows[at].line}, column {name!r} {NOT_UTF8}")
+        return Batch(columns, np.array([row.line for row in rows], np.int64))
+
+
+def column_of(rows: list[Row], position: int) -> pa.Array:
+    return pa.array([cells[position] if position < len(cells) else "" for _, cells in rows], pa.string())
+
+
+def _holds(data: bytes, positions: Array, characters: str) -> Array:
+    """Whether each position has one of these characters, or lies outside the data."""
+    found = np.frombuffer(data, np.uint8).take(positions, mode="clip")
+    return np.asarray(np.isin(found, list(characters.encode())) | (positions < 0) | (positions >= len(data)))
+
+
+def _is_blank(cells: pa.Array) -> pa.Array:
+    if not pa.types.is_string(cells.type):
+        return cells.is_null()
+    return pc.equal(pc.binary_length(pc.ascii_trim_whitespace(cells)), 0)

@@ -12,7 +12,7 @@ from clio_client.errors import DataError
 from clio_ml.tables.numbers import is_missing, looks_numeric, rough_value
 from clio_ml.tables.options import Reading
 from clio_ml.tables.readers.chunks import Chunk, count_lines, line_start
-from clio_ml.tables.readers.fields import Row, records_of
+from clio_ml.tables.readers.fields import Row, rows_of
 
 DELIMITERS = "\t;|,"  # a comma loses a tie, since it may be a decimal mark
 TOP_ROWS = 100  # that decide the delimiter and the header
@@ -27,19 +27,16 @@ _PERIOD = re.compile(r"(19|20)\d\d(\.?[01]?\d([0-3]\d)?)?").fullmatch  # as 2024
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|(sum|average):?", re.IGNORECASE).fullmatch
 
 
-def find_delimiter(top: bytes, given: str | None) -> tuple[str, int]:
-    """The one that splits the most of these lines into the same number of fields, and that number."""
-    text = top.decode(errors="replace")
-    best, most_rows = (given or ",", 1), 0
-    for delimiter in filter(text.__contains__, given or DELIMITERS + " "):
-        if delimiter == " " and most_rows:
-            break
-        records = records_of(text, delimiter)
-        for width, rows in Counter(records.widths[::-1].tolist()).most_common(1):
-            if delimiter == " " and not any(map(looks_numeric, list(records.rows())[-1].cells)):
-                continue
-            if width > 1 and rows > most_rows:
-                best, most_rows = (delimiter, width), rows
+def find_delimiter(top: bytes) -> str:
+    """The one that splits the most of these lines into the same number of fields."""
+    best, most_rows = ",", 0
+    for delimiter in DELIMITERS + " ":
+        if delimiter.encode() not in top or (delimiter == " " and most_rows):
+            continue
+        rows = [row.cells for row in rows_of(top, delimiter)]
+        for width, count in Counter(map(len, reversed(rows))).most_common(1):
+            if width > 1 and count > most_rows and (delimiter != " " or any(map(looks_numeric, rows[-1]))):
+                best, most_rows = delimiter, count
     return best
 
 
@@ -151,7 +148,7 @@ def labelled_total(chunk: Chunk, delimiter: str, name: str, refuse: bool) -> int
     Totals are found by their arithmetic; an average, or a total of rows since removed, has only its label.
     """
     for count, (stop, text) in enumerate(islice(_backwards(chunk.data, delimiter), MOST_NOTES + 1), 1):
-        cells = [cell for row in records_of(text, delimiter).rows() for cell in row.cells if cell]
+        cells = [cell for row in rows_of(text, delimiter) for cell in row.cells if cell]
         if cells and _TOTAL(cells[0]):
             line = chunk.lines[count_lines(chunk.data[:stop]) - 1]
             if refuse:
@@ -165,12 +162,12 @@ def labelled_total(chunk: Chunk, delimiter: str, name: str, refuse: bool) -> int
     return None
 
 
-def _backwards(data: bytes, delimiter: str) -> Iterator[tuple[int, str]]:
+def _backwards(data: bytes, delimiter: str) -> Iterator[tuple[int, bytes]]:
     """The end and the text of each line that is not blank, from the last."""
     stop = len(data)
     while stop:
         start = line_start(data, stop - 1)
-        text = data[start:stop].decode(errors="replace").removeprefix("```")  # a pasted code fence
-        if text.replace('""', "").replace(delimiter, "").strip():
+        text = data[start:stop].removeprefix(b"```")  # a pasted code fence
+        if any(rows_of(text, delimiter)):
             yield stop, text
         stop = start

@@ -1,28 +1,36 @@
 """Formats with one row on each line: JSON Lines and libsvm. A JSON array is read likewise."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from io import BufferedReader
-from itertools import chain
 from operator import methodcaller
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+lazy import pyarrow.json as arrow_json
 
 from clio_client.errors import DataError
 from clio_ml.tables.options import Reading
 from clio_ml.tables.readers.chunks import Chunk, chunks
-from clio_ml.tables.readers.table import NOT_UTF8, Batch, Column, Part, Table
+from clio_ml.tables.readers.table import NOT_UTF8, Batch, Column, Part, Table, Wanted
 
 type Record = dict[str, Any]
-type Records = list[tuple[int, Record]]  # each with its place
+type Records = dict[int, Record]  # by place
+
+_AS_WRITTEN = (
+    pa.string(),
+    pa.int64(),
+    pa.bool_(),
+    pa.null(),
+)  # types from which a value's text can be had again
 
 
 def read_jsonl(file: BufferedReader, name: str, reading: Reading) -> Table:
     # Numbers stay as they were written, so that an appended one passes through.
-    fraction = methodcaller("replace", ".", reading.decimal or ".")
+    fraction = methodcaller("replace", ".", reading.decimal) if reading.decimal == "," else str
     as_written = json.JSONDecoder(parse_float=fraction, parse_int=str, parse_constant=str)
 
     def only_record(line: str) -> Record:
@@ -36,35 +44,36 @@ def read_jsonl(file: BufferedReader, name: str, reading: Reading) -> Table:
                 records = list(map(_merged, records, json.loads(text), strict=True))
         except (ValueError, RecursionError) as error:
             raise _refusal(name, "a JSON array of objects", error) from None
-        table = _table(name, list(enumerate(records)))
-        table.unit = "row"
-    else:
-        table = _read(file, name, only_record)
-    table.typed = True
+        return _table(name, dict(enumerate(records)), lambda wanted: iter(()), unit="row", typed=True)
+
+    def later(wanted: Wanted) -> Iterator[Part]:
+        options = None if top.last else _arrow_options(top, wanted)
+        return (partial(batch, chunk, wanted, options) for chunk in rest)
+
+    def batch(chunk: Chunk, wanted: Wanted, options: arrow_json.ParseOptions | None) -> Batch:
+        quick = options and _with_arrow(chunk, wanted, options)
+        return quick or _batch(_records(chunk, name, only_record), wanted, keys)
+
+    rest = chunks(file, name)
+    head = _records(top := next(rest), name, only_record)
+    if len(head) == 1 and top.last and _is_document(*head.values()):
+        raise DataError(f"{name} is one nested JSON object; save its rows as an array of objects")
+    table = _table(name, head, later, open_ended=not top.last, typed=True)
+    keys = set(table.columns)
     return table
 
 
 def read_libsvm(file: BufferedReader, name: str, reading: Reading) -> Table:
-    table = _read(file, name, _libsvm_record)
-    table.item_delimiter, table.labels, table.open_ended = " ", ("label", "qid"), False
+    def batch(chunk: Chunk, wanted: Wanted) -> Batch:
+        return _batch(_records(chunk, name, _libsvm_record), wanted, set(table.columns))
+
+    def later(wanted: Wanted) -> Iterator[Part]:
+        return (partial(batch, chunk, wanted) for chunk in rest)
+
+    rest = chunks(file, name)
+    head = _records(next(rest), name, _libsvm_record)
+    table = _table(name, head, later, item_delimiter=" ", labels=("label", "qid"))
     return table
-
-
-def _has_nested(record: Any) -> bool:
-    if not isinstance(record, dict):
-        raise ValueError("it holds an array or a single value")
-    return any(isinstance(value, list | dict) for value in record.values())
-
-
-def _merged(as_written: Record, plain: Record) -> Record:
-    """Numbers within a nested value must not become strings."""
-    return as_written | {key: value for key, value in plain.items() if isinstance(value, list | dict)}
-
-
-def _refusal(where: str, expected: str, error: Exception) -> DataError:
-    return DataError(
-        f"{where} {NOT_UTF8}" if isinstance(error, UnicodeError) else f"{where} is not {expected}: {error}"
-    )
 
 
 def _libsvm_record(line: str) -> Record | None:
@@ -78,26 +87,15 @@ def _libsvm_record(line: str) -> Record | None:
     return record | {"features": rest}
 
 
-def _read(file: BufferedReader, name: str, parse: Callable[[str], Record | None]) -> Table:
-    def records_of(chunk: Chunk) -> Records:
-        records = []
-        for number, line in zip(chunk.lines, chunk.data.splitlines(), strict=True):
-            try:
-                if line.strip() and (record := parse(line.decode())) is not None:
-                    records.append((number, record))
-            except (ValueError, RecursionError) as error:
-                raise _refusal(
-                    f"{name}, line {number}", "a JSON object, as each line must be", error
-                ) from None
-        return records
+def _has_nested(record: Any) -> bool:
+    if not isinstance(record, dict):
+        raise ValueError("it holds an array or a single value")
+    return not {list, dict}.isdisjoint(map(type, record.values()))
 
-    rest = chunks(file, name)
-    top = next(rest)
-    if len(head := records_of(top)) == 1 and top.last and _is_document(head[0][1]):
-        raise DataError(f"{name} is one nested JSON object; save its rows as an array of objects")
-    table = _table(name, head, (partial(records_of, chunk) for chunk in rest))
-    table.open_ended = not top.last
-    return table
+
+def _merged(as_written: Record, plain: Record) -> Record:
+    """Numbers within a nested value must not become strings."""
+    return as_written | {key: value for key, value in plain.items() if isinstance(value, list | dict)}
 
 
 def _is_document(record: Record) -> bool:
@@ -107,29 +105,77 @@ def _is_document(record: Record) -> bool:
     return all(isinstance(each, dict | list if has_rows else dict) for each in values) and bool(record)
 
 
-def _table(name: str, head: Records, rest: Iterable[Callable[[], Records]] = ()) -> Table:
-    keys = dict.fromkeys(key for _, record in head for key in record)
+def _refusal(where: str, expected: str, error: Exception) -> DataError:
+    return DataError(
+        f"{where} {NOT_UTF8}" if isinstance(error, UnicodeError) else f"{where} is not {expected}: {error}"
+    )
 
-    def batch(read: Callable[[], Records], wanted: list[str]) -> Batch:
-        records = read()
-        late = {
-            key: line
-            for line, record in reversed(records)
-            for key in record.keys() - keys.keys()
-            if record[key] is not None
-        }
-        lines = np.array([line for line, _ in records], np.int64)
-        return Batch({key: _cells(records, key) for key in wanted}, lines, late=late)
 
-    def parts(numbers: dict[str, str], others: list[str]) -> Iterator[Part]:
-        return (partial(batch, read, [*numbers, *others]) for read in chain([lambda: head], rest))
+def _records(chunk: Chunk, name: str, parse: Callable[[str], Record | None]) -> Records:
+    records = {}
+    for number, line in zip(chunk.lines, chunk.data.splitlines(), strict=True):
+        try:
+            if line.strip() and (record := parse(line.decode())) is not None:
+                records[number] = record
+        except (ValueError, RecursionError) as error:
+            raise _refusal(f"{name}, line {number}", "a JSON object, as each line must be", error) from None
+    return records
 
-    return Table(
-        name=name, columns={key: Column.of(_cells(head, key), len(keys)) for key in keys}, parts=parts
+
+def _table(name: str, head: Records, later: Callable[[Wanted], Iterator[Part]], **traits: Any) -> Table:
+    cells = {
+        key: _cells(head, key) for key in dict.fromkeys(key for record in head.values() for key in record)
+    }
+    places = np.fromiter(head, np.int64)
+
+    def parts(wanted: Wanted) -> Iterator[Part]:
+        absent = pa.nulls(len(places), pa.string())
+        yield partial(Batch, {key: cells.get(key, absent) for key in wanted.names}, places)
+        yield from later(wanted)
+
+    columns = {key: Column.of(each, len(cells)) for key, each in cells.items()}
+    return Table(name=name, columns=columns, parts=parts, **traits)
+
+
+def _batch(records: Records, wanted: Wanted, known: set[str]) -> Batch:
+    late = {
+        key: line
+        for line, record in reversed(records.items())
+        for key in record.keys() - known
+        if record[key] is not None
+    }
+    return Batch(
+        {key: _cells(records, key) for key in wanted.names}, np.fromiter(records, np.int64), late=late
     )
 
 
 def _cells(records: Records, key: str) -> pa.Array:
-    values = (record.get(key) for _, record in records)
+    values = [record.get(key) for record in records.values()]
     cells = [each if each is None or type(each) is str else json.dumps(each) for each in values]
     return pa.array(cells, pa.string())
+
+
+def _arrow_options(top: Chunk, wanted: Wanted) -> arrow_json.ParseOptions | None:
+    """For lines that have only the keys and types of the first ones. None if Arrow would change a value."""
+    with suppress(pa.ArrowException, OverflowError):
+        records = [json.loads(line) for line in top.data.splitlines() if line.strip()]
+        types = {field.name: field.type for field in pa.infer_type(records)}
+        for key in [*wanted.numbers, *wanted.lists]:
+            if key not in wanted.others and types.get(key) in (pa.int64(), pa.list_(pa.int64())):
+                types[key] = pa.float64() if key in wanted.numbers else pa.list_(pa.float64())
+        if all(types.get(key) in _AS_WRITTEN for key in wanted.others) and types.keys() >= set(wanted.names):
+            return arrow_json.ParseOptions(pa.schema(types), unexpected_field_behavior="error")
+    return None
+
+
+def _with_arrow(chunk: Chunk, wanted: Wanted, options: arrow_json.ParseOptions) -> Batch | None:
+    """None unless each line is one row that fits the options."""
+    with suppress(pa.ArrowException):
+        reading = arrow_json.ReadOptions(use_threads=False, block_size=len(chunk.data) + 1)
+        table = arrow_json.read_json(pa.py_buffer(chunk.data), reading, options).select(wanted.names)
+        table.validate(full=True)  # that its text is UTF-8
+        if len(table) == len(chunk.lines):
+            batch = Batch.of(table.combine_chunks().to_batches()[0], wanted, chunk.lines)
+            batch.cells.update({key: batch.cells[key].cast(pa.string()) for key in wanted.others})
+            return batch
+    return None

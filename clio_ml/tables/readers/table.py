@@ -58,11 +58,33 @@ type Places = range | Array
 
 
 @dataclass(frozen=True)
+class Wanted:
+    """The columns to be read. One may be among both the numbers and the others."""
+
+    numbers: dict[str, str]  # each with its style
+    lists: list[str]  # of vectors or key:value pairs
+    others: list[str]  # to be left as they are written
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.numbers, *self.lists, *self.others]))
+
+
+@dataclass(frozen=True)
 class Batch:
     cells: dict[str, pa.Array]
     places: Places  # of each row, in the table's `unit`
-    features: Array | Csr | None = None  # if the reader has them as numbers already; then not in `cells`
+    numbers: Array | Csr | None = None  # the wanted ones, if the reader has them; then not in `cells`
     late: dict[str, int] = field(default_factory=dict)  # keys that the first rows lacked, and their places
+
+    @classmethod
+    def of(cls, rows: pa.RecordBatch, wanted: Wanted, places: Places) -> Batch:
+        """`rows` begin with `wanted.names`. Floats are taken all at once, since they may be many columns."""
+        floats = rows.select(range(len(wanted.numbers)))
+        if set(floats.schema.types) not in ({pa.float32()}, {pa.float64()}):
+            return cls(dict(zip(wanted.names, rows.columns, strict=False)), places)
+        cells = {name: rows[name] for name in (*wanted.lists, *wanted.others)}
+        return cls(cells, places, floats.to_tensor(null_to_nan=True).to_numpy())
 
 
 # Reading a batch is put off, so that several threads can share the work.
@@ -73,8 +95,7 @@ type Part = Callable[[], Batch]
 class Table:
     name: str
     columns: dict[str, Column]  # none if the table has no rows
-    # Takes the columns to be read as numbers, with their styles, and those to be left as they are.
-    parts: Callable[[dict[str, str], list[str]], Iterator[Part]]
+    parts: Callable[[Wanted], Iterator[Part]]
     unit: str = "line"  # lines count from 1, and rows from 0
     numbered: Callable[[Places], Places] = lambda places: places  # as the user knows them
     named: bool = True  # whether the input names its columns

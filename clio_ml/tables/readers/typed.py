@@ -14,11 +14,20 @@ from clio_client.contract.blocks import Block, Csr, compute_dtype
 from clio_client.contract.inputs import in_place
 from clio_client.errors import DataError
 from clio_ml.tables.options import Reading
-from clio_ml.tables.readers.table import BATCH_BYTES, Batch, Column, Part, Table, made_up_names, unique_names
+from clio_ml.tables.readers.table import (
+    BATCH_BYTES,
+    Batch,
+    Column,
+    Part,
+    Table,
+    Wanted,
+    made_up_names,
+    unique_names,
+)
 from clio_ml.tables.streams import read_ahead
 
 HEAD_ROWS = 4096
-PROBE_ROWS = 64  # that show how large a row is
+LEAST_ROWS = 256  # in a batch, since each of its columns has a cost
 _CSR_PARTS = {"format", "data", "indices", "indptr", "shape"}
 
 
@@ -100,27 +109,20 @@ def _plain_type(kind: pa.DataType) -> pa.DataType:
 
 def _arrow(name: str, schema: pa.Schema, batches: Callable[[list[str], int], Iterable[Any]]) -> Table:
     """`batches` gives some columns, about so many rows at a time."""
-    types = {field.name: _plain_type(field.type) for field in schema}
-    if len(types) < len(schema):
+    if len(set(schema.names)) < len(schema):
         raise DataError(f"{name} has two columns of one name")
+    plain = pa.schema(field.with_type(_plain_type(field.type)) for field in schema)
 
-    def cells_of(rows: pa.RecordBatch | pa.Table) -> dict[str, pa.Array]:
-        return {key: rows[key].cast(types[key]) for key in rows.schema.names}
-
-    def batch(rows: pa.RecordBatch, start: int) -> Batch:
-        return Batch(cells_of(rows), range(start, start + len(rows)))
-
-    def parts(numbers: dict[str, str], others: list[str]) -> Iterator[Part]:
-        wanted, start = list(dict.fromkeys([*numbers, *others])), 0
-        row_bytes = 1 + head.select(wanted).nbytes // len(head)
-        for rows in read_ahead(batches(wanted, max(PROBE_ROWS, BATCH_BYTES // row_bytes))):
-            yield partial(batch, rows, start)
+    def parts(wanted: Wanted) -> Iterator[Part]:
+        start, types = 0, pa.schema(map(plain.field, wanted.names))
+        row_bytes = 1 + head.select(wanted.names).nbytes // len(head)
+        for rows in read_ahead(batches(wanted.names, max(LEAST_ROWS, BATCH_BYTES // row_bytes))):
+            rows = rows if rows.schema == types else rows.select(wanted.names).cast(types)
+            yield partial(Batch.of, rows, wanted, range(start, start + len(rows)))
             start += len(rows)
 
-    head = _head(schema, batches(list(types), PROBE_ROWS))
-    columns = {
-        key: Column.of(cells.chunk(0), len(types)) for key, cells in cells_of(head).items() if len(head)
-    }
+    head = _head(schema, batches(schema.names, LEAST_ROWS)).cast(plain)
+    columns = {key: Column.of(head[key].chunk(0), len(plain)) for key in plain.names if len(head)}
     index = (schema.pandas_metadata or {}).get("index_columns", ())
     labels = tuple(each for each in index if isinstance(each, str))
     return Table(name=name, columns=columns, parts=parts, unit="row", labels=labels)
@@ -145,22 +147,19 @@ def _matrix(data: Any, name: str, mapping: Any = None) -> Table:
         dtype = dtype if dtype.itemsize <= 8 else np.dtype(np.float64)
         columns = dict.fromkeys(made_up_names(values.shape[1]), Column(pa.from_numpy_dtype(dtype)))
 
-    def batch(rows: Any, start: int, features: list[int], others: list[str]) -> Batch:
-        places = range(start, start + len(rows))
-        if isinstance(rows, Csr):
-            return Batch({}, places, rows)
+    def batch(rows: Any, start: int, numbers: list[int], others: list[str]) -> Batch:
         cells = {key: pa.array(rows[:, int(key[1:])].astype(rows.dtype.newbyteorder("="))) for key in others}
-        batch = Batch(cells, places, np.take(rows, features, axis=1) if features else None)
+        taken = rows if isinstance(rows, Csr) else np.take(rows, numbers, axis=1)
         if mapping and hasattr(mapping, "madvise"):
             mapping.madvise(mmap.MADV_DONTNEED)  # or the whole file would come to count as our memory
-        return batch
+        return Batch(cells, range(start, start + len(rows)), taken)
 
-    def parts(numbers: dict[str, str], others: list[str]) -> Iterator[Part]:
-        if isinstance(values, Csr) and others:
+    def parts(wanted: Wanted) -> Iterator[Part]:
+        if isinstance(values, Csr) and wanted.others:
             raise DataError(f"{name} is a sparse matrix, and has no column to append or to weigh by")
-        positions, start = [] if isinstance(values, Csr) else [int(key[1:]) for key in numbers], 0
+        positions, start = [int(key[1:]) for key in wanted.numbers], 0
         for piece in Block(values).pieces(BATCH_BYTES):
-            yield partial(batch, piece.values, start, positions, others)
+            yield partial(batch, piece.values, start, positions, wanted.others)
             start += len(piece)
 
     delimiter = "," if isinstance(values, Csr) else None

@@ -12,7 +12,8 @@ import pyarrow as pa
 import pytest
 
 from clio_client.errors import InputError
-from clio_ml.tables.readers import chunks, delimited
+from clio_ml.tables.readers import chunks
+from clio_ml.tables.readers.fields import Parser
 from tests.clio_ml.tables.files import read
 
 CLEAN = 'code,name,x,y\n007,Ann,1.5,-2\n1E5,"Bob, Jr",0.25,3000\n009,José,-7,1250000\n'
@@ -195,8 +196,8 @@ def test_regular_and_irregular_chunks_agree_with_python(monkeypatch, delimiter, 
     def counted(function):
         return lambda *given: (batch := function(*given)) and (taken.append(function.__name__) or batch)
 
-    monkeypatch.setattr(delimited._Parser, "_regular", counted(delimited._Parser._regular))
-    monkeypatch.setattr(delimited._Parser, "_irregular", counted(delimited._Parser._irregular))
+    monkeypatch.setattr(Parser, "_with_arrow", counted(Parser._with_arrow))
+    monkeypatch.setattr(Parser, "_row_by_row", counted(Parser._row_by_row))
     rng = random.Random(0)
 
     def number():
@@ -205,14 +206,14 @@ def test_regular_and_irregular_chunks_agree_with_python(monkeypatch, delimiter, 
             [f"{value:.{rng.randint(0, 9)}f}"] * 9 + [repr(value), f"{value:.18e}", "-.5", "5.", " 7"]
         )
 
-    odd = ["a,b;c", 'say "hi"', "two\nlines", "é", ""]
+    odd = ["a,b;c", 'say "hi"', "two\nlines", "é", "", " padded "]
     rows = [[number(), rng.choice(["n"] * 60 + odd), number()] for _ in range(3000)]
     text = io.StringIO()
     writer = csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL)
     writer.writerows([["x", "n", "y"], *([cell.replace(".", mark) for cell in row] for row in rows)])
     _, values, appended = read(text.getvalue().replace("\r\n", end), columns="y,x", append="n")
     assert values == [[float(y), float(x)] for x, _, y in rows]
-    assert appended == {"n": [row[1] for row in rows]}
+    assert appended == {"n": [row[1].strip() for row in rows]}
     assert len(set(taken)) == 2
 
 

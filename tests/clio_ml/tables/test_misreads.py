@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from clio_client.errors import InputError
-from clio_ml.tables import screening
+from clio_ml.tables import totals
 from clio_ml.tables.readers import chunks
 from tests.clio_ml.tables.files import columns_of, read
 
@@ -113,7 +113,7 @@ def test_a_subtotal_of_only_some_rows():
 
 @pytest.mark.parametrize("position", [0, 300])
 def test_a_rounded_total_at_either_end_of_a_long_table(monkeypatch, position):
-    monkeypatch.setattr(screening, "HEAD_ROWS", 50)
+    monkeypatch.setattr(totals, "HEAD_ROWS", 50)
     monkeypatch.setattr(chunks, "BATCH_BYTES", 512)
     rows = np.random.default_rng(1).lognormal(3, 1, (300, 3))
     text = pd.DataFrame(np.insert(rows, position, rows.sum(axis=0), axis=0), columns=list("abc"))
@@ -121,6 +121,26 @@ def test_a_rounded_total_at_either_end_of_a_long_table(monkeypatch, position):
     with pytest.raises(InputError, match=f"line {position + 2}: "):
         read(text)
     assert read(text, totals="drop")[1] == rows.round(1).tolist()
+
+
+@pytest.mark.parametrize("below", [True, False])
+def test_the_subtotals_of_long_groups(monkeypatch, below):
+    monkeypatch.setattr(totals, "HEAD_ROWS", 50)
+    monkeypatch.setattr(chunks, "BATCH_BYTES", 4096)
+    groups = np.random.default_rng(1).integers(1, 500, (3, 200, 2))
+    rows = np.insert(groups, 200 * below, groups.sum(axis=1), axis=1).reshape(-1, 2)
+    text = pd.DataFrame(rows, columns=["a", "b"]).to_csv(index=False)
+    with pytest.raises(InputError, match="lines 202, 403, 604: " if below else "lines 2, 203, 404: "):
+        read(text)
+    assert read(text, totals="drop")[1] == groups.reshape(-1, 2).tolist()
+
+
+def test_a_total_of_few_rows_needs_a_label_that_stands_out():
+    text = lines("name,a,b/p1,50,51/p2,100,99/p3,150,150")
+    assert len(read(text)[1]) == 3
+    for label in ("", "All"):
+        with pytest.raises(InputError, match="line 4: "):
+            read(text.replace("p3", label))
 
 
 def test_the_margins_of_a_pivot_table():
@@ -137,6 +157,8 @@ def test_ordinary_rows_are_seldom_taken_for_totals():
         shape = rows, dims
         tables += rng.integers(1, 6, shape), rng.poisson(0.5, shape), rng.zipf(1.8, shape)
         tables += rng.normal(size=shape).round(2), rng.integers(100, size=shape)
+    for rows in [3, 4, 10] * 10:
+        tables.append((50 * rng.integers(5, size=(rows, 1)) + rng.normal(size=(rows, 2))).round())
     for table in tables:
         columns = {f"x{at}": column for at, column in enumerate(np.transpose(table))}
         assert read(columns, columns=list(columns))[1] == np.asarray(table).tolist()

@@ -127,7 +127,7 @@ def test_a_profile_is_weighted_and_passes_over_gaps():
 
 
 def test_one_workbook_in_which_text_stays_text(clio, monkeypatch):
-    cells = ["007", "=1+1", "#N/A", "a\x1bb", "_x0041_"]
+    cells = ["007", "{=1+1}", "<r><t>#N/A</t></r>", "a\x1bb", "_x0041_"]
     pd.DataFrame({"=name": cells, "key": 2**60, "x": [0, 1, 7, 50, 52]}).to_parquet("t.parquet")
     command = "kmeans t.parquet --init-rows 0,4 --append =name,key --format xlsx --out"
     clio(f"{command} out")
