@@ -45,7 +45,7 @@ def new_book(labels: Array, prices: Array, width: int, sizes: tuple[int, int]) -
         prices=prices.copy(),
         queue=np.empty(k + 1, np.int64),
         recalled=np.empty(rows, np.int32),
-        appetites=np.empty(k, np.int64),
+        recall_counts=np.empty(k, np.int64),
         state=np.zeros(4, np.int64),
         least=sizes[0],
         most=sizes[1],

@@ -8,8 +8,8 @@ A row lists only a few clusters, and a bound on its value in all the others. Pri
 stays true. When a decision turns on it, the row is *recalled*: its list is made again, at the present prices.
 
 Quotas move between the bounds through one more node, the *pool*, priced as a cluster that neither
-bound binds. A cluster that is as dear takes a larger quota from it. If the quotas come to more than the rows,
-the pool raises its price and takes them back from the cheapest clusters.
+bound binds. A cluster whose price is as high takes a larger quota from it. If the quotas come to more than
+the rows, the pool raises its price and takes them back from the cheapest clusters.
 """
 
 import math
@@ -21,7 +21,7 @@ from clio_client.contract.blocks import Array
 NONE = -1
 CHILD, SIBLING = 0, 1
 HEAD, WAITING, SURPLUS, RECALLED = range(4)
-FIRST_APPETITE = 4
+FIRST_RECALL = 4
 RESOLUTION = 2.0**-44  # a price rises by at least this share of itself, so that no rise is rounded away
 
 
@@ -40,7 +40,7 @@ class Book(NamedTuple):
     prices: Array  # (k + 1,) float64; the last is the pool's
     queue: Array  # (k + 1,) int64: a ring of the nodes that have too much
     recalled: Array  # (rows,) int32: those that are in no heap, and wait for new lists
-    appetites: Array  # (k,) int64: the rows that a cluster will recall next, beyond its excess
+    recall_counts: Array  # (k,) int64: the rows that a cluster will recall next, beyond its excess
     state: Array  # int64: the queue's HEAD and its WAITING, the quotas' SURPLUS over the rows, and RECALLED
     least: int
     most: int
@@ -150,7 +150,7 @@ def set_quotas(book: Book, slack: float) -> None:
         most = book.least if premium < -slack else book.most
         book.quotas[cluster] = min(max(book.counts[cluster], least), most)
         book.state[SURPLUS] += book.quotas[cluster]
-        book.appetites[cluster] = FIRST_APPETITE
+        book.recall_counts[cluster] = FIRST_RECALL
 
 
 @kernel
@@ -174,7 +174,7 @@ def recall_ahead(book: Book) -> None:
     for cluster in range(len(book.counts)):
         row = book.roots[cluster]
         if row != NONE and _options(book, row, cluster)[3] > book.beyond[row]:
-            _recall_lowest(book, cluster, FIRST_APPETITE)
+            _recall_lowest(book, cluster, FIRST_RECALL)
 
 
 @part
@@ -196,8 +196,8 @@ def _relieve_cluster(book: Book, cluster: int, slack: float) -> None:
         _pop(book, cluster)
         _push(book, cluster, row, min(best, beyond) - cost)
     elif best > limit:
-        _recall_lowest(book, cluster, excess_of(book, cluster) + book.appetites[cluster])
-        book.appetites[cluster] = min(2 * book.appetites[cluster], len(book.labels))
+        _recall_lowest(book, cluster, excess_of(book, cluster) + book.recall_counts[cluster])
+        book.recall_counts[cluster] = min(2 * book.recall_counts[cluster], len(book.labels))
     else:
         _pop(book, cluster)
         prices[cluster] = price

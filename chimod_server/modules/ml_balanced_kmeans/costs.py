@@ -88,7 +88,7 @@ class CostChoices:
 
 
 @dataclass(frozen=True, slots=True)
-class Measure:
+class EvaluateLabels:
     """The exact objective of these labels, in `accumulated_units`, and with `keep` each row's distance."""
 
     metric: Metric

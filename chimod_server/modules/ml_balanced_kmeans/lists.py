@@ -22,7 +22,7 @@ from clio_client.contract.blocks import Array, Block
 # Longer lists are made again less often, but every iteration measures them.
 LEAST_WIDTH, MOST_WIDTH, WIDE_CELLS = 8, 16, 1 << 18
 CHUNK_VALUES, CHUNK_VALUE_BYTES = 1 << 20, 16  # of rows and their lists, at a time
-LEAST_RANKED_ROWS, LEAST_RANKED_K = 1024, 64  # for which a ranker repays its making
+LEAST_RANKED_ROWS, LEAST_RANKED_K = 1024, 32  # for which a ranker repays its making
 CELL_SECONDS = 2e-9
 
 
@@ -69,10 +69,8 @@ def _listed(pricing: Pricing, prices: Array, block: Block, labels: Array, shard:
     lists = Lists(np.empty((count, width), np.int32), np.empty((count, width), np.float32), np.empty(count))
 
     def work(start: int, stop: int) -> None:
-        choices, found = (
-            np.empty((stop - start, width + 1), np.int32),
-            np.empty((stop - start, width + 1), np.float32),
-        )
+        choices = np.empty((stop - start, width + 1), np.int32)
+        found = np.empty(choices.shape, np.float32)
         choices[:, :width], choices[:, width] = best.choices(block[start:stop]), labels[start:stop]
         costs.write(block[start:stop], choices, found)
         _write_lists(choices, found, frozen(prices), start, lists)
@@ -89,10 +87,11 @@ class _ByRanker:
         roots = np.sqrt((prices - prices.min()) * pricing.unit).clip(max=np.finfo(info.dtype).max)
         centroids = np.column_stack([pricing.centroids, roots.astype(info.dtype)])
         self._ranker, self._width = ranker_for(pricing.metric, centroids, sparse=False), width
-        self.seconds = self._ranker.seconds(1, info.dims, width)
+        self._dims, self.seconds = info.dims, self._ranker.seconds(1, info.dims, width)
 
     def choices(self, block: Block) -> Array:
-        rows, count = np.pad(block.array, ((0, 0), (0, 1))), len(block) * self._width
+        rows, count = np.zeros((len(block), self._dims + 1), block.array.dtype), len(block) * self._width
+        rows[:, :-1] = block.array
         self._ranker.rank(rows, self._width, choices := np.empty(count, np.int32), np.empty(count), threads=1)
         return choices.reshape(-1, self._width)
 
@@ -139,8 +138,6 @@ def _write_lists(choices: Array, costs: Array, prices: Array, start: int, lists:
             last = width - 1 if choices[row, at] == choices[row, width] else last
         for at in range(width):
             source = last if at == width - 1 else at
-            lists.choices[start + row, at], lists.costs[start + row, at] = (
-                choices[row, source],
-                costs[row, source],
-            )
+            lists.choices[start + row, at] = choices[row, source]
+            lists.costs[start + row, at] = costs[row, source]
         lists.beyond[start + row] = highest if width < len(prices) else math.inf

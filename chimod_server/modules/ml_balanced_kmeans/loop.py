@@ -44,16 +44,16 @@ FINAL = Quality(2.0**-15, 5e-4)
 ROUGH_GAP = 0.1
 
 
-class Rules(NamedTuple):
+class Options(NamedTuple):
     metric: Metric
     sizes: tuple[int, int]
     iters: int | None
-    worthwhile: float  # the share of the objective that an iteration must gain, or it is the last
+    least_gain: float  # the share of the objective that an iteration must gain, or it is the last
 
     @property
     def rough(self) -> Quality:
         """Good enough to move the centroids by. The objective loses about the square of the precision."""
-        return Quality(math.sqrt(self.worthwhile) / 2, ROUGH_GAP)
+        return Quality(math.sqrt(self.least_gain) / 2, ROUGH_GAP)
 
 
 class State(NamedTuple):
@@ -67,31 +67,31 @@ class State(NamedTuple):
     converged: bool = False
 
 
-def balanced(rows: Rows, rules: Rules, at: State, polished: bool = True) -> Steps[State]:
+def balanced(rows: Rows, options: Options, at: State, polished: bool = True) -> Steps[State]:
     """If `polished`, the labels that come back are all but the best for the centroids."""
-    most_iters = MOST_ITERS if rules.iters is None else rules.iters
+    most_iters = MOST_ITERS if options.iters is None else options.iters
     while True:
         yield Checkpoint(as_arrays(at))
         is_last = at.converged or at.iteration >= most_iters
         if is_last and not polished:
             return at
-        book, gain = yield from _relabelled(rows, rules, at, FINAL if is_last else rules.rough)
+        book, gain = yield from _relabelled(rows, options, at, FINAL if is_last else options.rough)
         if at.iteration >= most_iters or (is_last and gain < WORTH_RESUMING):
             return at._replace(labels=book.labels, prices=plain_prices(book))
-        steps = _iterated(rows, rules, at, book, min(most_iters, ROUND_GROWTH * at.iteration + FIRST_ROUND))
+        steps = _iterated(rows, options, at, book, min(most_iters, ROUND_GROWTH * at.iteration + FIRST_ROUND))
         del book  # so that its memory is free for the next
         at = yield from steps
 
 
-def _relabelled(rows: Rows, rules: Rules, at: State, quality: Quality) -> Steps[tuple[Book, float]]:
+def _relabelled(rows: Rows, options: Options, at: State, quality: Quality) -> Steps[tuple[Book, float]]:
     """New lists and labels, and the share of the objective that those have gained.
 
     An auction that recalls rows is sure to find the best labels, but is slow if prices have far to go. One
     that keeps to the lists is quick, but only the next lists show how good its labels were.
     """
     count, k = rows.info.rows, len(at.centroids)
-    book = new_book(at.labels, at.prices, width_for(rows.info, k), rules.sizes)
-    listing = partial(relist, rows, Pricing(rules.metric, at.centroids, at.unit), book)
+    book = new_book(at.labels, at.prices, width_for(rows.info, k), options.sizes)
+    listing = partial(relist, rows, Pricing(options.metric, at.centroids, at.unit), book)
 
     yield from listing(range(count))
     before, gap = yield from totals(book)
@@ -116,9 +116,9 @@ def _by_tries(book: Book, listing: Relist, quality: Quality) -> Steps[None]:
         yield from auction(book, quality.precision, listing)
 
 
-def _iterated(rows: Rows, rules: Rules, at: State, book: Book, stop: int) -> Steps[State]:
+def _iterated(rows: Rows, options: Options, at: State, book: Book, stop: int) -> Steps[State]:
     """Move the centroids, with each row kept to its list, until they converge or iteration `stop`."""
-    metric, centroids, iteration, k = rules.metric, at.centroids, at.iteration, len(at.centroids)
+    metric, centroids, iteration, k = options.metric, at.centroids, at.iteration, len(at.centroids)
     objective, converged = math.inf, False
     sums = yield from rows.run(SumByLabel(k, book.labels))
     while iteration < stop and not converged:
@@ -129,9 +129,11 @@ def _iterated(rows: Rows, rules: Rules, at: State, book: Book, stop: int) -> Ste
             costs=(yield from rows.run(CostChoices(metric, centroids, at.unit, book.choices)))
         )
         objective, _ = yield from totals(book)
-        yield from listed_auction(book, rules.rough.precision)
+        yield from listed_auction(book, options.rough.precision)
         moved = int(np.count_nonzero(book.labels != previous))
-        converged = not moved or (rules.iters is None and before - objective <= rules.worthwhile * objective)
-        yield Event(iteration, moved, total=rules.iters or 0)
+        converged = not moved or (
+            options.iters is None and before - objective <= options.least_gain * objective
+        )
+        yield Event(iteration, moved, total=options.iters or 0)
         sums = sums.plus((yield from rows.run(SumByLabel(k, book.labels, previous))))
     return State(centroids, book.labels, plain_prices(book), at.unit, iteration, converged)

@@ -1,15 +1,14 @@
 """The `ml_balanced_kmeans` module: from params to a result."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from chimod_server.module import FitContext
 from chimod_server.modules.ml_balanced_kmeans.auction import auction_bytes
-from chimod_server.modules.ml_balanced_kmeans.costs import Measure
+from chimod_server.modules.ml_balanced_kmeans.costs import EvaluateLabels
 from chimod_server.modules.ml_balanced_kmeans.lists import chunk_bytes, width_for
-from chimod_server.modules.ml_balanced_kmeans.loop import Rules, State, balanced
+from chimod_server.modules.ml_balanced_kmeans.loop import Options, State, balanced
 from chimod_server.modules.ml_balanced_kmeans.starts import from_centroids, from_seed, sample_size
 from chimod_server.modules.ml_kmeans import (
     CentroidModule,
@@ -41,7 +40,8 @@ SAMPLE_VALUE_BYTES = 16
 # The work of a run is its rows x (k + AUCTION_CENTROIDS) x (dims + PAIR_COLUMNS).
 AUCTION_CENTROIDS, PAIR_COLUMNS = 32, 64
 RUNS_WORK, MOST_RUNS = 1.5e9, 10  # by default, as many runs as this work allows
-# For `Rules.worthwhile`: in runs that compete, and in the one that goes on to the end.
+AGREEING_RUNS = 3  # but no more once so many have reached the least objective, to within TRIAL_GAIN
+# For `Options.least_gain`: in runs that compete, and in the one that goes on to the end.
 TRIAL_GAIN = 2e-3
 LEAST_GAIN, MOST_GAIN, GAIN_PER_WORK = 1e-6, 5e-4, 1e-12
 
@@ -70,7 +70,7 @@ class BalancedModule(CentroidModule[BalancedParams]):
         ready = yield from limits.prepared(rows, metric, params.init_centroids)
         end = yield from _fitted(ready.rows, metric, params, ready.centroids, context.resume)
         units, distances = yield from ready.rows.run(
-            Measure(metric, end.centroids, end.labels, context.labels)
+            EvaluateLabels(metric, end.centroids, end.labels, context.labels)
         )
         return KMeansResult(
             centers=ready.restore(end.centroids),
@@ -91,36 +91,39 @@ def _fitted(
 ) -> Steps[State]:
     """`saved` is the last checkpoint, or empty."""
     work = rows.info.rows * (params.k + AUCTION_CENTROIDS) * (row_size(rows.info) + PAIR_COLUMNS)
-    worthwhile = min(max(work * GAIN_PER_WORK, LEAST_GAIN), MOST_GAIN)
-    rules = Rules(metric, params.sizes(rows.info.rows), params.iters, worthwhile)
+    least_gain = min(max(work * GAIN_PER_WORK, LEAST_GAIN), MOST_GAIN)
+    options = Options(metric, params.sizes(rows.info.rows), params.iters, least_gain)
     runs = params.n_init or min(MOST_RUNS, int(RUNS_WORK / work))
-    if saved and "run" not in saved:
+    if saved and "objectives" not in saved:
         start = restored(State, saved)
     elif given is not None:
         start = yield from from_centroids(rows, metric, given)
     elif runs > 1:
-        start = yield from _best_trial(rows, rules._replace(worthwhile=TRIAL_GAIN), params, runs, saved)
+        start = yield from _best_trial(rows, options._replace(least_gain=TRIAL_GAIN), params, runs, saved)
     else:
-        start = yield from from_seed(rows, rules, params.k, "auto", derived(params.seed, 0))
-    return (yield from balanced(rows, rules, start))
+        start = yield from from_seed(rows, options, params.k, "auto", derived(params.seed, 0))
+    return (yield from balanced(rows, options, start))
 
 
 def _best_trial(
-    rows: Rows, rules: Rules, params: BalancedParams, runs: int, saved: Mapping[str, Array]
+    rows: Rows, options: Options, params: BalancedParams, runs: int, saved: Mapping[str, Array]
 ) -> Steps[State]:
-    first = int(saved.get("run", 0))
-    best, least = (restored(State, saved, "best "), float(saved["least"])) if first else (None, math.inf)
+    objectives = saved.get("objectives", np.empty(0))
+    best, first = (restored(State, saved, "best ") if len(objectives) else None), len(objectives)
     for number in range(first, runs):
         if saved and number == first:
             start = restored(State, saved)
         else:  # "auto" would come to much the same place again
             init = "kmeans++" if number else "auto"
-            start = yield from from_seed(rows, rules, params.k, init, derived(params.seed, number))
-        so_far = {"run": np.asarray(number), "least": np.asarray(least)}
-        so_far |= as_arrays(best, "best ") if best else {}
-        end = yield from also_saving(balanced(rows, rules, start, polished=False), so_far)
-        units, _ = yield from rows.run(Measure(rules.metric, end.centroids, end.labels, keep=False))
-        if best is None or rounded(units) < least:
-            best, least = end, rounded(units)
+            start = yield from from_seed(rows, options, params.k, init, derived(params.seed, number))
+        so_far = {"objectives": objectives, **(as_arrays(best, "best ") if best else {})}
+        end = yield from also_saving(balanced(rows, options, start, polished=False), so_far)
+        units, _ = yield from rows.run(EvaluateLabels(options.metric, end.centroids, end.labels, keep=False))
+        objectives = np.append(objectives, rounded(units))
+        if objectives.argmin() == number:
+            best = end
+        agreeing = np.count_nonzero(objectives <= (1 + TRIAL_GAIN) * objectives.min())
+        if params.n_init is None and agreeing >= AGREEING_RUNS:
+            break
     assert best is not None
     return best._replace(converged=False)

@@ -12,7 +12,6 @@ from chimod_server.modules.ml_kmedoids.kernels.swaps import Assignment
 from chimod_server.modules.ml_kmedoids.kernels.tiles import LANES, gather
 from chimod_server.modules.ml_kmedoids.search import LARGE_MATRIX, Run, Tiles, in_panels
 from chimod_server.passes.rows import Rows
-from chimod_server.passes.sequential import resources_of
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
@@ -74,7 +73,7 @@ class Matrix(Tiles):
         self._rows, self._picks = rows, in_panels(self.positions)
         self._whole: Array | None = None
         self._budget, nbytes = (
-            resources_of(rows).budget,
+            rows.resources.budget,
             self._picks.size * rows.info.rows * self.dtype.itemsize,
         )
         is_large = self.step < self.panels

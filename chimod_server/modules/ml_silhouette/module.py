@@ -10,7 +10,6 @@ from chimod_server.modules.ml_silhouette import scatter
 from chimod_server.modules.ml_silhouette.silhouette import least_memory, silhouette
 from chimod_server.numerics.label_sums import SumByLabel, label_sums_bytes
 from chimod_server.passes.rows import Rows
-from chimod_server.passes.sequential import resources_of
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from clio_client.contract.results import Model, Prediction
@@ -42,7 +41,7 @@ class SilhouetteModule(Module[SilhouetteParams]):
         if np.count_nonzero(masses) < 2:
             raise DataError("a silhouette needs at least 2 clusters, but only one has rows with weight")
         clusters = yield from scatter.described(ready.rows, params.labels, means, masses)
-        score, scored_rows = yield from silhouette(ready.rows, resources_of(rows), params, masses)
+        score, scored_rows = yield from silhouette(ready.rows, params, masses)
         return SilhouetteResult(
             centers=ready.restore(means.astype(info.dtype)),
             counts=clusters.counts,

@@ -7,7 +7,6 @@ import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.memory import aligned
-from chimod_server.devices.cpu.team import team_for
 from chimod_server.modules.ml_kmeans import measuring_type
 from chimod_server.modules.ml_silhouette.pairs import (
     EVERY_TILE,
@@ -20,7 +19,6 @@ from chimod_server.modules.ml_silhouette.pairs import (
 from chimod_server.numerics.csr_view import csr_view, row_size
 from chimod_server.numerics.sampling import Sample
 from chimod_server.numerics.superaccumulator import cost_of
-from chimod_server.passes.resources import Resources
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.sequential import as_array, take
 from chimod_server.passes.shard import LONGEST_BLOCK
@@ -68,15 +66,13 @@ def least_memory(info: RowsInfo, k: int, sample: int | None) -> int:
     return batch + 2 * chunk + _panel_bytes(info) + drawing
 
 
-def silhouette(
-    rows: Rows, resources: Resources, params: SilhouetteParams, masses: Array
-) -> Steps[tuple[float, int]]:
+def silhouette(rows: Rows, params: SilhouetteParams, masses: Array) -> Steps[tuple[float, int]]:
     """The mean score, and the number of rows that it is the mean of. `masses` are the clusters' weights."""
-    info, budget = rows.info, resources.budget
+    info, budget = rows.info, rows.resources.budget
     positions, shares = yield from _queries(rows, params)
     each, least = _query_bytes(info, len(masses)), _least_batch(info, len(masses))
     more = max(0, min(len(positions) - least, min(budget.spare // 2, MOST_BATCH_BYTES) // each))
-    helpers = min(resources.threads - 1, budget.spare // 2 // _panel_bytes(info))
+    helpers = min(rows.resources.threads - 1, budget.spare // 2 // _panel_bytes(info))
     extra = more * each + helpers * _panel_bytes(info)
     if not budget.take(extra):
         more = helpers = extra = 0
@@ -112,7 +108,7 @@ class _Scorer:
         self._rows, self._labels, self._masses = rows, params.labels, masses
         self._formula, self._tile = FORMULAS[params.metric], _tile(info)
         self._pair_seconds = PAIR_SECONDS + row_size(info) * TERM_SECONDS
-        self._team = team_for(info.rows**2 * self._pair_seconds, threads)
+        self._team = rows.resources.team(info.rows**2 * self._pair_seconds, threads)
         dtype = measuring_type(info) if info.nonzeros is None else np.float64
         self._panels = aligned((self._team.size, info.dims + 1, SIDE), dtype)
 

@@ -71,7 +71,7 @@ def iterated(method: Method, params: SoftParams, run: Run) -> Steps[Run]:
     while run.progress.iteration < iters and not run.progress.converged:
         before = run.progress
         estimate, totals = step = yield from method.improved(run.estimate)
-        history = np.append(before.history[1 - KEPT_HISTORY :], totals.cost / totals.weight)
+        history = np.concatenate([before.history[1 - KEPT_HISTORY :], [totals.cost / totals.weight]])
         converged = tol is not None and method.has_converged(run, step, tol)
         run = Run(estimate, Progress(totals.counts, history, before.iteration + 1, converged))
         # No labels are kept, so rows that swap clusters cancel out.

@@ -177,5 +177,5 @@ def add_totals(
 
 def origin_near(centers: Array) -> Array:
     """The point nearest zero in the box around the centres. A far centre cannot drag it from the others."""
-    origin: Array = np.clip(0.0, centers.min(axis=0), centers.max(axis=0))
+    origin: Array = np.minimum(np.maximum(centers.min(axis=0), 0.0), centers.max(axis=0))
     return origin

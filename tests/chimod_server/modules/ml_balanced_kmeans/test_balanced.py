@@ -97,6 +97,17 @@ def test_extremes():
     assert result.objective <= 1.001 * least_cost(cdist(BLOBS, others, "sqeuclidean"), 1, 31)
 
 
+def test_default_starts_end_once_they_agree():
+    def runs(**options):
+        events = []
+        result = cm.fit_balanced_kmeans(ROWS["skewed line"], 3, progress=events.append, **options)
+        return sum(event.iteration == 1 for event in events if event.stage == "iteration"), result.objective
+
+    (few, objective), (many, least) = runs(), runs(n_init=10)
+    assert (few, many) == (3, 10)
+    assert objective <= 1.001 * least
+
+
 def bits(result):
     return result.centers.tobytes(), result.labels.tobytes(), result.distances.tobytes(), result.objective
 
