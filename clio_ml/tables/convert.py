@@ -149,7 +149,7 @@ class Converter:
             return to_numbers(batch.cells[name], self.styles.get(name, PLAIN))
         except NotANumberError as error:
             cell = batch.cells[name][error.row].as_py()
-            fault = _fault(cell)
+            fault = "the header is repeated here; give each table as a file" if cell == name else _fault(cell)
             if self.table.unit == "line" and not error.row and batch.places[0] < TOP_LINES and cell.isalpha():
                 fault += "; if the header is on this line, see --skip-rows"
             raise DataError(f"{self._where(batch, error.row, name)}: {fault}") from None
@@ -185,7 +185,12 @@ class Converter:
             row, column = divmod(int(refused.argmax()), values.shape[1])
             name = next(each.name for each, read, _ in spans(self.features) if column < read.stop)
             why = "is missing; give --missing drop or --missing mean, or leave the column out with --exclude"
-            why = why if np.isnan(values[row, column]) else "is infinite"
+            if not np.isnan(values[row, column]):
+                why = "is infinite"
+            elif values.shape[1] > 1 and np.isnan(values[row]).all():
+                why = (
+                    "is missing, as are all the others; give --missing drop, or --footer for notes at the end"
+                )
             raise DataError(f"{self._where(batch, row, name)}: the value {why}")
         return np.asarray(finite.all(axis=1)) if self.missing == "drop" else np.ones(len(values), bool)
 

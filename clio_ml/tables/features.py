@@ -4,7 +4,11 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
+import pyarrow as pa
+
 from clio_client.contract.columns import are_numbered
+from clio_client.contract.numeric import real_numbers
 from clio_client.errors import DataError, ParamsError
 from clio_ml.tables.identifiers import NUMBERING, identifier_sign, is_label
 from clio_ml.tables.options import EVERY_NUMBER, Roles
@@ -106,8 +110,15 @@ def _default_names(table: Table, free: list[str], roles: Roles, pairs: Pairs, ha
 
 
 def _as_found(table: Table, name: str) -> Feature:
-    width = vector_width(table.columns[name])
-    return Feature(name, "vector", width) if width else Feature(name)
+    column = table.columns[name]
+    if width := vector_width(column):
+        return Feature(name, "vector", width)
+    where = f"{table.name}, column {name!r}"  # of whole numbers that float64 cannot tell apart
+    if column.head and pa.types.is_integer(column.type):
+        real_numbers(column.head.drop_null().to_numpy(), where)
+    elif column.cells and all(15 < len(cell) < 300 and cell.isdecimal() for cell in column.cells):
+        real_numbers(np.array(list(map(int, column.cells)), object), where)
+    return Feature(name)
 
 
 def _sparse(table: Table, names: list[str], roles: Roles) -> list[Feature]:

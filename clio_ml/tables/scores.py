@@ -20,6 +20,9 @@ from clio_ml.tables.results import INDEX
 from clio_ml.tables.text import as_text
 from clio_ml.tables.upload import uploaded
 
+# A fit's squared distances, over those from its clusters' means. No centres do better than the means.
+LEAST_SQUARES, MOST_SQUARES = 0.99, 3
+
 
 def score_table(
     data: Any,
@@ -45,10 +48,20 @@ def score_table(
         uploaded(client, reader, progress) as (dataset, upload),
     ):
         if labels is None:
-            found = _assigned(assignments, dataset.rows)
+            found, squares = _assigned(assignments, dataset.rows)
         else:
-            found = _in_column(reader.table.find(labels), upload.origins)
+            found, squares = _in_column(reader.table.find(labels), upload.origins), None
         result = vars(client.fit(dataset, replace(params, labels=found), progress=progress))
+    is_comparable = params.metric == "euclidean" and not (roles.columns or roles.weight_column)
+    if (
+        squares
+        and is_comparable
+        and not LEAST_SQUARES <= squares / (result["objective"] or squares) <= MOST_SQUARES
+    ):
+        raise DataError(
+            f"the distances in {assignments} are not among these features; give the fit's flags again, "
+            "such as --standardize and --metric, or name the features with --columns"
+        )
     summary = reader.summary() | {"standardized": roles.standardize, "files": {}}
     summary |= {"rows": dataset.rows, "k": len(result["centers"]), "sampled_rows": result["scored_rows"]}
     return summary | {name: result[name] for name in LABEL_SCORES}
@@ -65,14 +78,16 @@ def _in_column(name: str, origins: Iterable[Origin]) -> Array:
     return np.asarray(pc.dictionary_encode(pa.concat_arrays(parts)).indices)
 
 
-def _assigned(path: Any, rows: int) -> Array:
-    """The labels of the rows that the fit kept, which must be those that are scored."""
-    roles = Roles(columns=(INDEX,), missing="drop")
-    with open_input(path, Reading(header=True, totals="keep"), roles) as reader:
-        labels = np.concatenate([block.array[:, 0] for block in reader.blocks()])
+def _assigned(path: Any, rows: int) -> tuple[Array, float | None]:
+    """The labels of the rows that the fit kept, and the sum of their squared distances if those are given."""
+    reading = Reading(header=True, totals="keep")
+    with open_input(path, reading, Roles(columns=(INDEX,), missing="drop")) as reader:
+        columns = tuple(filter(reader.table.has, (INDEX, "distance")))
+    with open_input(path, reading, Roles(columns=columns, missing="drop")) as reader:
+        labels, *distances = np.concatenate([block.array for block in reader.blocks()]).T
     if len(labels) != rows:
         raise DataError(
             f"{path} has labels for {len(labels):,} rows, but the table has {rows:,}; "
             "give --missing and --totals as they were in the fit"
         )
-    return labels
+    return labels, float(np.square(distances).sum()) if distances else None

@@ -15,7 +15,7 @@ from clio_client.contract.blocks import Array
 from clio_client.errors import DataError
 from clio_ml.tables.convert import Piece
 from clio_ml.tables.moments import column_sums
-from clio_ml.tables.readers.table import Table
+from clio_ml.tables.readers.table import Column, Table
 from clio_ml.tables.wording import listed
 
 HEAD_ROWS = 5000  # that are all tried; of the other rows, only the largest and the last are
@@ -28,6 +28,7 @@ NEAR = 0.05  # the share by which the values of near rows differ at most
 # The bits that totals need, unless their labels are unlike those of all the other rows.
 LEAST_BITS = 5  # beyond those that it takes to say where the totals are
 CERTAIN_BITS = 20  # for each total, if other rows lie near them, or if a lone total has only two rows
+MEAN_BITS = 11  # for a last row of means, in a table with labels
 ROUNDING_BITS = 8  # that are lost if the sums match only to within rounding
 OTHER_COLUMN_BITS = 3  # that are lost for each column that does not add up, such as one of ratios
 
@@ -59,7 +60,7 @@ def _refuse(table: Table, places: set[int]) -> None:
     if found := list(map(str, sorted(places))):
         raise DataError(
             f"{table.name}, {table.unit}{'s' if len(found) > 1 else ''} {listed(found, 5)}: the numbers are "
-            "the sums of other rows; give --totals drop to leave totals out, or --totals keep to cluster them"
+            "totals or means of other rows; give --totals drop to leave them out, or --totals keep"
         )
 
 
@@ -183,7 +184,15 @@ class _Search:
         head = np.concatenate(self._head)
         ordinary = np.delete(head, [mark.row for mark in self._marks if mark.row < len(head)], axis=0)
         known = _Precision.of(head), _largest(ordinary)
-        return {m.place for m in self._marks if self._adds_all(m, *known) or self._adds_a_run(m, *known)}
+        found = {m.place for m in self._marks if self._adds_all(m, *known) or self._adds_a_run(m, *known)}
+        return found | {self._marks[-1].place} if self._ends_in_means(head, known[0]) else found
+
+    def _ends_in_means(self, head: Array, precision: _Precision) -> bool:
+        last, is_labelled = self._marks[-1], any(map(_has_labels, self.table.columns.values()))
+        if not (is_labelled and precision.averages(last.values, last.above, last.row).all()):
+            return False
+        steps = _largest(head - last.values) / np.maximum(precision.step, 1e-6 * _largest(head))
+        return np.nansum(np.log2(steps.clip(1))) >= MEAN_BITS
 
     def _adds_all(self, mark: _Mark, precision: _Precision, largest: Array) -> bool:
         """Whether it is the total of all the other rows. A sorted table may have that anywhere."""
@@ -208,13 +217,16 @@ class _Search:
 
     def _are_odd(self, rows: Array) -> bool:
         """Whether some column of labels has one form in all the other rows, and never in these."""
-        for column in self.table.columns.values():
-            if column.is_text and column.head and len(column.head) >= len(rows) and rows.any():
+        for column in filter(_has_labels, self.table.columns.values()):
+            if column.head and len(column.head) >= len(rows) and rows.any():
                 forms = np.array([_form(cell or "") for cell in column.head[: len(rows)].to_pylist()])
-                usual = set(forms[~rows])
-                if len(usual) == 1 and usual.isdisjoint(forms[rows]) and not column.is_numeric:
+                if len(usual := set(forms[~rows])) == 1 and usual.isdisjoint(forms[rows]):
                     return True
         return False
+
+
+def _has_labels(column: Column) -> bool:
+    return bool(column.cells) and not column.is_numeric
 
 
 def _form(label: str) -> str:

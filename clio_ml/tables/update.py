@@ -1,8 +1,11 @@
 """Adding a table's rows to a saved model."""
 
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
+lazy import fcntl
 
 from clio_client.contract.partial_fit import PartialFitParams
 from clio_client.errors import ParamsError
@@ -11,6 +14,7 @@ from clio_ml.tables.execution import on_server
 from clio_ml.tables.options import UPDATE_ROLES, for_a_model
 from clio_ml.tables.output import Outputs
 from clio_ml.tables.predict import input_for, with_model
+from clio_ml.tables.readers.sources import reading_errors
 from clio_ml.tables.results import TableResult
 from clio_ml.tables.streams import spool
 from clio_ml.tables.upload import located_errors, reported
@@ -37,8 +41,10 @@ def update_table(
     name = model if on_server(model, execution) else None
     if name and save_model:
         raise ParamsError("a model on the server is updated in place, so it takes no save_model")
-    in_place = not name and not save_model and isinstance(model, str | os.PathLike)
+    is_file = not name and isinstance(model, str | os.PathLike)
+    in_place = is_file and not save_model
     with (
+        _locked(model) if is_file and os.name == "posix" else nullcontext(),
         Outputs({"model": model if in_place else save_model}, force or in_place, data) as outputs,
         with_model(model, execution) as (client, old),
         input_for(old, data, reading, roles) as (reader, preprocessing),
@@ -57,3 +63,16 @@ def update_table(
     summary = reader.summary() | {"added_rows": reader.rows, "rows": int(result.counts.sum())}
     summary |= {"k": len(new.centers), "counts": result.counts.tolist(), "files": outputs.names}
     return TableResult(assignments=None, counts=None, centers=None, model=new, summary=summary)
+
+
+@contextmanager
+def _locked(path: Any) -> Iterator[None]:
+    """Wait for other updates of this file. Each replaces it, and then the new file has to be locked."""
+    with ExitStack() as stack:
+        with reading_errors(str(path)):
+            while True:
+                fcntl.flock(file := stack.enter_context(open(path, "rb")), fcntl.LOCK_EX)
+                if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
+                    break
+                stack.close()
+        yield

@@ -6,10 +6,10 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clio_ml.tables.numbers import MISSING
+from clio_ml.tables.numbers import MISSING, text_bytes
 from clio_ml.tables.readers.table import Column
 
-_WRITTEN = re.compile(r"\[\s*[-+]?\.?\d").match
+_WRITTEN = re.compile(r"[\[{]\s*(np\.\w+\()?[-+]?\.?\d").match  # braces as in PostgreSQL
 
 
 def vector_width(column: Column) -> int | None:
@@ -37,6 +37,8 @@ def as_lists(cells: pa.Array) -> pa.Array:
     """Text is split at commas or spaces, and its items stay text."""
     if not pa.types.is_string(cells.type):
         return cells
-    items = pc.ascii_trim(pc.replace_substring(cells, ",", " "), "[] \t\r\n")
+    if b"np." in bytes(text_bytes(cells)):  # a list of NumPy's numbers, as in [np.float32(0.5)]
+        cells = pc.replace_substring_regex(cells, r"np\.\w+\(|\)", "")
+    items = pc.ascii_trim(pc.replace_substring(cells, ",", " "), "[]{} \t\r\n")
     is_missing = pc.is_in(pc.ascii_lower(pc.utf8_slice_codeunits(items, 0, 8)), pa.array(MISSING))
     return pc.ascii_split_whitespace(pc.if_else(is_missing, None, items))

@@ -15,6 +15,7 @@ from clio_ml.tables.readers.layout import (
     find_delimiter,
     find_header,
     labelled_total,
+    lacks_first_name,
     without_footer,
 )
 from clio_ml.tables.readers.table import (
@@ -38,6 +39,8 @@ def read_delimited(file: BufferedReader, name: str, reading: Reading) -> Table:
     text = top.data[: len(top.data) if len(top.data) <= enough else line_start(top.data, enough)]
     delimiter = reading.delimiter or find_delimiter(text[: _line_end(text, TOP_ROWS)])
     rows = list(rows_of(text, delimiter, top.lines.start))
+    if reading.header is not False and lacks_first_name(rows[:TOP_ROWS]):
+        rows[0].cells.insert(0, "")
     first, start = find_header(rows[:TOP_ROWS], name, reading) if rows else (0, 0)
     if start >= len(rows):
         return Table(name=name, columns={}, parts=lambda *_: iter(()))

@@ -21,10 +21,10 @@ LONG_SERIES = 8  # numbers that are not in order by chance
 EVEN_SERIES = 4  # and as many with equal steps
 FAR_OUTSIDE = 5  # times a column's range
 
-_SEVERAL = re.compile(r"\d+:[-+.\d]|\[\s*[-+.\d]").match  # key:value pairs, or a vector
+_SEVERAL = re.compile(r"\d+:[-+.\d]|[\[{]\s*(np\.|[-+.\d])").match  # key:value pairs, or a vector
 _NO_UNIT = re.compile(r"[#<>~≤≥]|[-+]?\d(?!/|0\^|000s)").match  # but 1/s, 10^3 and 1000s are units
 _PERIOD = re.compile(r"(19|20)\d\d(\.?[01]?\d([0-3]\d)?)?").fullmatch  # as 2024, 202401 or 20240131
-_TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|(sum|average):?", re.IGNORECASE).fullmatch
+_TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|(sum|average|avg|mean|median):?", re.IGNORECASE).fullmatch
 
 
 def find_delimiter(top: bytes) -> str:
@@ -38,6 +38,19 @@ def find_delimiter(top: bytes) -> str:
             if width > 1 and count > most_rows and (delimiter != " " or any(map(looks_numeric, rows[-1]))):
                 best, most_rows = delimiter, count
     return best
+
+
+def lacks_first_name(rows: list[Row]) -> bool:
+    """Whether the rows begin with labels or a count that the header leaves out, as R writes them."""
+    if len(rows) < 3 or len(header := rows[0].cells) < 2 or any(map(_is_value, header)):
+        return False
+    return all(
+        len(cells) == len(header) + 1
+        and cells[-1]
+        and any(map(_is_value, cells[1:]))
+        and (cells[0] == str(number) or not _is_value(cells[0]))
+        for number, (_, cells) in enumerate(rows[1:], 1)
+    )
 
 
 def find_header(rows: list[Row], name: str, reading: Reading) -> tuple[int, int]:

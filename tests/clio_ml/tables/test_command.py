@@ -184,6 +184,7 @@ def test_silhouette_of_a_column_or_of_a_fit(clio, points):
     clio(f"kmeans t.csv {START} --exclude group --missing drop --out out")
     for flags in ("--labels group", "--assignments out/assignments.csv --exclude group"):
         assert json.loads(clio(f"silhouette t.csv {flags} --missing drop --json"))["silhouette"] == expected
+    assert "the fit's flags" in clio(f"silhouette t.csv {flags} --missing drop --standardize", 2)
     assert "Silhouette 0." in clio("silhouette t.csv --labels group --missing mean")
     assert "59 rows, but the table has 60" in clio(f"silhouette t.csv {flags} --missing mean", 2)
 

@@ -91,6 +91,7 @@ def test_a_numbering_is_known_by_its_values_in_any_format():
         (CLEAN + "/,108,131", "line 6"),
         (CLEAN + "/Gesamt,108,131/Mittel,27,32.75", "lines 6, 7"),
         (CLEAN + "/Gesamt,108,1.21", "line 6"),
+        (CLEAN + "/Moyenne,27,32.75", "line 6"),
         (CLEAN.replace("/x", "/All,108,131/x"), "line 2"),
         (CLEAN.replace("/z", "/All,108,131/z"), "line 4"),
         (CLEAN.replace("/z", "/N,3,5/z") + "/S,105,126", "lines 4, 7"),

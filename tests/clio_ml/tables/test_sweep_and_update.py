@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +53,13 @@ def test_an_update_takes_the_models_preprocessing_and_replaces_its_file(points):
     with pytest.raises(cm.ClioError, match="line 3"):
         cm.update_table("shops.model", "bad.csv")
     assert Path("shops.model").read_bytes() == stored
+
+
+def test_updates_of_one_file_wait_for_each_other(points):
+    cm.fit_table("points.csv", k=3, save_model="shops.model")
+    with ThreadPoolExecutor(3) as pool:
+        found = pool.map(cm.update_table, ["shops.model"] * 3, ["points.csv"] * 3)
+    assert sorted(each.summary["rows"] for each in found) == [120, 180, 240]
 
 
 def test_a_model_on_a_server_takes_a_file_once(points, server):
