@@ -1,20 +1,23 @@
-"""Clusters of a sample, and the three ways to change them: sweep, split and merge."""
+"""Clusters of a sample, and the ways to change them: scatter and gather, sweep, split and merge."""
 
+from collections.abc import Iterator
 from time import monotonic
 from typing import NamedTuple
 
 import numpy as np
 
-from chimod_server.devices.cpu.team import ALONE, Team, team_for
+from chimod_server.devices.cpu.team import ALONE, Team
 from chimod_server.devices.cpu.thread_pool import thread_limit
+from chimod_server.modules.ml_kmeans.kernels.search.grouping import best_groups
 from chimod_server.modules.ml_kmeans.kernels.search.neighbours import (
     NO_MERGES,
     PARTNERS,
+    Hints,
     find_neighbours,
     list_room,
     merge_cheap,
 )
-from chimod_server.modules.ml_kmeans.kernels.search.partition import STRIP, Members, regroup
+from chimod_server.modules.ml_kmeans.kernels.search.partition import STRIP, Members, Window, regroup
 from chimod_server.modules.ml_kmeans.kernels.search.splits import (
     Trials,
     draw_trial_rows,
@@ -22,17 +25,21 @@ from chimod_server.modules.ml_kmeans.kernels.search.splits import (
     split_gain,
     try_splits,
 )
-from chimod_server.modules.ml_kmeans.kernels.search.sweep import new_scratch, sweep
-from chimod_server.modules.ml_kmeans.kernels.seeding.panels import PANEL_BYTES, panel_seconds
+from chimod_server.modules.ml_kmeans.kernels.search.sweep import new_scratch, sweep, take_nearer
+from chimod_server.modules.ml_kmeans.kernels.seeding.panels import PANEL_BYTES, Squares, panel_seconds
 from chimod_server.modules.ml_kmeans.seeding.sample import Points
 from chimod_server.numerics.random import derived
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.shard import LONGEST_BLOCK
 from chimod_server.passes.steps import Steps
-from clio_client.contract.blocks import Array
+from clio_client.contract.blocks import Array, Block
 
 TRIAL_SHARE, FEWEST_TRIED, MOST_TRIED = 4, 32, 256  # a split is tried on a share of a cluster's rows
+FEWEST_CANDIDATES, CANDIDATES_EACH = 512, 16  # that are measured to find a list of neighbours, and for each
+CELL_DRAWS, CELL_GROWTH = 8, 4  # the most draws of centres; each adds up to so many for each that there is
+ENOUGH_CELLS = 0.75  # of those asked for
 SCRATCH_BYTES = 2 << 20  # for the threads beyond the first
+SWAP_SECONDS = 5e-6  # the least that a swap of cells takes
 SORTING_SECONDS = 2e-6  # for each place in the lists of a panel's neighbours
 ROUTE_COST, TRIAL_COST = 2, 8  # for each row, in `panel_seconds`
 
@@ -41,13 +48,14 @@ class State(NamedTuple):
     centroids: Array
     masses: Array
     members: Members
-    neighbours: Array | None  # (clusters, width) int32; None if they have to be found
+    neighbours: Array  # (clusters, width) int32
 
 
 def without_gaps(labels: Array) -> tuple[Array, Array]:
     """The labels, renumbered so that every number is in use; and the old number of each new one."""
-    used = np.bincount(labels) > 0
-    return labels if used.all() else (used.cumsum(dtype=np.int32) - 1)[labels], np.flatnonzero(used)
+    sizes = np.bincount(labels)
+    (used,) = sizes.nonzero()
+    return labels if len(used) == len(sizes) else ((sizes > 0).cumsum(dtype=np.int32) - 1)[labels], used
 
 
 class Clusters:
@@ -60,9 +68,9 @@ class Clusters:
         self._targets = np.empty(points.window_size, np.int32)
         self._seconds = panel_seconds(points.dims)
         self._lanes = PANEL_BYTES // points.dtype.itemsize
-        self._neighbours: Array | None = None
+        self._twinned: Array | None = None  # which clusters have split since the neighbours were found
         self.cost = 0.0  # the objective, as of the last sweep
-        self.highest_cost = 0.0  # that any sweep has measured
+        self.highest_cost = 0.0  # that has been measured
 
     def __len__(self) -> int:
         return len(self.masses)
@@ -70,18 +78,61 @@ class Clusters:
     def begin(self, labels: Array | None) -> Steps[None]:
         """From each point's label, or else from one cluster."""
         points = self._points
-        labels, used = without_gaps(np.zeros(points.count, np.int32) if labels is None else labels)
+        labels = np.zeros(points.count, np.int32) if labels is None else labels
+        everyone = np.arange(points.count, dtype=np.int32)
+        return self._begin(
+            Members(everyone, labels, np.zeros(points.count, points.dtype), np.empty(0, np.int64))
+        )
+
+    def _begin(self, members: Members) -> Steps[None]:
+        points, (labels, used) = self._points, without_gaps(members.labels)
         count = len(used)
         self.centroids, self.masses = np.zeros((count, points.dims), points.dtype), np.zeros(count)
-        everyone = np.arange(points.count, dtype=np.int32)
-        self._members = Members(everyone, labels, np.zeros(points.count, points.dtype), np.empty(0, np.int64))
+        self._members = members._replace(labels=labels)
         self._regroup()
+        self.forget_neighbours()
         yield from self.recentre()
+
+    def scatter(self, count: int) -> Steps[None]:
+        """Make about `count` cells: small clusters around the centroids and rows drawn by their cost."""
+        points, members, centres, known = self._points, self._members, self.centroids, 0
+        members.distances.fill(np.inf)
+        weights = points.weights.take(members.rows) if len(points.weights) else np.float64(1)
+        for _ in range(CELL_DRAWS):
+            new, cost = (
+                np.arange(known, len(centres), dtype=np.int32),
+                1 + (len(centres) - known) / self._lanes,
+            )
+            team = self._team(points.count * cost)
+            for window in self._windows(self._in_a_block(team, cost)):
+                take_nearer(team, window, centres, new, members, self._scratch)
+                yield from self._pause()
+            # One far row can take a whole draw, and then the next makes up for it.
+            if known and len(centres) >= count * ENOUGH_CELLS:
+                break
+            running, known = (members.distances * weights).cumsum(), len(centres)
+            self.highest_cost = max(self.highest_cost, float(running[-1]))
+            if not running[-1]:
+                break
+            wanted = min(
+                count - known, max(CELL_GROWTH * known, count // (1 + CELL_GROWTH)), points.window_size
+            )
+            targets = np.arange(self._new_seed() / 2**63, wanted) * (running[-1] / wanted)
+            drawn = members.rows.take(sorted(set(running.searchsorted(targets).tolist())), mode="clip")
+            values, picks, _ = points.window(drawn, 0, wanted)
+            centres = np.concatenate([centres, values[picks]])
+        yield from self._begin(members)
+
+    def gather(self, k: int, swaps: int) -> Steps[None]:
+        """Join the clusters into at most k, in the best way that runs of so many swaps find."""
+        squares = Squares(self.centroids, self._points.dtype).capped(Block(self.centroids), self.masses)
+        team = self._resources.team(swaps * SWAP_SECONDS, min(2, self._threads))
+        heirs = best_groups(team, squares.T, self.masses, k, swaps, self._new_seed())
+        return self._begin(self._members._replace(labels=heirs.take(self._members.labels)))
 
     def recentre(self) -> Steps[None]:
         """Work the means out anew, free of the rounding that moves leave."""
-        everyone = np.arange(len(self))
-        yield from self._route(everyone, everyone, np.repeat(self.centroids[:, None], 2, axis=1))
+        return self._route(np.arange(len(self)), twinned=False)
 
     def labels(self) -> Array:
         labels = np.empty(self._points.count, np.int32)
@@ -106,9 +157,8 @@ class Clusters:
         neighbours = yield from self._neighbours_of(width)
         team = self._team(min(points.count, points.window_size) * (1 + width / self._lanes))
         gain = outer_gain = self.cost = 0.0
-        residues = np.zeros_like(self.centroids)
-        for start in range(0, points.count, points.window_size):
-            window = points.window(members.rows, start, start + points.window_size)
+        residues = np.zeros(self.centroids.shape, points.dtype)
+        for window in self._windows(points.window_size):
             saved, outer, cost = sweep(
                 team,
                 window,
@@ -132,7 +182,7 @@ class Clusters:
     def try_splits(self, peel: bool = False) -> Steps[Trials]:
         """With `peel`, a split may also part a few far rows from the rest. A tree of those would be deep."""
         points, count = self._points, len(self)
-        sizes = np.diff(self._members.starts[: count + 1])
+        sizes = self._members.starts[1:-1] - self._members.starts[:-2]
         quotas = np.minimum(
             np.maximum(sizes // TRIAL_SHARE, FEWEST_TRIED), min(MOST_TRIED, points.window_size)
         )
@@ -146,8 +196,7 @@ class Clusters:
             np.empty((count, 2)),
             np.empty(count),
         )
-        self._seed = derived(self._seed, 0)
-        draw_trial_rows(self._seed, points.weights, self._members, quotas, trials)
+        draw_trial_rows(self._new_seed(), points.weights, self._members, quotas, trials)
         team, first = self._team(room * TRIAL_COST), 0
         while first < count:
             stop = trials.starts[first] + self._in_a_block(team, TRIAL_COST)
@@ -159,13 +208,22 @@ class Clusters:
         return trials
 
     def split(self, clusters: Array, trials: Trials) -> Steps[float]:
-        """Each of these gets a twin with a new number. Returns the gain."""
-        clusters, twins = np.sort(clusters), np.arange(len(self), len(self) + len(clusters))
-        self.centroids = np.concatenate([self.centroids, trials.pivots[clusters, 1]])
-        self.masses = np.concatenate([self.masses, np.zeros(len(clusters))])
-        yield from self._route(clusters, twins, trials.pivots)
+        """Each of these gets a twin, whose number follows its own. Returns the gain."""
+        clusters, members, parts = np.sort(clusters), self._members, np.ones(len(self) + 1, np.int32)
+        parts[clusters] = 2
+        renumbered, parts = parts.cumsum(dtype=np.int32) - parts, parts[:-1]
+        halves = renumbered[clusters].astype(np.int64)
+        self.centroids, self.masses = self.centroids.repeat(parts, axis=0), self.masses.repeat(parts)
+        self.centroids[halves], self.centroids[halves + 1] = trials.pivots[clusters].swapaxes(0, 1)
+        starts = np.concatenate([[0], members.starts[1:-1].repeat(parts)])
+        self._members = members._replace(labels=renumbered.take(members.labels), starts=starts)
+        hints = self._neighbours[:, : PARTNERS + 1 if self._twinned is None else 0]
+        self._neighbours = renumbered.take(hints).repeat(parts, axis=0)
+        self._twinned = np.zeros(len(self), np.bool_)
+        self._twinned[halves] = True
+        yield from self._route(halves, twinned=True)
         self._regroup()
-        return split_gain(clusters, twins, self.centroids, self.masses)
+        return split_gain(halves, self.centroids, self.masses)
 
     def merge_costs(self) -> Steps[Array]:
         """What it would cost to merge each cluster with its best partner."""
@@ -182,7 +240,6 @@ class Clusters:
     def merge(self, count: int) -> Steps[float]:
         """Join the cheapest pairs of neighbours, until `count` clusters are left. Returns the loss."""
         heirs, costs = np.arange(len(self), dtype=np.int32), (yield from self.merge_costs())
-        assert self._neighbours is not None
         state = self._neighbours, self.centroids, self.masses, costs, heirs
         left, loss = len(self) - count, 0.0
         while left:
@@ -200,51 +257,49 @@ class Clusters:
         self._regroup()
         return loss
 
-    def _route(self, clusters: Array, twins: Array, pivots: Array) -> Steps[None]:
+    def _route(self, clusters: Array, twinned: bool) -> Steps[None]:
         points, members = self._points, self._members
-        self.masses[clusters], self._neighbours = 0, None
+        self.masses[clusters] = self.masses[clusters + twinned] = 0
         team = self._team(points.count * len(clusters) / len(self) * ROUTE_COST)
-        start, residues = 0, np.zeros_like(self.centroids)
-        while start < points.count:
-            stop = min(start + self._in_a_block(team, ROUTE_COST), points.count)
-            some = slice(
-                members.starts[clusters + 1].searchsorted(start, "right"),
-                members.starts[clusters].searchsorted(stop),
-            )
-            window = points.window(members.rows, start, stop)
-            route(
-                team,
-                window,
-                points.weights,
-                members,
-                clusters[some],
-                twins[some],
-                pivots,
-                self.centroids,
-                residues,
-                self.masses,
-            )
-            start = stop
+        state, step = (
+            (self.centroids, np.zeros(self.centroids.shape), self.masses),
+            self._in_a_block(team, ROUTE_COST),
+        )
+        firsts, ends = members.starts[clusters], members.starts[clusters + 1]
+        for window in self._windows(step):
+            some = clusters[
+                ends.searchsorted(window.first, "right") : firsts.searchsorted(window.first + step)
+            ]
+            route(team, window, points.weights, members, some, twinned, *state)
             yield from self._pause()
+
+    def forget_neighbours(self) -> None:
+        """The next ones are then found among all the clusters."""
+        self._neighbours, self._twinned = np.empty((len(self), 0), np.int32), None
 
     def _neighbours_of(self, width: int) -> Steps[Array]:
         """Lists of at least this width. They are kept until the next split, though sweeps move centroids."""
-        if self._neighbours is not None and self._neighbours.shape[1] >= width:
+        if self._twinned is None and self._neighbours.shape[1] >= width:
             return self._neighbours
         count = len(self)
         clusters, found = np.arange(count, dtype=np.int32), np.empty((count, list_room(width)), np.int32)
-        team = self._team(count * count / self._lanes)
-        step = (
-            self._lanes
-            * team.size
-            * max(1, int(LONGEST_BLOCK / (count * self._seconds + width * SORTING_SECONDS)))
+        measured = (
+            min(count, max(FEWEST_CANDIDATES, CANDIDATES_EACH * width)) if self._neighbours.size else count
         )
+        team = self._team(count * measured / self._lanes)
+        twinned = np.zeros(count, np.bool_) if self._twinned is None else self._twinned
+        marks, candidates = (np.full((team.size, size), -1, np.int32) for size in (count, measured))
+        hints = Hints(self._neighbours, twinned, marks, candidates)
+        panel_seconds = measured * self._seconds + width * SORTING_SECONDS
+        step = self._lanes * team.size * max(1, int(LONGEST_BLOCK / panel_seconds))
         distances = np.empty((min(step, count), found.shape[1]), self._points.dtype)
         for start in range(0, count, step):
             some = slice(start, start + step)
-            find_neighbours(team, self.centroids, clusters[some], found[some], distances, self._scratch)
+            find_neighbours(
+                team, self.centroids, clusters[some], hints, found[some], distances, self._scratch
+            )
             yield from self._pause()
-        self._neighbours = found
+        self._neighbours, self._twinned = found, None
         return found
 
     def _regroup(self) -> None:
@@ -257,8 +312,16 @@ class Clusters:
         )
         regroup(old, self._members)
 
+    def _windows(self, size: int) -> Iterator[Window]:
+        for start in range(0, self._points.count, size):
+            yield self._points.window(self._members.rows, start, start + size)
+
+    def _new_seed(self) -> int:
+        self._seed = derived(self._seed, 0)
+        return self._seed
+
     def _team(self, panels: float) -> Team:
-        return team_for(panels * self._seconds, self._threads)
+        return self._resources.team(panels * self._seconds, self._threads)
 
     def _in_a_block(self, team: Team, cost: float) -> int:
         """The rows of one call, where their number does not affect the result."""

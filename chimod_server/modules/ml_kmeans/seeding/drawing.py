@@ -1,6 +1,5 @@
 """Choosing the rows that a start looks at. The choice depends only on the seed and the rows' positions."""
 
-import sys
 from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,14 +8,22 @@ import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.assigner import CardAssigner, VisitMeasured
 from chimod_server.modules.ml_kmeans.kernels.choice import assigner_for
-from chimod_server.modules.ml_kmeans.kernels.search.draws import coarsen, draw_by_priority
+from chimod_server.modules.ml_kmeans.kernels.search.draws import (
+    CHANCE,
+    COLUMNS,
+    LABEL,
+    POSITION,
+    PRIORITY,
+    WEIGHT,
+    draw_by_priority,
+)
 from chimod_server.modules.ml_kmeans.lloyd.typical import typical_distance
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric
 from chimod_server.numerics.csr_view import UNWEIGHTED, weights_of
 from chimod_server.numerics.random import draw_targets
 from chimod_server.numerics.sampling import Sample
 from chimod_server.passes.rows import Rows
-from chimod_server.passes.shard import Shard
+from chimod_server.passes.shard import MOST_ROWS, Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block
 
@@ -24,8 +31,7 @@ FAR_SHARE = 4  # of a sample, one row in this many is drawn for its cost
 LEAST_FLOOR = 1e-25  # times the least weight that a fit accepts, this does not underflow
 DRAW_SECONDS = 2e-9  # for each row
 MEASURED_BYTES = 12  # of a row's label and distance
-PIECE_ROWS = 1 << 13  # until the bar has risen, a draw holds some 100 bytes for each row that it is given
-LARGEST_PIECE = 1 << 16  # as the costly rows may all come late
+PIECE_ROWS = 1 << 14  # a draw holds some 100 bytes for each row that it looks at together
 
 
 class Drawn(NamedTuple):
@@ -66,15 +72,13 @@ def by_cost(rows: Rows, metric: Metric, centroids: Array, count: int, seed: int)
 
     This is priority sampling (Duffield, Lund and Thorup) on top of a uniform draw.
     """
-    if count >= rows.info.rows:
-        return (yield from _everyone(rows, metric, centroids))
-    far, floor = count // FAR_SHARE, 0.0
-    if rows.info.weights is not None:
+    far, floor = count // FAR_SHARE if count < rows.info.rows else 0, 0.0
+    if far and rows.info.weights is not None:
         # A heavy row holds its centroid close, so it costs little; and a uniform draw would seldom find it.
         far, floor = count // 2, (yield from typical_distance(rows, metric, centroids)) or LEAST_FLOOR
-    draw = _ByCost(metric, centroids, seed, (count - far) / rows.info.rows, far, floor)
-    found, odds = yield from _drawn(rows, draw)
-    return Drawn(found.positions, found.weights / odds, found.labels)
+    return (
+        yield from _drawn(rows, _ByCost(metric, centroids, seed, (count - far) / rows.info.rows, far, floor))
+    )[0]
 
 
 def enlarged(
@@ -84,52 +88,30 @@ def enlarged(
 
     None if it already has every row that is costly enough to be drawn for certain.
     """
-    found, odds = yield from _drawn(rows, _ByCost(metric, centroids, seed, share=0.0, far=count, floor=0.0))
-    if np.isin(found.positions[odds == 1], drawn.positions).all():
+    more, certain = yield from _drawn(rows, _ByCost(metric, centroids, seed, share=0.0, far=count, floor=0.0))
+    if np.isin(more.positions[certain], drawn.positions).all():
         return None
-    assert drawn.weights is not None
-    assert drawn.labels is not None
     # A row has the same chance in both draws, so its odds of being in either are the greater of the two.
-    weights = np.concatenate([drawn.weights, found.weights / odds])
-    positions = np.concatenate([drawn.positions, found.positions])
+    positions, weights, labels = (np.r_[both] for both in zip(drawn, more, strict=True))
     order = np.lexsort((weights, positions))
     kept = order[np.diff(positions[order], prepend=-1) > 0]
-    return Drawn(positions[kept], weights[kept], np.concatenate([drawn.labels, found.labels])[kept])
+    return Drawn(positions[kept], weights[kept], labels[kept])
 
 
-def _drawn(rows: Rows, draw: _ByCost) -> Steps[tuple[_Candidates, Array]]:
-    """The rows that the draw takes, and the odds that each had of that."""
+def _drawn(rows: Rows, draw: _ByCost) -> Steps[tuple[Drawn, Array]]:
+    """The rows that the draw takes, and whether each was certain to be taken."""
     found = yield from rows.run(draw)
-    bar = draw.bar(found)
-    found = found.chosen((found.chances < draw.share) | (found.priorities > bar))
-    costs = found.priorities * found.chances
-    return found, np.clip(costs / bar if bar else np.sign(costs), draw.share, 1)
-
-
-def _everyone(rows: Rows, metric: Metric, centroids: Array) -> Steps[Drawn]:
-    labels = yield from rows.run(_Labels(metric, centroids))
-    drawn = yield from evenly(rows, rows.info.rows, 0)
-    return drawn._replace(labels=labels[drawn.positions])
-
-
-class _Candidates(NamedTuple):
-    positions: Array
-    labels: Array
-    weights: Array
-    chances: Array  # each row's own uniform random number
-    priorities: Array  # its cost over its chance
-
-    def chosen(self, which: Array) -> _Candidates:
-        return _Candidates._make(array[which] for array in self)
-
-
-def _joined(*parts: _Candidates) -> _Candidates:
-    return _Candidates._make(map(np.concatenate, zip(*parts, strict=True)))
+    bar = draw.bar(found[:, PRIORITY])
+    found = found.compress((found[:, CHANCE] < draw.share) | (found[:, PRIORITY] > bar), axis=0)
+    costs = found[:, PRIORITY] * found[:, CHANCE]
+    odds = np.clip(costs / bar if bar else np.sign(costs), draw.share, 1)
+    positions, labels = found[:, POSITION].astype(np.int64), found[:, LABEL].astype(np.int32)
+    return Drawn(positions, found[:, WEIGHT] / odds, labels), odds == 1
 
 
 @dataclass(frozen=True, slots=True)
 class _ByCost:
-    """The rows whose chance is under `share`, and the `far` + 1 of highest priority."""
+    """The `COLUMNS` of the rows whose chance is under `share`, and of the `far` + 1 of highest priority."""
 
     metric: Metric
     centroids: Array
@@ -138,44 +120,38 @@ class _ByCost:
     far: int
     floor: float  # is added to each distance
 
-    def run(self, shard: Shard) -> Steps[_Candidates]:
-        parts: dict[int, _Candidates] = {}
+    def run(self, shard: Shard) -> Steps[Array]:
+        parts = {-1: np.empty((0, len(COLUMNS)))}
         highest, bars = [np.empty(0)] * shard.threads, [0.0] * shard.threads
 
         def visit(first: int, thread: int, weights: Array, labels: Array, distances: Array) -> None:
-            coarsen(distances, self.floor)
-            kept, chances = np.empty(len(labels), np.int32), np.empty(len(labels))
-            kept = kept[
-                : draw_by_priority(self.seed, first, self.share, max(bars), weights, distances, kept, chances)
-            ]
-            weights, chances = weights[kept] if len(weights) else np.ones(len(kept)), chances[: len(kept)]
-            with np.errstate(over="ignore"):
-                priorities = np.minimum(distances[kept] * weights / chances, sys.float_info.max)
-            found = _Candidates(kept + np.int64(first), labels[kept], weights, chances, priorities)
-            highest[thread] = self._highest(np.concatenate([highest[thread], priorities]))
-            bars[thread] = self._least(highest[thread])
-            parts[first] = self._above(found, max(bars))
+            for at in range(0, len(labels), PIECE_ROWS):
+                some, found = slice(at, at + PIECE_ROWS), np.empty((PIECE_ROWS, len(COLUMNS)))
+                piece = weights[some], labels[some], distances[some]
+                found = found[
+                    : draw_by_priority(
+                        self.seed, first + at, self.share, max(bars), self.floor, *piece, found
+                    )
+                ]
+                priorities = np.concatenate([highest[thread], found[:, PRIORITY]])
+                bars[thread] = bar = self.bar(priorities)
+                highest[thread] = priorities[priorities >= bar]
+                parts[first + at] = self._above(found, bar)
 
         yield from _measured(shard, self.metric, self.centroids, visit)
-        return self.merge(*(parts[first] for first in sorted(parts)))
+        return self.merge(np.concatenate([parts.pop(first) for first in sorted(parts)]))
 
-    def merge(self, *parts: _Candidates) -> _Candidates:
-        both = _joined(*parts)
-        return self._above(both, self.bar(both))
+    def merge(self, *parts: Array) -> Array:
+        found = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        return self._above(found, self.bar(found[:, PRIORITY]))
 
-    def bar(self, found: _Candidates) -> float:
+    def bar(self, priorities: Array) -> float:
         """The priority that a row must exceed to be among the `far` highest."""
-        return self._least(self._highest(found.priorities))
+        place = len(priorities) - self.far - 1
+        return float(np.partition(priorities, place)[place]) if place >= 0 else 0.0
 
-    def _highest(self, priorities: Array) -> Array:
-        surplus = len(priorities) - self.far - 1
-        return np.partition(priorities, surplus)[surplus:] if surplus > 0 else priorities
-
-    def _least(self, highest: Array) -> float:
-        return float(highest.min()) if len(highest) > self.far else 0.0
-
-    def _above(self, found: _Candidates, bar: float) -> _Candidates:
-        return found.chosen((found.chances < self.share) | (found.priorities >= bar))
+    def _above(self, found: Array, bar: float) -> Array:
+        return found.compress((found[:, CHANCE] < self.share) | (found[:, PRIORITY] >= bar), axis=0)
 
 
 def _measured(shard: Shard, metric: Metric, centroids: Array, visit: VisitMeasured) -> Steps[None]:
@@ -188,39 +164,21 @@ def _measured(shard: Shard, metric: Metric, centroids: Array, visit: VisitMeasur
                 _, _, labels, distances, _ = yield from assigner.evaluate(centroids, labels=True)
                 assert labels is not None
                 assert distances is not None
-                start = 0
-                while start < count:  # in growing pieces, as little is kept once the bar has risen
-                    some = slice(start, start + min(start + PIECE_ROWS, LARGEST_PIECE))
+                for start in range(0, count, MOST_ROWS):
+                    some = slice(start, start + MOST_ROWS)
                     visit(shard.first_row + start, 0, UNWEIGHTED, labels[some], distances[some])
-                    start = some.stop
                     yield None
             finally:
                 budget.give(count * MEASURED_BYTES)
             return
 
         def measure(block: Block, start: int, thread: int) -> None:
-            for at in range(0, len(block), PIECE_ROWS):
-                piece, first = block[at : at + PIECE_ROWS], start + at
-                labels = assigner.labels(first, first + len(piece))
-                visit(shard.first_row + first, thread, weights_of(piece), labels, exact.own(piece, labels))
+            labels = assigner.labels(start, start + len(block))
+            visit(shard.first_row + start, thread, weights_of(block), labels, exact.own(block, labels))
 
         exact = metric.exact_distances(centroids, shard.whole)
         yield from assigner.assign(centroids)
         yield from shard.scan(measure, DRAW_SECONDS + exact.row_seconds)
-
-
-@dataclass(frozen=True, slots=True)
-class _Labels:
-    metric: Metric
-    centroids: Array
-
-    def run(self, shard: Shard) -> Steps[Array]:
-        with closing(assigner_for(self.metric, shard, self.centroids, repeated=False)) as assigner:
-            yield from assigner.assign(self.centroids)
-            return assigner.labels(0, shard.info.rows)
-
-    def merge(self, first: Array, second: Array) -> Array:
-        return np.concatenate([first, second])
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,8 +19,11 @@ FEWEST_ROWS, MOST_ROWS, FEWEST_EACH = 1024, 1 << 21, 16
 FEWEST_SKETCHES = 4096  # the sketch of a sparse row is mostly noise
 NEARLY_ALL = 1.4  # rows that are fewer than this many samples are all taken
 COARSE_K, FEWEST_COARSE_ROWS = 64, 256
-ONE_STAGE_ROWS = 2048
+ONE_STAGE_ROWS, ONE_STAGE_VALUES = 2048, 1 << 18  # up to either, a draw costs more than it saves
 ADDITIONS, ADDED_SHARE = 2, 8  # auto may enlarge its sample this often, by one row in so many
+
+# Up to COARSE_K centroids, `auto` gathers them from cells: so many for each, and so many swaps in a run.
+CELLS_EACH, CELLS, COARSE_CELLS, CELL_SWAPS = 10, (128, 256), 3, 24
 
 # A width is the number of centroids that a sweep offers each row.
 NARROWEST, FIRST_WIDTH, WIDEST = 8, 16, (32, 256)
@@ -35,8 +38,7 @@ LEVEL_PRICE, SWEEP_PRICE, SWAP_PRICE, LAST_PRICE = 0.1, 0.02, 0.015, 0.003
 GROSS = 0.005  # of the objective: a round of swaps that gains this much is repeated whatever it costs
 # Rounds that do not gain their price may take some passes all the same, as the next one may find a better
 # arrangement. That matters less the more centroids there are, as luck then evens out.
-MOST_IDLE_PASSES, IDLE_PASSES_TIMES_K, IDLE_ROUNDS = 4, 128, (1, 8)
-FEW_K, FEW_K_IDLE_ROUNDS = 12, 2  # with so few centroids, even a tiny job gets this many
+MOST_IDLE_PASSES, IDLE_PASSES_TIMES_K, MOST_IDLE_ROUNDS = 1, 128, 8
 DEPTH = 0.1  # the share of the centroids that a round moves on the off chance
 
 
@@ -45,10 +47,12 @@ class Effort(NamedTuple):
 
     k: int
     rows: int  # in the sample
+    cells: int = 0  # small clusters to gather the first k from; with none, they grow as a tree
+    cell_swaps: int = 0
     widest: int = NARROWEST
     candidate: float = 0.0  # the passes that it takes to offer each row of the sample one centroid
     level_sweeps: int = 0  # after each level of the tree
-    idle_rounds: int = 0  # of swaps
+    idle_rounds: int = 0  # of swaps on the off chance
     round_gain: float = 0.0  # the share of the objective up to which a round is idle
     last_sweeps: int = 1
 
@@ -63,13 +67,13 @@ def tree_plan(info: RowsInfo, k: int) -> Plan:
     # A mean of r rows misses by 1 / r of their spread. In few dimensions the tree gains far more than that.
     rows = _sample_rows(info, k, k * _within(TREE_ROWS_A_COLUMN * point_dims(info), TREE_ROWS_EACH))
     widest = _within(k // TREE_WIDTH_SHARE, (FIRST_WIDTH, _widest(info, k, rows)))
-    return _plan(info, math.isqrt(k), Effort(k, rows, widest))
+    return _plan(info, math.isqrt(k), Effort(k, rows, widest=widest))
 
 
 def auto_plan(info: RowsInfo, k: int) -> Plan:
     shared = max(min(info.rows // share, most) for share, most in SHARES)
     rows = _sample_rows(info, k, max(k * _within(k, ROWS_EACH), shared))
-    fine = _thorough(info, k, info.rows if info.rows <= ONE_STAGE_ROWS else rows)
+    fine = _thorough(info, k, info.rows if _is_small(info) else rows)
     additions = () if fine.rows == info.rows else (fine.rows // ADDED_SHARE,) * ADDITIONS
     return _plan(info, k, fine)._replace(additions=additions)
 
@@ -77,7 +81,9 @@ def auto_plan(info: RowsInfo, k: int) -> Plan:
 def _plan(info: RowsInfo, coarse_k: int, fine: Effort) -> Plan:
     coarse_k = min(coarse_k, COARSE_K)
     coarse = Effort(coarse_k, max(COARSE_ROWS_EACH * coarse_k, FEWEST_COARSE_ROWS))
-    needless = fine.rows == info.rows <= max(2 * coarse.rows, ONE_STAGE_ROWS)
+    if fine.cells:  # its clusters are no more than guides for the draw, and cells take fewer steps
+        coarse = coarse._replace(cells=COARSE_CELLS * coarse_k, cell_swaps=coarse_k)
+    needless = fine.rows == info.rows and (info.rows <= 2 * coarse.rows or _is_small(info))
     return Plan(None if needless else coarse, fine)
 
 
@@ -86,10 +92,15 @@ def _thorough(info: RowsInfo, k: int, rows: int) -> Effort:
     swap = SWAP_WIDTHS * candidate + SLOWER * k / info.rows  # the second term finds the neighbours
     widest = _widest(info, k, rows)
     idle_passes = min(IDLE_PASSES_TIMES_K / k, MOST_IDLE_PASSES)
-    idle_rounds = _within(int(idle_passes / (swap + ROUND_OVERHEAD / work_of(info, k))), IDLE_ROUNDS)
-    if k <= FEW_K:
-        idle_rounds = max(idle_rounds, FEW_K_IDLE_ROUNDS)
-    return Effort(k, rows, widest, candidate, 1, idle_rounds, min(SWAP_PRICE * swap, GROSS), LAST_SWEEPS)
+    affordable = int(idle_passes / (swap + ROUND_OVERHEAD / work_of(info, k)))
+    cells = _within(CELLS_EACH * k, CELLS) if k <= COARSE_K else 0
+    idle_rounds = _within(affordable, (0 if cells else 1, MOST_IDLE_ROUNDS))
+    gain = min(SWAP_PRICE * swap, GROSS)
+    return Effort(k, rows, cells, CELL_SWAPS, widest, candidate, 1, idle_rounds, gain, LAST_SWEEPS)
+
+
+def _is_small(info: RowsInfo) -> bool:
+    return info.rows <= max(ONE_STAGE_ROWS, ONE_STAGE_VALUES // (point_dims(info) + SWEEP_OVERHEAD))
 
 
 def _widest(info: RowsInfo, k: int, rows: int) -> int:

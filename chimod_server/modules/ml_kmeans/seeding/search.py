@@ -84,7 +84,7 @@ def searched(rows: Rows, metric: Metric, k: int, seed: int, plan: Plan) -> Steps
         if larger is None:
             break
         drawn = larger
-        found = yield from _stage(rows, metric, drawn, plan.fine, derived(seed, 4 + number))
+        found = yield from _stage(rows, metric, drawn, plan.fine._replace(cells=0), derived(seed, 4 + number))
     return found.centroids
 
 
@@ -97,8 +97,8 @@ def _stage(rows: Rows, metric: Metric, drawn: Drawn, effort: Effort, seed: int) 
         labels, used = without_gaps(clusters.labels())
         faithful = is_faithful(rows.info, metric)
         means = clusters.centroids[used] if faithful else (yield from points.means(rows, labels))
-    anywhere = np.ones((1, rows.info.dims), rows.info.dtype)  # for a mean that is no centroid of the metric
-    centroids = metric.valid(means, np.broadcast_to(metric.valid(anywhere, anywhere), means.shape))
+    anywhere = np.ones(means.shape, rows.info.dtype)  # for a mean that is no centroid of the metric
+    centroids = metric.valid(means, metric.valid(anywhere, anywhere))
     return _Found(centroids, labels, clusters.highest_cost > STEEP_FALL * clusters.cost)
 
 
@@ -106,19 +106,26 @@ class _Search:
     def __init__(self, clusters: Clusters, effort: Effort) -> None:
         self._clusters, self._effort = clusters, effort
         self._width = min(tuned.FIRST_WIDTH, effort.widest)
+        self._settled = False  # whether the last sweep gained too little for another at any price
 
     def run(self) -> Steps[None]:
         clusters, effort = self._clusters, self._effort
+        if effort.cells and effort.k > 1:
+            yield from clusters.scatter(effort.cells)
+            if len(clusters) > effort.k:
+                yield from clusters.gather(effort.k, effort.cell_swaps)
         yield from self._grow()
         if len(clusters) < effort.k:
             yield from clusters.recentre()  # so that equal rows give back that very row
             return
-        if not effort.idle_rounds:
+        if not effort.level_sweeps:
             self._width = effort.widest  # there will be no sweeps to learn from
         elif effort.k > 1:
+            clusters.forget_neighbours()
             yield from self._sweeps(tuned.SWEEP_PRICE, SETTLING_SWEEPS)
             yield from self._swap()
-        yield from self._sweeps(tuned.LAST_PRICE, effort.last_sweeps)
+        if not (effort.level_sweeps and self._settled):
+            yield from self._sweeps(tuned.LAST_PRICE, effort.last_sweeps)
 
     def _grow(self) -> Steps[None]:
         """Level by level, split the clusters that gain most from it. So centroids go where the error is."""
@@ -142,7 +149,7 @@ class _Search:
         A round splits, sweeps, merges and sweeps again. If that raises the objective, it is undone.
         """
         clusters, effort = self._clusters, self._effort
-        idle, depth = 0, max(2, int(tuned.DEPTH * effort.k))
+        idle, depth = 0, max(2, int(tuned.DEPTH * effort.k)) if effort.idle_rounds else 0
         for _ in range(MOST_ROUNDS):
             trials = yield from clusters.try_splits(peel=True)
             order = (-trials.gains).argsort(kind="stable")[: effort.k // 2 + 1]
@@ -161,7 +168,7 @@ class _Search:
                 depth = (depth + 1) // 2
             if gain <= effort.round_gain * clusters.cost:
                 idle += 1
-            if idle == effort.idle_rounds:
+            if idle >= max(effort.idle_rounds, 1):
                 return
 
     def _sweeps(self, price: float, most: int) -> Steps[float]:
@@ -171,11 +178,12 @@ class _Search:
             width = min(self._width, len(clusters))
             gain, outer_gain = yield from clusters.sweep(width)
             total += gain
-            due = price * self._effort.candidate * clusters.cost  # for each candidate
-            if outer_gain > due * width and width == self._width:
+            unit = self._effort.candidate * clusters.cost  # for each candidate, at a price of 1
+            if outer_gain > price * unit * width and width == self._width:
                 self._width = min(2 * width, self._effort.widest)
-            elif outer_gain < due * width / 4:
+            elif outer_gain < price * unit * width / 4:
                 self._width = max(self._width // 2, tuned.NARROWEST)
-            if gain <= due * (width + tuned.SWEEP_OVERHEAD):
+            self._settled = gain <= tuned.LAST_PRICE * unit * (width + tuned.SWEEP_OVERHEAD)
+            if gain <= price * unit * (width + tuned.SWEEP_OVERHEAD):
                 break
         return total

@@ -21,6 +21,7 @@ from chimod_server.modules.ml_kmeans.seeding.plus_plus import STAGE, Draws, firs
 from chimod_server.modules.ml_kmeans.seeding.refine import SETTLING_ITERS, SETTLING_TOL, depth_for, refined
 from chimod_server.modules.ml_kmeans.seeding.sample import is_faithful
 from chimod_server.modules.ml_kmeans.seeding.search import search_memory, searched
+from chimod_server.modules.ml_kmeans.seeding.smoothing import after_smoothing
 from chimod_server.modules.ml_kmeans.seeding.ward import merged, merging_memory
 from chimod_server.numerics.ranges import Ranges
 from chimod_server.passes.array_source import ArraySource
@@ -102,6 +103,7 @@ def _hierarchical(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]
 
 def _auto(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
     found = yield from searched(rows, metric, k, seed, auto_plan(rows.info, k))
+    found = yield from after_smoothing(rows, metric, found)
     if len(found) < k or is_faithful(rows.info, metric) or work_of(rows.info, k) > MENDING_WORK:
         return found
     # The search only approximated the metric, and refining by the true one is cheap.

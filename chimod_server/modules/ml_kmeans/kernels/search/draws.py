@@ -1,21 +1,17 @@
 """Drawing rows by what they cost."""
 
+import sys
+
 from chimod_server.devices.cpu.jit import kernel
 from chimod_server.modules.ml_kmeans.kernels.search.partition import weight_of
 from chimod_server.numerics.random import uniform
 from clio_client.contract.blocks import Array
 
+# The columns of a drawn row. Its chance is a uniform random number, and its priority its cost over that.
+POSITION, LABEL, WEIGHT, CHANCE, PRIORITY = COLUMNS = range(5)
+HIGHEST = sys.float_info.max
 SPLITTER, LARGEST_SPLIT = 2.0**33 + 1, 1e290  # leaves 20 bits
-LENIENCE = 0.999  # so that rounding here loses no row whose priority reaches the bar
-
-
-@kernel
-def coarsen(distances: Array, floor: float) -> None:
-    """Add `floor`, and round away the last bits, in which a row's sparse and dense forms may differ."""
-    for row in range(len(distances)):
-        distance = distances[row] + floor
-        split = min(distance, LARGEST_SPLIT) * SPLITTER  # Veltkamp's splitting
-        distances[row] = split - (split - distance)
+LENIENCE = 0.999  # so that rounding loses no row whose priority reaches the bar
 
 
 @kernel
@@ -24,19 +20,23 @@ def draw_by_priority(
     first: int,
     share: float,
     bar: float,
+    floor: float,
     weights: Array,
+    labels: Array,
     distances: Array,
-    kept: Array,
-    chances: Array,
+    found: Array,
 ) -> int:
-    """Write the rows whose chance is under `share`, or whose cost over their chance is about `bar` or more.
+    """Write the rows with weight whose chance is under `share`, or whose priority is about `bar` or more.
 
-    Rows without weight are left out. Returns how many items of `kept` and `chances` are in use.
+    `floor` is added to each distance. Returns how many rows it wrote.
     """
     count = 0
     for row in range(len(distances)):
-        weight, chance = weight_of(weights, row), uniform(seed, first + row)
-        if (chance < share and weight) or distances[row] * weight > LENIENCE * bar * chance:
-            kept[count], chances[count] = row, chance
+        weight, chance, distance = weight_of(weights, row), uniform(seed, first + row), distances[row] + floor
+        if (chance < share and weight) or distance * weight > LENIENCE * bar * chance:
+            # Veltkamp's splitting drops the last bits, in which a row's sparse and dense forms may differ.
+            split, out = min(distance, LARGEST_SPLIT) * SPLITTER, found[count]
+            out[POSITION], out[LABEL], out[WEIGHT], out[CHANCE] = first + row, labels[row], weight, chance
+            out[PRIORITY] = min((split - (split - distance)) * weight / chance, HIGHEST)
             count += 1
     return count

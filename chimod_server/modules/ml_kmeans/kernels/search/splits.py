@@ -5,10 +5,12 @@ from typing import NamedTuple
 from chimod_server.devices.cpu.jit import kernel, part
 from chimod_server.devices.cpu.references import by_reference
 from chimod_server.devices.cpu.team import Team, parallel_for
-from chimod_server.devices.cpu.vector import Buffer, Code, vector_code
+from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, vector_code
 from chimod_server.modules.ml_kmeans.kernels.search.partition import (
+    STRIP,
     Members,
     Window,
+    copy_row,
     join,
     try_move,
     ward_cost,
@@ -132,8 +134,8 @@ def _try_peeling(
         gain += weights[at] * max(to_mean - squares_to_both(values[picks[at]], far, far)[0], 0.0)
     if gain <= to_beat:
         return to_beat
-    for column in range(len(mean)):
-        pivots[0, column], pivots[1, column] = mean[column], far[column]
+    copy_row(mean, pivots[0])
+    copy_row(far, pivots[1])
     return gain
 
 
@@ -153,6 +155,13 @@ def try_splits(
         trials.gains[cluster] = gain
 
 
+@vector_code()
+def _add_offset(code: Code, weight: Value, point: Buffer, origin: Buffer, sums: Buffer) -> None:
+    for column, lanes in code.strips(point.shape[0], STRIP):
+        offset = point.load(column, lanes).to(F64) - origin.load(column, lanes).to(F64)
+        sums.store(column, offset.call("fma", weight, sums.load(column, lanes)))
+
+
 @kernel
 def route(
     team: Team,
@@ -160,33 +169,41 @@ def route(
     weights: Array,
     members: Members,
     clusters: Array,
-    twins: Array,
-    pivots: Array,
+    twinned: bool,
     centroids: Array,
-    residues: Array,
+    offsets: Array,
     masses: Array,
 ) -> None:
-    """Each row of these clusters joins its cluster anew, or the twin if the second pivot is nearer.
+    """Make these centroids the means of their rows. `offsets` and `masses` add up from zero over the windows.
 
-    Their masses start from zero, so they end as the means of their rows.
+    If they are `twinned`, each first gives the next one those of its rows that are nearer to that.
     """
     last = window.first + len(window.picks)
     for number in parallel_for(team, len(clusters), 1):
         cluster = clusters[number]
-        left, right = pivots[cluster, 0], pivots[cluster, 1]
-        start, stop = max(members.starts[cluster], window.first), min(members.starts[cluster + 1], last)
-        for item in range(start, stop):
-            _prefetch(window.values[window.picks[min(item + AHEAD, stop - 1) - window.first]])
-            point = window.values[window.picks[item - window.first]]
-            to_left, to_right = squares_to_both(point, left, right)
-            label = twins[number] if to_right < to_left else cluster
-            members.labels[item], members.distances[item] = label, min(to_left, to_right)
-            join(point, weight_of(weights, members.rows[item]), label, centroids, residues, masses)
+        begin, end = members.starts[cluster], members.starts[cluster + 1]
+        left, right, stop = centroids[cluster], centroids[cluster + twinned], min(end, last)
+        if window.first <= begin < stop and not twinned:  # from a row of their own, equal rows have no offset
+            copy_row(window.values[window.picks[begin - window.first]], left)
+        for item in range(max(begin, window.first), stop):
+            if len(left) >= STRIP:
+                _prefetch(window.values[window.picks[min(item + AHEAD, stop - 1) - window.first]])
+            point, label = window.values[window.picks[item - window.first]], cluster
+            if twinned:
+                to_left, to_right = squares_to_both(point, left, right)
+                label += to_right < to_left
+                members.labels[item], members.distances[item] = label, min(to_left, to_right)
+            weight = weight_of(weights, members.rows[item])
+            masses[label] += weight
+            _add_offset(weight, point, centroids[label], offsets[label])
+        for label in range(cluster, cluster + twinned + 1):
+            for column in range(len(left) if end == stop and masses[label] else 0):
+                centroids[label, column] += offsets[label, column] / masses[label]
 
 
 @kernel
-def split_gain(clusters: Array, twins: Array, centroids: Array, masses: Array) -> float:
+def split_gain(clusters: Array, centroids: Array, masses: Array) -> float:
     gain = 0.0
-    for number in range(len(clusters)):
-        gain += ward_cost(clusters[number], twins[number], centroids, masses)
+    for cluster in clusters:
+        gain += ward_cost(cluster, cluster + 1, centroids, masses)
     return gain

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chimod_server.devices.cpu.jit import kernel
-from chimod_server.devices.cpu.lanes import WIDE_LANES, transposed
+from chimod_server.devices.cpu.lanes import WIDE_LANES, joined, transposed
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.devices.cpu.references import by_reference, thread_part
 from chimod_server.devices.cpu.team import Team, parallel_for
-from chimod_server.devices.cpu.vector import F64, I32, Buffer, Code, Value, Variable, vector_code
+from chimod_server.devices.cpu.vector import I32, I64, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.search.partition import Members, Window, try_move, weight_of
 from chimod_server.modules.ml_kmeans.kernels.seeding.panels import (
     HEIGHT,
@@ -23,6 +23,7 @@ from clio_client.contract.blocks import Array
 STRETCH = 64  # items that a thread takes at a time
 STAYS = -1
 GAP = 1024  # items between two threads' scratch space
+MOST_OFFERED = 256  # centroids at once: a centroid's place takes the last eight bits of its cost
 
 
 @by_reference
@@ -30,55 +31,73 @@ class Scratch(NamedTuple):
     """The first axis is the threads."""
 
     panel: Array  # (dims, padded; lanes): a few rows, one in each lane
-    own: Array  # each lane's distance to its own centroid
-    costs: Array  # the least that a lane would cost in another cluster, for each unit of weight
-    targets: Array  # int32: that cluster's place among the neighbours
+    factors: Array  # by which the distance to each offered centroid counts
+    own: Array  # each lane's distance to the first centroid
+    costs: Array  # the least of its distances times their factors
+    targets: Array  # int32: the place of that centroid among those offered
 
 
 def new_scratch(threads: int, dims: int, dtype: np.dtype[Any]) -> Scratch:
     lanes = PANEL_BYTES // dtype.itemsize
-    own, costs = np.empty((2, threads, GAP), dtype)
-    panel = aligned((threads, dims + WIDE_LANES + GAP // lanes, lanes), dtype)
-    return Scratch(panel, own, costs, np.empty((threads, GAP), np.int32))
+    factors, own, costs = np.empty((3, threads, GAP), dtype)
+    panel = aligned((threads, dims + GAP // lanes, lanes), dtype)
+    return Scratch(panel, factors, own, costs, np.empty((threads, GAP), np.int32))
 
 
 @vector_code(separate=True)
 def fill_panel(code: Code, rows: Buffer, picks: Buffer, count: Value, panel: Buffer) -> None:
     """The first `count` picks; the last fills the lanes that are left. Those that follow are prefetched."""
+    dims = rows.shape[1]
     with code.loop(0, lanes_of(panel), WIDE_LANES) as lane:
         chosen = [rows[picks.load((lane + i).min(count - 1))] for i in range(WIDE_LANES)]
-        ahead = [rows[picks.load((count + lane + i).min(picks.shape[0] - 1))] for i in range(WIDE_LANES)]
-        for column, mask in code.masked_strips(rows.shape[1], WIDE_LANES):
-            for row in ahead:
-                row.prefetch(column)
-            for i, values in enumerate(transposed([row.load(column, WIDE_LANES, mask) for row in chosen])):
-                panel[column + i].store(lane, values)
+        with code.when(~(dims < WIDE_LANES)):
+            ahead = [rows[picks.load((count + lane + i).min(picks.shape[0] - 1))] for i in range(WIDE_LANES)]
+            with code.loop(0, dims, WIDE_LANES) as start:
+                column = start.min(dims - WIDE_LANES)  # the last square overlaps the one before
+                for row in ahead:
+                    row.prefetch(column)
+                for i, values in enumerate(transposed([row.load(column, WIDE_LANES) for row in chosen])):
+                    panel[column + i].store(lane, values)
+        with code.when(dims < WIDE_LANES), code.loop(0, dims) as column:
+            panel[column].store(lane, joined([row.load(column, 1) for row in chosen]))
 
 
-@vector_code()
-def _offer(
-    code: Code, centroids: Buffer, masses: Buffer, neighbours: Buffer, own: Value, weight: Value, scratch: Any
+@vector_code(separate=True)
+def _offer(code: Code, centroids: Buffer, offered: Buffer, scratch: Any) -> None:
+    """Measure the panel against these centroids."""
+    panel, last = scratch.panel, offered.shape[0] - 1
+    panel.shape[0], bits = centroids.shape[1], I32 if panel.item_bytes == 4 else I64
+    least = Variable(code.constant(panel.kind, math.inf, lanes_of(panel)))
+    with code.loop(0, offered.shape[0], HEIGHT) as at:
+        places = [(at + i).min(last) for i in range(HEIGHT)]
+        squares = list(panel_squares(code, [centroids[offered.load(place)] for place in places], panel))
+        with code.when(at.equals(0)):
+            scratch.own.store(0, squares[0])
+        for place, each in zip(places, squares, strict=True):
+            cost = (each * scratch.factors.load(place)).view(bits) & -MOST_OFFERED | place.to(bits)
+            least.value = cost.view(panel.kind).min(least.value)
+    scratch.costs.store(0, (least.value.view(bits) & -MOST_OFFERED).view(panel.kind))
+    scratch.targets.store(0, (least.value.view(bits) & MOST_OFFERED - 1).to(I32))
+
+
+@kernel
+def take_nearer(
+    team: Team, window: Window, centres: Array, offered: Array, members: Members, scratches: Scratch
 ) -> None:
-    """Measure the panel against the neighbours of cluster `own`, which is among them.
-
-    All its rows count as of one `weight` here; `try_move` has the last word.
-    """
-    panel, last = scratch.panel, neighbours.shape[0] - 1
-    panel.shape[0] = centroids.shape[1]
-    never = code.constant(panel.kind, math.inf, lanes_of(panel))
-    to_own, least, target = Variable(never), Variable(never), Variable(code.constant(I32, 0, never.lanes))
-    with code.loop(0, neighbours.shape[0], HEIGHT) as at:
-        others = [neighbours.load((at + i).min(last)) for i in range(HEIGHT)]
-        for i, squares in enumerate(panel_squares(code, [centroids[other] for other in others], panel)):
-            other = others[i]
-            mass, is_own = masses.load(other), other.equals(own)
-            cost = squares * is_own.where(code.constant(F64, math.inf), mass / (mass + weight)).to(panel.kind)
-            to_own.value = is_own.where(squares, to_own.value)
-            target.value = (cost < least.value).where((at + i).to(I32), target.value)
-            least.value = cost.min(least.value)
-    scratch.own.store(0, to_own.value)
-    scratch.costs.store(0, least.value)
-    scratch.targets.store(0, target.value)
+    """Give each row the nearest of the `offered` centres, if that is nearer than its own."""
+    scratch, count = thread_part(scratches, team.thread), len(window.picks)
+    lanes, labels, distances = scratch.panel.shape[1], members.labels, members.distances
+    for place in range(len(offered)):
+        scratch.factors[place] = 1
+    for start in parallel_for(team, count, STRETCH):
+        for at in range(start, min(start + STRETCH, count), lanes):
+            filled = min(lanes, count - at)
+            fill_panel(window.values, window.picks[at:], filled, scratch.panel)
+            _offer(centres, offered, scratch)
+            for lane, item in enumerate(range(window.first + at, window.first + at + filled)):
+                label, cost = offered[scratch.targets[lane]], scratch.costs[lane]
+                labels[item] += (label - labels[item]) * (cost < distances[item])  # with no branch
+                distances[item] = min(cost, distances[item])
 
 
 @kernel
@@ -100,7 +119,7 @@ def sweep(
     Returns their gain, the part of it that is owed to the farther half of the neighbours, and the rows' cost.
     """
     scratch, first, count = thread_part(scratches, team.thread), window.first, len(window.picks)
-    lanes = scratch.panel.shape[1]
+    lanes, prepared = scratch.panel.shape[1], -1
     for start in parallel_for(team, count, STRETCH):
         # Panels count from a cluster's first item, and belong to the stretch in which they begin.
         own = members.labels[first + start]
@@ -111,7 +130,12 @@ def sweep(
             size, mass = members.starts[own + 1] - members.starts[own], masses[own]
             filled = min(lanes, members.starts[own + 1] - first - at, count - at)
             fill_panel(window.values, window.picks[at:], filled, scratch.panel)
-            _offer(centroids, masses, neighbours[own, :width], own, mass / size, scratch)
+            if own != prepared:  # every row counts as of the mean weight here; `try_move` has the last word
+                for place, other in enumerate(neighbours[own, :width]):
+                    share = masses[other] / (masses[other] + mass / size)
+                    scratch.factors[place] = math.inf if other == own else share
+                prepared = own
+            _offer(centroids, neighbours[own, :width], scratch)
             for lane in range(filled):
                 weight = weight_of(weights, members.rows[first + at])
                 pays = scratch.costs[lane] * (mass - weight) < scratch.own[lane] * mass

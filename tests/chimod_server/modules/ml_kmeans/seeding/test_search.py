@@ -1,11 +1,13 @@
 """The starts `auto` and `tree`, and the call with only k."""
 
+import itertools
 import tracemalloc
 from contextlib import closing
 
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.spatial
 
 import clio_ml as cm
 from chimod_server.modules.ml_kmeans import MODULE, first_centroids, metric_for
@@ -89,6 +91,28 @@ def test_neighbours_are_the_nearest_centroids_in_order(width):
     finish(clusters.sweep(width))
     expected = np.square(rows[:, None] - rows).sum(axis=2).argsort(axis=1)
     assert clusters.saved().neighbours[:, :width].tolist() == expected[:, :width].tolist()
+
+
+def test_neighbours_that_are_sought_near_the_former_ones_are_nearly_all_the_nearest():
+    rows = rows_of("noise", 8000, 3, np.float64)
+    clusters = clusters_of(rows, np.zeros(8000))
+    while len(clusters) < 2000:
+        finish(clusters.split(np.flatnonzero((trials := finish(clusters.try_splits())).gains), trials))
+        centroids = clusters.centroids.copy()
+        finish(clusters.sweep(8))
+    expected = scipy.spatial.KDTree(centroids).query(centroids, 8)[1]
+    assert (clusters.saved().neighbours[:, :8] == expected).mean() > 0.97
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_few_distinct_rows_get_the_best_of_all_partitions(seed):
+    rng = np.random.default_rng(seed)
+    points, counts = rng.normal(size=(10, 6)), rng.integers(1, 200, 10)
+    members = np.array(list(itertools.product(range(3), repeat=10)))[:, None] == np.arange(3)[:, None]
+    weights = members * counts
+    explained = np.square(weights @ points).sum(axis=2) / weights.sum(axis=2).clip(1)
+    best = counts @ np.square(points).sum(axis=1) - explained.sum(axis=1).max()
+    assert cm.fit_kmeans(points.repeat(counts, axis=0), k=3).objective == pytest.approx(best)
 
 
 def test_a_draw_by_cost_has_the_far_rows_and_stands_for_all():
