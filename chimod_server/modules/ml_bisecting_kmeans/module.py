@@ -16,6 +16,7 @@ from chimod_server.modules.ml_kmeans import (
     both_devices,
     limits,
     lloyd,
+    metric_bytes,
     metric_for,
     model_arrays,
     narrowed,
@@ -40,10 +41,9 @@ class BisectingModule(CentroidModule[BisectingParams]):
         limits.check_size(info, k)
         limits.check_terms(info)
         limits.check_accumulated(info)
-        # Sparse rows lose their unused columns, but the result's nodes and centres have them all again.
-        extra = EUCLIDEAN.admit(info, k, None) + (
-            2 * k * info.dims * info.dtype.itemsize if info.nonzeros is not None else 0
-        )
+        extra = metric_bytes(EUCLIDEAN, info, k, None)
+        if info.nonzeros is not None:  # unused columns are dropped, but the result's nodes have them all
+            extra += 2 * k * info.dims * info.dtype.itemsize
         info = narrowed(info, None)
         # Rounds split some leaves in vain, so there are about 4k nodes, and the tree is copied as it grows.
         tree = 8 * k * (2 * info.dims * info.dtype.itemsize + 64)

@@ -69,11 +69,11 @@ def densities(
     """`factors` are the Cholesky factors of the precisions, in the shape of the covariances."""
     k, dims = means.shape
     scales = factors * factors if covariance == "spherical" else np.ones(k)
-    if covariance in MATRICES:
-        diagonals = factors.diagonal(0, -2, -1)
+    if covariance == "spherical":
+        log_roots = dims * logs(factors)  # of the precisions' determinants
     else:
-        diagonals = np.broadcast_to(factors.reshape(k, -1), (k, dims))
-    offsets = logs(weights) + (logs(diagonals).sum(axis=-1) - dims * HALF_LOG_TWO_PI)
+        log_roots = logs(factors.diagonal(0, -2, -1) if covariance in MATRICES else factors).sum(axis=-1)
+    offsets = logs(weights) + (log_roots - dims * HALF_LOG_TWO_PI)
     return Densities(*_distances(covariance, means, factors), scales, offsets, least_log)
 
 

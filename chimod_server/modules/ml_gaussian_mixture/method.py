@@ -53,11 +53,11 @@ class _Factored(NamedTuple):
 
     def are_precise(self, squares: Array) -> bool:
         """Whether they have kept enough digits of the mean `squares` that they were subtracted from."""
-        roots, variances = _diagonals(self.factors), _diagonals(self.covariances)
+        variances = _diagonals(self.covariances)
         lossy = (squares > NO_BETTER * variances).any(axis=1)
         if not lossy.any():
             return True
-        roots, variances, squares = roots[lossy], variances[lossy], squares[lossy]
+        roots, variances, squares = _diagonals(self.factors)[lossy], variances[lossy], squares[lossy]
         if not roots.all():
             return False
         # Digits cancel once in the subtraction, and again in the elimination that leaves the pivots.

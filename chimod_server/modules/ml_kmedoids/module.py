@@ -5,7 +5,14 @@ from contextlib import closing
 import numpy as np
 
 from chimod_server.module import FitContext, Module, PreparedModel
-from chimod_server.modules.ml_kmeans import KMeansModule, limits, measuring_type, metric_for, narrowed
+from chimod_server.modules.ml_kmeans import (
+    KMeansModule,
+    limits,
+    measuring_type,
+    metric_bytes,
+    metric_for,
+    narrowed,
+)
 from chimod_server.modules.ml_kmedoids import matrix
 from chimod_server.modules.ml_kmedoids.points import FETCH_BYTES, Points
 from chimod_server.modules.ml_kmedoids.scoring import ByColumns, ByMetric, Labelling, Score, polished
@@ -42,9 +49,8 @@ class KMedoidsModule(Module[KMedoidsParams]):
         held = _sample_size(used, params) + k
         points = (held + 64) * used.dims * size
         search = points + 2 * min(points, FETCH_BYTES) + least_memory(held, k, size)
-        return (
-            search + scoring + limits.least_memory(used, k) + metric_for(params.metric).admit(info, k, None)
-        )
+        labelling = limits.least_memory(used, k) + metric_bytes(metric_for(params.metric), info, k, None)
+        return search + scoring + labelling
 
     def fit(self, rows: Rows, params: KMedoidsParams, context: FitContext) -> Steps[KMedoidsResult]:
         seed = 0 if params.init_rows is not None and params.seed is None else context.seed

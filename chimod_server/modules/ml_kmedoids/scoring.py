@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from chimod_server.modules.ml_kmeans import Assign, Metric, assigned, metric_for
+from chimod_server.modules.ml_kmeans import Assign, Metric, assigned, metric_for, updated_centroids
 from chimod_server.modules.ml_kmedoids.kernels.costs import add_rows
 from chimod_server.numerics.csr_view import weights_of
 from chimod_server.numerics.superaccumulator import ACCUMULATOR_DIGITS, accumulated_units, rounded
@@ -131,7 +131,8 @@ def polished(rows: Rows, metric: Metric, positions: Array) -> Steps[Array]:
     for done in range(POLISH_ROUNDS):
         yield Event(done, 0, stage="polish", total=POLISH_ROUNDS)
         medoids = yield from rows.fetch(positions)
-        means = yield from metric.update(rows, (yield from rows.run(Assign(metric, medoids, None))), medoids)
+        sums = yield from rows.run(Assign(metric, medoids, None))
+        means = yield from updated_centroids(rows, metric, sums, medoids)
         central = yield from rows.run(Score(ByMetric(metric, medoids, metric_for("euclidean"), means), k))
         offers = np.where(central.closest[:, 1] < math.inf, central.closest[:, 1], positions).astype(np.int64)
         rivals = yield from rows.fetch(offers)

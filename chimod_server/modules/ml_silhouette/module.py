@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from chimod_server.module import FitContext, Module
-from chimod_server.modules.ml_kmeans import limits, metric_for, narrowed
+from chimod_server.modules.ml_kmeans import limits, metric_bytes, metric_for, narrowed
 from chimod_server.modules.ml_silhouette import scatter
 from chimod_server.modules.ml_silhouette.silhouette import least_memory, silhouette
 from chimod_server.numerics.label_sums import SumByLabel, label_sums_bytes
@@ -30,7 +30,11 @@ class SilhouetteModule(Module[SilhouetteParams]):
         limits.check_size(info, k)
         limits.check_terms(info)
         means = 2 * label_sums_bytes(used, k) + limits.least_memory(used, k)
-        return means + metric_for(params.metric).admit(info, k, None) + least_memory(used, k, params.sample)
+        return (
+            means
+            + metric_bytes(metric_for(params.metric), info, k, None)
+            + least_memory(used, k, params.sample)
+        )
 
     def fit(self, rows: Rows, params: SilhouetteParams, context: FitContext) -> Steps[SilhouetteResult]:
         assert params.labels is not None

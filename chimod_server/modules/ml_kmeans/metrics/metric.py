@@ -5,25 +5,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from chimod_server.modules.ml_kmeans.kernels.assigner import ClusterSums
 from chimod_server.modules.ml_kmeans.kernels.distances import (
     ApproximateDistances,
     DenseDistances,
     ExactDistances,
 )
-from chimod_server.modules.ml_kmeans.kernels.means import means
 from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
 from chimod_server.modules.ml_kmeans.kernels.seeding.panels import Squares
 from chimod_server.modules.ml_kmeans.kernels.sparse import divergences
-from chimod_server.modules.ml_kmeans.kernels.sparse.assigner import SparseDistances, table_bytes
+from chimod_server.modules.ml_kmeans.kernels.sparse.assigner import SparseDistances
 from chimod_server.modules.ml_kmeans.metrics import domains
-from chimod_server.modules.ml_kmeans.metrics.columns import narrowed
-from chimod_server.modules.ml_kmeans.metrics.medians import median_bytes, medians
 from chimod_server.numerics import norms
 from chimod_server.numerics.superaccumulator import rounded
-from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo
-from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 
 LN_2 = 0.6931471805599453
@@ -94,22 +88,6 @@ class Metric:
         if self.is_plain(info):
             return Squares(centroids, measuring_type(info))
         return self.exact_distances(centroids, info)
-
-    def update(self, rows: Rows, sums: ClusterSums, centroids: Array) -> Steps[Array]:
-        """New centroids for the clusters that `centroids` has just been given."""
-        if self.center == "median":
-            return self.valid((yield from medians(rows, self, sums, centroids)), centroids)
-        return self.valid(means(sums, centroids, rows.info), centroids)
-
-    def admit(self, info: RowsInfo, k: int, given: Array | None) -> int:
-        """The bytes that a fit needs beyond those of dense Euclidean means."""
-        used = narrowed(info, given)
-        need = median_bytes(used, k) if self.center == "median" else 0
-        if self.norm is None or info.nonzeros is not None:
-            need += table_bytes(k, used.dims)
-        if info.nonzeros is not None:
-            need += info.dims * (k * info.dtype.itemsize + 16)  # `restore`, and the maps between columns
-        return need
 
 
 METRICS = {

@@ -105,3 +105,12 @@ def test_rows_and_centroids_of_different_widths_go_on_in_zeros(metric):
 def test_rows_without_any_value():
     result = cm.fit_kmeans(scipy.sparse.csr_array((5, 7)), k=1, iters=2)
     assert (result.centers.tolist(), result.objective) == ([[0] * 7], 0)
+
+
+def test_kl_finds_the_topics_of_short_texts_by_default():
+    rng = np.random.default_rng(0)
+    topics, labels = 0.6 * rng.dirichlet(np.full(2000, 0.05), 5) + 0.4 / 2000, np.arange(2000) % 5
+    counts = scipy.sparse.csr_array(rng.multinomial(15, topics[labels]).astype(np.float32))
+    planted = np.array([counts[labels == topic].mean(axis=0) for topic in range(5)])
+    best = cm.fit_kmeans(counts, planted, metric="kl").objective
+    assert cm.fit_kmeans(counts, k=5, metric="kl").objective < 1.002 * best
