@@ -5,7 +5,6 @@ import os
 import warnings
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
@@ -25,9 +24,6 @@ lazy from chimod_server.modules.ml_kmeans import all_distances  # a server's cli
 
 HAS_KERNELS = hasattr(os, "register_at_fork")  # they need POSIX; elsewhere a server does all the work
 THEIR_NAMES = {"k": "n_clusters", "iters": "max_iter", "seed": "random_state"}
-
-# Kept outside the estimators, which predicting must not change, and which are pickled.
-_models: WeakKeyDictionary[Clusterer, Model] = WeakKeyDictionary()
 
 
 class Clusterer(Placed, ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator, ABC):  # type: ignore[misc]
@@ -119,14 +115,10 @@ class Clusterer(Placed, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clust
         return params
 
     def _model(self) -> Model:
-        """The same one while the centres are the same, so that it is prepared once."""
         if not hasattr(self, "cluster_centers_"):
             check_is_fitted(self, "cluster_centers_")
-        centers, kind = self._centers(), getattr(self, "_kind", None) or (self._metric(), self._module)
-        kept = _models.get(self)
-        if kept is None or (kept.metric, kept.module) != kind or not kept.has_centers(centers):
-            kept = _models[self] = Model(centers, *kind)
-        return kept
+        metric, module = getattr(self, "_kind", None) or (self._metric(), self._module)
+        return self._kept_model(self._centers(), metric, module)
 
     def _centers(self) -> Array:
         return as_array(self.cluster_centers_, what="cluster_centers_")

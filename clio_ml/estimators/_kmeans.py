@@ -9,21 +9,17 @@ from sklearn.utils.validation import check_random_state
 
 from clio_client import KMeansParams, KMeansResult
 from clio_client.contract.blocks import Array
-from clio_client.contract.inputs import check_weights, in_place, whole_block
+from clio_client.contract.inputs import check_weights, whole_block
 from clio_client.contract.options import Option
 from clio_client.contract.params import STARTS
 from clio_client.contract.results import MAIN_STAGE, Event
 from clio_client.errors import ParamsError, warn
 from clio_client.progress import Listener
-from clio_ml._runtime import current
 from clio_ml.estimators._base import Clusterer
-from clio_ml.estimators._placed import thread_limits
-lazy from chimod_server.modules.ml_kmeans import nearest_labels
 
 ALGORITHM = Option(str, "", choices=("lloyd", "elkan"))
 INIT = Option(str, "", choices=("k-means++", "k-means||", *STARTS))
 AUTO_RUNS = 10  # from a start that is cheap and often poor
-MANY_VALUES = 1 << 21  # from here, leaving out the distances saves more than a prepared model does
 DEFAULT_TOL = 1e-4
 # The variance misleads if no more than FOOLED_SHARE of it is left without the farthest FEW_ROWS of the rows.
 FEW_ROWS, FOOLED_SHARE = 0.01, 0.25
@@ -85,14 +81,6 @@ class KMeans(Clusterer):
         self.metric = metric
         self.refine = refine
         self.server = server
-
-    def predict(self, X: Any) -> Array:
-        """The number of each row's nearest centre."""
-        model, rows = self._model(), self._rows(X)
-        if self.server is None and current() is None and rows.size >= MANY_VALUES:
-            with thread_limits():
-                return nearest_labels(model, in_place(rows)[0])
-        return self._predicted(model, rows).labels
 
     def _result(self, X: Any, weights: Any) -> KMeansResult:
         if ALGORITHM.accept("algorithm", self.algorithm) == "elkan" and self.n_clusters == 1:

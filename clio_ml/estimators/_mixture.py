@@ -9,9 +9,9 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture as TheirMixture
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
-from clio_client import Model
 from clio_client.contract.blocks import Array, compute_dtype
 from clio_client.contract.checks import check_finite
+from clio_client.contract.numeric import as_array
 from clio_client.contract.params import MAX_SEED
 from clio_client.contract.soft import (
     COLLAPSED,
@@ -187,14 +187,17 @@ class GaussianMixture(Placed, TheirMixture):  # type: ignore[misc]
 
     def _per_row(self, X: Any, field: str, dtype: Any = None) -> Array:
         """One field of the prediction, made a piece at a time so that unwanted memberships are not held."""
-        check_is_fitted(self)
+        if not hasattr(self, "means_"):
+            check_is_fitted(self, "means_")
         rows = self._rows(X)
-        arrays = {
-            "covariance": np.asarray(COVARIANCES.index(self.covariance_type)),
-            "weights": self.weights_,
-            "precisions_cholesky": self.precisions_cholesky_,
-        }
-        model = Model(self.means_, module=GaussianMixtureParams.module, arrays=arrays)
+        model = self._kept_model(
+            as_array(self.means_, what="means_"),
+            "euclidean",
+            GaussianMixtureParams.module,
+            covariance=np.asarray(COVARIANCES.index(self.covariance_type)),
+            weights=self.weights_,
+            precisions_cholesky=self.precisions_cholesky_,
+        )
         dtype = dtype or np.promote_types(compute_dtype(rows.dtype), model.centers.dtype)
         step = MEMBERSHIPS_AT_ONCE // len(model.centers)
         if field == "memberships" or rows.shape[0] <= step or not isinstance(rows, np.ndarray):

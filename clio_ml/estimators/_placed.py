@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from sklearn.utils.validation import validate_data
@@ -11,7 +12,7 @@ from threadpoolctl import ThreadpoolController
 import clio_ml
 from chimod_server.devices.cpu.thread_pool import CORES, limited_to
 from clio_client import KMeansClient, KMeansResult, Model, Prediction
-from clio_client.contract.blocks import is_real
+from clio_client.contract.blocks import Array, is_real
 from clio_client.contract.inputs import whole_block
 from clio_client.contract.numeric import RoundingError, VectorsError
 from clio_client.contract.options import Params
@@ -20,6 +21,9 @@ from clio_client.errors import InputError
 from clio_client.progress import Listener
 
 FLOATS: list[np.dtype[Any]] = [np.dtype(np.float64), np.dtype(np.float32)]
+
+# Kept outside the estimators, which predicting must not change, and which are pickled.
+_models: WeakKeyDictionary[Placed, Model] = WeakKeyDictionary()
 
 
 class Placed:
@@ -61,6 +65,18 @@ class Placed:
                 return clio_ml.fit(X, params, weights=weights, labels=labels, progress=progress)
             with KMeansClient(self.server) as client:
                 return client.fit(X, params, weights=weights, labels=labels, progress=progress)
+
+    def _kept_model(self, centers: Array, metric: str, module: str, **arrays: Array) -> Model:
+        """The same object for as long as the attributes are the same, so that it is prepared once."""
+        kept = _models.get(self)
+        if not (
+            kept
+            and (kept.metric, kept.module) == (metric, module)
+            and kept.has_centers(centers)
+            and all(np.array_equal(kept.arrays[name], array) for name, array in arrays.items())
+        ):
+            kept = _models[self] = Model(centers, metric, module, arrays=arrays)
+        return kept
 
     def _predicted(self, model: Model, rows: Any, top: int | None = None) -> Prediction:
         if self.server is None:

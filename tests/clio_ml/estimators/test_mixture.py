@@ -48,3 +48,11 @@ def test_on_a_server(server):
     here, there = (GaussianMixture(4, random_state=1, server=at).fit(ROWS) for at in (None, server.address))
     assert there.covariances_.tobytes() == here.covariances_.tobytes()
     assert there.predict_proba(ROWS).tobytes() == here.predict_proba(ROWS).tobytes()
+
+
+def test_predictions_follow_attributes_that_are_changed_in_place():
+    rows = np.random.default_rng(0).normal(size=(200, 2))
+    fitted = GaussianMixture(2, random_state=0).fit(rows)
+    assert set(fitted.predict(rows)) == {0, 1}
+    fitted.weights_[:] = 1, 0
+    assert set(fitted.predict(rows)) == {0}
