@@ -14,6 +14,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
+from llvmlite.binding import parse_bitcode
 from llvmlite.binding.newpassmanagers import NewPassManager
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
@@ -41,6 +42,8 @@ class Library(JITCodeLibrary):  # type: ignore[misc]
         super().__init__(codegen, f"{name}-{uuid.uuid4().hex}")
         self.enable_object_caching()
         self.separate = separate
+        self._shared_module: Any = None
+        self._bitcode = b""  # of one that has come from the disk
         self.callees: dict[str, Library] = {}  # all the separate functions that it reaches, deepest first
 
     def add_linking_library(self, library: Any) -> None:
@@ -75,6 +78,11 @@ class Library(JITCodeLibrary):  # type: ignore[misc]
         else:
             super()._finalize_specific()
 
+    def _get_module_for_linking(self) -> Any:
+        if self._bitcode and self._shared_module is None:
+            self._shared_module = parse_bitcode(self._bitcode)
+        return super()._get_module_for_linking()
+
     def serialize_using_object_code(self) -> Any:
         """With its callees, so that no stored kernel needs another's file."""
         plain = JITCodeLibrary.serialize_using_object_code
@@ -86,7 +94,9 @@ class Library(JITCodeLibrary):  # type: ignore[misc]
         for name, kind, code in (*callees, own):
             if name not in loaded:
                 loaded[name] = library = super()._unserialize(codegen, (name, kind, code))
-                library._name, library._compiled_object = name, code[0]
+                library._name, (library._compiled_object, library._bitcode) = name, code
+                library._shared_module.close()  # ten times the bitcode's size, and seldom wanted
+                library._shared_module = None
         library = loaded[own[0]]
         library.separate, library.callees = separate, {name: loaded[name] for name, *_ in callees}
         return library
