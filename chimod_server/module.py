@@ -79,7 +79,7 @@ class Module[P: Params](ABC):
     ) -> KMeansResult | None:
         """What `fit` would return, if that takes one short step; otherwise None.
 
-        `rows` are a caller's own floats in C order, without weights. Nothing has validated or admitted them.
+        `rows` are float32 or float64, in C order and without weights. Nothing has validated or admitted them.
         """
         return None
 

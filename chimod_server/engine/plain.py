@@ -20,14 +20,14 @@ from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.source import Source
 from chimod_server.passes.steps import Step, Steps, finish
-from chimod_server.passes.widen import is_laid_out
+from chimod_server.passes.widen import widened
 from clio_client.contract.backend import check_top
 from clio_client.contract.blocks import compute_dtype
 from clio_client.contract.inputs import whole_block
 from clio_client.contract.options import Params
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction
 
-_FLOATS = np.dtype(np.float32), np.dtype(np.float64)
+SMALL_VALUES = 1 << 18  # up to which a module is offered the rows for `fit_at_once`
 
 modules = Modules()
 _gpu = Gpu("auto", probes=[modules.probe])
@@ -56,24 +56,28 @@ def fit(
     module, context = modules.get(params.module), FitContext(seed_of(params), labels)
     resources = _resources(runtime)
     resources.threads = threads_of(params)
-    plain = weights is None and on_event is None and _is_float_table(data) and data.dtype in _FLOATS
-    if plain and is_laid_out(data) and (result := module.fit_at_once(data, params, context, resources)):
-        return result
 
     def fit_source(source: Source) -> KMeansResult:
         module.admit(source.info, params)
-        result = reported(fit_steps(module, source, params, context, resources), on_event)
-        return answered_in_kind(result, data)
+        return reported(fit_steps(module, source, params, context, resources), on_event)
 
     if source := card_source(data, weights, resources):
         with closing(source):
-            return fit_source(source)
+            return answered_in_kind(fit_source(source), data)
     rows = whole_block(data, weights)
-    return fit_source(ArraySource(rows.values, rows.weights, resources, columns=rows.columns))
-
-
-def _is_float_table(data: Any) -> bool:
-    return type(data) is np.ndarray and data.ndim == 2 and data.size > 0 and data.dtype.char in "efd"
+    values, result = rows.values, None
+    if (
+        isinstance(values, np.ndarray)
+        and values.size <= SMALL_VALUES
+        and rows.weights is None
+        and not on_event
+    ):
+        values = widened(values, compute_dtype(values.dtype))
+        result = module.fit_at_once(values, params, context, resources)
+        if result and rows.columns:
+            result = replace(result, columns=rows.columns)
+    result = result or fit_source(ArraySource(values, rows.weights, resources, columns=rows.columns))
+    return answered_in_kind(result, data)
 
 
 def reported[T](steps: Steps[T], on_event: Callable[[Event], None] | None) -> T:
@@ -95,7 +99,8 @@ def predict(model: Model, data: Any, runtime: Host | None, top: int | None = Non
         ready = _ready[model] = ReadyModel(model, modules.get(model.module))
     top = None if top is None else check_top(top, model)
     # For a few rows, converting and checking them would take longer than all the rest.
-    if _is_float_table(data) and ready.for_arrays and (found := ready.for_arrays.at_once(data, top, CORES)):
+    is_array = type(data) is np.ndarray and data.ndim == 2 and data.size and data.dtype.char in "efd"
+    if is_array and ready.for_arrays and (found := ready.for_arrays.at_once(data, top, CORES)):
         return found
     resources = _resources(runtime)
     if source := card_source(data, None, resources, compute_dtype(model.centers.dtype)):

@@ -18,14 +18,14 @@ from chimod_server.devices.cpu.vector import Buffer, Code, Value, vector_code
 from chimod_server.passes.resources import Budget
 from chimod_server.passes.row_reads import CHECKSUM, NO_FAULT, read_rows, write_checksums
 from chimod_server.passes.shard import Shard
-from chimod_server.passes.source import Source
+from chimod_server.passes.source import RowsInfo, Source
 from chimod_server.passes.widen import bytes_of, type_number, widen_rows
 from clio_client.contract.blocks import Array, Block, is_narrow
 lazy from chimod_server.passes.paged_source import PagedSource
 
 # A file that the system cannot cache is read in whole pages: a disk is much slower at scattered reads.
 LARGEST_FILE = usable_memory() // 2
-CHECKSUM_SHARE = 8  # checksums may take one part in this many of a job's spare memory
+NOTED_SHARE = 8  # checksums and weights may take one part in this many of a job's spare memory
 
 
 @by_reference
@@ -96,24 +96,28 @@ def deferring(shard: Shard, repeated: bool) -> Shard:
     return shard if source is shard.source else Shard(source, shard.resources, shard.first_row, shard.whole)
 
 
+def _noted_bytes(info: RowsInfo) -> int:
+    return info.rows * (CHECKSUM.itemsize + (8 if info.weights else 0))
+
+
 def _suits_row_reads(source: PagedSource, budget: Budget) -> bool:
     info = source.info
     return (
         source.is_as_stored
-        and info.weights is None
         and info.rows * info.dims * info.dtype.itemsize <= LARGEST_FILE
-        and info.rows * CHECKSUM.itemsize * CHECKSUM_SHARE <= budget.spare
+        and _noted_bytes(info) * NOTED_SHARE <= budget.spare
     )
 
 
 class _RowSource(Source):
-    """Hands out whole pages, which the cache verifies, until it has noted a checksum for every row."""
+    """Hands out whole pages, which the cache verifies, until it has noted every row's checksum and weight."""
 
     def __init__(self, pages: PagedSource, budget: Budget) -> None:
         self.info, self.max_pins = pages.info, pages.max_pins
         self._pages, self._budget, self._noted = pages, budget, False
-        granted = budget.take(self.info.rows * CHECKSUM.itemsize)
-        self._checksums = np.zeros(self.info.rows * granted, CHECKSUM)
+        self._granted = budget.take(_noted_bytes(self.info))  # another job may just have taken the room
+        self._checksums = np.zeros(self.info.rows * self._granted, CHECKSUM)
+        self._weights = np.empty(len(self._checksums)) if self.info.weights else None
 
     @property
     def streams(self) -> bool:
@@ -122,15 +126,19 @@ class _RowSource(Source):
     def cut(self, start: int, want: int, most: int) -> int:
         stop = self._pages.cut(start, want, most)  # which also lets the cache grow
         if start == 0 and not self._noted:
-            self._noted = bool(self._checksums.size and self._checksums.all())
+            self._noted = self._granted and bool(self._checksums.all())
         return start + want if self._noted else stop
 
     def pin(self, start: int, stop: int) -> AbstractContextManager[Block]:
-        return self._deferred(start, stop) if self._noted else self._noting(start, stop)
+        if self._noted:
+            return self._deferred(start, stop)
+        return self._noting(start, stop) if self._granted else self._pages.pin(start, stop)
 
     @contextmanager
     def _noting(self, start: int, stop: int) -> Iterator[Block]:
         with self._pages.pin(start, stop) as block:
+            if self._weights is not None:
+                self._weights[start:stop] = block.weights
             write_checksums(block.array, self._checksums[start:stop])
             yield block
 
@@ -146,10 +154,11 @@ class _RowSource(Source):
             bytes_read=np.zeros(1, np.int64),
         )
         with self._pages.pin_cached(start, stop) as cached:
-            yield _PartlyStored(cached.values, deferred=deferred)
+            weights = None if self._weights is None else self._weights[start:stop]
+            yield _PartlyStored(cached.values, weights, deferred=deferred)
         self._pages.count_read(int(deferred.bytes_read[0]))
         if deferred.fault[0] != NO_FAULT:
             raise self._pages.damaged(start + int(deferred.fault[0]))
 
     def close(self) -> None:
-        self._budget.give(self._checksums.nbytes)
+        self._budget.give(_noted_bytes(self.info) * self._granted)

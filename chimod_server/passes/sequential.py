@@ -5,16 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from chimod_server.passes.resources import FixedBudget, Resources
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array, Block, Csr, joined_blocks
-
-
-def resources_of(rows: Rows) -> Resources:
-    """What the fit itself may use. Where workers hold the rows, that is one thread and no spare memory."""
-    return rows.resources if isinstance(rows, Shard) else Resources(FixedBudget(0), threads=1, deadline=0.0)
 
 
 def take(rows: Rows, positions: range | Array) -> Steps[Block]:
@@ -32,15 +26,14 @@ class _Take:
     positions: range | Array
 
     def run(self, shard: Shard) -> Steps[list[Block]]:
-        positions, first, parts = self.positions, shard.first_row, []
-        done, end = bisect_left(positions, first), bisect_left(positions, first + shard.info.rows)
-        while done < end:
-            start, span = int(positions[done] - first), int(positions[end - 1] - positions[done]) + 1
-            reach = bisect_left(positions, first + shard.source.cut(start, span, span), done, end)
-            with shard.source.pin(start, int(positions[reach - 1] - first) + 1) as block:
-                parts.append(copied(block, as_array(positions[done:reach]) - (first + start)))
-            if (done := reach) < end:
+        first, parts = shard.first_row, []
+        low, high = (bisect_left(self.positions, row) for row in (first, first + shard.info.rows))
+        local = as_array(self.positions[low:high]) - first
+        for run, start, stop in shard.runs_of(local):
+            if parts:
                 yield None
+            with shard.source.pin(start, stop) as block:
+                parts.append(copied(block, local[run] - start))
         return parts
 
     def merge(self, first: list[Block], second: list[Block]) -> list[Block]:

@@ -6,7 +6,7 @@ A job reaches the cores in two ways. A *team* shares one call of a kernel, and i
 """
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from time import monotonic
 from typing import Any, Protocol, runtime_checkable
 
@@ -48,7 +48,8 @@ class Shard:
         self.info = source.info
         self.first_row = first_row  # the position of this shard among all the job's rows
         self.whole = whole or source.info
-        self.threads = self.workers = max(1, min(resources.threads, thread_limit.get()))  # modules know both
+        self.threads = max(1, min(resources.threads, thread_limit.get()))
+        self.workers = self.threads  # its name in release 0.1.0, which other packages' modules use
         self._kept: dict[Hashable, Any] = {}
 
     def run[R](self, task: Task[R]) -> Steps[R]:
@@ -125,21 +126,26 @@ class Shard:
         order = np.argsort(positions, kind="stable")
         wanted = positions[order]
         out = np.empty((len(wanted), self.info.dims), self.info.dtype)
-        done = 0
-        while done < len(wanted):
-            start = int(wanted[done])
-            span = int(wanted[-1]) + 1 - start
-            reach = int(np.searchsorted(wanted, self.source.cut(start, span, span)))
-            with self.source.pin(start, int(wanted[reach - 1]) + 1) as block:
+        for run, start, stop in self.runs_of(wanted):
+            with self.source.pin(start, stop) as block:
                 if isinstance(block.values, Csr):
-                    for slot, row in zip(order[done:reach], wanted[done:reach] - start, strict=True):
+                    for slot, row in zip(order[run], wanted[run] - start, strict=True):
                         out[slot] = block[row : row + 1].array
                 else:
-                    out[order[done:reach]] = block.values[wanted[done:reach] - start]
-            done = reach
+                    out[order[run]] = block.values[wanted[run] - start]
             if monotonic() >= self.resources.deadline:
                 yield None
         return out
+
+    def runs_of(self, positions: Array) -> Iterator[tuple[slice, int, int]]:
+        """Ascending positions in runs that can be pinned together, each with the rows to pin."""
+        done = 0
+        while done < len(positions):
+            start = int(positions[done])
+            span = int(positions[-1]) + 1 - start
+            reach = int(positions.searchsorted(self.source.cut(start, span, span)))
+            yield slice(done, reach), start, int(positions[reach - 1]) + 1
+            done = reach
 
     def keep[C: Closeable](self, key: Hashable, make: Callable[[], C]) -> C:
         """State that lasts from pass to pass. It is only a cache: a task must be able to rebuild it."""

@@ -96,7 +96,7 @@ class TenantBackend:
             while not ended and changed.wait():
                 changed.clear()
                 ended = job.ended
-                events, cursor = job.events_after(cursor)
+                events, cursor = job.log.after(cursor)
                 yield from events
         finally:
             unsubscribe()

@@ -18,6 +18,8 @@ MAX_DIMS = 2_000_000
 MAX_CENTROID_VALUES = 270_000_000
 NARROW_TYPES = ("int8", "uint8", "int16", "uint16", "float16", "bfloat16")  # held as they are, not as float32
 
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
 
 @dataclass(frozen=True, slots=True)
 class Csr:
@@ -124,8 +126,7 @@ def dtype_named(name: str) -> np.dtype[Any]:
 
 def compute_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The float type in which numbers of this type are clustered."""
-    narrow = dtype.itemsize <= (4 if dtype.kind == "f" else 2)
-    return np.dtype(np.float32 if narrow else np.float64)
+    return _FLOAT32 if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else _FLOAT64
 
 
 def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -29,6 +29,15 @@ def whole_block(data: Any, weights: Any = None, columns: Names | None = None) ->
 
     Of data whose columns have names, only `columns` are taken, in that order.
     """
+    if (
+        type(data) is np.ndarray
+        and data.ndim == 2
+        and data.size
+        and data.dtype.kind == "f"
+        and weights is None
+    ):
+        check_width(data.shape[1])
+        return Block(data)  # what follows would take a tenth of a small fit's time to find the same
     if _is_stream(data):
         return joined_blocks(list(to_blocks(data, weights, columns)))
     block = _rows(data, 0, columns)

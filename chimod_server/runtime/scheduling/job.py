@@ -107,10 +107,6 @@ class Job[T](ABC):
 
         return unsubscribe
 
-    def events_after(self, cursor: int) -> tuple[list[Event], int]:
-        """Those after the first `cursor`, as far as the log still has them, and the next cursor."""
-        return self.log.after(cursor)
-
     def wait(self, timeout: float | None = None) -> bool:
         """Returns whether the job has ended."""
         done = threading.Event()

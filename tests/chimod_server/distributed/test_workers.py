@@ -17,8 +17,10 @@ import scipy.sparse
 from distributed import Client, futures_of, wait
 
 import clio_ml as cm
+from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.distributed import chunks, tree
 from chimod_server.distributed.connection import WATCH_SECONDS
+from chimod_server.passes.resources import Resources
 from clio_client import KMeansParams
 from clio_client.contract.params import METRICS, STARTS
 from clio_client.errors import (
@@ -130,6 +132,30 @@ def test_every_kind_of_data(client, cluster):
     assert same(cluster, SPARSE, SPARSE, WEIGHTS, metric="cosine")
     assert same(cluster, da.from_array(ROWS, (500, 6)).map_blocks(scipy.sparse.csr_array), ROWS)
     assert same(cluster, ROWS[:2], ROWS[:2], k=2)  # fewer rows than workers
+
+
+@pytest.mark.parametrize("memory", [None, "4MiB"])
+def test_narrow_rows_stay_narrow(client, workers, memory):
+    rows, used = (LARGE * 20).astype(np.int8), []
+    cluster = cm.ClusterExchange(client, memory=memory)
+    for data in rows, dealt(client, workers, rows, (70_000, 60_000, 70_000)):
+        assert same(cluster, data, rows, init="kmeans++", iters=2)
+        look = at_iterations({1: lambda: used.append(sum(held(client)))})
+        cm.fit_kmeans(data, rows[:3], iters=1, cluster=cluster, progress=look)
+    assert max(used) < LARGE.nbytes / 2
+
+
+def test_work_beside_the_workers_has_the_jobs_threads(cluster, monkeypatch):
+    asked, team = [], Resources.team
+    monkeypatch.setattr(
+        Resources, "team", lambda self, *more: asked.append(self.threads) or team(self, *more)
+    )
+    params = cm.SilhouetteParams(np.arange(len(ROWS)) % 5)
+    there = cm.fit(ROWS, params, cluster=cluster).silhouette
+    assert asked[-1] == CORES
+    assert there == cm.fit(ROWS, params).silhouette
+    params = cm.PartialFitParams(k=5)
+    assert cm.fit(ROWS, params, cluster=cluster).centers.tobytes() == cm.fit(ROWS, params).centers.tobytes()
 
 
 def test_datasets_and_predictions(cluster):

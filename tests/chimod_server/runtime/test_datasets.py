@@ -48,9 +48,10 @@ def test_stats_are_those_of_one_fit(owner):
 @pytest.mark.parametrize("dims", [1, 37, 4000])
 def test_rows_that_are_read_one_by_one_give_the_same_bits(owner, dims, dtype):
     rows = rows_of("blobs", 600 if dims > 100 else 6000, dims, dtype)
-    dataset = owner.register(rows, cache_pages=4, page_rows=len(rows) // 13)
+    weights = np.arange(len(rows)) % 5 + 0.5 if dims == 37 else None
+    dataset = owner.register(rows, weights=weights, cache_pages=4, page_rows=len(rows) // 13)
     found = owner.fit(dataset, KMeansParams(7, 6, init="first"), labels=True)
-    oracle.assert_same(found, oracle.fit(rows, rows[:7], 6))
+    oracle.assert_same(found, oracle.fit(rows, rows[:7], 6, weights))
 
 
 def test_rows_that_bounds_settle_are_not_read_again(owner):

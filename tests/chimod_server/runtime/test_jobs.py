@@ -62,7 +62,7 @@ def test_a_full_log_lets_go_of_its_middle(runtime, owner, monkeypatch):
     submitted.result()
     job = runtime.backend().find(submitted.id)
     for cursor, kept in (0, [1, 2, 3, *range(20, 26)]), (10, range(20, 26)), (22, [23, 24, 25]), (25, []):
-        events, after = job.events_after(cursor)
+        events, after = job.log.after(cursor)
         assert ([event.iteration for event in events], after) == (list(kept), 25)
 
 

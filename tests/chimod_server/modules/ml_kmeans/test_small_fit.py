@@ -3,6 +3,7 @@
 from dataclasses import fields
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import clio_ml as cm
@@ -36,6 +37,14 @@ def test_same_result_as_in_steps(options):
             reasons.append(quick.stop_reason)
     assert len(reasons) > 50
     assert set(reasons) == ({"iters", "tol"} if options else {"iters"})
+
+
+def test_any_small_table_is_fitted_at_once(monkeypatch):
+    rows = np.random.default_rng(0).integers(200, size=(90, 3), dtype=np.uint8)
+    tables = rows, np.asfortranarray(rows * np.float32(1.01)), pd.DataFrame(rows, columns=[*"abc"])
+    in_steps = [plain_values(cm.fit_kmeans(each, rows[:4], iters=3, seed=1, progress=id)) for each in tables]
+    monkeypatch.delattr(MODULE, "fit")
+    assert [plain_values(cm.fit_kmeans(each, rows[:4], iters=3, seed=1)) for each in tables] == in_steps
 
 
 @pytest.mark.parametrize(
