@@ -120,6 +120,8 @@ def predict(
 
     `model` is a `Model`, a result, a saved model's name, or just the k x dims centres.
     """
+    if type(model) is Model and type(X) is np.ndarray and cluster is None and current() is None:
+        return plain.predict(model, X, None, top)  # what follows would add a tenth to a call of one row
     if type(model) is not Model and not isinstance(model, ModelInfo | str):
         model = as_model(model, X)
     if cluster is not None:

@@ -69,6 +69,7 @@ def _jobs(modules: Modules, everything: bool) -> Iterator[tuple[str, Job]]:
     for name, wide in tables.items():
         starts = _kmeans(init="kmeans++"), _kmeans(init="random", tol=1e-4), KMeansParams(FEW)
         yield f"k-means on narrow {name} rows", job(wide[:, :NARROW].copy(), *starts, _kmeans(SOME))
+        yield f"many centroids in a {name} plane", job(wide[:, :2].copy(), _kmeans(MANY))
         yield f"k-means on a few {name} rows", job(wide[:FEW_ROWS, :NARROW].copy(), *starts)
         yield f"k-means on wide {name} rows", job(wide, _kmeans(SOME), KMeansParams(MANY))
     for name, wide in tables.items() if everything else ():

@@ -26,7 +26,8 @@ class _Take:
     positions: range | Array
 
     def run(self, shard: Shard) -> Steps[list[Block]]:
-        first, parts = shard.first_row, []
+        first = shard.first_row
+        parts: list[Block] = []
         low, high = (bisect_left(self.positions, row) for row in (first, first + shard.info.rows))
         local = as_array(self.positions[low:high]) - first
         for run, start, stop in shard.runs_of(local):

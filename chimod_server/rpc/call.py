@@ -175,7 +175,7 @@ class Call:
     async def decoded(self, decode: Decoder, message: Any) -> Any:
         """Small messages are read at once; checking a large one would hold up the loop."""
         self._memory.count("decoded", self._memory["first"])  # params and models copy their arrays
-        return await self.work(decode, message) if decode.chunks else decode(message)
+        return await self.work(decode, message) if len(decode.chunks) > CHUNK_BYTES else decode(message)
 
     async def work[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """Run on a thread. Cancelling a call cannot stop that, so it waits for the thread to return."""

@@ -108,7 +108,8 @@ def _fields(value: Any) -> dict[str, Any]:
             "weights": value.weights,
             "columns": value.columns,
         }
-    parts = {name: getattr(value, name) for name in _names(type(value))}
+    record: type = type(value)
+    parts = {name: getattr(value, name) for name in _names(record)}
     if isinstance(value, KMeansResult) and type(value) is not KMeansResult:
         added = {name: parts.pop(name) for name in parts.keys() - _RESULT_FIELDS}
         parts["texts"] = {name: part for name, part in added.items() if isinstance(part, str)}
