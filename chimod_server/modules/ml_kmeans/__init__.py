@@ -1,7 +1,6 @@
 """Exact k-means. Sibling modules use only what is exported here."""
 
 from chimod_server.modules.ml_kmeans import limits
-from chimod_server.modules.ml_kmeans.kernels.choice import assigner_for
 from chimod_server.modules.ml_kmeans.kernels.seeder import measuring_type
 from chimod_server.modules.ml_kmeans.kernels.seeding.sides import emit_squares, squares_to_both
 from chimod_server.modules.ml_kmeans.kernels.tasks import ASSIGNER, Assign, Evaluate, assigned, both_devices
@@ -15,9 +14,7 @@ from chimod_server.modules.ml_kmeans.metrics.domains import FirstFault, first_be
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric, metric_for
 from chimod_server.modules.ml_kmeans.module import CentroidModule, KMeansModule
 from chimod_server.modules.ml_kmeans.predict import (
-    Nearest,
     all_distances,
-    nearest_labels,
     ranker_bytes,
     ranker_for,
 )
@@ -38,11 +35,9 @@ __all__ = [
     "LloydOptions",
     "LloydState",
     "Metric",
-    "Nearest",
     "Variance",
     "all_distances",
     "assigned",
-    "assigner_for",
     "both_devices",
     "checked_reference",
     "emit_squares",
@@ -55,7 +50,6 @@ __all__ = [
     "metric_for",
     "model_arrays",
     "narrowed",
-    "nearest_labels",
     "ranker_bytes",
     "ranker_for",
     "reference",
