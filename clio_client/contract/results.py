@@ -195,7 +195,8 @@ class Prediction:
         """A frozen dataclass's own would take a fifth of the time of a small prediction."""
         own = self.__dict__
         own["labels"], own["distances"] = labels, distances
-        own["memberships"], own["log_densities"] = memberships, log_densities
+        if memberships is not None or log_densities is not None:
+            own["memberships"], own["log_densities"] = memberships, log_densities
 
     @classmethod
     def joined(cls, parts: Iterable[Prediction]) -> Prediction:

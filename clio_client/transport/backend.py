@@ -119,7 +119,7 @@ class RemoteBackend:
         yield from [found] if found else self._predicted(start | {"rows": block})
 
     def _call_once(self, start: dict[str, Any], limits: Scope, rows: Block) -> Prediction:
-        ((reply, decode),) = self._connection.ask("Models.PredictOnce", start | {"rows": rows}, limits)
+        reply, decode = self._connection.ask_once("Models.PredictOnce", start | {"rows": rows}, limits)
         prediction: Prediction = decode(reply.prediction)
         return prediction
 

@@ -28,6 +28,7 @@ lazy from clio_client.transport import loop
 Reply = tuple[Any, Decoder]
 
 _FIRST_CONTACT_SECONDS = 1.0  # a server that has never answered is more likely a wrong address than a restart
+_NO_LIMITS = Scope()  # nobody can cancel it
 _LONGEST_TIMEOUT = 1e8  # gRPC takes a much longer one as already past
 
 
@@ -74,7 +75,7 @@ class Connection:
 
     def limits(self) -> Scope:
         """The caller's scope, under the client's own timeout if it has none."""
-        limits = scope.current() or Scope()
+        limits = scope.current() or _NO_LIMITS
         return limits if limits.deadline < math.inf else scope.shortened(self._settings.timeout) or limits
 
     def retried[T](self, attempt: Callable[[Scope], T]) -> T:
@@ -91,21 +92,30 @@ class Connection:
 
     def ask(self, name: str, request: Any, limits: Scope) -> Iterator[Reply]:
         """Send one request, and yield its replies."""
-        called = method(name)
-        messages = encode(called.request, request, REQUEST_INLINE_BYTES)
+        if method(name).unary:
+            yield self.ask_once(name, request, limits)
+            return
+        messages = encode(method(name).request, request, REQUEST_INLINE_BYTES)
         head = list(islice(messages, 2))
-        if called.unary:
-            if len(head) > 1:
-                raise LimitError(f"the request is too large for {name}")
-            arguments = self._arguments(limits)
-            with self._translated(limits):
-                raw = self._caller().unary_unary(called.path)(head[0], **arguments)
-            yield from self._replies(name, [raw], limits)
+        # A lone message looks the same on the wire as a stream of one, and needs no thread to send it.
+        with self.stream(name, head[0] if len(head) == 1 else chain(head, messages), limits) as (_, replies):
+            yield from replies
+
+    def ask_once(self, name: str, request: Any, limits: Scope) -> Reply:
+        """The same for a unary method."""
+        called = method(name)
+        message, *more = islice(encode(called.request, request, REQUEST_INLINE_BYTES), 2)
+        if more:
+            raise LimitError(f"the request is too large for {name}")
+        arguments = self._arguments(limits)
+        try:
+            raw = self._caller().unary_unary(called.path)(message, **arguments)
+        except grpc.RpcError as failure:
+            error = self._error(failure, limits)
         else:
-            # A lone message looks the same on the wire as a stream of one, and needs no thread to send it.
-            requests = head[0] if len(head) == 1 else chain(head, messages)
-            with self.stream(name, requests, limits) as (_, replies):
-                yield from replies
+            self._answered = True
+            return called.reply.FromString(raw), Decoder(writable=True)
+        raise error  # outside the handler, as its context would be the call, which cannot be pickled
 
     @contextmanager
     def stream(
@@ -133,31 +143,28 @@ class Connection:
 
     def _replies(self, name: str, received: Iterable[bytes], limits: Scope) -> Iterator[Reply]:
         kind, decoder = method(name).reply, Decoder(writable=True)
-        with self._translated(limits):
+        try:
             for raw in received:
                 self._answered = True
                 message = kind.FromString(raw)
                 if not decoder.absorb(message):
                     yield message, decoder
                     decoder = Decoder(writable=True)
-
-    @contextmanager
-    def _translated(self, limits: Scope) -> Iterator[None]:
-        try:
-            yield
+            return
         except grpc.RpcError as failure:
-            try:
-                raise self._error(failure, limits) from None
-            except ClioError as error:
-                error.__context__ = None  # it holds the call, which cannot be pickled, and Dask would try
-                raise
+            error = self._error(failure, limits)
+        raise error
 
     def _error(self, failure: Any, limits: Scope) -> ClioError:
         code, text = failure.code(), failure.details() or ""
         if reason := dict(failure.trailing_metadata() or ()).get(REASON_KEY):
             self._answered = True
             return from_status(code, text, reason)
-        self._check(limits)
+        try:
+            self._check(limits)
+        except ClioError as error:
+            error.__context__ = None
+            return error
         if code is grpc.StatusCode.DEADLINE_EXCEEDED:
             return DeadlineError("the call did not finish within its timeout")
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):

@@ -89,7 +89,7 @@ class Nearest:
             some = left[start : start + step]
             rows = yield from shard.fetch(some)
             labels, distances = np.empty((len(some), top), np.int32), np.empty((len(some), top))
-            ranker.rank(rows, top, labels.reshape(-1), distances.reshape(-1), shard.workers)
+            ranker.rank(rows, top, labels.reshape(-1), distances.reshape(-1), shard.threads)
             found.labels[some], found.distances[some] = labels, distances
             yield None
         return found

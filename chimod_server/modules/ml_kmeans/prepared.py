@@ -10,7 +10,7 @@ import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.cuda import predicts_on_card
 from chimod_server.modules.ml_kmeans.kernels.ranking.dense_ranker import DenseRanker
-from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import STEP_SECONDS, row_size_of
+from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import LABEL, STEP_SECONDS, row_size_of
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric, metric_for
 from chimod_server.modules.ml_kmeans.metrics.prepare import prepare
 from chimod_server.modules.ml_kmeans.predict import Nearest, ranker_for
@@ -33,7 +33,6 @@ CONVERTED_BYTES = 1 << 20  # in a step, unless one row is larger
 MOST_SPARSE_VALUES = 1 << 25  # in a sparse ranker's table; a pass makes one of only the columns in use
 # What it costs a pass to start, and to take in each value of a centroid.
 PASS_SECONDS, PASS_VALUE_SECONDS = 3e-4, 3e-9
-LABEL = np.dtype(np.int32)
 
 
 class PreparedCentroids:
@@ -42,6 +41,7 @@ class PreparedCentroids:
     def __init__(self, model: Model) -> None:
         self._centers, self._metric = model.centers, metric_for(model.metric)
         self._forms: dict[tuple[np.dtype[Any], bool], _Form | None] = {}  # by the rows' type, and if sparse
+        self._rooted: dict[np.dtype[Any], DenseRanker] = {}  # those that need no step before or after them
 
     @property
     def nbytes(self) -> int:
@@ -53,6 +53,9 @@ class PreparedCentroids:
         return max(len(values), LEAST_ROWS) * form.ranker.ready_seconds(values, top or 1)
 
     def at_once(self, values: Array | Csr, top: int | None, threads: int) -> Prediction | None:
+        rooted = None if top or type(values) is Csr else self._rooted.get(values.dtype)
+        if rooted and (found := rooted.label_few(values, LARGEST)):
+            return found
         form, places = self._forms.get((values.dtype, type(values) is Csr)), top or 1
         if form is None or (rows := len(values)) * form.ranker.ready_seconds(values, places) > STEP_SECONDS:
             return None
@@ -103,7 +106,9 @@ class PreparedCentroids:
         dtype = np.promote_types(compute_dtype(rows), self._centers.dtype)
         if (dtype, sparse) not in self._forms:  # threads may race here: a lock would not survive a fork
             self._forms.setdefault((dtype, sparse), _Form.of(self._metric, self._centers, dtype, sparse))
-        return self._forms.setdefault((rows, sparse), self._forms[dtype, sparse])
+        if (form := self._forms[dtype, sparse]) and form.rooted:
+            self._rooted[dtype] = form.rooted
+        return self._forms.setdefault((rows, sparse), form)
 
 
 def _shaped(labels: Array, distances: Array, top: int) -> Prediction:
@@ -115,12 +120,9 @@ class _Form:
 
     def __init__(self, metric: Metric, centroids: Array, sparse: bool, copied: int) -> None:
         self.is_dense = metric.norm is not None and not sparse
-        self._rooted = self.is_dense and metric.name == "euclidean"  # by the kernel, while they are in cache
-        self.ranker = (
-            DenseRanker(Euclidean(), centroids, roots=True)
-            if self._rooted
-            else ranker_for(metric, centroids, sparse)
-        )
+        is_euclidean = self.is_dense and metric.name == "euclidean"
+        self.rooted = DenseRanker(Euclidean(), centroids, roots=True) if is_euclidean else None
+        self.ranker = self.rooted or ranker_for(metric, centroids, sparse)
         self._metric, self._dtype, self._dims = metric, centroids.dtype, centroids.shape[1]
         self.centroids, self._copied = centroids, copied
         # A dense kernel notices a value that is too large or not a number, by the distance that it makes.
@@ -152,7 +154,7 @@ class _Form:
         rows = values if self.reads_in_place(values) else self._converted(values)
         if rows is None or not self.ranker.rank(rows, top, labels, distances, threads) < LARGEST:
             return False
-        if not self._rooted:
+        if not self.rooted:
             distances[:] = self._metric.reported(distances)
         return True
 

@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse as sp
 
 from chimod_server.engine import plain
-from chimod_server.modules.ml_kmeans import MODULE, nearest_labels
+from chimod_server.modules.ml_kmeans import MODULE
 from chimod_server.modules.ml_kmeans.kernels.ranking import dense_plan, dense_ranker
 from chimod_server.modules.ml_kmeans.kernels.ranking.filtered import DIRECT
 from chimod_server.numerics.norms import Euclidean
@@ -51,7 +51,6 @@ def test_case(name):
     rows, k = CASES[name][:2]
     model = Model(rows[::-1][:k])
     assert_ranked(model, rows, {None, 1, min(k, 5), k})
-    assert nearest_labels(model, rows).tolist() == predict(model, rows).labels.tolist()
 
 
 @pytest.mark.parametrize("kind", KINDS)

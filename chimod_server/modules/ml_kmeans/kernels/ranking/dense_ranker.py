@@ -23,10 +23,11 @@ from chimod_server.modules.ml_kmeans.kernels.ranking.dense_plan import (
     ways_for,
 )
 from chimod_server.modules.ml_kmeans.kernels.ranking.products import PRODUCTS
-from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import Ranker
+from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import LABEL, Ranker
 from chimod_server.modules.ml_kmeans.kernels.ranking.records import HEIGHT, NO_COPY, Method, Ranked, slots_for
 from chimod_server.numerics.norms import Euclidean, Norm
 from clio_client.contract.blocks import Array, Csr
+from clio_client.contract.results import Prediction
 
 PATIENCE = 1e-3  # seconds that a way may lose before the next takes over
 RETRY_SHARE = 1 / 32  # of the time that may go to trying a way again once it has lost
@@ -34,6 +35,7 @@ QUANTIZED_VALUE_BYTES, SLOT_BYTES = 5, 96  # two filters and the words behind on
 TREE_COPIES = 6  # of the centroids, while a tree is built
 MOST_SCRATCH_BYTES = 256 << 20  # of one method, for all threads
 MOST_SHARED_VALUES = 1 << 13  # in centroids whose scratch space, about 100 KB a thread, outlives them
+LAID_OUT = 0x101  # NumPy's flags for C order and alignment, which are quicker to test together
 
 type _Kernel = Callable[..., tuple[float, float]]
 # Compiled, by all that decides their arguments' types. Finding those takes longer than a small call does.
@@ -107,11 +109,32 @@ class DenseRanker(Ranker):
             scratch = room.new(team.size)
         surplus, farthest = built.kernel(team, built.ranked, scratch, values, labels, distances)
         room.spare.append(scratch)
-        extra = (surplus / rows - way.expected) * way.surplus_seconds
-        self._surplus_seconds = extra if extra > 0 else 0.0
-        if self._losses or extra > way.saving:
-            self._judge(way, bits, rows, extra)
+        if surplus or self._surplus_seconds or self._losses:
+            self._judge(way, bits, rows, surplus)
         return farthest
+
+    def label_few(self, values: Any, limit: float) -> Prediction | None:
+        """`rank` with a `top` of 1, for rows so few that Python is most of their time.
+
+        None: they are too many or not laid out, a distance is not below `limit`, or there is more to do.
+        """
+        if (current := self._current.get(0)) is None:
+            return None
+        (way, built), (rows, dims) = current, values.shape
+        if rows * way.row_seconds > SHORTEST_SHARE or self._losses:
+            return None
+        if dims != self._shape[1] or values.flags.num & LAID_OUT != LAID_OUT:
+            return None
+        try:
+            scratch = built.room.spare.pop()
+        except IndexError:
+            return None
+        labels, distances = np.empty(rows, LABEL), np.empty(rows)
+        surplus, farthest = built.kernel(ALONE, built.ranked, scratch, values, labels, distances)
+        built.room.spare.append(scratch)
+        if surplus:
+            self._judge(way, 0, rows, surplus)
+        return Prediction(labels, distances) if farthest < limit else None
 
     def _ways(self, bits: int) -> tuple[Way, ...]:
         return ways_for(*self._shape, 1 << bits, self._rows)
@@ -119,15 +142,19 @@ class DenseRanker(Ranker):
     def _way(self, bits: int) -> Way:
         return next(way for way in self._ways(bits) if self._losses.get(way, 0) < PATIENCE)
 
-    def _judge(self, used: Way, bits: int, rows: int, extra: float) -> None:
+    def _judge(self, used: Way, bits: int, rows: int, surplus: float) -> None:
         """Weigh what a way has saved against its surplus, and let those before it recover."""
+        extra = (surplus / rows - used.expected) * used.surplus_seconds
+        self._surplus_seconds = extra if extra > 0 else 0.0
+        if not self._losses and extra <= used.saving:
+            return
         for way in self._ways(bits):
             gain = way.saving - extra if way is used else used.row_seconds * RETRY_SHARE
             if (loss := self._losses.pop(way, 0) - rows * gain) > 0:
                 self._losses[way] = loss
             if way is used:
                 break
-        if (way := self._way(bits)) is not used:
+        if self._way(bits) is not used:
             self._current.pop(bits, None)
 
     def _take_up(self, bits: int) -> tuple[Way, _Built]:

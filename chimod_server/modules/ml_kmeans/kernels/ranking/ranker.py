@@ -3,8 +3,11 @@
 import math
 from abc import ABC, abstractmethod
 
+import numpy as np
+
 from clio_client.contract.blocks import Array, Csr
 
+LABEL = np.dtype(np.int32)
 STEP_SECONDS = 4e-3  # of each thread's work between two chances to yield
 TILE_ROWS = 32  # the least that a thread should have of a step
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chimod_server.devices.cpu.lanes import LANES
 from chimod_server.devices.cpu.team import ALONE, Team, team_for
 from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import Ranker, row_size_of
@@ -16,7 +17,7 @@ from chimod_server.modules.ml_kmeans.kernels.sparse.assigner import (
 )
 from chimod_server.modules.ml_kmeans.kernels.sparse.divergences import Divergence, Norm
 from chimod_server.modules.ml_kmeans.kernels.sparse.fill import STRIP, describe, fill
-from chimod_server.modules.ml_kmeans.kernels.sparse.records import LANES, NONZEROS, SHORT, Centroids, Table
+from chimod_server.modules.ml_kmeans.kernels.sparse.records import NONZEROS, SHORT, Centroids, Table
 from chimod_server.numerics.csr_view import csr_view
 from clio_client.contract.blocks import Array, Csr
 
