@@ -2,7 +2,6 @@
 
 import re
 from argparse import ArgumentTypeError
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -37,17 +36,17 @@ def add_commands(commands: Any) -> None:
         add(commands)
 
 
-def _add_reading_command(
-    commands: Any, name: str, help: str, work: Callable[..., dict[str, Any]], usage: str, files: str = "+"
-) -> Parser:
-    parser = add_command(commands, name, help, reporting(work), f"FILE... {usage} [options]")
+def _add_job(commands: Any, name: str, help: str, function: str, usage: str, files: str = "+") -> Parser:
+    parser = add_command(
+        commands, name, help, reporting(partial(_job, function)), f"FILE... {usage} [options]"
+    )
     parser.add_argument("data", nargs=files, metavar="FILE", help=_FILE)
     return parser
 
 
 def _add_fit(commands: Any, name: str, method: Method) -> None:
-    work = partial(_fit, method=name)
-    parser = _add_reading_command(commands, name, method.help, work, "--k N --out DIR", files="*")
+    parser = _add_job(commands, name, method.help, "fit_table", "--k N --out DIR", files="*")
+    parser.set_defaults(method=name)
     parser.add_argument("--dataset", metavar="NAME", help="cluster a dataset on the server instead")
     output = _add_output(parser, "assignments, counts, centers and profile")
     output.add_argument("--save-model", metavar="MODEL", help=_MODEL)
@@ -59,7 +58,7 @@ def _add_fit(commands: Any, name: str, method: Method) -> None:
 
 def _add_predict(commands: Any) -> None:
     help = "apply a saved model to a table"
-    parser = _add_reading_command(commands, "predict", help, _predict, "--model MODEL --out DIR")
+    parser = _add_job(commands, "predict", help, "predict_table", "--model MODEL --out DIR")
     parser.add_argument("--model", required=True, help=_MODEL)
     _add_output(parser, "assignments and counts")
     _add_input(parser, PREDICTION_ROLES)
@@ -67,7 +66,7 @@ def _add_predict(commands: Any) -> None:
 
 def _add_update(commands: Any) -> None:
     help = "add a table's rows to a saved k-means model"
-    parser = _add_reading_command(commands, "update", help, _update, "--model MODEL")
+    parser = _add_job(commands, "update", help, "update_table", "--model MODEL")
     parser.add_argument("--model", required=True, help=f"{_MODEL}. It is updated in place")
     parser.add_argument("--save-model", metavar="FILE", help="write the new model here instead")
     add_report_flags(parser)
@@ -77,7 +76,7 @@ def _add_update(commands: Any) -> None:
 
 def _add_choose_k(commands: Any) -> None:
     help = "compare numbers of clusters on a table"
-    parser = _add_reading_command(commands, "choose-k", help, _choose_k, "[--k 2-10]")
+    parser = _add_job(commands, "choose-k", help, "choose_k", "[--k 2-10]")
     parser.add_argument("--k", "-k", type=_ranges, metavar="2-10", help="values and ranges, such as 2-8,12")
     parser.add_argument("--plot", metavar="PNG", help="draw the objective and the silhouette against k")
     add_report_flags(parser)
@@ -94,7 +93,7 @@ def _add_choose_k(commands: Any) -> None:
 
 def _add_silhouette(commands: Any) -> None:
     help, usage = "score clusters that are given", "--labels COLUMN | --assignments FILE"
-    parser = _add_reading_command(commands, "silhouette", help, _silhouette, usage)
+    parser = _add_job(commands, "silhouette", help, "score_table", usage)
     parser.add_argument("--labels", metavar="COLUMN", help="the column that has each row's cluster")
     parser.add_argument("--assignments", metavar="FILE", help="or the assignments that a fit wrote")
     add_report_flags(parser, writes=False)
@@ -130,23 +129,9 @@ def _ranges(text: str) -> list[int]:
     return values
 
 
-def _fit(**options: Any) -> dict[str, Any]:
+def _job(function: str, **options: Any) -> Any:
+    """The summary of one of the library's jobs, which is imported only now."""
     if "dataset" in options:
         options.setdefault("server", "local")
-    return clio_ml.fit_table(**options).summary
-
-
-def _predict(**options: Any) -> dict[str, Any]:
-    return clio_ml.predict_table(**options).summary
-
-
-def _update(**options: Any) -> dict[str, Any]:
-    return clio_ml.update_table(**options).summary
-
-
-def _choose_k(**options: Any) -> dict[str, Any]:
-    return clio_ml.choose_k(**options)
-
-
-def _silhouette(**options: Any) -> dict[str, Any]:
-    return clio_ml.score_table(**options)
+    found = getattr(clio_ml, function)(**options)
+    return getattr(found, "summary", found)

@@ -11,7 +11,7 @@ from clio_client.errors import DataError
 from clio_ml.tables.input import Origin
 from clio_ml.tables.output import Outputs
 from clio_ml.tables.results import INDEX, apart
-from clio_ml.tables.streams import Rebatcher
+from clio_ml.tables.streams import Rebatcher, exhaust
 
 FAR = 4  # times the root mean square of the fit's distances, which at most 1/16 of its rows can pass
 MOST_FAR = 0.25  # the share of far rows above which a prediction warns
@@ -33,8 +33,7 @@ class Assignments:
         parts: Iterable[pa.Table] = self._parts(predictions, origins)
         tables = {"assignments": pa.concat_tables(parts)} if hold else {}
         outputs.write("assignments", tables.values() or parts)
-        for _ in parts:
-            pass
+        exhaust(parts)
         tables["counts"] = pa.table(
             {INDEX: np.arange(len(self.counts), dtype=np.int32), "cluster_count": self.counts}
         )

@@ -22,7 +22,7 @@ from clio_ml.tables.options import Execution, Method, Reading, Roles, sorted_out
 from clio_ml.tables.output import WORKBOOK, Outputs
 from clio_ml.tables.pairs import Pairs
 from clio_ml.tables.preprocessing import Preprocessing
-from clio_ml.tables.profile import Profile, dominance, traits
+from clio_ml.tables.profile import SCHEMA, Profile, dominance, has_profile, traits
 from clio_ml.tables.readers.table import made_up_names
 from clio_ml.tables.results import INDEX, Out, TableResult, center_table, table_paths, write_communities
 from clio_ml.tables.sample import Sample
@@ -69,7 +69,7 @@ def fit_table(
     stored_as = str(save_model) if on_server(save_model, job.execution) else None
     extras = {"model": None if stored_as else save_model, "plot": plot, "communities": communities}
     paths = table_paths(out, format, nearest, "assignments", "counts", "centers", "profile")
-    sample = Sample(plots.SAMPLE_ROWS) if plot and dataset is None else None
+    sample = Sample() if plot and dataset is None else None
     if plot:
         plots.check(plot)
     with Outputs(paths | extras, force, data) as outputs, ExitStack() as stack:
@@ -80,11 +80,11 @@ def fit_table(
         )
         if stored_as and not force and stored_as in (model.name for model in client.models()):
             raise NameTakenError(f"the server has a model called {stored_as!r}; give --force to replace it")
+        profiled = reader is not None and has_profile(reader)
         if reader:
-            copy = not job.has_plain_means(params, reader)
-            uploading = uploaded(
-                client, reader, progress, sample, profile=True, copy=copy, means=bool(save_model)
-            )
+            copy = profiled and not job.has_plain_means(params, reader)
+            measure, watch = profiled or bool(save_model), sample.watch if sample else iter
+            uploading = uploaded(client, reader, progress, measure=measure, copy=copy, watch=watch)
             rows, upload = stack.enter_context(uploading)
         else:
             rows = client.dataset(dataset or "")
@@ -94,21 +94,28 @@ def fit_table(
 
         result, predictions, moved = _fit(client, rows, job.started(params, upload), job.method, progress)
 
-        profile, assignments = Profile(params.k, upload), Assignments(params.k, source, nearest)
+        assignments = Assignments(params.k, source, nearest)
+        profile = Profile(params.k, upload) if profiled else None
+        predictions = profile.watch(predictions) if profile else predictions
         hold = out is None or communities is not None
-        tables = assignments.deliver(profile.watch(predictions), upload.origins, outputs, hold)
+        tables = assignments.deliver(predictions, upload.origins, outputs, hold)
         tables["centers"] = center_table(result.centers, upload.preprocessing, job.pairs(reader, rows))
-        if upload.profiled and not upload.rows:
-            means = _means(client, rows, result.centers, assignments.counts, params.threads)
+        if profile and not upload.rows:
+            is_settled = moved[-1:] == [0] and params.n_init == 1 and params.center != "median"
+            means = (
+                result.centers
+                if is_settled
+                else _means(client, rows, result, assignments.counts, params.threads)
+            )
             profile.take_means(means, assignments.counts)
-        tables["profile"] = profile.table()
+        tables["profile"] = profile.table() if profile else SCHEMA.empty_table()
         for name in ("centers", "profile"):
             outputs.write(name, [tables[name]])
         if communities:
             ids, labels = tables["assignments"].column(0), tables["assignments"][INDEX]
             write_communities(outputs, ids.combine_chunks(), labels.to_numpy(), params.k)
         if plot:
-            view = _view(client, sample, result, upload.preprocessing) if sample else None
+            view = sample.view(client, result, upload.preprocessing) if sample else None
             with outputs.draft("plot") as draft:
                 plots.plot_fit(draft, view, assignments.counts, tables["profile"], moved)
 
@@ -232,29 +239,11 @@ def _fit(
     return result, [Prediction(result.labels, result.distances)], moved
 
 
-def _means(client: KMeansClient, rows: Dataset, centers: Array, counts: Array, threads: int) -> Array:
+def _means(client: KMeansClient, rows: Dataset, result: KMeansResult, counts: Array, threads: int) -> Array:
     """Of the rows that are nearest to each centre."""
-    means, used = np.zeros_like(centers), np.flatnonzero(counts)
-    means[used] = client.fit(rows, KMeansParams(len(used), 1, threads, centers[used])).centers
+    means, used = np.zeros_like(result.centers), np.flatnonzero(counts)
+    means[used] = client.fit(rows, KMeansParams(len(used), 1, threads, result.centers[used])).centers
     return means
-
-
-def _view(
-    client: KMeansClient, sample: Sample, result: KMeansResult, preprocessing: Preprocessing
-) -> plots.View:
-    rows, columns, points = sample.finish()
-    labels = client.predict(result, rows).labels if result.labels is None else result.labels[sample.positions]
-    points, centers = points.astype(np.float64), result.centers[:, columns]
-    if result.metric == "cosine":  # only directions count: each centre is drawn among its unit rows
-        points /= np.linalg.norm(points, axis=1, keepdims=True).clip(np.finfo(float).tiny)
-        lengths = np.bincount(labels, (points * centers[labels]).sum(axis=1), len(centers))
-        centers = centers * (lengths / np.bincount(labels, minlength=len(centers)).clip(1))[:, None]
-    if preprocessing.sparse or len(columns) > 2 or result.metric == "cosine":
-        return plots.projected(points, labels, centers)
-    points, centers = preprocessing.unscaled(points), preprocessing.unscaled(centers)
-    if len(columns) == 1:
-        points, centers = np.column_stack([points, labels]), np.column_stack([centers, range(len(centers))])
-    return plots.View(points, labels, centers, [*preprocessing.names(), "cluster"][:2])
 
 
 def _summary(result: KMeansResult, upload: Upload, counts: Array) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import importlib.util
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +15,13 @@ from clio_client.contract.blocks import Array
 from clio_client.errors import ConfigError, ParamsError
 from clio_ml.tables.profile import differences
 from clio_ml.tables.quiet import without_warnings
+from clio_ml.tables.sample import View
 from clio_ml.tables.wording import rounded
 
-SAMPLE_ROWS = 5000
 MOST_NUMBERED = 30  # centres
 MOST_PROFILED = 12  # columns
 MOST_WRITTEN = 8  # clusters, whose means fit in the profile's cells
 LEAST_ITERATIONS = 3  # that make a curve
-
-
-@dataclass(frozen=True)
-class View:
-    """Some rows and all the centres, in two dimensions."""
-
-    points: Array
-    labels: Array
-    centers: Array
-    axes: Sequence[str]
 
 
 def check(path: Any) -> None:
@@ -41,21 +30,6 @@ def check(path: Any) -> None:
         raise ParamsError(f"a plot is a PNG file, so it cannot be called {path}")
     if importlib.util.find_spec("matplotlib") is None:
         raise ConfigError("plots need matplotlib: pip install matplotlib")
-
-
-def projected(points: Array, labels: Array, centers: Array) -> View:
-    """On the points' first two principal components, found by a few rounds of block power iteration."""
-    mean = points.mean(axis=0, dtype=np.float64)
-    points, centers = points - mean, centers - mean
-    basis = np.random.default_rng(0).normal(size=(points.shape[1], 12))
-    for _ in range(6):
-        basis = np.linalg.qr(points.T @ (points @ basis))[0]
-    _, spreads, turn = np.linalg.svd(points @ basis, full_matrices=False)
-    plane = np.zeros((len(basis), 2))
-    plane[:, : len(turn)] = basis @ turn[:2].T
-    shares = np.append(spreads, 0)[:2] ** 2 / (np.square(points).sum() or 1)
-    names = [f"principal component {n} ({share:.0%} of variance)" for n, share in enumerate(shares, 1)]
-    return View(points @ plane, labels, centers @ plane, names)
 
 
 def plot_fit(path: Path, view: View | None, counts: Array, profile: pa.Table, moved: Sequence[int]) -> None:

@@ -20,7 +20,7 @@ from clio_ml.tables.readers.table import BATCH_BYTES
 VERSION = 2  # of the note
 
 
-def signed_log(values: Array) -> Array:
+def _signed_log(values: Array) -> Array:
     """log(1 + x), and its mirror image for negative x, so that every amount has one."""
     return np.asarray(np.copysign(np.log1p(np.abs(values)), values))
 
@@ -61,22 +61,24 @@ class Preprocessing:
         return names
 
     def encoded(self, blocks: Iterable[Block]) -> Iterator[Block]:
+        if not self.encodes:
+            yield from blocks
+            return
+        step = max(1, BATCH_BYTES // (8 * self.dims))  # one-hot columns can be many
         for block in blocks:
-            if not self.encodes:
-                yield block
-                continue
-            step = max(1, BATCH_BYTES // (8 * self.dims))  # one-hot columns can be many
             for start in range(0, len(block), step):
                 rows = block[start : start + step]
-                yield Block(self._encoded(rows.array), rows.weights)
+                yield Block(self.encode(rows.array), rows.weights)
 
-    def _encoded(self, values: Array) -> Array:
+    def encode(self, values: Array) -> Array:
+        if not self.encodes:
+            return values
         encoded = np.empty((len(values), self.dims), compute_dtype(values.dtype))
         for feature, read, clustered in spans(self.features):
             columns = values[:, read]
             if feature.kind == "category":
                 columns = np.where(np.isnan(columns), np.nan, columns == np.arange(feature.dims))
-            encoded[:, clustered] = signed_log(columns) if feature.kind == "log" else columns
+            encoded[:, clustered] = _signed_log(columns) if feature.kind == "log" else columns
         return encoded
 
     def applied(self, blocks: Iterable[Block]) -> Iterator[Block]:
@@ -85,11 +87,10 @@ class Preprocessing:
                 values = block.array
                 if (gaps := np.isnan(values)).any():
                     values = np.where(gaps, self.means.astype(values.dtype), values)
-                block = Block(self.scaled(values), block.weights)
+                if self.scales is not None:
+                    values = (values - self.means) / self.scales
+                block = Block(values, block.weights)
             yield block
-
-    def scaled(self, values: Array) -> Array:
-        return values if self.scales is None else (values - self.means) / self.scales
 
     def unscaled(self, values: Array) -> Array:
         return values if self.scales is None else values * self.scales + self.means
@@ -110,12 +111,9 @@ class Preprocessing:
         """With the means and scales of these encoded rows. One-hot and constant columns are not stretched."""
         means, spreads = moments.means, moments.spreads
         if (faulty := (moments.counts == 0) | ~np.isfinite(spreads)).any():
-            why = (
-                "its values are too large"
-                if moments.counts[faulty.argmax()]
-                else "all its values are missing"
-            )
-            raise DataError(f"column {self.names()[faulty.argmax()]!r} has no mean and spread: {why}")
+            at = faulty.argmax()
+            why = "its values are too large" if moments.counts[at] else "all its values are missing"
+            raise DataError(f"column {self.names()[at]!r} has no mean and spread: {why}")
         scales = np.where(spreads > 0, spreads, np.maximum(1, np.abs(means)))
         for feature, _, clustered in spans(self.features):
             if feature.kind == "category":

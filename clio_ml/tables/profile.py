@@ -8,12 +8,13 @@ import pyarrow as pa
 
 from clio_client.contract.blocks import Array, Block
 from clio_client.contract.results import Prediction
-from clio_ml.tables.features import Feature, spans
-from clio_ml.tables.preprocessing import signed_log
+from clio_ml.tables.features import spans
+from clio_ml.tables.input import Input
 from clio_ml.tables.results import INDEX
 from clio_ml.tables.streams import RUN_VALUES, Rebatcher
 from clio_ml.tables.upload import Upload
 
+WIDEST_MATRIX = 100  # columns; a wider one is taken for vectors, whose columns mean nothing alone
 MOST_TRAITS = 3  # named for each cluster
 LEAST_DIFFERENCE = 0.25  # in standard deviations, for a column to be named
 DOMINANT = 0.9  # the share of the variance from which one column is said to decide
@@ -32,33 +33,33 @@ SCHEMA = pa.schema(
 )
 
 
-class Profile:
-    """Weighted sums by cluster, of the values that are present. Vectors and pairs have none.
+def has_profile(reader: Input) -> bool:
+    is_vectors = reader.table.is_matrix and reader.dims > WIDEST_MATRIX
+    return not is_vectors and any(each.kind not in ("vector", "pairs") for each in reader.features)
 
-    Rows are added one by one, so that the sums do not depend on the sizes of blocks.
+
+class Profile:
+    """Weighted sums by cluster, of the values that are present.
+
+    Its terms are the encoded columns, and then the `log` columns as they were read. Rows are added one by
+    one, so that the sums do not depend on the sizes of blocks.
     """
 
     def __init__(self, k: int, upload: Upload) -> None:
-        self._k, self._upload = k, upload
-        features = upload.preprocessing.features if upload.profiled else []
-        self._columns = [each for each in spans(features) if each[0].kind != "vector"]
-        self._amounts = np.array([read.start for each, read, _ in self._columns if each.is_amount], np.intp)
-        self._logs = np.flatnonzero([each.kind == "log" for each, _, _ in self._columns if each.is_amount])
+        self._upload, self._preprocessing = upload, upload.preprocessing
+        self._logs = [
+            read.start for each, read, _ in spans(upload.preprocessing.features) if each.kind == "log"
+        ]
         self._sizes = np.zeros(k)
-        # By cluster and amount: its sum, the weight of its gaps, and the sum of its logarithms.
-        self._sums, self._gaps, self._log_sums = np.zeros((3, k, len(self._amounts)))
-        # By column of categories: the weight of each, in each cluster.
-        self._shares = {
-            read.start: np.zeros((k, each.dims)) for each, read, _ in self._columns if not each.is_amount
-        }
+        self._sums, self._gaps = np.zeros((2, k, upload.preprocessing.dims + len(self._logs)))
 
     def watch(self, predictions: Iterable[Prediction]) -> Iterator[Prediction]:
         """Add up the rows as their labels go by."""
-        rows = Rebatcher(piece for block in self._upload.rows for piece in block.pieces(8 * RUN_VALUES))
+        rows, step = Rebatcher(self._upload.rows), max(1, RUN_VALUES // self._sums.shape[1])
         for found in predictions:
             yield found
             labels = found.labels
-            while count := min(len(labels), len(rows.peek())):
+            while count := min(step, len(labels), len(rows.peek())):
                 self._add(rows.take(count)[0], labels[:count].astype(np.intp))
                 labels = labels[count:]
 
@@ -67,58 +68,48 @@ class Profile:
         self._sizes, self._sums = counts, means * counts[:, None]
 
     def _add(self, block: Block, labels: Array) -> None:
-        weights = np.ones(len(block)) if block.weights is None else block.weights
-        np.add.at(self._sizes, labels, weights)
-        for column, shares in self._shares.items():
-            present = ~np.isnan(codes := block.array[:, column])
-            np.add.at(shares, (labels[present], codes[present].astype(np.intp)), weights[present])
-        every = len(self._amounts) == block.array.shape[1]
-        values = np.asarray(block.array if every else block.array[:, self._amounts], np.float64)
-        cells = labels[:, None] * values.shape[1] + np.arange(values.shape[1])
+        terms = np.hstack([self._preprocessing.encode(block.array), block.array[:, self._logs]], dtype=float)
+        cells = (labels[:, None] * terms.shape[1] + np.arange(terms.shape[1])).reshape(-1)
+        np.add.at(self._sizes, labels, 1.0 if block.weights is None else block.weights)
 
-        def add(sums: Array, columns: Array | slice, terms: Array) -> None:
-            weighted = terms if block.weights is None else terms * weights[:, None]
-            np.add.at(sums.reshape(-1), cells[:, columns].reshape(-1), weighted.reshape(-1))
+        def add(sums: Array, terms: Array) -> None:
+            weighted = terms if block.weights is None else terms * block.weights[:, None]
+            np.add.at(sums.reshape(-1), cells, weighted.reshape(-1))
 
-        if (gaps := np.isnan(values)).any():
-            add(self._gaps, slice(None), gaps.astype(np.float64))
-            values = np.where(gaps, 0, values)
-        add(self._sums, slice(None), values)
-        add(self._log_sums, self._logs, signed_log(values[:, self._logs]))
+        if (gaps := np.isnan(terms)).any():
+            add(self._gaps, gaps.astype(np.float64))
+            terms[gaps] = 0
+        add(self._sums, terms)
 
+    @np.errstate(divide="ignore", invalid="ignore")
     def table(self) -> pa.Table:
-        """A row for each cluster and column. `difference` is in standard deviations, as it was clustered."""
-        if not self._columns or self._upload.moments is None:
-            return SCHEMA.empty_table()
-        spreads, shape = self._upload.moments.spreads, (self._k, len(self._columns))
-        cells = {each.name: np.full(shape, None if each.type == pa.string() else np.nan) for each in SCHEMA}
-        cells[INDEX] = np.indices(shape)[0]
-        amounts = zip((self._sizes[:, None] - self._gaps).T, self._sums.T, self._log_sums.T, strict=True)
-        for at, (feature, read, clustered) in enumerate(self._columns):
-            with np.errstate(divide="ignore", invalid="ignore"):
-                if feature.is_amount:
-                    found = _means(feature, *next(amounts), spreads[clustered.start])
-                else:
-                    found = _commonest(feature, self._shares[read.start], spreads[clustered])
-            for name, values in (found | {"column": feature.name}).items():
-                cells[name][:, at] = values
-        columns = [pa.array(cells[each.name].ravel(), each.type, from_pandas=True) for each in SCHEMA]
-        return pa.table(columns, schema=SCHEMA)
-
-
-def _means(feature: Feature, weights: Array, sums: Array, log_sums: Array, spread: float) -> dict[str, Any]:
-    compared = log_sums if feature.kind == "log" else sums
-    difference = (compared / weights - compared.sum() / weights.sum()) / (spread or np.inf)
-    return {"mean": sums / weights, "overall_mean": sums.sum() / weights.sum(), "difference": difference}
-
-
-def _commonest(feature: Feature, weights: Array, spreads: Array) -> dict[str, Any]:
-    shares, commonest = weights.max(axis=1) / weights.sum(axis=1), weights.argmax(axis=1)
-    overall = (weights.sum(axis=0) / weights.sum())[commonest]
-    names = np.array(feature.categories, object)[commonest]
-    names[np.isnan(shares)] = None
-    difference = (shares - overall) / np.where(spreads > 0, spreads, np.inf)[commonest]
-    return {"category": names, "share": shares, "overall_share": overall, "difference": difference}
+        """A row for each cluster and feature. `difference` is in standard deviations, as it was clustered."""
+        assert self._upload.moments
+        spreads, weights = self._upload.moments.spreads, self._sizes[:, None] - self._gaps
+        means, overall = self._sums / weights, self._sums.sum(axis=0) / weights.sum(axis=0)
+        columns = [(each, at) for each, _, at in spans(self._preprocessing.features) if each.kind != "vector"]
+        clusters, kinds = np.arange(len(means))[:, None], np.array([each.kind for each, _ in columns])
+        # By cluster and feature: the term that is compared, and the one that is shown.
+        compared = np.column_stack([at.start + self._sums[:, at].argmax(axis=1) for _, at in columns])
+        shown = compared.copy()
+        shown[:, kinds == "log"] = len(spreads) + np.arange(len(self._logs))
+        categories = np.full(len(overall), None)
+        for feature, at in columns:
+            categories[at] = feature.categories or None
+        ours, everyones, is_category = means[clusters, shown], overall[shown], kinds == "category"
+        cells = {
+            INDEX: clusters,
+            "column": np.array([each.name for each, _ in columns], object),
+            "mean": np.where(is_category, np.nan, ours),
+            "overall_mean": np.where(is_category, np.nan, everyones),
+            "category": np.where(np.isnan(ours), np.array(None), categories[shown]),
+            "share": np.where(is_category, ours, np.nan),
+            "overall_share": np.where(is_category, everyones, np.nan),
+            "difference": (means - overall)[clusters, compared]
+            / np.where(spreads, spreads, np.inf)[compared],
+        }
+        flat = (np.broadcast_to(values, shown.shape).ravel() for values in cells.values())
+        return pa.table([pa.array(each, from_pandas=True) for each in flat], list(cells)).cast(SCHEMA)
 
 
 def differences(profile: pa.Table, k: int) -> Array:

@@ -38,6 +38,11 @@ def read_ahead[T](items: Iterable[T]) -> Iterator[T]:
         yield from takewhile(lambda item: item is not end, made)
 
 
+def exhaust(items: Iterable[object]) -> None:
+    for _ in items:
+        pass
+
+
 class Rebatcher:
     """Hands out the rows of sliceable pieces in any other sizes."""
 
@@ -73,6 +78,11 @@ class Spool[T]:
         except OSError as error:
             raise ResourceError(f"cannot write to {tempfile.gettempdir()}: {error.strerror}") from None
         self._count += 1
+
+    def watch(self, items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            self.append(item)
+            yield item
 
     def __iter__(self) -> Iterator[T]:
         self._file.seek(0)

@@ -1,6 +1,5 @@
 """Choosing k: one upload, a fit for each k, and the scores of each fit."""
 
-import secrets
 from collections.abc import Iterable
 from operator import itemgetter
 from typing import Any
@@ -19,8 +18,8 @@ from clio_ml.tables.options import CRITERIA, LABEL_SCORES, sorted_out
 from clio_ml.tables.output import Outputs
 from clio_ml.tables.upload import uploaded
 
-# By default the silhouette takes as many rows as this work allows: about a second or two for each k.
-SILHOUETTE_WORK, FEWEST_SAMPLED = 5e10, 1000
+# By default the silhouette takes as many rows as this work allows: a fraction of a second for each k.
+SILHOUETTE_WORK, FEWEST_SAMPLED = 1e10, 1000
 PAIR_OVERHEAD = 16  # what two rows cost beside their values, counted in values
 
 
@@ -54,7 +53,7 @@ def choose_k(
         raise ParamsError(f"k must list the values to try, such as range(2, 11), not {k!r:.80}")
     if sample is not None:
         sample = SilhouetteParams.options()["sample"].accept("sample", sample)
-    seed = given.setdefault("seed", secrets.randbits(31))
+    seed = given.setdefault("seed", 0)
     trials: list[Any] = [way.params(**way.settings(given | {"k": each})) for each in sorted(set(k))]
     if not trials:
         raise ParamsError("there is no k to try")

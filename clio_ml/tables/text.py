@@ -11,15 +11,18 @@ from clio_ml.tables.numbers import NUMBER, text_bytes
 
 _FORMULA = r"(?s)^(?:[\t\r]|\s*[-+=@].)"
 _SPECIAL = '[",;\t\r\n]|^ | $'  # a spreadsheet may split on a semicolon or a tab, whatever we meant
+_NUMBERS = {pa.float64(), pa.float32(), pa.int64(), pa.int32()}  # the usual types, which need no care
 _AS_THEY_ARE = csv.WriteOptions(include_header=False, batch_size=4096, quoting_style="none")
 
 
 def csv_lines(batch: pa.RecordBatch) -> memoryview:
-    fields = pa.record_batch(list(map(csv_fields, batch.columns)), batch.schema.names)
+    fields = [each if each.type in _NUMBERS else csv_fields(each) for each in batch.columns]
     with suppress(pa.ArrowInvalid):  # Arrow's writer joins them in half the time, unless one is quoted
-        csv.write_csv(fields, sink := pa.BufferOutputStream(), _AS_THEY_ARE)
+        csv.write_csv(
+            pa.record_batch(fields, batch.schema.names), sink := pa.BufferOutputStream(), _AS_THEY_ARE
+        )
         return memoryview(sink.getvalue())
-    lines = pc.binary_join_element_wise(*fields.columns, ",")
+    lines = pc.binary_join_element_wise(*map(as_text, fields), ",")
     lines = pa.concat_arrays([lines, pa.array([""])])  # so that the last one ends too
     return text_bytes(pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n"))
 
@@ -27,8 +30,6 @@ def csv_lines(batch: pa.RecordBatch) -> memoryview:
 def csv_fields(column: pa.Array) -> pa.Array:
     """Text that a spreadsheet would run as a formula gets an apostrophe."""
     text = as_text(column)
-    if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
-        return text
     data = bytes(text_bytes(text))
     if any(sign in data for sign in b"-+=@\t\r"):
         formula = pc.match_substring_regex(text, _FORMULA)

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -16,10 +16,7 @@ from clio_ml.tables.features import Feature, spans
 from clio_ml.tables.input import Input, Origin
 from clio_ml.tables.moments import Moments
 from clio_ml.tables.preprocessing import Preprocessing
-from clio_ml.tables.sample import Sample
-from clio_ml.tables.streams import Spool, spool
-
-WIDEST_PROFILED_MATRIX = 100  # columns; a wider one is taken for vectors, whose columns mean nothing alone
+from clio_ml.tables.streams import exhaust, spool
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,6 @@ class Upload:
     preprocessing: Preprocessing
     origins: Iterable[Origin]
     rows: Iterable[Block] = ()  # as they were read, if a copy was kept
-    profiled: bool = False  # whether they have columns to describe
     moments: Moments | None = None  # of the encoded rows
 
 
@@ -38,50 +34,38 @@ def uploaded(
     client: KMeansClient,
     reader: Input,
     progress: bool | Listener,
-    sample: Sample | None = None,
     *,
-    profile: bool = False,
+    measure: bool = False,
     copy: bool = False,
-    means: bool = False,
+    watch: Callable[[Iterable[Block]], Iterator[Block]] = iter,
 ) -> Iterator[tuple[Dataset, Upload]]:
     """A temporary dataset of the preprocessed rows. An error about one is given its place in the input.
 
-    With `profile`, columns that can be described are measured, and with `copy` kept on this side too.
-    With `means`, vectors are measured as well.
+    With `measure`, dense rows have their moments found. With `copy`, they are kept on this side too.
     """
     roles, dense = reader.roles, not reader.pairs
-    profiled = profile and any(feature.kind not in ("vector", "pairs") for feature in reader.features)
-    profiled &= not (reader.table.is_matrix and reader.dims > WIDEST_PROFILED_MATRIX)
     needs_means = dense and (roles.standardize or roles.missing == "mean")
     with spool() as origins, spool() as rows:
         with listener(progress) as on_event:
             blocks: Iterable[Block] = reported(reader.blocks(origins.append), on_event)
             if needs_means or roles.categorical:  # no row can be sent before all have been seen
-                for block in blocks:
-                    rows.append(block)
+                exhaust(rows.watch(blocks))
                 blocks = rows
-            elif profiled and copy:
-                blocks = _copied(blocks, rows)
-            preprocessing = _planned(reader)
-            moments = Moments(preprocessing.dims) if dense and (profiled or needs_means or means) else None
-            blocks = preprocessing.encoded(blocks)
-            blocks = moments.watch(blocks) if moments else blocks
+            elif copy:
+                blocks = rows.watch(blocks)
+            planned = _planned(reader)
+            moments = Moments(planned.dims) if needs_means or (dense and measure) else None
+            blocks = moments.watch(planned.encoded(blocks)) if moments else planned.encoded(blocks)
             if moments and needs_means:
-                for _ in blocks:
-                    pass
-                blocks = preprocessing.measured(moments, roles.standardize).applied(rows)
-            with located_errors(origins, preprocessing.features):
-                dataset = client.register(sample.watch(blocks) if sample else blocks)
+                exhaust(blocks)
+                blocks = planned.measured(moments, roles.standardize).applied(rows)
+            with located_errors(origins, planned.features):
+                dataset = client.register(watch(blocks))
         try:
             with suppress(DataError):  # rows that need no means may be too large to have them
-                preprocessing = (
-                    preprocessing.measured(moments, roles.standardize) if moments else preprocessing
-                )
-            with located_errors(origins, preprocessing.features):
-                yield (
-                    dataset,
-                    Upload(preprocessing, origins, rows if profiled and copy else (), profiled, moments),
-                )
+                planned = planned.measured(moments, roles.standardize) if moments else planned
+            with located_errors(origins, planned.features):
+                yield dataset, Upload(planned, origins, rows if copy else (), moments)
         finally:
             with suppress(ClioError):  # it expires anyway
                 client.drop(dataset)
@@ -92,12 +76,6 @@ def _planned(reader: Input) -> Preprocessing:
         if not feature.dims:
             raise DataError(f"column {feature.name!r} has no categories: all its values are missing")
     return Preprocessing(reader.features, named=reader.table.named, id_column=reader.id_column)
-
-
-def _copied(blocks: Iterable[Block], copy: Spool[Block]) -> Iterator[Block]:
-    for block in blocks:
-        copy.append(block)
-        yield block
 
 
 def reported(blocks: Iterable[Block], on_event: Listener | None) -> Iterator[Block]:

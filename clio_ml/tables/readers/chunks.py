@@ -70,10 +70,7 @@ def chunks(stream: BufferedReader, name: str, quoted: bool = False) -> Iterator[
 
     def read(size: int) -> bytes:
         """Usually whole lines, which then need not be cut and copied."""
-        data = bytearray(size)
-        count = stream.readinto(data)
-        data[count:] = stream.readline(size)
-        return data.take_bytes()
+        return stream.read(size) + stream.readline(size)
 
     data, line = read(BATCH_BYTES), 1
     if data.count(0, 0, 4096) > 4:

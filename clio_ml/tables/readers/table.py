@@ -84,7 +84,7 @@ class Batch:
         if set(floats.schema.types) not in ({pa.float32()}, {pa.float64()}):
             return cls(dict(zip(wanted.names, rows.columns, strict=False)), places)
         cells = {name: rows[name] for name in (*wanted.lists, *wanted.others)}
-        return cls(cells, places, floats.to_tensor(null_to_nan=True).to_numpy())
+        return cls(cells, places, floats.to_tensor(null_to_nan=True, row_major=False).to_numpy())
 
 
 # Reading a batch is put off, so that several threads can share the work.
