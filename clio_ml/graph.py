@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from clio_client.errors import DataError, ParamsError
 from clio_ml.tables.fit import fit_table
-from clio_ml.tables.output import Outputs
-from clio_ml.tables.results import INDEX, members, write_communities
+from clio_ml.tables.writers.output import Outputs
+from clio_ml.tables.writers.results import INDEX, members, write_communities
 
 DISTANCE_TYPES: dict[Any, str] = {1: "euclidean", 2: "cosine", "euclidean": "euclidean", "cosine": "cosine"}
 

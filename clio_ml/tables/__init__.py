@@ -1,1 +1,1 @@
-"""Tables in, tables out: files and data frames become blocks, and results become files."""
+"""Jobs on tables. Each takes its input through `readers` and `rows`, and gives its result to `writers`."""

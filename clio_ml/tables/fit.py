@@ -13,21 +13,29 @@ from clio_client.contract.blocks import MAX_DIMS, Array, Block
 from clio_client.contract.options import Params
 from clio_client.errors import NameTakenError, ParamsError
 from clio_client.progress import Listener, listener
-from clio_ml.tables import plots, spreadsheet
-from clio_ml.tables.assignments import Assignments
 from clio_ml.tables.execution import connected, on_server
-from clio_ml.tables.features import Feature
-from clio_ml.tables.input import Input, Origin, open_input
 from clio_ml.tables.options import Execution, Method, Reading, Roles, sorted_out
-from clio_ml.tables.output import WORKBOOK, Outputs
-from clio_ml.tables.pairs import Pairs
-from clio_ml.tables.preprocessing import Preprocessing
-from clio_ml.tables.profile import SCHEMA, Profile, dominance, has_profile, traits
 from clio_ml.tables.readers.table import made_up_names
-from clio_ml.tables.results import INDEX, Out, TableResult, center_table, table_paths, write_communities
-from clio_ml.tables.sample import Sample
+from clio_ml.tables.rows.features import Feature
+from clio_ml.tables.rows.input import Input, Origin, open_input
+from clio_ml.tables.rows.lists import Pairs
+from clio_ml.tables.rows.preprocessing import Preprocessing
+from clio_ml.tables.rows.upload import Upload, uploaded
 from clio_ml.tables.starts import centers_in, is_table, rows_with
-from clio_ml.tables.upload import Upload, uploaded
+from clio_ml.tables.writers import plots
+from clio_ml.tables.writers.assignments import Assignments
+from clio_ml.tables.writers.formats import check_sheet_rows
+from clio_ml.tables.writers.output import WORKBOOK, Outputs
+from clio_ml.tables.writers.profile import SCHEMA, Profile, dominance, has_profile, traits
+from clio_ml.tables.writers.results import (
+    INDEX,
+    Out,
+    TableResult,
+    center_table,
+    table_paths,
+    write_communities,
+)
+from clio_ml.tables.writers.sample import Sample
 
 type File = str | os.PathLike[str] | None
 
@@ -90,7 +98,7 @@ def fit_table(
             rows = client.dataset(dataset or "")
             upload = _as_uploaded(rows)
         if WORKBOOK in paths:
-            spreadsheet.check_rows(rows.rows)
+            check_sheet_rows(rows.rows)
 
         result, predictions, moved = _fit(client, rows, job.started(params, upload), job.method, progress)
 

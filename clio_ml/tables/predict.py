@@ -10,15 +10,15 @@ from typing import Any
 from clio_client import KMeansClient, KMeansResult, Model
 from clio_client.errors import DataError, ParamsError, warn
 from clio_client.progress import Listener, listener
-from clio_ml.tables.assignments import Assignments
 from clio_ml.tables.execution import connected, on_server
-from clio_ml.tables.input import Input, Origin, open_input
 from clio_ml.tables.options import PREDICTION_ROLES, Execution, Reading, Roles, for_a_model
-from clio_ml.tables.output import Outputs
-from clio_ml.tables.preprocessing import Preprocessing
-from clio_ml.tables.results import Out, TableResult, table_paths
-from clio_ml.tables.upload import located_errors, reported
+from clio_ml.tables.rows.input import Input, Origin, open_input
+from clio_ml.tables.rows.preprocessing import Preprocessing
+from clio_ml.tables.rows.upload import located_errors, reported
 from clio_ml.tables.wording import listed
+from clio_ml.tables.writers.assignments import Assignments
+from clio_ml.tables.writers.output import Outputs
+from clio_ml.tables.writers.results import Out, TableResult, table_paths
 
 
 def predict_table(

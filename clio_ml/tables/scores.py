@@ -14,11 +14,11 @@ from clio_client.contract.silhouette import SilhouetteParams
 from clio_client.errors import DataError, ParamsError
 from clio_client.progress import Listener
 from clio_ml.tables.execution import connected
-from clio_ml.tables.input import Origin, open_input
 from clio_ml.tables.options import LABEL_SCORES, Execution, Reading, Roles, taken
-from clio_ml.tables.results import INDEX
-from clio_ml.tables.text import as_text
-from clio_ml.tables.upload import uploaded
+from clio_ml.tables.rows.input import Origin, open_input
+from clio_ml.tables.rows.upload import uploaded
+from clio_ml.tables.writers.formats import as_text
+from clio_ml.tables.writers.results import INDEX
 
 # A fit's squared distances, over those from its clusters' means. No centres do better than the means.
 LEAST_SQUARES, MOST_SQUARES = 0.99, 3

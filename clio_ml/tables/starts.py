@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 from clio_client.contract.blocks import Array, Block
 from clio_client.contract.inputs import in_place
 from clio_client.errors import ParamsError
-from clio_ml.tables.features import Feature
-from clio_ml.tables.input import Origin, open_input
 from clio_ml.tables.options import Reading, Roles
-from clio_ml.tables.pairs import Pairs
 from clio_ml.tables.readers.sources import reading_errors
-from clio_ml.tables.results import INDEX
-from clio_ml.tables.text import as_text
+from clio_ml.tables.rows.features import Feature
+from clio_ml.tables.rows.input import Origin, open_input
+from clio_ml.tables.rows.lists import Pairs
+from clio_ml.tables.writers.formats import as_text
+from clio_ml.tables.writers.results import INDEX
 
 
 def centers_in(source: Any, features: Sequence[Feature], pairs: Pairs | None, reading: Reading) -> Any:

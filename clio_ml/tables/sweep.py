@@ -11,12 +11,12 @@ from clio_client.contract.options import Option
 from clio_client.contract.silhouette import SYMMETRIC_METRICS, SilhouetteParams
 from clio_client.errors import ParamsError
 from clio_client.progress import Listener
-from clio_ml.tables import plots
 from clio_ml.tables.execution import connected
-from clio_ml.tables.input import open_input
 from clio_ml.tables.options import CRITERIA, LABEL_SCORES, sorted_out
-from clio_ml.tables.output import Outputs
-from clio_ml.tables.upload import uploaded
+from clio_ml.tables.rows.input import open_input
+from clio_ml.tables.rows.upload import uploaded
+from clio_ml.tables.writers import plots
+from clio_ml.tables.writers.output import Outputs
 
 # By default the silhouette takes as many rows as this work allows: a fraction of a second for each k.
 SILHOUETTE_WORK, FEWEST_SAMPLED = 1e10, 1000

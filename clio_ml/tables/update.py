@@ -12,12 +12,12 @@ from clio_client.errors import ParamsError
 from clio_client.progress import Listener, listener
 from clio_ml.tables.execution import on_server
 from clio_ml.tables.options import UPDATE_ROLES, for_a_model
-from clio_ml.tables.output import Outputs
 from clio_ml.tables.predict import input_for, with_model
 from clio_ml.tables.readers.sources import reading_errors
-from clio_ml.tables.results import TableResult
+from clio_ml.tables.rows.upload import located_errors, reported
 from clio_ml.tables.streams import spool
-from clio_ml.tables.upload import located_errors, reported
+from clio_ml.tables.writers.output import Outputs
+from clio_ml.tables.writers.results import TableResult
 
 
 def update_table(

@@ -1,7 +1,12 @@
-"""Names and numbers in messages."""
+"""What the user is told: names and numbers in messages, and none of a library's warnings."""
 
 import difflib
-from collections.abc import Sequence
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+_lock = threading.Lock()  # the filters are the process's, and two threads would restore each other's
 
 
 def listed(names: Sequence[str], most: int = 20) -> str:
@@ -19,3 +24,10 @@ def rounded(number: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@contextmanager
+def without_warnings(message: str = "", module: str = "") -> Iterator[None]:
+    with _lock, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message, module=module)
+        yield

@@ -16,7 +16,7 @@ import pyarrow.csv as arrow_csv
 from clio_client.contract.blocks import Array
 from clio_client.errors import DataError
 from clio_ml.tables.readers.chunks import MAX_LINE_BYTES, Chunk, count_lines, line_ends, quotes_in
-from clio_ml.tables.readers.table import NOT_UTF8, UNREADABLE, Batch, Table, Wanted
+from clio_ml.tables.readers.table import NOT_UTF8, UNREADABLE, Batch, Places, Table, Wanted
 
 _COMMON_GAPS = frozenset(("", "NA", "N/A", "null", "NULL", "\\N"))
 
@@ -105,7 +105,8 @@ class Parser:
         (rows,) = table.combine_chunks().to_batches()
         if any(_is_blank(rows[name]).false_count for name in self._spare):
             return None
-        lines, blank = chunk.lines, _is_blank(rows[0])
+        lines: Places = chunk.lines
+        blank = _is_blank(rows[0])
         if len(rows) < len(lines) or blank.true_count:
             # A row takes several lines if a cell has line breaks, and it is blank only if every field is.
             starts = np.concatenate([[0], np.flatnonzero(line_ends(data)[:-1]) + 1])
@@ -115,7 +116,7 @@ class Parser:
             kept[~kept] = [
                 bool(data[bounds[at] : bounds[at + 1]].strip(filling)) for at in np.flatnonzero(~kept)
             ]
-            rows, lines = rows if kept.all() else rows.filter(kept), lines.start + first_lines[kept]
+            rows, lines = rows if kept.all() else rows.filter(kept), chunk.lines.start + first_lines[kept]
         batch = Batch.of(rows, self._wanted, lines)
         for name, cells in batch.cells.items():
             if pa.types.is_string(cells.type) and not (trimmed := pc.ascii_trim(cells, " ")).equals(cells):

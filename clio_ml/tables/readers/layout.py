@@ -9,10 +9,10 @@ from statistics import median_high, median_low
 import numpy as np
 
 from clio_client.errors import DataError
-from clio_ml.tables.numbers import is_missing, looks_numeric, rough_value
 from clio_ml.tables.options import Reading
 from clio_ml.tables.readers.chunks import Chunk, count_lines, line_start
 from clio_ml.tables.readers.fields import Row, rows_of
+from clio_ml.tables.readers.numbers import is_missing, looks_numeric, rough_value
 
 DELIMITERS = "\t;|,"  # a comma loses a tie, since it may be a decimal mark
 TOP_ROWS = 100  # that decide the delimiter and the header

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from clio_client.contract.blocks import Array, Csr
 from clio_client.errors import DataError, ParamsError
-from clio_ml.tables.numbers import is_missing, meant_as_numbers
+from clio_ml.tables.readers.numbers import is_missing, meant_as_numbers
 from clio_ml.tables.wording import suggestion
 
 BATCH_BYTES = 4 << 20

@@ -13,12 +13,11 @@ lazy import openpyxl
 lazy import python_calamine as calamine
 
 from clio_client.errors import DataError, ParamsError
-from clio_ml.tables.numbers import looks_numeric
 from clio_ml.tables.options import Reading
-from clio_ml.tables.quiet import without_warnings
 from clio_ml.tables.readers.delimited import read_delimited
+from clio_ml.tables.readers.numbers import looks_numeric
 from clio_ml.tables.readers.table import Table, folded
-from clio_ml.tables.wording import listed
+from clio_ml.tables.wording import listed, without_warnings
 
 NOT_CALCULATED = "#NOT CALCULATED!"
 

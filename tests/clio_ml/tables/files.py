@@ -5,8 +5,8 @@ import numpy as np
 
 from clio_client.contract.blocks import Block
 from clio_client.contract.inputs import in_place
-from clio_ml.tables.input import open_input
 from clio_ml.tables.options import Reading, Roles, taken
+from clio_ml.tables.rows.input import open_input
 
 
 def grouped_rows(count):

@@ -10,9 +10,9 @@ from sklearn.metrics import silhouette_score
 
 import clio_ml as cm
 from clio_client.errors import ParamsError
-from clio_ml.tables import output
 from clio_ml.tables.options import LABEL_SCORES
 from clio_ml.tables.readers import chunks
+from clio_ml.tables.writers import output
 from tests import oracle
 from tests.clio_ml.tables.files import columns_of, grouped_rows, numbers_of
 
@@ -114,14 +114,14 @@ def test_outputs_are_replaced_only_by_force_and_only_whole(clio, points, monkeyp
     before = {name: Path("out", name).read_bytes() for name in os.listdir("out")}
     assert "--force" in clio("kmeans points.csv --k 3 --out out", 2)
     with monkeypatch.context() as patch:
-        write = output._write_csv
+        write = output.write_csv
 
         def full_disk(file, schema, tables):
             write(file, schema, tables)
             if "x" in schema.names:
                 raise OSError(28, "No space left on device")
 
-        patch.setattr(output, "_write_csv", full_disk)
+        patch.setattr(output, "write_csv", full_disk)
         assert "No space" in clio("kmeans points.csv --k 3 --out out --force", 2)
         assert "No space" in clio("kmeans points.csv --k 3 --out new/deeper", 2)
     assert {name: Path("out", name).read_bytes() for name in os.listdir("out")} == before

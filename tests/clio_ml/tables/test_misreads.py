@@ -12,8 +12,8 @@ import pyarrow as pa
 import pytest
 
 from clio_client.errors import InputError
-from clio_ml.tables import totals
 from clio_ml.tables.readers import chunks
+from clio_ml.tables.rows import totals
 from tests.clio_ml.tables.files import columns_of, read
 
 ROWS = [[1, 2], [2, 3], [50, 60], [55, 66]]

@@ -12,10 +12,11 @@ import pytest
 
 import clio_ml as cm
 from clio_client.errors import ClioWarning, InputError
-from clio_ml.tables import categories, moments, spreadsheet
-from clio_ml.tables.input import open_input
 from clio_ml.tables.options import Reading, Roles
 from clio_ml.tables.readers import chunks
+from clio_ml.tables.rows import categories, preprocessing
+from clio_ml.tables.rows.input import open_input
+from clio_ml.tables.writers import formats
 from tests import oracle
 from tests.clio_ml.tables.files import columns_of, read
 
@@ -41,7 +42,7 @@ def customers():
 
 def test_mixed_columns_are_clustered_as_pandas_would_prepare_them(clio, customers, monkeypatch):
     monkeypatch.setattr(chunks, "BATCH_BYTES", 512)
-    monkeypatch.setattr(moments, "RUN_VALUES", 28)
+    monkeypatch.setattr(preprocessing, "RUN_VALUES", 28)
     printed = clio(f"kmeans t.csv {MIXED} --init-rows 0,1,2 --iters 5 --out out --plot p.png")
     amounts = customers[["age"]].assign(spend=np.log1p(customers["spend"]))
     dummies = pd.get_dummies(customers[["plan", "active"]].astype(str), dtype=float)
@@ -137,7 +138,7 @@ def test_one_workbook_in_which_text_stays_text(clio, monkeypatch):
     assert {cell.data_type for cell in book["assignments"]["A"]} == {"s"}
     found = read(Path("out/clusters.xlsx"), sheet="assignments", columns="cluster_index", append="=name,key")
     assert found[1:] == ([[0], [0], [0], [1], [1]], {"=name": cells, "key": [str(2**60)] * 5})
-    monkeypatch.setattr(spreadsheet, "MOST_ROWS", 4)
+    monkeypatch.setattr(formats, "MOST_ROWS", 4)
     assert "--format csv" in clio(f"{command} long", 2)
 
 

@@ -15,10 +15,10 @@ from clio_client.contract.options import Option
 from clio_client.contract.results import KMeansResult, Model
 from clio_client.errors import ParamsError
 from clio_ml.tables.options import OUTPUT_FORMATS
-from clio_ml.tables.output import WORKBOOK, Outputs
-from clio_ml.tables.pairs import Pairs
-from clio_ml.tables.preprocessing import Preprocessing
-from clio_ml.tables.text import as_text, quoted
+from clio_ml.tables.rows.lists import Pairs
+from clio_ml.tables.rows.preprocessing import Preprocessing
+from clio_ml.tables.writers.formats import as_text, quoted
+from clio_ml.tables.writers.output import WORKBOOK, Outputs
 
 type Out = str | os.PathLike[str] | Mapping[str, Any] | None
 

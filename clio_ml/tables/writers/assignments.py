@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from clio_client.contract.results import Prediction
 from clio_client.errors import DataError
-from clio_ml.tables.input import Origin
-from clio_ml.tables.output import Outputs
-from clio_ml.tables.results import INDEX, apart
+from clio_ml.tables.rows.input import Origin
 from clio_ml.tables.streams import Rebatcher, exhaust
+from clio_ml.tables.writers.output import Outputs
+from clio_ml.tables.writers.results import INDEX, apart
 
 FAR = 4  # times the root mean square of the fit's distances, which at most 1/16 of its rows can pass
 MOST_FAR = 0.25  # the share of far rows above which a prediction warns

@@ -13,9 +13,9 @@ import numpy as np
 
 from clio_client.contract.blocks import Array
 from clio_client.errors import DataError
-from clio_ml.tables.convert import Piece
-from clio_ml.tables.moments import column_sums
 from clio_ml.tables.readers.table import Column, Table
+from clio_ml.tables.rows.convert import Piece
+from clio_ml.tables.rows.preprocessing import column_sums
 from clio_ml.tables.wording import listed
 
 HEAD_ROWS = 5000  # that are all tried; of the other rows, only the largest and the last are
@@ -192,7 +192,7 @@ class _Search:
         if not (is_labelled and precision.averages(last.values, last.above, last.row).all()):
             return False
         steps = _largest(head - last.values) / np.maximum(precision.step, 1e-6 * _largest(head))
-        return np.nansum(np.log2(steps.clip(1))) >= MEAN_BITS
+        return bool(np.nansum(np.log2(steps.clip(1))) >= MEAN_BITS)
 
     def _adds_all(self, mark: _Mark, precision: _Precision, largest: Array) -> bool:
         """Whether it is the total of all the other rows. A sorted table may have that anywhere."""

@@ -12,17 +12,17 @@ import pyarrow as pa
 
 from clio_client.contract.blocks import MAX_DIMS, Array, Block, Csr
 from clio_client.errors import DataError, ParamsError
-from clio_ml.tables.categories import MOST_CATEGORIES, Categories
-from clio_ml.tables.convert import Converter, Piece, selected
-from clio_ml.tables.features import Feature, chosen_features, matched_features, spans
-from clio_ml.tables.identifiers import is_label
-from clio_ml.tables.numbers import PLAIN, styles_of
 from clio_ml.tables.options import EVERY_NUMBER, Reading, Roles
-from clio_ml.tables.pairs import Pairs
+from clio_ml.tables.readers.numbers import PLAIN, styles_of
 from clio_ml.tables.readers.sources import reading_errors, tables_of
 from clio_ml.tables.readers.table import NOT_UTF8, UNREADABLE, Places, Table
+from clio_ml.tables.rows.categories import MOST_CATEGORIES, Categories
+from clio_ml.tables.rows.convert import Converter, Piece, selected
+from clio_ml.tables.rows.features import Feature, chosen_features, matched_features, spans
+from clio_ml.tables.rows.identifiers import is_label
+from clio_ml.tables.rows.lists import Pairs
+from clio_ml.tables.rows.totals import screened
 from clio_ml.tables.streams import in_order
-from clio_ml.tables.totals import screened
 from clio_ml.tables.wording import listed
 
 FEW_CATEGORIES = 12  # a text column with no more is worth suggesting for --categorical

@@ -13,10 +13,9 @@ lazy from matplotlib.figure import Figure
 
 from clio_client.contract.blocks import Array
 from clio_client.errors import ConfigError, ParamsError
-from clio_ml.tables.profile import differences
-from clio_ml.tables.quiet import without_warnings
-from clio_ml.tables.sample import View
-from clio_ml.tables.wording import rounded
+from clio_ml.tables.wording import rounded, without_warnings
+from clio_ml.tables.writers.profile import differences
+from clio_ml.tables.writers.sample import View
 
 MOST_NUMBERED = 30  # centres
 MOST_PROFILED = 12  # columns

@@ -8,8 +8,8 @@ import numpy as np
 from clio_client import KMeansClient, KMeansResult
 from clio_client.contract.blocks import Array, Block, Csr
 from clio_client.contract.inputs import in_place
-from clio_ml.tables.convert import selected
-from clio_ml.tables.preprocessing import Preprocessing
+from clio_ml.tables.rows.convert import selected
+from clio_ml.tables.rows.preprocessing import Preprocessing
 
 LEAST_ROWS, MOST_ROWS, MOST_VALUES = 100, 5000, 4 << 20
 

@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from clio_client.contract.blocks import Array
 from clio_client.errors import LimitError
-from clio_ml.tables.features import Feature
-from clio_ml.tables.numbers import is_missing
+from clio_ml.tables.readers.numbers import is_missing
+from clio_ml.tables.rows.features import Feature
 from clio_ml.tables.wording import counted, listed
 
 MOST_CATEGORIES = 1000  # in one column, since each becomes a column of its own

@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from clio_client.contract.blocks import Array, Block
 from clio_client.contract.results import Prediction
-from clio_ml.tables.features import spans
-from clio_ml.tables.input import Input
-from clio_ml.tables.results import INDEX
+from clio_ml.tables.rows.features import spans
+from clio_ml.tables.rows.input import Input
+from clio_ml.tables.rows.upload import Upload
 from clio_ml.tables.streams import RUN_VALUES, Rebatcher
-from clio_ml.tables.upload import Upload
+from clio_ml.tables.writers.results import INDEX
 
 WIDEST_MATRIX = 100  # columns; a wider one is taken for vectors, whose columns mean nothing alone
 MOST_TRAITS = 3  # named for each cluster

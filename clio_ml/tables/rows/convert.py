@@ -12,9 +12,7 @@ import pyarrow.compute as pc
 
 from clio_client.contract.blocks import Array, Csr, compute_dtype, stored_dtype
 from clio_client.errors import DataError
-from clio_ml.tables.categories import local_codes
-from clio_ml.tables.features import Feature, spans
-from clio_ml.tables.numbers import (
+from clio_ml.tables.readers.numbers import (
     PLAIN,
     SHEET_ERROR,
     NotANumberError,
@@ -22,11 +20,12 @@ from clio_ml.tables.numbers import (
     meant_as_numbers,
     to_numbers,
 )
-from clio_ml.tables.pairs import Pairs
 from clio_ml.tables.readers.sources import reading_errors
 from clio_ml.tables.readers.table import Batch, Part, Places, Table, Wanted
 from clio_ml.tables.readers.workbook import NOT_CALCULATED
-from clio_ml.tables.vectors import as_lists
+from clio_ml.tables.rows.categories import local_codes
+from clio_ml.tables.rows.features import Feature, spans
+from clio_ml.tables.rows.lists import Pairs, as_lists
 
 WATCHED_CELLS = 100  # of each batch
 TOP_LINES = 10  # where a word among numbers may be the true header

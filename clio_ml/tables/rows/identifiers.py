@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from clio_client.contract.blocks import Array
-from clio_ml.tables.numbers import is_missing
+from clio_ml.tables.readers.numbers import is_missing
 from clio_ml.tables.readers.table import Column
 
 ROWS = 2000  # that are looked at

@@ -10,11 +10,10 @@ import pyarrow as pa
 from clio_client.contract.columns import are_numbered
 from clio_client.contract.numeric import real_numbers
 from clio_client.errors import DataError, ParamsError
-from clio_ml.tables.identifiers import NUMBERING, identifier_sign, is_label
 from clio_ml.tables.options import EVERY_NUMBER, Roles
-from clio_ml.tables.pairs import Pairs
 from clio_ml.tables.readers.table import Table
-from clio_ml.tables.vectors import vector_width
+from clio_ml.tables.rows.identifiers import NUMBERING, identifier_sign, is_label
+from clio_ml.tables.rows.lists import Pairs, vector_width
 from clio_ml.tables.wording import listed
 
 type Kind = Literal["number", "log", "category", "vector", "pairs"]

@@ -12,10 +12,9 @@ from clio_client import ClioError, Dataset, Event, KMeansClient
 from clio_client.contract.blocks import Block
 from clio_client.errors import DataError, InputError
 from clio_client.progress import Listener, listener
-from clio_ml.tables.features import Feature, spans
-from clio_ml.tables.input import Input, Origin
-from clio_ml.tables.moments import Moments
-from clio_ml.tables.preprocessing import Preprocessing
+from clio_ml.tables.rows.features import Feature, spans
+from clio_ml.tables.rows.input import Input, Origin
+from clio_ml.tables.rows.preprocessing import Moments, Preprocessing
 from clio_ml.tables.streams import exhaust, spool
 
 

@@ -3,23 +3,17 @@
 import os
 import uuid
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import partial
 from itertools import chain, takewhile
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import pyarrow as pa
-lazy import pyarrow.parquet as pq
 
 from clio_client.errors import DataError, InputError, NameTakenError, ParamsError
 from clio_ml.tables.readers.sources import is_pattern, names_in, paths_in, table_stem
-from clio_ml.tables.spreadsheet import as_sheet, write_workbook
-from clio_ml.tables.streams import in_order
-from clio_ml.tables.text import csv_fields, csv_lines
+from clio_ml.tables.writers.formats import as_sheet, write_csv, write_parquet, write_workbook
 
-SYNC_BATCHES = 16
 WORKBOOK = "workbook"  # the output that has every table as a sheet
 
 
@@ -104,7 +98,7 @@ class Outputs:
                 with _writing(self.paths[WORKBOOK]):
                     self._sheets[kind] = as_sheet(tables)
             return
-        write = _write_parquet if self.is_parquet(kind) else _write_csv
+        write = write_parquet if self.is_parquet(kind) else write_csv
         with self.draft(kind) as draft, draft.open("xb") as file:
             rest = iter(tables)
             first = next(rest)
@@ -124,24 +118,3 @@ def _writing(path: Path) -> Iterator[None]:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from None
     except pa.ArrowException as error:
         raise DataError(f"cannot write {path}: {error}") from None
-
-
-def _write_parquet(file: BinaryIO, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    repeating = [name for name in schema.names if name != "distance"]
-    with pq.ParquetWriter(file, schema, use_dictionary=repeating) as writer:
-        for table in tables:
-            writer.write_table(table)
-
-
-def _write_csv(file: BinaryIO, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    file.write((",".join(csv_fields(pa.array(schema.names)).to_pylist()) + "\n").encode())
-    batches = (batch for table in tables for batch in table.to_batches(1 << 16))
-    with ThreadPoolExecutor(1, "clio-sync") as pool:
-        syncs = []
-        for count, lines in enumerate(in_order(partial(csv_lines, batch) for batch in batches), 1):
-            file.write(lines)
-            # A large file goes to the disk while the rest is formatted, and not all at the end.
-            if count % SYNC_BATCHES == 0:
-                syncs.append(pool.submit(os.fsync, file.fileno()))
-    for sync in syncs:
-        sync.result()
