@@ -4,19 +4,21 @@ A distance adds its terms in column order, and has the same bits from either end
 adds its distances in row order. So neither the size of a tile nor the use of symmetry changes a bit.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from chimod_server.devices.cpu.jit import kernel, part
 from chimod_server.devices.cpu.lanes import transposed
 from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.devices.cpu.vector import F64, VECTOR_BYTES, Buffer, Code, Value, Variable, vector_code
-from clio_client.contract.blocks import Array
+from clio_client.contract.blocks import MAX_DIMS, Array
 
 SIDE = 16  # queries in a panel, and rows that are measured against it together
 HEIGHT = 4  # dense rows whose totals stay in registers
 EUCLIDEAN, COSINE, CITYBLOCK = range(3)  # between unit rows, cosine needs no root
 FORMULAS = {"euclidean": EUCLIDEAN, "cosine": COSINE, "cityblock": CITYBLOCK}
 EVERY_TILE = -1
+CANCELLED = 2.0**-20  # a sparse distance below this share of the two lengths has lost too many digits
 
 
 class Labelled(NamedTuple):
@@ -82,20 +84,46 @@ def _measure_dense(rows: Any, first: Value, squared: bool, panel: Buffer, square
             square[line + i].store(lane, total.value)
 
 
-def _measure_sparse(rows: Any, first: Value, squared: bool, panel: Buffer, square: Buffer) -> None:
-    """Both lengths, less twice what the two rows have in common. Equal rows come out at exactly 0."""
+def _by_differences(code: Code, pair: list[tuple[Any, Value]], squared: bool) -> Value:
+    """The distance between two sparse rows, each a `CsrView` and a row that is not empty, by merging them."""
+    places = [Variable(values.starts.load(row)) for values, row in pair]
+    stops, total = [values.starts.load(row + 1) for values, row in pair], Variable(code.constant(F64, 0))
+    with code.loop(places[0].value + places[1].value, stops[0] + stops[1]):
+        heads = []
+        for (values, _), place, stop in zip(pair, places, stops, strict=True):
+            at, live = place.value.min(stop - 1), place.value < stop
+            heads.append((live, live.where(values.columns.load(at), MAX_DIMS), values.data.load(at).to(F64)))
+        least, terms = heads[0][1].min(heads[1][1]), []
+        for (live, column, value), place in zip(heads, places, strict=True):
+            is_next = live & column.equals(least)
+            terms.append(is_next.where(value, 0))
+            place.value += is_next.to(place.value.kind)
+        _add_term(total, terms[0] - terms[1], squared)
+    return total.value
+
+
+def _measure_sparse(
+    queries: Any, query: Value, rows: Any, first: Value, squared: bool, panel: Buffer, square: Buffer
+) -> None:
+    """Both lengths, less twice what the two rows have in common, unless that cancels."""
     code, values = panel.code, rows.values
     with code.loop(0, SIDE) as line:
         length, common = Variable(code.constant(panel.kind, 0)), Variable(code.constant(panel.kind, 0, SIDE))
-        with _stored(code, values, _row_of(rows, first + line)) as at:
-            value, queries = values.data.load(at).to(panel.kind), panel[values.columns.load(at)].load(0, SIDE)
+        row = _row_of(rows, first + line)
+        with _stored(code, values, row) as at:
+            value, others = values.data.load(at).to(panel.kind), panel[values.columns.load(at)].load(0, SIDE)
             _add_term(length, value, squared)
             if squared:
-                common.value = queries.call("fma", value, common.value)
+                common.value = others.call("fma", value, common.value)
             else:
-                common.value += (value < 0).where(queries * -1, queries).max(0).min(abs(value))
+                common.value += (value < 0).where(others * -1, others).max(0).min(abs(value))
         lengths = panel[panel.shape[0] - 1].load(0, SIDE) + length.value
-        square[line].store(0, (lengths - common.value * 2).max(0))
+        square[line].store(0, distances := lengths - common.value * 2)
+        cancelled = (distances < lengths * CANCELLED).mask_bits()
+        lanes = cancelled.equals(0).where(code.index(0), SIDE)
+        with code.loop(0, lanes) as lane, code.when(~(cancelled >> lane & 1).equals(0)):
+            pair = [(values, row), (queries.values, _row_of(queries, query + lane))]
+            square[line].store(lane, _by_differences(code, pair, squared))
 
 
 def _add_line(distances: Value, lane: Value | int, rows: Any, row: Value, sums: Buffer) -> None:
@@ -106,6 +134,7 @@ def _add_line(distances: Value, lane: Value | int, rows: Any, row: Value, sums: 
 @vector_code()
 def _add_square(
     code: Code,
+    queries: Any,
     query: Value,
     rows: Any,
     row: Value,
@@ -116,7 +145,7 @@ def _add_square(
 ) -> None:
     """The panel's queries against SIDE rows. If `mirrored`, those rows are queries too, and gain as well."""
     square = code.room(panel.kind, SIDE, SIDE)
-    measure = _measure_dense if isinstance(rows.values, Buffer) else _measure_sparse
+    measure = _measure_dense if isinstance(rows.values, Buffer) else partial(_measure_sparse, queries, query)
     with code.either(formula.equals(CITYBLOCK)) as branches:
         for branch, squared in zip(branches, (False, True), strict=True):
             with branch:
@@ -165,7 +194,7 @@ def add_tiles(
         for query in range(begin, end, SIDE):
             _fill(queries, query, formula, panel)
             for row in range(start, stop, SIDE):
-                _add_square(query, rows, row, formula, mirrored, panel, sums)
+                _add_square(queries, query, rows, row, formula, mirrored, panel, sums)
             _clear(queries, query, panel)
 
 

@@ -5,6 +5,7 @@ import pytest
 import scipy.sparse
 from sklearn import metrics
 
+import clio_ml as cm
 from chimod_server.module import FitContext
 from chimod_server.modules.ml_silhouette import MODULE, silhouette
 from chimod_server.passes.steps import finish
@@ -96,3 +97,13 @@ def test_a_paged_dataset_on_a_server(server):
 def test_bad_labels_are_named(labels, weights, cause):
     with pytest.raises(ClioError, match=cause):
         scores(ROWS, labels, weights)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cityblock"])
+def test_a_sparse_column_far_from_zero_costs_the_others_no_precision(metric):
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(70, 5)) * (rng.random((70, 5)) < 0.5)
+    labels, rows[:, 2] = rows[:, 1] > 0, 0
+    expected = metrics.silhouette_score(rows, labels, metric=metric)
+    rows[:, 2] = 1.7e15
+    assert cm.silhouette(scipy.sparse.csr_array(rows), labels, metric) == pytest.approx(expected, rel=1e-9)
