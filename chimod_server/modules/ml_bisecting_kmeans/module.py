@@ -30,6 +30,7 @@ from clio_client.contract.bisecting import BisectingParams, BisectingResult
 # By default the final iterations stop as scikit-learn's do. With few clusters they are cheap, and it is
 # they that finish the splits, so there may be more of them.
 FINAL_TOL, FINAL_ITERS, FINAL_ITERS_TIMES_K = 1e-4, 10, 200
+FEW_ROWS, FOOLED_SHARE = 0.01, 0.25  # see `_variance`
 EUCLIDEAN = metric_for("euclidean")
 
 
@@ -87,7 +88,14 @@ def _final_options(params: BisectingParams, tree: Tree, leaves: int, dims: int) 
     iters, tol = params.final_iters, 0.0
     if iters is None:
         iters, tol = max(FINAL_ITERS, FINAL_ITERS_TIMES_K // params.k), FINAL_TOL
-    variance = Variance(dims, known=float(tree.sse[0] / tree.masses[0]) / dims)
+    variance = Variance(dims, known=_variance(tree) / dims)
     return LloydOptions(
         EUCLIDEAN, iters, variance, tol, on_empty="farthest" if leaves == params.k else "keep"
     )
+
+
+def _variance(tree: Tree) -> float:
+    """The rows' variance or, if a few far ones make up most of it, that of the rest."""
+    bulk = np.flatnonzero(tree.counts >= (1 - FEW_ROWS) * tree.counts[0] - 1)  # a path down from the root
+    variances = tree.sse[bulk] / np.where(tree.masses[bulk] > 0, tree.masses[bulk], 1)
+    return float(variances[-1] if variances[-1] < FOOLED_SHARE * variances[0] else variances[0])

@@ -50,7 +50,7 @@ class Tiles(ABC):
 
     def sweep(self, run: Run) -> Steps[Run]:
         assignment = yield from self._assigned(run.medoids)
-        prices, start, swaps, last = new_prices(len(run.medoids)), 0, 0, run.last
+        start, swaps, last = 0, 0, run.last
         most = max(1, TURN_BYTES // assignment.table.nbytes)  # at worst, a swap reads the whole table
         while start < (end := self.panels if swaps or last < 0 else last):
             stop = min(start + self.step, end)
@@ -58,7 +58,7 @@ class Tiles(ABC):
             made = most
             while made == most:
                 first = stop - len(tile)
-                made, at = swap_eagerly(assignment, tile, first, most, prices)
+                made, at = swap_eagerly(assignment, tile, first, most, self._prices)
                 if made:
                     tile, swaps, last = tile[at - first :], swaps + made, at
                 yield None
@@ -69,6 +69,7 @@ class Tiles(ABC):
         """The last sweep's assignment, brought up to date."""
         k, rows, step = len(medoids), len(self.weights), self.step * LANES
         if self._assignment is None:
+            self._prices = new_prices(k)
             padded = rows + -rows % LANES
             table, (nearest, second) = aligned((k, padded), self.dtype), np.empty((2, padded))
             self._assignment = Assignment(

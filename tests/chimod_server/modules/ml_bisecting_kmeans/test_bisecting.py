@@ -157,3 +157,9 @@ def test_equal_and_empty_sparse_rows_are_not_split():
     rows = sparse.csr_array(np.array([[0.1, 0, 0.7], [0, 0, 0]]).repeat(20, axis=0))
     with pytest.warns(cm.ClioWarning, match="only 2 of k=3"):
         assert cm.fit_bisecting_kmeans(rows, 3, seed=0).objective == 0
+
+
+def test_one_far_row_does_not_end_the_final_iterations():
+    rows = np.vstack([np.random.default_rng(0).lognormal(size=(3000, 3)), [[999_999] * 3]])
+    longest = cm.fit_bisecting_kmeans(rows, 12, seed=0, final_iters=16)
+    assert cm.fit_bisecting_kmeans(rows, 12, seed=0).objective < 1.005 * longest.objective
