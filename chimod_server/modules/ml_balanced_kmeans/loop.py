@@ -95,7 +95,9 @@ def _relabelled(rows: Rows, options: Options, at: State, quality: Quality) -> St
 
     yield from listing(range(count))
     before, gap = yield from totals(book)
-    if gap <= quality.gap * before:
+    if gap < min(quality.gap, options.least_gain) * before:  # no auction could gain enough
+        book.counts[:] = np.bincount(book.labels, minlength=k)
+    elif gap <= quality.gap * before:
         yield from listed_auction(book, quality.precision)
     elif not (yield from auction(book, quality.precision, listing, QUICK_RECALLS * count)):
         book.labels[:], book.prices[:] = at.labels, at.prices
