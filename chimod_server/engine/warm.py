@@ -25,7 +25,7 @@ from clio_client.contract.partial_fit import PartialFitParams
 from clio_client.contract.silhouette import SilhouetteParams
 from clio_client.contract.soft import COVARIANCES, FuzzyParams, GaussianMixtureParams
 
-ROWS, FEW_ROWS = 3000, 100  # with SOME centroids, enough to need bounds, and too few
+ROWS, FEW_ROWS = 4000, 100  # with SOME centroids, enough to need bounds, and too few
 NARROW, WIDE = 4, 128  # columns: rows that are read as they are, and rows that are worth quantizing
 FEW, SOME, MANY = 4, 200, 1000  # centroids: on wide rows, each number gets another filter
 SIBLINGS: tuple[Params, ...] = (

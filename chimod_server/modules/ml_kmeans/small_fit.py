@@ -14,6 +14,7 @@ from chimod_server.modules.ml_kmeans.kernels.dense.small import (
     is_small_shape,
     iterate_small,
     new_small_state,
+    small_team,
 )
 from chimod_server.modules.ml_kmeans.limits import cluster_warnings, is_ordinary
 from chimod_server.modules.ml_kmeans.metrics.metric import metric_for
@@ -25,7 +26,7 @@ from clio_client.contract.blocks import Array
 from clio_client.contract.params import KMeansParams
 from clio_client.contract.results import KMeansResult
 
-MOST_ITERS = 500  # which keeps the call short enough for Ctrl-C
+MOST_ITERS = 300  # which keeps the call short enough for Ctrl-C
 
 _EUCLIDEAN = metric_for("euclidean")
 
@@ -55,10 +56,11 @@ def small_fit(
         return None
 
     limbs = Limbs.holding(values, 24 if rows.itemsize == 4 else 53, count)
-    state = new_small_state(Euclidean(), rows, start, limbs.magic)
+    team = small_team(rows, k, resources)
+    state = new_small_state(Euclidean(), rows, start, limbs.magic, team)
     shift = NO_FUSION.shift if params.tol is None else 0.0
     limits = FusedLimits(iters, shift, filled=params.on_empty not in (None, "keep"))
-    done, moved = iterate_small(state, new_fused_state(ALONE, state.centroids, limits))
+    done, moved = iterate_small(state, team, new_fused_state(ALONE, state.centroids, limits))
     ran_out = done == iters
     if moved and not ran_out:
         return None

@@ -7,12 +7,15 @@ import pandas as pd
 import pytest
 
 import clio_ml as cm
+from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.module import FitContext
 from chimod_server.modules.ml_kmeans import MODULE
+from chimod_server.modules.ml_kmeans.kernels.dense.small import small_team
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import finish
 from clio_client import ClioError, KMeansParams
-from tests.chimod_server.modules.ml_kmeans.cases import KINDS, rows_of, shard_of
+from tests import oracle
+from tests.chimod_server.modules.ml_kmeans.cases import KINDS, Case, fit, rows_of, shard_of
 
 CONTEXT = FitContext(7, labels=True)
 
@@ -37,6 +40,13 @@ def test_same_result_as_in_steps(options):
             reasons.append(quick.stop_reason)
     assert len(reasons) > 50
     assert set(reasons) == ({"iters", "tol"} if options else {"iters"})
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_team_gives_the_oracles_bits(kind):
+    rows = rows_of(kind, 1501, 30)
+    assert small_team(rows, 41, Resources()).size == min(CORES, 4)
+    oracle.assert_same(fit(Case(rows, 41)), oracle.fit(rows, rows[:41], 3))
 
 
 def test_any_small_table_is_fitted_at_once(monkeypatch):

@@ -4,7 +4,7 @@ import numpy as np
 
 from chimod_server.devices.cpu.jit import frozen, kernel, typed_by
 from chimod_server.devices.cpu.memory import reused
-from chimod_server.devices.cpu.team import ALONE
+from chimod_server.devices.cpu.team import ALONE, Team, parallel_for
 from chimod_server.modules.ml_kmeans.kernels.assigner import NO_FUSION, ClusterSums, Evaluation, FusedLimits
 from chimod_server.modules.ml_kmeans.kernels.dense.fused import (
     FusedState,
@@ -16,8 +16,9 @@ from chimod_server.modules.ml_kmeans.kernels.dense.small_pass import (
     PANEL_BYTES,
     SIDE,
     SmallState,
-    assign_all,
-    fill_panels,
+    fill_panel,
+    find_winners,
+    move_to_winners,
     stretch_for,
 )
 from chimod_server.numerics.csr_view import UNWEIGHTED
@@ -26,13 +27,16 @@ from chimod_server.numerics.limbs import limbs_for
 from chimod_server.numerics.norms import Norm
 from chimod_server.numerics.row_sums import PADDING
 from chimod_server.numerics.superaccumulator import ACCUMULATOR_DIGITS, accumulate, accumulated_units
+from chimod_server.passes.resources import Resources
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps
 from clio_client.contract.blocks import Array
 
-MOST_TERMS = 3_000_000  # in a pass, as `terms_of` counts them
+MOST_TERMS = 6_000_000  # in a pass, as `terms_of` counts them
 MOST_BYTES = 1 << 20  # of rows: two copies of them must fit the scratch space that every fit is granted
 TERM_SECONDS = 3e-11
+SHARED_TERMS = 1 << 19  # in a pass, for each thread that it is worth
+CHUNKS_A_THREAD = 8
 SCORE_COLUMNS, ROW_TERMS = 4, 64  # what keeping a score costs, and what a row does beside its scores
 
 
@@ -51,11 +55,16 @@ def is_small(shard: Shard, k: int) -> bool:
     return plain and is_small_shape(info.rows, info.dims, info.dtype.itemsize, k) and shard.at_hand
 
 
+def small_team(rows: Array, k: int, resources: Resources) -> Team:
+    terms = terms_of(len(rows), rows.shape[1], rows.itemsize, k)
+    return resources.team(terms * TERM_SECONDS, terms // SHARED_TERMS) if terms > SHARED_TERMS else ALONE
+
+
 def _padded(count: int, step: int) -> int:
     return -(-count // step) * step
 
 
-def new_small_state(norm: Norm, rows: Array, first: Array, magic: Array) -> SmallState:
+def new_small_state(norm: Norm, rows: Array, first: Array, magic: Array, team: Team) -> SmallState:
     """`magic` is that of the sums' limbs."""
     (count, dims), k, dtype = rows.shape, len(first), rows.dtype
     lanes = PANEL_BYTES // dtype.itemsize
@@ -66,8 +75,9 @@ def new_small_state(norm: Norm, rows: Array, first: Array, magic: Array) -> Smal
         frozen(rows),
         panels=reused((-(-count // lanes), _padded(dims, SIDE), lanes), dtype, spare=0),
         centroids=first.astype(dtype, order="C"),
-        scores=np.empty((_padded(k, SIDE), lanes), dtype),
+        scores=np.empty((team.size, _padded(k, SIDE) + SIDE, lanes), dtype),  # with a gap between threads
         stretch=np.array(stretch_for(dims, dtype)),
+        winners=np.empty(_padded(count, lanes), np.int32),
         labels=labels,
         counts=np.zeros(k, np.int64),
         counts_before=np.empty(k, np.int64),
@@ -81,15 +91,25 @@ def _form_of(state: SmallState, *_: object) -> tuple[type, int]:
     return type(state.norm), state.rows.itemsize
 
 
+@kernel
+def _find_all_winners(team: Team, state: SmallState) -> None:
+    panels, fresh = len(state.panels), state.labels[0] < 0
+    step = -(-panels // (team.size * CHUNKS_A_THREAD))
+    for first in parallel_for(team, panels, step):
+        for panel in range(first, min(first + step, panels)):
+            if fresh:
+                fill_panel(state, panel)
+            find_winners(state, panel, state.scores[team.thread])
+
+
 @typed_by(_form_of)
 @kernel
-def iterate_small(state: SmallState, fused: FusedState) -> tuple[int, int]:
+def iterate_small(state: SmallState, team: Team, fused: FusedState) -> tuple[int, int]:
     """Returns the iterations that were finished, and the rows that moved in the pass after them."""
-    if state.labels[0] < 0:
-        fill_panels(state)
     done = 0
     while True:
-        moved = assign_all(state)
+        _find_all_winners(team, state)
+        moved = move_to_winners(state)
         if (
             done == len(fused.moves)
             or not moved
@@ -121,7 +141,8 @@ class SmallAssigner:
     def __init__(self, shard: Shard, first: Array, norm: Norm) -> None:
         with shard.source.pin(0, shard.info.rows) as block:
             rows = block.array.copy()
-        self._state = new_small_state(norm, rows, first, limbs_for(shard.whole)[0].magic)
+        self._team = small_team(rows, len(first), shard.resources)
+        self._state = new_small_state(norm, rows, first, limbs_for(shard.whole)[0].magic, self._team)
         self._pass_seconds = terms_of(len(rows), shard.info.dims, rows.itemsize, len(first)) * TERM_SECONDS
         self._shard, self._fresh = shard, True
 
@@ -132,7 +153,7 @@ class SmallAssigner:
         if fusion.iterations > (most := int(self._shard.block_seconds / self._pass_seconds)):
             fusion = fusion._replace(iterations=most)
         fused = new_fused_state(ALONE, centroids, fusion)
-        (_, moved), self._fresh = iterate_small(state, fused), False
+        (_, moved), self._fresh = iterate_small(state, self._team, fused), False
         yield None
         result = fused_result(fused, state.centroids)
         return ClusterSums(state.counts, state.sums, None, state.changed, moved, "cpu", fused=result)

@@ -12,7 +12,17 @@ from numba import types
 
 from chimod_server.devices.cpu.lanes import transposed
 from chimod_server.devices.cpu.references import by_reference
-from chimod_server.devices.cpu.vector import F32, F64, I32, VECTOR_BYTES, Code, Value, Variable, vector_code
+from chimod_server.devices.cpu.vector import (
+    F32,
+    F64,
+    I32,
+    VECTOR_BYTES,
+    Buffer,
+    Code,
+    Value,
+    Variable,
+    vector_code,
+)
 from chimod_server.numerics.distances import exact_distance
 from chimod_server.numerics.row_sums import move_row
 from clio_client.contract.blocks import Array
@@ -27,8 +37,9 @@ class SmallState(NamedTuple):
     rows: Array
     panels: Array  # (panels, dims padded to SIDE, lanes): the rows, transposed
     centroids: Array
-    scores: Array  # (k padded to SIDE, lanes): of one panel
+    scores: Array  # (threads, k padded to SIDE, lanes): of the panel that each is at
     stretch: Array  # (): two scores this many times apart are in the order of their exact distances
+    winners: Array  # (panels * lanes,) int32: the nearest centroids, before the rows move to them
     labels: Array  # int32; -1 at first
     counts: Array
     counts_before: Array  # of the last iteration that a kernel finished
@@ -43,41 +54,51 @@ def stretch_for(dims: int, dtype: np.dtype[Any]) -> float:
 
 
 @vector_code(separate=True)
-def fill_panels(code: Code, state: Any) -> None:
+def fill_panel(code: Code, state: Any, panel: Value) -> None:
     """The last row fills the lanes that are left over."""
-    (count, dims), lanes = state.rows.shape, PANEL_BYTES // state.rows.item_bytes
-    with code.loop(0, state.panels.shape[0]) as panel, code.loop(0, lanes, SIDE) as lane:
+    (count, dims), lanes = state.rows.shape, _lanes(state)
+    with code.loop(0, lanes, SIDE) as lane:
         rows = [state.rows[(panel * lanes + lane + i).min(count - 1)] for i in range(SIDE)]
         for column, mask in code.masked_strips(dims, SIDE):
             for i, values in enumerate(transposed([row.load(column, SIDE, mask) for row in rows])):
                 state.panels[panel][column + i].store(lane, values)
 
 
-@vector_code(types.int64, separate=True)
-def assign_all(code: Code, state: Any) -> Value:
-    """Returns the rows that moved."""
-    (count, dims), lanes = state.rows.shape, PANEL_BYTES // state.rows.item_bytes
-    kind = state.rows.kind
+@vector_code(separate=True)
+def find_winners(code: Code, state: Any, panel: Value, scores: Buffer) -> None:
+    """For the rows of one panel. `scores` is the thread's own."""
+    (count, dims), kind, lanes = state.rows.shape, state.rows.kind, _lanes(state)
+    first, cutoffs = panel * lanes, code.room(kind, 1, lanes)[0]
+    winner, least, second = _score_panel(code, state, panel, scores)
     underflow = dims.to(kind) * (2.0**-124 if kind == F32 else 2.0**-1020)
-    winners, cutoffs = code.room(I32, 1, lanes)[0], code.room(kind, 1, lanes)[0]
-    moved = Variable(code.index(0))
-    for first, live in code.padded_strips(count, lanes):
-        winner, least, second = _score_panel(code, state, first / lanes, lanes)
-        cutoff = least * state.stretch.to(kind) + underflow
-        winners.store(0, winner)
-        cutoffs.store(0, cutoff)
-        for lane in _set_bits(code, live & (second <= cutoff)):
-            winners.store(lane, _nearest(code, state, first, lane, cutoffs.load(lane)))
-        stays = winners.load(0, lanes).equals(state.labels.load(first, lanes, live))
+    cutoff = least * state.stretch.to(kind) + underflow
+    state.winners.store(first, winner)
+    cutoffs.store(0, cutoff)
+    live = code.counting(lanes) < (count - first).to(I32)
+    for lane in _set_bits(code, live & (second <= cutoff)):
+        nearest = _nearest(code, state, state.rows[first + lane], scores, lane, cutoffs.load(lane))
+        state.winners.store(first + lane, nearest)
+
+
+@vector_code(types.int64, separate=True)
+def move_to_winners(code: Code, state: Any) -> Value:
+    """Returns the rows that moved."""
+    moved, lanes = Variable(code.index(0)), _lanes(state)
+    for first, live in code.padded_strips(state.rows.shape[0], lanes):
+        stays = state.winners.load(first, lanes).equals(state.labels.load(first, lanes, live))
         for lane in _set_bits(code, live & ~stays):
-            _move(code, state, first + lane, winners.load(lane))
+            _move(code, state, first + lane, state.winners.load(first + lane))
             moved.value += 1
     return moved.value
 
 
-def _score_panel(code: Code, state: Any, panel: Value, lanes: int) -> tuple[Value, Value, Value]:
+def _lanes(state: Any) -> int:
+    return int(PANEL_BYTES // state.rows.item_bytes)
+
+
+def _score_panel(code: Code, state: Any, panel: Value, scores: Buffer) -> tuple[Value, Value, Value]:
     """Fill `scores`. Returns each row's best centroid, and its two least scores."""
-    (k, dims), kind = state.centroids.shape, state.rows.kind
+    (k, dims), kind, lanes = state.centroids.shape, state.rows.kind, _lanes(state)
     least, second = (Variable(code.constant(kind, math.inf, lanes)) for _ in range(2))
     winner = Variable(code.constant(I32, 0, lanes))
     with code.loop(0, k, SIDE) as first:
@@ -91,21 +112,21 @@ def _score_panel(code: Code, state: Any, panel: Value, lanes: int) -> tuple[Valu
             for centroid, total in zip(centroids, totals, strict=True):
                 total.value = state.norm.add_term(total.value, values - centroid.load(column))
         for i, total in enumerate(totals):
-            state.scores[first + i].store(0, total.value)
+            scores[first + i].store(0, total.value)
             winner.value = (total.value < least.value).where((first + i).to(I32), winner.value)
             second.value = second.value.min(least.value.max(total.value))
             least.value = least.value.min(total.value)
     return winner.value, least.value, second.value
 
 
-def _nearest(code: Code, state: Any, first: Value, lane: Value, cutoff: Value) -> Value:
+def _nearest(code: Code, state: Any, row: Buffer, scores: Buffer, lane: Value, cutoff: Value) -> Value:
     """By the contract's own formula, among the centroids that score no more than `cutoff`."""
     least, winner = Variable(code.constant(F64, math.inf)), Variable(code.constant(I32, 0))
     with (
         code.loop(0, state.centroids.shape[0]) as cluster,
-        code.when(state.scores[cluster].load(lane) <= cutoff),
+        code.when(scores[cluster].load(lane) <= cutoff),
     ):
-        distance = exact_distance.emit(code, state.norm, state.rows[first + lane], state.centroids[cluster])
+        distance = exact_distance.emit(code, state.norm, row, state.centroids[cluster])
         winner.value = (distance < least.value).where(cluster.to(I32), winner.value)
         least.value = least.value.min(distance)
     nearest: Value = winner.value
