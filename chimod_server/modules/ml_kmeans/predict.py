@@ -1,7 +1,6 @@
 """The pass of a prediction. No other follows it, so nothing is kept for one."""
 
 import math
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -19,7 +18,7 @@ from chimod_server.modules.ml_kmeans.metrics.metric import Metric, metric_for
 from chimod_server.numerics.csr_view import row_size
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.resources import Resources
-from chimod_server.passes.shard import Shard, Task
+from chimod_server.passes.shard import Shard
 from chimod_server.passes.steps import Steps, finish
 from chimod_server.passes.validation import magnitudes_of
 from clio_client.contract.blocks import Array, Block, Csr, compute_dtype
@@ -116,21 +115,12 @@ CELLS = 1 << 16  # distances worked out at once, to stay in cache
 
 def all_distances(model: Model, values: Array | Csr) -> Array:
     """(rows, k), as `predict` reports them but only to the precision of the rows' type."""
-    return _measured(model, values, _Table)
-
-
-def nearest_labels(model: Model, values: Array | Csr) -> Array:
-    """The labels of `predict`, without the exact distances that can be half of its work."""
-    return _measured(model, values, Nearest).labels
-
-
-def _measured[R](model: Model, values: Array | Csr, task: Callable[[Metric, Array], Task[R]]) -> R:
     resources, metric = Resources(), metric_for(model.metric)
     dtype = np.promote_types(compute_dtype(values.dtype), model.centers.dtype)
     with closing(Shard(ArraySource(values, None, resources, dtype=dtype), resources)) as rows:
         ready = finish(limits.prepared(rows, metric, model.centers, fitting=False))
         assert ready.centroids is not None
-        return finish(ready.rows.run(task(metric, ready.centroids)))
+        return finish(ready.rows.run(_Table(metric, ready.centroids)))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from chimod_server.modules.ml_kmeans.kernels.dense.plan import INT8_DIMS
 from chimod_server.modules.ml_kmeans.kernels.dense.records import PANEL
 from chimod_server.modules.ml_kmeans.kernels.ranking import products
 from chimod_server.modules.ml_kmeans.kernels.ranking.boxes import BOXES
-from chimod_server.modules.ml_kmeans.kernels.ranking.filtered import DIRECT, INT8, INT16
+from chimod_server.modules.ml_kmeans.kernels.ranking.filtered import DIRECT, INT8, INT16, LEAST_QUANTIZED
 from chimod_server.modules.ml_kmeans.kernels.ranking.records import Method, slots_for
 from chimod_server.modules.ml_kmeans.kernels.ranking.unfiltered import UNFILTERED
 
@@ -29,7 +29,6 @@ INT8_BYTES, PRODUCT_SHARE = 1.0 if HAS_BYTE_PRODUCTS else 1.3, 0.8
 # What it costs to set a method up: for itself, and for each value of the centroids.
 FILTER_SETUP, FILTER_VALUE_SETUP, TREE_SETUP, TREE_VALUE_SETUP = 1.5e-4, 1e-9, 5e-4, 1e-7
 
-LEAST_QUANTIZED = 9  # centroids that can repay quantizing a row
 INT8_CENTROIDS_A_PLACE = 96 if HAS_BYTE_PRODUCTS else 256  # with fewer, it leaves too many candidates
 INT8_LEAST_DIMS = 32
 MOST_UNFILTERED, MOST_PANEL_BYTES = 128, 1 << 20  # centroids that need no filter; the bytes of plain panels

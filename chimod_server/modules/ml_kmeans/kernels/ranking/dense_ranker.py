@@ -15,13 +15,13 @@ from chimod_server.devices.cpu.memory import aligned
 from chimod_server.devices.cpu.team import ALONE, SHORTEST_SHARE, team_for
 from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.modules.ml_kmeans.kernels.ranking.dense_plan import (
-    LEAST_QUANTIZED,
     MOST_BOXED_DIMS,
     MOST_PANEL_BYTES,
     Way,
     possible_ways,
     ways_for,
 )
+from chimod_server.modules.ml_kmeans.kernels.ranking.filtered import LEAST_QUANTIZED
 from chimod_server.modules.ml_kmeans.kernels.ranking.products import PRODUCTS
 from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import LABEL, Ranker
 from chimod_server.modules.ml_kmeans.kernels.ranking.records import HEIGHT, NO_COPY, Method, Ranked, slots_for

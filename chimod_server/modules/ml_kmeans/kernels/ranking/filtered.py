@@ -55,6 +55,7 @@ from chimod_server.passes.resources import FixedBudget
 from chimod_server.passes.validation import magnitudes_of
 from clio_client.contract.blocks import Array
 
+LEAST_QUANTIZED = 9  # centroids that can repay quantizing a row
 BUCKETS_A_PLACE = 8  # with so many, few of the nearest share a bucket
 LARGEST_BUCKET = 16  # scores; all those of a bucket are read again if its least is within the cutoff
 MOST_UNTHINNED = 4 / 3  # candidates for each place; so few are quicker to measure than to thin out
@@ -85,7 +86,7 @@ class Tile(NamedTuple):
 def _forms(k: int, slots: int, dims: int, kind: Any) -> Forms:
     """Wide rows need a tall tile, to share the cost of reading each panel; narrow ones, a tile in cache."""
     slots |= PANEL  # an odd number of cache lines, or the rows would crowd one set
-    words = quantized_words(Int16(), dims)
+    words = quantized_words(Int16(), dims) if k >= LEAST_QUANTIZED else 1
     rows = max(TILE_BYTES // (4 * (slots + words)), min(dims // 4, TILE_BYTES // words))
     rows = min(max(rows // HEIGHT * HEIGHT, HEIGHT), TILE_ROWS)
     each_row = (rows + THREAD_GAP,)
