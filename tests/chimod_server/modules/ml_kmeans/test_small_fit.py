@@ -1,5 +1,7 @@
 """A fit in one call of a kernel gives all that the steps of a fit would, or leaves it to them."""
 
+import subprocess
+import sys
 from dataclasses import fields
 
 import numpy as np
@@ -16,6 +18,7 @@ from chimod_server.passes.steps import finish
 from clio_client import ClioError, KMeansParams
 from tests import oracle
 from tests.chimod_server.modules.ml_kmeans.cases import KINDS, Case, fit, rows_of, shard_of
+from tests.serving import ROOT
 
 CONTEXT = FitContext(7, labels=True)
 
@@ -71,3 +74,17 @@ def test_any_small_table_is_fitted_at_once(monkeypatch):
 def test_bad_input_is_still_refused(rows, start, message):
     with pytest.raises(ClioError, match=message):
         cm.fit_kmeans(rows, start, iters=3)
+
+
+def test_the_shape_for_avx_512():
+    script = """
+from chimod_server.modules.ml_kmeans.kernels.dense import small, small_pass
+from tests import oracle
+from tests.chimod_server.modules.ml_kmeans.cases import KINDS, Case, fit, rows_of
+
+small.PANEL_BYTES = small_pass.PANEL_BYTES = 128
+for kind in KINDS:
+    rows = rows_of(kind, 333, 7)
+    oracle.assert_same(fit(Case(rows, 9)), oracle.fit(rows, rows[:9], 3))
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
