@@ -40,7 +40,7 @@ SAMPLE_VALUE_BYTES = 16
 # The work of a run is its rows x (k + AUCTION_CENTROIDS) x (dims + PAIR_COLUMNS).
 AUCTION_CENTROIDS, PAIR_COLUMNS = 32, 64
 RUNS_WORK, MOST_RUNS = 1.5e9, 10  # by default, as many runs as this work allows
-AGREEING_RUNS = 3  # but no more once so many have reached the least objective, to within TRIAL_GAIN
+AGREEING_RUNS = 4  # but no more once so many have reached the least objective, to within TRIAL_GAIN
 # For `Options.least_gain`: in runs that compete, and in the one that goes on to the end.
 TRIAL_GAIN = 2e-3
 LEAST_GAIN, MOST_GAIN, GAIN_PER_WORK = 1e-6, 5e-4, 1e-12

@@ -104,7 +104,7 @@ def test_default_starts_end_once_they_agree():
         return sum(event.iteration == 1 for event in events if event.stage == "iteration"), result.objective
 
     (few, objective), (many, least) = runs(), runs(n_init=10)
-    assert (few, many) == (3, 10)
+    assert (few, many) == (4, 10)
     assert objective <= 1.001 * least
 
 
