@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_random_state
 
 from chimod_server.devices.cpu.thread_pool import thread_limit
 from clio_client import KMeansParams, KMeansResult, Model
-from clio_client.contract.blocks import Array, Block, compute_dtype
+from clio_client.contract.blocks import Array, Block, Csr, compute_dtype
 from clio_client.contract.checks import check_weight_values
 from clio_client.contract.inputs import as_block, check_weights
 from clio_client.contract.options import Option
@@ -25,6 +25,16 @@ AUTO_RUNS = 3  # from a start that is cheap and often poor
 SAMPLE_BATCHES, SAMPLE_ROWS_A_CLUSTER = 8, 64  # the sample has at least so many of each
 SETTLED = 1e-3  # as `tol`: where iterations on the sample stop paying
 COUNT = Option(int, "", low=1)
+
+
+def _copied(values: Array | Csr, spare: Array | Csr | None) -> Array | Csr:
+    """Into `spare`, if that has their form: new memory costs more than the copy does."""
+    if isinstance(values, Csr) or isinstance(spare, Csr | None):
+        return copy.deepcopy(values)
+    if (spare.shape, spare.dtype) != (values.shape, values.dtype):
+        return values.copy()
+    spare[:] = values
+    return spare
 
 
 class MiniBatchKMeans(Clusterer):
@@ -110,9 +120,10 @@ class MiniBatchKMeans(Clusterer):
             finish(stream.update(stream.batch_of(block, threads), 1.0, threads))
         self._stream, self.cluster_centers_ = stream, stream.centers()
         self.n_steps_: int = getattr(self, "n_steps_", 0) + 1
+        last = vars(self).get("_batch")
         self._forget("labels_", "inertia_", "_measured", "_batch")
         if self.compute_labels:
-            self._batch = Block(copy.deepcopy(block.values), copy.copy(block.weights))
+            self._batch = Block(_copied(block.values, last and last.values), copy.copy(block.weights))
         return self
 
     # Labelling a batch again would double the cost of `partial_fit`, so it waits until someone asks.

@@ -11,8 +11,10 @@ from chimod_server.modules.ml_kmeans import Metric, ranker_for
 from chimod_server.numerics.csr_view import row_size
 from chimod_server.numerics.normalize import first_zero_row, normalize
 from chimod_server.numerics.superaccumulator import cost_of
+from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.sequential import take
+from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.steps import Steps
 from chimod_server.passes.validation import magnitudes_of, validate
@@ -73,10 +75,14 @@ class Batch:
 
     def read(self, chunk: range) -> Steps[Block]:
         if self._last is None or self._last[0] != chunk:
-            if isinstance(self._rows, Block):
-                block = self._rows[chunk.start : chunk.stop]
+            rows = self._rows
+            if isinstance(rows, Block):
+                block = rows[chunk.start : chunk.stop]
+            elif isinstance(rows, Shard) and isinstance(rows.source, ArraySource):
+                with rows.source.pin(chunk.start, chunk.stop) as pinned:
+                    block = pinned  # an array's rows outlast their pin, and so need no copy
             else:
-                block = yield from take(self._rows, chunk)
+                block = yield from take(rows, chunk)
             self._last = chunk, self._prepared(block, chunk.start)
         return self._last[1]
 

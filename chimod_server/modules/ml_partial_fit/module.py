@@ -52,7 +52,8 @@ class PartialFitModule(CentroidModule[PartialFitParams]):
     def fit_at_once(
         self, rows: Array, params: PartialFitParams, context: FitContext, resources: Resources
     ) -> KMeansResult | None:
-        if len(rows) > CHUNK_ROWS or (model := params.model()) is None:
+        # These rows have lost their names, so they cannot be matched to a model's columns.
+        if params.columns or len(rows) > CHUNK_ROWS or (model := params.model()) is None:
             return None
         info = checked(block := Block(rows), resources.threads)
         self.admit(info, params)
@@ -116,16 +117,17 @@ def _start(info: RowsInfo, params: PartialFitParams) -> KMeansParams:
 
 def _sizes(params: PartialFitParams, k: int) -> tuple[Array, Array]:
     """The counts and masses. Where a model has neither, a centre weighs as one row."""
-    counts = np.zeros(k) if params.counts is None else np.asarray(params.counts)
-    masses = params.masses if params.masses is not None else np.ones(k) if params.counts is None else counts
-    for name, sizes in (("counts", counts), ("masses", np.asarray(masses))):
-        if (
-            sizes.shape != (k,)
-            or sizes.dtype.kind not in "fiu"
-            or not 0 <= sizes.min() <= sizes.max() < 1e100
-        ):
-            raise DataError(f"the model's {name} must be {k} numbers, none negative")
-    return counts, np.asarray(masses)
+    counts = np.zeros(k) if params.counts is None else _checked_sizes("counts", params.counts, k)
+    if params.masses is not None:
+        return counts, _checked_sizes("masses", params.masses, k)
+    return counts, np.ones(k) if params.counts is None else counts
+
+
+def _checked_sizes(name: str, given: Array, k: int) -> Array:
+    sizes = np.asarray(given)
+    if sizes.shape != (k,) or sizes.dtype.kind not in "fiu" or not 0 <= sizes.min() <= sizes.max() < 1e100:
+        raise DataError(f"the model's {name} must be {k} numbers, none negative")
+    return sizes
 
 
 def _widened(model: Model, info: RowsInfo, more: int) -> Array:

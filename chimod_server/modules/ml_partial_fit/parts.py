@@ -1,6 +1,7 @@
 """Arithmetic on the parts of a `Summary`'s clusters, for the kernels."""
 
 import math
+from functools import reduce
 
 from numba import types
 
@@ -10,6 +11,7 @@ from chimod_server.modules.ml_partial_fit.summary import PARTS, RECENT, STRAYS, 
 from clio_client.contract.blocks import Array
 
 LANES = 8  # whatever the machine, so that every machine adds the same terms in the same order
+CHAINS = 4  # independent totals of one distance, to hide the latency of an addition
 RECENT_SHARE, RECENT_ROWS = 1 / 7, 8.0  # of a cluster's rows: those that its guide follows, and the fewest
 
 
@@ -19,6 +21,7 @@ def dense_squares(code: Code, row: Buffer, sums: Buffer, masses: Buffer) -> Valu
     scales = [code.constant(F64, -1) / masses.load(i).max(math.ulp(0.0) * 2**60) for i in range(PARTS)]
     totals = [Variable(code.constant(F64, 0, LANES)) for _ in scales]
     for column, mask in code.masked_strips(row.shape[0], LANES):
+        row.prefetch(row.shape[0] + column)  # the next one
         values = row.load(column, LANES, mask).to(F64)
         for i, total in enumerate(totals):
             gap = sums[i].load(column, LANES, mask).call("fma", scales[i], values)
@@ -36,12 +39,20 @@ def add_dense(code: Code, row: Buffer, weight: Value, first: Buffer, second: Buf
 
 @vector_code(types.float64)
 def square_between(code: Code, first: Buffer, scale: Value, second: Buffer, other_scale: Value) -> Value:
-    total = Variable(code.constant(F64, 0, LANES))
-    for column, mask in code.masked_strips(first.shape[0], LANES):
+    totals = [Variable(code.constant(F64, 0, LANES)) for _ in range(CHAINS)]
+
+    def add(total: Variable, column: Value, mask: Value | None) -> None:
         gap = first.load(column, LANES, mask).to(F64) * scale
         gap -= second.load(column, LANES, mask).to(F64) * other_scale
         total.value = gap.call("fma", gap, total.value)
-    return total.value.total()
+
+    unrolled = first.shape[0] & -CHAINS * LANES
+    with code.loop(0, unrolled, CHAINS * LANES) as column:
+        for i, total in enumerate(totals):
+            add(total, column + i * LANES, None)
+    for column, mask in code.masked_strips(first.shape[0] - unrolled, LANES):
+        add(totals[0], unrolled + column, mask)
+    return reduce(Value.__add__, (total.value for total in totals)).total()
 
 
 @part

@@ -43,6 +43,13 @@ def test_batches_give_the_centres_of_partial_fit_and_survive_a_pickle():
         assert (fitted.labels_.tolist(), fitted.inertia_) == (expected.labels.tolist(), expected.objective)
 
 
+def test_labels_are_those_of_the_last_batch_whatever_came_before():
+    fitted = MiniBatchKMeans(6, random_state=0)
+    for rows in ROWS[:300], ROWS[300:500], ROWS[500:700]:
+        fitted.partial_fit(rows)
+    assert fitted.labels_.tolist() == fitted.predict(ROWS[500:700]).tolist()
+
+
 def test_a_first_batch_of_one_row_and_centres_set_by_hand():
     fitted = MiniBatchKMeans(6, compute_labels=False).partial_fit(ROWS[:1]).partial_fit(ROWS[1:])
     assert not hasattr(fitted, "labels_")

@@ -124,6 +124,8 @@ def test_columns_are_matched_by_name_and_scaled():
     model = Model(np.array([[0.0, 0], [9, 9]]), columns=("a", "b"), arrays={"counts": np.ones(2)}, **scaling)
     result = partial_fit(model, pd.DataFrame({"name": ["x"], "b": [1.0], "a": [12.0]}))
     assert result.centers.tolist() == [[0.5, 0.5], [9, 9]]
+    swapped = cm.fit(pd.DataFrame({"b": [1.0], "a": [12.0]}), PartialFitParams.of(model))
+    assert swapped.centers.tolist() == result.centers.tolist()
     assert (result.columns, result.column_scales.tolist()) == (("a", "b"), [2, 1])
 
 
