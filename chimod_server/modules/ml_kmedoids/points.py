@@ -8,8 +8,9 @@ from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.modules.ml_kmeans import measuring_type
 from chimod_server.modules.ml_kmedoids.kernels.swaps import Assignment, best_swap
-from chimod_server.modules.ml_kmedoids.kernels.tiles import FORMULAS, LANES, measure, mirror
+from chimod_server.modules.ml_kmedoids.kernels.tiles import LANES, measure, mirror
 from chimod_server.modules.ml_kmedoids.search import LARGE_MATRIX, Run, Tiles, in_panels, new_prices
+from chimod_server.numerics.pair_distances import FORMULAS
 from chimod_server.passes.parallel import parallel_ranges
 from chimod_server.passes.rows import Forget, Rows, once
 from chimod_server.passes.shard import Shard

@@ -1,22 +1,25 @@
 """Adding up the distances from some rows, the queries, to the rows of each cluster.
 
-A distance adds its terms in column order, and has the same bits from either end. A query's sum for a cluster
-adds its distances in row order. So neither the size of a tile nor the use of symmetry changes a bit.
+A distance has the same bits from either end, and a query's sum for a cluster adds its distances in row order.
+So neither the size of a tile nor the use of symmetry changes a bit.
 """
 
-from functools import partial
 from typing import Any, NamedTuple
 
 from chimod_server.devices.cpu.jit import kernel, part
 from chimod_server.devices.cpu.lanes import transposed
 from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.devices.cpu.vector import F64, VECTOR_BYTES, Buffer, Code, Value, Variable, vector_code
+from chimod_server.numerics.pair_distances import (
+    CITYBLOCK,
+    SIDE,
+    add_term,
+    dense_square,
+    each_power,
+    take_roots,
+)
 from clio_client.contract.blocks import MAX_DIMS, Array
 
-SIDE = 16  # queries in a panel, and rows that are measured against it together
-HEIGHT = 4  # dense rows whose totals stay in registers
-EUCLIDEAN, COSINE, CITYBLOCK = range(3)  # between unit rows, cosine needs no root
-FORMULAS = {"euclidean": EUCLIDEAN, "cosine": COSINE, "cityblock": CITYBLOCK}
 EVERY_TILE = -1
 CANCELLED = 2.0**-20  # a sparse distance below this share of the two lengths has lost too many digits
 
@@ -37,10 +40,6 @@ def _row_of(rows: Any, number: Value) -> Value:
 
 def _stored(code: Code, values: Any, row: Value) -> Any:
     return code.loop(values.starts.load(row), values.starts.load(row + 1))
-
-
-def _add_term(total: Variable, gap: Value, squared: bool) -> None:
-    total.value = gap.call("fma", gap, total.value) if squared else total.value + abs(gap)
 
 
 @vector_code()
@@ -71,19 +70,6 @@ def _clear(code: Code, queries: Any, first: Value, panel: Buffer) -> None:
             panel[values.columns.load(at)].store(lane, code.constant(panel.kind, 0))
 
 
-def _measure_dense(rows: Any, first: Value, squared: bool, panel: Buffer, square: Buffer) -> None:
-    code, lanes = panel.code, min(SIDE, 2 * VECTOR_BYTES // panel.item_bytes)
-    with code.loop(0, SIDE, lanes) as lane, code.loop(0, SIDE, HEIGHT) as line:
-        some = [rows.values[_row_of(rows, first + line + i)] for i in range(HEIGHT)]
-        totals = [Variable(code.constant(panel.kind, 0, lanes)) for _ in some]
-        with code.loop(0, panel.shape[0] - 1) as column:
-            queries = panel.load(column * SIDE + lane, lanes)
-            for row, total in zip(some, totals, strict=True):
-                _add_term(total, queries - row.load(column).to(panel.kind), squared)
-        for i, total in enumerate(totals):
-            square[line + i].store(lane, total.value)
-
-
 def _by_differences(code: Code, pair: list[tuple[Any, Value]], squared: bool) -> Value:
     """The distance between two sparse rows, each a `CsrView` and a row that is not empty, by merging them."""
     places = [Variable(values.starts.load(row)) for values, row in pair]
@@ -98,7 +84,7 @@ def _by_differences(code: Code, pair: list[tuple[Any, Value]], squared: bool) ->
             is_next = live & column.equals(least)
             terms.append(is_next.where(value, 0))
             place.value += is_next.to(place.value.kind)
-        _add_term(total, terms[0] - terms[1], squared)
+        add_term(total, terms[0] - terms[1], squared)
     return total.value
 
 
@@ -112,7 +98,7 @@ def _measure_sparse(
         row = _row_of(rows, first + line)
         with _stored(code, values, row) as at:
             value, others = values.data.load(at).to(panel.kind), panel[values.columns.load(at)].load(0, SIDE)
-            _add_term(length, value, squared)
+            add_term(length, value, squared)
             if squared:
                 common.value = others.call("fma", value, common.value)
             else:
@@ -145,14 +131,13 @@ def _add_square(
 ) -> None:
     """The panel's queries against SIDE rows. If `mirrored`, those rows are queries too, and gain as well."""
     square = code.room(panel.kind, SIDE, SIDE)
-    measure = _measure_dense if isinstance(rows.values, Buffer) else partial(_measure_sparse, queries, query)
-    with code.either(formula.equals(CITYBLOCK)) as branches:
-        for branch, squared in zip(branches, (False, True), strict=True):
-            with branch:
-                measure(rows, row, squared, panel, square)
+    if isinstance(values := rows.values, Buffer):
+        dense_square(lambda line: values[_row_of(rows, row + line)], values.shape[1], formula, panel, square)
+    else:
+        for squared in each_power(code, formula):
+            _measure_sparse(queries, query, rows, row, squared, panel, square)
+        take_roots(formula, square)
     with code.loop(0, SIDE) as line:
-        with code.when(formula.equals(EUCLIDEAN)):
-            square[line].store(0, square[line].load(0, SIDE).call("sqrt"))
         _add_line(square[line].load(0, SIDE), 0, rows, row + line, sums[query / SIDE])
     side = VECTOR_BYTES // 8
     with code.when(mirrored), code.loop(0, SIDE, side) as lane, code.loop(0, SIDE, side) as line:

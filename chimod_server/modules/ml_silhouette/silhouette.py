@@ -10,13 +10,12 @@ from chimod_server.devices.cpu.memory import aligned
 from chimod_server.modules.ml_kmeans import measuring_type
 from chimod_server.modules.ml_silhouette.pairs import (
     EVERY_TILE,
-    FORMULAS,
-    SIDE,
     Labelled,
     add_tiles,
     write_scores,
 )
 from chimod_server.numerics.csr_view import csr_view, row_size
+from chimod_server.numerics.pair_distances import FORMULAS, SIDE
 from chimod_server.numerics.sampling import Sample
 from chimod_server.numerics.superaccumulator import cost_of
 from chimod_server.passes.rows import Rows

@@ -1,43 +1,25 @@
-"""Filling tiles. Every machine gets the same bits: a distance adds its terms in column order."""
+"""Filling tiles, which are (panels, rows, LANES): the distances from the rows to some candidates."""
 
 from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.lanes import transposed
 from chimod_server.devices.cpu.vector import (
     I64,
-    REGISTERS,
-    VECTOR_BYTES,
     Buffer,
     Code,
     Value,
-    Variable,
     vector_code,
 )
 from chimod_server.devices.cpu.vector_kernel import vector_kernel
+from chimod_server.numerics.pair_distances import SIDE, dense_square
 from clio_client.contract.blocks import Array
 
-LANES = 16  # whatever the machine: which swap is made depends on which candidates are weighed together
-FORMULAS = {"euclidean": 0, "cosine": 1, "cityblock": 2}
+LANES = SIDE  # whatever the machine: which swap is made depends on which candidates are weighed together
 
 
 @vector_code()
 def _measure(code: Code, points: Buffer, count: Value, formula: Value, panel: Buffer, out: Buffer) -> None:
-    """Between unit rows, the squared distance is twice the cosine distance, which changes no decision."""
-    height = min(8, REGISTERS * VECTOR_BYTES // (2 * LANES * panel.item_bytes))
-    with code.loop(0, count, height) as at:
-        rows = [points[at + i] for i in range(height)]
-        totals = [Variable(code.constant(panel.kind, 0, LANES)) for _ in rows]
-        with code.either(formula.equals(FORMULAS["cityblock"])) as branches:
-            for branch, squared in zip(branches, (False, True), strict=True):
-                with branch, code.loop(0, panel.shape[0]) as column:
-                    values = panel.load(column * LANES, LANES)
-                    for row, total in zip(rows, totals, strict=True):
-                        gap = values - row.load(column)
-                        total.value = gap.call("fma", gap, total.value) if squared else total.value + abs(gap)
-        with code.when(formula.equals(FORMULAS["euclidean"])):
-            for total in totals:
-                total.value = total.value.call("sqrt")
-        for i, total in enumerate(totals):
-            out.store((at + i) * LANES, total.value)
+    with code.loop(0, count, SIDE) as at:
+        dense_square(points.after(at).__getitem__, panel.shape[0], formula, panel, out.after(at))
 
 
 @kernel
