@@ -28,7 +28,8 @@ lazy from sklearn.cluster import BisectingKMeans
 lazy from sklearn.metrics import pairwise_distances, silhouette_score
 
 import clio_ml as cm
-from benchmarks.harness import SETTLE_SECONDS, header, machine, name_missing, row, seconds, target
+from benchmarks.harness import header, machine, name_missing, row, seconds, target
+from benchmarks.streams import timed, workloads
 from benchmarks.workloads import KINDS, blobs, generated
 from clio_client.contract.blocks import Array
 
@@ -136,20 +137,6 @@ def pmed(folder: Path) -> list[bool]:
         )
     mine, theirs = np.mean(gaps, axis=0)
     return [target("mean gap to the optimum, %", mine, at_most=round(theirs, 3))]
-
-
-def timed[T](run: Callable[[], T]) -> tuple[float, T]:
-    time.sleep(SETTLE_SECONDS)
-    start = time.perf_counter()
-    result = run()
-    return time.perf_counter() - start, result
-
-
-def workloads(
-    shapes: list[tuple[str, int, int, int]], seed: int, dtype: type
-) -> Iterator[tuple[str, Array, int]]:
-    for number, (kind, n, dims, k) in enumerate(shapes):
-        yield f"{kind}, {n:,} x {dims}, k={k}", generated(kind, n, dims, k, seed + number).astype(dtype), k
 
 
 def balanced_peers(k: int, size: int, **options: Any) -> dict[str, Any]:

@@ -17,8 +17,7 @@ def show(address: str) -> None:
         dataset = client.register(rows, name="sample")
         print(f"registered {dataset.rows:,} rows of {dataset.dims} columns in {dataset.pages} pages")
         print("fitting; the first run also compiles the kernels for this machine", flush=True)
-        params = KMeansParams(k=5, iters=50, init="kmeans++", tol=0, seed=0)
-        result = client.fit(dataset, params, progress=True, save_as="five groups")
+        result = client.fit(dataset, KMeansParams(k=5), progress=True, save_as="five groups")
         print(f"{result.iterations} iterations on {result.device}, objective {result.objective:,.1f}")
         for label, (center, count) in enumerate(zip(result.centers, result.counts, strict=True)):
             print(f"  cluster {label}: {count:,} rows around", *(f"{value:7.2f}" for value in center))
