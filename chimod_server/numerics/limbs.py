@@ -31,6 +31,8 @@ class Limbs(NamedTuple):
         if magnitudes.largest:
             low = max(LOWEST_BIT, math.frexp(magnitudes.smallest)[1] - precision)
             high = math.frexp(magnitudes.largest)[1]
+        # Counted from the top, so that most float32 values fit in the top limb alone.
+        low = max(LOWEST_BIT, low - (low - high) % bits)
         return cls(low, bits, np.array([math.ldexp(1.5, 52 + place) for place in range(low, high, bits)]))
 
 

@@ -12,12 +12,14 @@ from numba.core import cgutils
 
 from chimod_server.devices.cpu.memory import LINE
 from chimod_server.devices.cpu.vector import (
+    F64,
     HAS_AVX2,
     HAS_BYTE_PRODUCTS,
     I1,
     I8,
     I16,
     I32,
+    I64,
     VECTOR_BYTES,
     Buffer,
     Code,
@@ -32,7 +34,7 @@ WIDE_LANES = 8  # the same for 64-bit items
 REGISTER_LANES = VECTOR_BYTES // 4  # those in one of this machine's registers
 FULL_WIDTH = REGISTER_LANES == LANES
 PERMUTED_ITEMS = (
-    256 if FULL_WIDTH else 32
+    256 if FULL_WIDTH else 64
 )  # up to this length, permuting a whole table beats fetching an item for each lane
 
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little").astype(np.int8)
@@ -43,19 +45,52 @@ Bundle = tuple[Value, ...]
 def fold_each(bundles: list[Bundle], combine: Callable[[Bundle, Bundle], Bundle]) -> Bundle:
     """Fold the lanes of each of 2**n bundles of vectors, into lane i of the answer for bundle i.
 
-    Each step halves the lanes that a bundle takes and packs two into one, so few shuffles are wasted.
+    Neighbouring lanes meet first. Each step packs two bundles into one, so few shuffles are wasted, and the
+    first steps stay within blocks of 16 bytes, where shuffles are cheapest.
     """
-    count = len(bundles)
-    while len(bundles) > 1 or bundles[0][0].lanes > count:
-        lanes = bundles[0][0].lanes * min(len(bundles), 2)
-        neighbours = zip(bundles[::2], bundles[1::2] or bundles, strict=True)
-        bundles = [
-            combine(
-                *(tuple(map(Value.shuffled, left, repeat(range(odd, lanes, 2)), right)) for odd in (0, 1))
-            )
-            for left, right in neighbours
+
+    def packed(picks: list[list[int]]) -> list[Bundle]:
+        return [
+            combine(*(tuple(map(Value.shuffled, left, repeat(half), right)) for half in picks))
+            for left, right in zip(bundles[::2], bundles[1::2] or bundles, strict=True)
         ]
-    return bundles[0]
+
+    count, lanes = len(bundles), bundles[0][0].lanes
+    block = min(lanes, 2 if bundles[0][0].kind in (F64, I64) else 4)
+    evens = [at + side + i for at in range(0, lanes, block) for side in (0, lanes) for i in range(0, block, 2)]
+    for _ in range(block.bit_length() - 1):
+        bundles = packed([evens, [lane + 1 for lane in evens]])
+    for _ in range((lanes // block).bit_length() - 1):
+        both = range(bundles[0][0].lanes * min(len(bundles), 2))
+        bundles = packed([[lane for lane in both if lane // block % 2 == odd] for odd in (0, 1)])
+    return tuple(joined(list(each)).shuffled(range(count)) for each in zip(*bundles, strict=True))
+
+
+def totals_of(vectors: list[Value]) -> Value:
+    """Lane i is the sum of the lanes of vector i."""
+    return fold_each([(vector,) for vector in vectors], lambda a, b: (a[0] + b[0],))[0]
+
+
+def registers_of(vector: Value) -> list[Value]:
+    """A vector of 32-bit items, a register at a time."""
+    return [vector.shuffled(range(at, at + REGISTER_LANES)) for at in range(0, vector.lanes, REGISTER_LANES)]
+
+
+def in_lanes(values: list[Value]) -> Value:
+    """Scalars as one vector."""
+    b, vector = values[0].builder, ir.VectorType(values[0].kind, len(values))(None)
+    for lane, value in enumerate(values):
+        vector = b.insert_element(vector, value.ir, I32(lane))
+    return Value(b, vector)
+
+
+def gathered(items: Buffer, places: list[Value]) -> Value:
+    return in_lanes([items.load(place) for place in places])
+
+
+def scatter(items: Buffer, places: list[Value], values: Value) -> None:
+    for lane, place in enumerate(places):
+        items.store(place, values.lane(lane))
 
 
 def transposed(square: list[Value]) -> list[Value]:
@@ -100,24 +135,14 @@ def append_lanes(to: Buffer, at: Value, bits: Value, first: Value, step: Value, 
     return at
 
 
-def expanded(source: Buffer, at: Value, bits: Value, otherwise: int) -> Value:
-    """The int32 items from `at` on, in the lanes of a register whose bits are set. All lanes may be read."""
-    code, items = source.code, source.load(at, REGISTER_LANES)
-    if FULL_WIDTH:
-        blank = code.constant(I32, otherwise, LANES)
-        return called("llvm.x86.avx512.mask.expand.v16i32", items, items, blank, _mask(bits))
-    ranks = _table(code, "ranks", np.where(_BITS, _BITS.cumsum(axis=1) - 1, -1))
-    rank = ranks.load((bits & 255) * 8, 8).to(I32)
-    return (~(rank < 0)).where(_permuted(items, rank), otherwise)
-
-
 def looked_up(table: Buffer, places: Value) -> Value:
-    """`table[places]`, for a register of places and a multiple of LANES 32-bit items."""
+    """`table[places]`, for whole registers of places and a multiple of LANES 32-bit items."""
     code = table.code
-    found = Variable(code.constant(table.kind, 0, REGISTER_LANES))
+    found = Variable(code.constant(table.kind, 0, places.lanes))
     with code.either(table.shape[0] <= PERMUTED_ITEMS) as (short, long):
         with short, code.loop(0, table.shape[0], REGISTER_LANES) as at:
-            items = _permuted(table.load(at, REGISTER_LANES).view(I32), places).view(table.kind)
+            some = table.load(at, REGISTER_LANES).view(I32)
+            items = joined([_permuted(some, each) for each in registers_of(places)]).view(table.kind)
             found.value = (places < at.to(I32)).where(found.value, items)
         with long:
             found.value = table.gather(places)

@@ -111,8 +111,8 @@ class Value:
         mask = ir.VectorType(I32, len(order))(order)
         return self.made(self.builder.shuffle_vector(self.ir, (other or self).ir, mask))
 
-    def lane(self, index: int) -> Value:
-        return self.made(self.builder.extract_element(self.ir, I32(index)))
+    def lane(self, index: Value | int) -> Value:
+        return self.made(self.builder.extract_element(self.ir, Code(self.builder).index(index).ir))
 
     def to(self, kind: Any) -> Value:
         """The same number in another type. Integers are signed, but for truth values."""
@@ -320,6 +320,14 @@ class Code:
             mask = self.counting(lanes) < (count - at).to(I32)
             mask.all_set = at + lanes <= count
             yield at, mask
+
+    @contextmanager
+    def set_bits(self, bits: Value) -> Iterator[Value]:
+        """A loop over the places of the bits that are set, from the lowest."""
+        left = Variable(bits)
+        with self.loop(0, bits.call("ctpop")):
+            yield (~left.value & left.value - 1).call("ctpop")
+            left.value &= left.value - 1
 
     def assume(self, condition: Value) -> None:
         """That a loop runs at least once, say: its test for none would keep what follows from fusing."""

@@ -59,7 +59,6 @@ def cases(draw):
         st.booleans(),
         st.sampled_from([4, 8, 16, 32, 256]),
         st.sampled_from([16, 128]),
-        st.sampled_from([0.0, np.inf]),
         st.sampled_from([1e-9, 1e-6, 1e-4]),  # many passes in a block, or many blocks in a pass
     ),
     st.sampled_from([0, 1 << 30]),
@@ -67,8 +66,7 @@ def cases(draw):
 )
 def test_any_plan_budget_and_threads(case, plan, spare, threads):
     def forced(info, *_):
-        quantizers = quantizers_for(info)[-len(plan.quantizers) :]
-        return replace(plan, quantizers=quantizers, width=max(plan.width, 16 * (len(quantizers) > 1)))
+        return replace(plan, quantizers=quantizers_for(info)[-len(plan.quantizers) :])
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(assigner, "plan_for", forced)

@@ -6,26 +6,26 @@ from chimod_server.devices.cpu.jit import kernel, part
 from chimod_server.devices.cpu.references import thread_part
 from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.modules.ml_kmeans.kernels.dense.bounds import (
-    conclude,
-    forget,
     mark_active,
     mark_movers,
+    mark_rivals,
     mark_unquantized,
-    pick,
-    raise_uppers,
 )
-from chimod_server.modules.ml_kmeans.kernels.dense.picks import chosen
+from chimod_server.modules.ml_kmeans.kernels.dense.picks import listed, sort_by_home
+from chimod_server.modules.ml_kmeans.kernels.dense.planes import first_bounds
 from chimod_server.modules.ml_kmeans.kernels.dense.quantize import quantize_rows
 from chimod_server.modules.ml_kmeans.kernels.dense.readout import read_out
-from chimod_server.modules.ml_kmeans.kernels.dense.recheck import recheck, tighten
+from chimod_server.modules.ml_kmeans.kernels.dense.recheck import mark_doubtful, recheck
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
-    BATCH,
+    HOME,
     MOVED,
+    MOVERS,
     PANEL,
     RECHECK_STEPS,
     RECHECKED,
     SCORED,
     SCRATCH,
+    SHOWN,
     BlockArrays,
     Bounds,
     Quantized,
@@ -37,6 +37,7 @@ from chimod_server.modules.ml_kmeans.kernels.dense.records import (
 )
 from chimod_server.modules.ml_kmeans.kernels.dense.scan import scan
 from chimod_server.modules.ml_kmeans.kernels.dense.sums import move_rows
+from chimod_server.modules.ml_kmeans.kernels.dense.winners import take_home, take_rivals
 from chimod_server.passes.deferred import load_rows
 
 
@@ -46,9 +47,10 @@ def assign_block(
 ) -> None:
     """`fresh` means that no row has a label yet. Deferred rows are loaded only for a step that reads them."""
     tile, out = thread_part(workspace.tiles, team.thread), thread_part(workspace.shares, team.thread)
-    total, scratch = max(len(block.rows), block.deferred.rows), team.thread * len(tile.upper)
-    size = _tile_rows(total, tile.firsts.shape[1] - BATCH, team.size)
+    total, scratch = max(len(block.rows), int(block.deferred.rows)), team.thread * len(tile.ranges)
+    size = _tile_rows(total, workspace.tile_rows, team.size)
     centroids, state, deferred = targets.centroids, block.bounds, block.deferred
+    groups, sizes = len(centroids.group_drift), centroids.sizes
     for start in parallel_for(team, total, size):
         count, weights = min(size, total - start), block.weights[start:]
         loaded, pending = tile.rows[:count], start + count > len(block.rows)
@@ -64,38 +66,48 @@ def assign_block(
 
         # Skip by bounds.
         if fresh:
-            forget(bounds, count)
-        raise_uppers(bounds, count, centroids.drift, workspace.slack, tile)
-        if workspace.slack < np.inf and not fresh:
-            loose = chosen(tile, count)
-            load_rows(deferred, start, loaded, tile.chosen, loose * pending)
-            tighten(targets.norm, rows, centroids, bounds.slot, loose, tile)
-        pick(bounds, count, centroids.group_drift, centroids.width, tile)
+            first_bounds(rows, bounds, workspace.planes, tile)
+        else:
+            mark_active(bounds, count, centroids, tile)
         if quantized.words.size:
             mark_unquantized(quantized, count, starts.quantized == SCRATCH, tile)
-            lacking = chosen(tile, count)
+            lacking = listed(tile.marked, count, tile.chosen)
             load_rows(deferred, start, loaded, tile.chosen, lacking * pending)
             quantize_rows(view, lacking, tile)
-        elif pending:
-            mark_active(count, tile)
-            load_rows(deferred, start, loaded, tile.chosen, chosen(tile, count))
+        active = listed(tile.active, count, tile.chosen)
+        if pending and not quantized.words.size:
+            load_rows(deferred, start, loaded, tile.chosen, active)
             pending = False
 
-        # Filter, and verify.
-        for group in range(len(bounds.lower)):
-            out.work[SCORED] += scan(view, group, tile)
-        conclude(view, bounds, tile)
-        ambiguous = chosen(tile, count)
-        load_rows(deferred, start, loaded, tile.chosen, ambiguous * pending)
-        for i in range(ambiguous):
-            row = tile.chosen[i]
-            tile.winner[row], bounds.upper[row], steps = recheck(view, row, rows[tile.chosen[i + 3]], tile)
-            out.work[RECHECKED] += 1
-            out.work[RECHECK_STEPS] += steps
+        # Filter: each row's home, and then its rivals.
+        doubts = 0
+        if groups > 1:
+            sort_by_home(active, groups, tile)
+        for group in range(groups if active else 0):
+            picks, picked = (tile.homes[group], tile.home_sizes[group]) if groups > 1 else (tile.chosen, active)
+            out.work[SCORED] += scan(view, group, HOME, picks, picked, tile)
+            doubts = take_home(view, bounds, group, picks, picked, doubts, tile)
+        for group in range(groups):
+            if groups > 1:
+                mark_rivals(bounds, count, centroids, group, fresh, tile)
+            for which in range(2 if groups > 1 else 0):
+                if which == SHOWN or 0 < sizes[MOVERS, group] < sizes[SHOWN, group]:
+                    picked = listed(tile.rivals[which], count, tile.chosen)
+                    out.work[SCORED] += scan(view, group, which, tile.chosen, picked, tile)
+                    doubts = take_rivals(view, bounds, group, which, picked, doubts, tile)
+
+            # Verify, at the end or when another group's doubts might not fit.
+            if doubts and (group == groups - 1 or doubts + 2 * count > len(tile.doubt_rows)):
+                doubts = mark_doubtful(bounds.upper, count, doubts, tile)
+                doubtful = listed(tile.marked, count, tile.chosen)
+                load_rows(deferred, start, loaded, tile.chosen, doubtful * pending)
+                out.work[RECHECK_STEPS] += recheck(view, bounds, doubtful, doubts, tile)
+                out.work[RECHECKED] += doubtful
+                doubts = 0
 
         # Update the sums.
         mark_movers(bounds.slot, count, fresh, tile)
-        moved = chosen(tile, count)
+        moved = listed(tile.marked, count, tile.chosen)
         load_rows(deferred, start, loaded, tile.chosen, moved * pending)
         move_rows(rows, weights, moved, fresh, bounds.slot, centroids.ids, tile, workspace.magic, out)
         out.work[MOVED] += moved

@@ -19,6 +19,7 @@ from chimod_server.modules.ml_kmeans.kernels.dense.fused import (
     iterate,
     new_fused_state,
 )
+from chimod_server.modules.ml_kmeans.kernels.dense.grouping import grouped
 from chimod_server.modules.ml_kmeans.kernels.dense.layout import move_to, new_centroids
 from chimod_server.modules.ml_kmeans.kernels.dense.plan import plan_for
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
@@ -90,13 +91,14 @@ class DenseAssigner:
         self._between = shard.team(self._between_seconds, threads)
         self._unfused = new_fused_state(self._between, first, NO_FUSION)
         self._scratch_rows = scratch_rows(threads, plan.tile_rows)
-        self._centroids = new_centroids(first, plan.width)
+        order, planes = grouped(first, plan.width)
+        self._centroids = new_centroids(first, order, plan.width)
         groups = len(self._centroids.group_drift)
         self._bounds = RowBounds(budget, info.rows, groups, 0 if repeated else self._scratch_rows)
         self._filters = Filters(plan, self._centroids, info.rows, self._scratch_rows, budget)
         self._tiles = new_tiles(threads, groups, plan.tile_rows, shard.source)
         self._shares = shares = new_shares(threads, k, dims, self._magic)
-        self._workspace = Workspace(self._tiles, shares, self._magic, np.array(plan.slack))
+        self._workspace = Workspace(self._tiles, shares, self._magic, planes, np.array(plan.tile_rows))
         self._work = shares.work[:, :WORK]
         mass = shares.mass[0, :k] if shares.mass.size else None
         self._counts, self._changed = shares.counts[0, :k], shares.changed[0, :k]

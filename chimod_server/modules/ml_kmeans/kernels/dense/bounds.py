@@ -1,18 +1,24 @@
-"""The bookkeeping around a scan, a strip of rows at a time. `bounds` begin at the tile's first row."""
+"""Following the centroids with a tile's bounds, and marking the rows that those no longer settle.
 
+`bounds` begin at the tile's first row. Whatever they say, a centroid that has not moved cannot win a row from
+another that has not moved.
+"""
+
+import math
 from collections.abc import Iterator
 from typing import Any
 
-from chimod_server.devices.cpu.lanes import looked_up
-from chimod_server.devices.cpu.memory import LINE
+from chimod_server.devices.cpu.lanes import LANES, looked_up
 from chimod_server.devices.cpu.vector import F32, I32, Buffer, Code, Value, Variable, vector_code
-from chimod_server.modules.ml_kmeans.kernels.dense.errors import Errors
-from chimod_server.modules.ml_kmeans.kernels.dense.picks import also_mark, is_marked, mark, strip_scores
-from chimod_server.modules.ml_kmeans.kernels.dense.records import RESIDUAL, STRIP, UNSCANNED
-from chimod_server.modules.ml_kmeans.kernels.dense.scores import scores_of
+from chimod_server.modules.ml_kmeans.kernels.dense.picks import mark, strip_of
+from chimod_server.modules.ml_kmeans.kernels.dense.records import INFINITE, MOVERS, NO_HOME, RESIDUAL, SHOWN
 from chimod_server.modules.ml_kmeans.kernels.error import DOWN, UP
 
-CROWDED = 32  # bytes in a row, up to which so many share a cache line that all are worth fetching
+AHEAD = 8 * LANES  # rows whose bounds are on their way from memory
+
+
+def group_of(slot: Value, centroids: Any) -> Value:
+    return slot >> (centroids.width - 1).call("ctpop").to(I32)
 
 
 def _one_or_more(code: Code, groups: Value) -> Iterator[Value]:
@@ -24,133 +30,80 @@ def _one_or_more(code: Code, groups: Value) -> Iterator[Value]:
             yield groups
 
 
-@vector_code(separate=True)
-def forget(code: Code, bounds: Any, count: Value) -> None:
-    """Bounds that hold for any centroids."""
-    for row, live in code.padded_strips(count, STRIP):
-        bounds.slot.store(row, code.constant(I32, 0, STRIP), live)
-        bounds.upper.store(row, code.constant(F32, 0, STRIP), live)
-        with code.loop(0, bounds.lower.shape[0]) as group:
-            bounds.lower[group].store(row, code.constant(F32, 0, STRIP), live)
+def _lowered(lower: Value, drift: Value) -> Value:
+    return (lower - drift) * DOWN
 
 
 @vector_code(separate=True)
-def raise_uppers(code: Code, bounds: Any, count: Value, drifts: Buffer, share: Value, tile: Any) -> None:
-    """Allow for the moves of the rows' own centroids. Mark those whose bound grows by over this share."""
-    for row, live in code.padded_strips(count, STRIP):
-        upper = bounds.upper.load(row, STRIP, live)
-        drift = looked_up(drifts, bounds.slot.load(row, STRIP, live))
-        tile.upper.store(row, (upper + drift) * UP)
-        tile.home.store(row, (~drift.equals(0)).to(I32))  # for `pick`
-        mark(tile.marked, row, live & (upper * share.to(F32) < drift))
+def mark_active(code: Code, bounds: Any, count: Value, centroids: Any, tile: Any) -> None:
+    """Raise the upper bounds, and mark the rows that some group might win.
 
-
-def _lowered(bounds: Any, group_drift: Buffer, group: Value, row: Value, live: Value) -> Value:
-    lower: Value = bounds.lower[group].load(row, STRIP, live)
-    return lower.call("fmuladd", DOWN, group_drift.load(group) * -1)
-
-
-@vector_code(separate=True)
-def pick(code: Code, bounds: Any, count: Value, group_drift: Buffer, width: Value, tile: Any) -> None:
-    """For each group, mark the active rows that it might win or that it holds now.
-
-    Whatever the bounds say, a group that has not moved cannot win a row from a centroid that has not moved.
+    A single group's lower bounds are lowered here too. With more, `mark_rivals` does that.
     """
-    place_bits = (width - 1).call("ctpop").to(I32)
-
-    def is_rival(group: Value, row: Value, live: Value, upper: Value, still: Value) -> Value:
-        could_win = _lowered(bounds, group_drift, group, row, live) <= upper
-        return could_win & ~(still & group_drift.load(group).equals(0))
-
     for groups in _one_or_more(code, bounds.lower.shape[0]):
-        for row, live in code.padded_strips(count, STRIP):
-            upper, still = tile.upper.load(row, STRIP), tile.home.load(row, STRIP).equals(0)
-            active = Variable(code.index(0))
+        for row, live in code.masked_strips(count, LANES):
+            slot = bounds.slot.load(row, LANES, live)
+            drift = looked_up(centroids.drift, slot)
+            upper, still = (bounds.upper.load(row, LANES, live) + drift) * UP, drift.equals(0)
+            floor = still.where(upper.like(math.inf), -math.inf)  # of the groups that have not moved
+            least = Variable(code.constant(F32, math.inf, LANES))
             with code.loop(0, groups) as group:
-                active.value |= mark(tile.marks[group], row, live & is_rival(group, row, live, upper, still))
-            home = is_marked(active.value).where(bounds.slot.load(row, STRIP, live) >> place_bits, -1)
-            tile.home.store(row, home)
-            with code.when(~groups.equals(1)), code.loop(0, groups) as group:
-                also_mark(tile.marks[group], row, home.equals(group.to(I32)))
+                lowers, moved = bounds.lower[group], centroids.group_drift.load(group)
+                lower = _lowered(lowers.load(row, LANES, live), moved)
+                unless_moved = ((~moved.equals(0)).to(I32) << 31 | INFINITE).view(F32)
+                least.value = least.value.min(lower.max(floor.min(unless_moved)))
+                lowers.prefetch(row + AHEAD)
+                with code.when(groups.equals(1)):
+                    lowers.store(row, lower, live)
+            active = least.value <= upper
+            mark(tile.active, row, active, live)
+            bounds.upper.store(row, upper, live)
+            tile.winner.store(row, slot)
+            with code.when(~groups.equals(1)):
+                tile.home.store(row, (active & ~still).where(group_of(slot, centroids), NO_HOME))
+                tile.near.store(row, code.constant(F32, 0, LANES))
+            bounds.slot.prefetch(row + AHEAD)
+            bounds.upper.prefetch(row + AHEAD)
 
 
 @vector_code(separate=True)
-def mark_active(code: Code, count: Value, tile: Any) -> None:
-    """Mark the rows that `pick` has marked for some group."""
-    for row, live in code.padded_strips(count, STRIP):
-        mark(tile.marked, row, live & ~(tile.home.load(row, STRIP) < 0))
+def mark_rivals(
+    code: Code, bounds: Any, count: Value, centroids: Any, group: Value, fresh: Value, tile: Any
+) -> None:
+    """Mark the rows that any centroid of the group might win, and those that only one that has moved might.
+
+    The other rows' bounds are lowered, but for those whose home this is: they are new already.
+    """
+    lowers, moved = bounds.lower[group], centroids.group_drift.load(group)
+    drift, movers = (~fresh).where(moved, 0), centroids.sizes[MOVERS].load(group)
+    all_moved = movers.equals(centroids.sizes[SHOWN].load(group)) & ~moved.equals(0)
+    with code.either(all_moved) as branches:
+        for branch, whole in zip(branches, (True, False), strict=True):
+            with branch:
+                for row, live in code.masked_strips(count, LANES):
+                    lower, upper = (each.load(row, LANES, live) for each in (lowers, bounds.upper))
+                    home, lowered = tile.home.load(row, LANES), _lowered(lower, drift)
+                    at_home, reached = home.equals(group.to(I32)), lowered <= upper
+                    # A plain choice between the two would become a masked store, which is slow.
+                    lowers.store(row, lowered.max((at_home | reached).where(lower, -math.inf)), live)
+                    rival = by_any = reached & ~at_home
+                    if not whole:
+                        by_any = rival & (lower <= upper) & ~home.equals(NO_HOME)
+                        mark(tile.rivals[MOVERS], row, rival & ~by_any, live)
+                    mark(tile.rivals[SHOWN], row, by_any, live)
 
 
 @vector_code(separate=True)
 def mark_unquantized(code: Code, quantized: Any, count: Value, stale: Value, tile: Any) -> None:
     """Mark the active rows that are not yet quantized. If the quantized rows are `stale`, none is."""
-    for row, live in code.padded_strips(count, STRIP):
-        lacking = quantized.scales[RESIDUAL].load(row, STRIP, live).equals(0) | stale
-        mark(tile.marked, row, lacking & ~(tile.home.load(row, STRIP) < 0))
-
-
-@vector_code(separate=True)
-def conclude(code: Code, view: Any, bounds: Any, tile: Any) -> None:
-    """Turn scores into winners and bounds. Mark the rows that have no clear winner."""
-    count, errors = view.rows.shape[0], Errors(view)
-    for groups in _one_or_more(code, bounds.lower.shape[0]):
-        for row, live in code.padded_strips(count, STRIP):
-            _conclude_strip(view, errors, bounds, groups, tile, row, live)
-            _fetch_for_next_tile(scores_of(view).rows, bounds, count + row)
-
-
-def _conclude_strip(
-    view: Any, errors: Errors, bounds: Any, groups: Value, tile: Any, row: Value, live: Value
-) -> None:
-    code, centroids = view.rows.code, view.centroids
-    width: Value = centroids.width.to(I32)
-
-    def unpacked(score: Value) -> Value:
-        return (score & width * -1).view(F32)
-
-    # The least score and its group, the next least in that group, and the least in any other.
-    best, home, beside, runner_up = (Variable(code.constant(I32, UNSCANNED, STRIP)) for _ in range(4))
-    with code.loop(0, groups) as group:
-        one, two = (strip_scores(each, tile, group, row) for each in (tile.firsts, tile.seconds))
-        better = (one < best.value) | groups.equals(1)
-        home.value = better.where(group.to(I32), home.value)
-        beside.value = better.where(two, beside.value)
-        runner_up.value = runner_up.value.min(one.max(best.value))
-        best.value = best.value.min(one)
-    scanned, error = best.value < UNSCANNED, errors.of_strip(row, live, unpacked(best.value))
-    upper = error.above(unpacked(best.value))
-    cutoff = error.cutoff(upper).view(I32) | width - 1
-    ambiguous = scanned & (runner_up.value.min(beside.value) <= cutoff)
-
-    sure_home = (~ambiguous).where(home.value, -1)
-    with code.loop(0, groups) as group:
-        one = strip_scores(tile.firsts, tile, group, row)
-        lower = error.below(unpacked(sure_home.equals(group.to(I32)).where(beside.value, one)))
-        lower = (one < UNSCANNED).where(lower, _lowered(bounds, centroids.group_drift, group, row, live))
-        bounds.lower[group].store(row, lower, live)
-        bounds.lower[group].prefetch(view.rows.shape[0] + row)  # for the next tile
-    bounds.upper.store(row, scanned.where(upper, tile.upper.load(row, STRIP)), live)
-    winner = home.value * width + (best.value & width - 1)
-    tile.winner.store(row, scanned.where(winner, bounds.slot.load(row, STRIP, live)))
-    mark(tile.marked, row, ambiguous)
-    error.store(tile, row, STRIP)
-    tile.cutoff.store(row, cutoff)
-
-
-def _fetch_for_next_tile(rows: Buffer, bounds: Any, row: Value) -> None:
-    code = rows.code
-    with code.when(rows.strides[0] <= CROWDED), code.loop(0, rows.strides[0] * STRIP, LINE) as byte:
-        rows[row].bytes_on(byte).prefetch(code.index(0))
-    bounds.upper.prefetch(row)
-    bounds.slot.prefetch(row)
+    for row, live in code.masked_strips(count, LANES):
+        lacking = quantized.scales[RESIDUAL].load(row, LANES, live).equals(0) | stale
+        tile.marked.store(strip_of(row), lacking.mask_bits().to(I32) & tile.active.load(strip_of(row)))
 
 
 @vector_code(separate=True)
 def mark_movers(code: Code, slots: Buffer, count: Value, fresh: Value, tile: Any) -> None:
     """Mark the rows whose winner is not their slot, or all if they are `fresh`."""
-    for row, live in code.padded_strips(count, STRIP):
-        mark(
-            tile.marked,
-            row,
-            live & (~tile.winner.load(row, STRIP).equals(slots.load(row, STRIP, live)) | fresh),
-        )
+    for row, live in code.masked_strips(count, LANES):
+        moved = ~tile.winner.load(row, LANES).equals(slots.load(row, LANES, live))
+        mark(tile.marked, row, moved | fresh, live)

@@ -1,10 +1,11 @@
 """How far a score can be from the truth. docs/numerics.md derives the bounds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from chimod_server.devices.cpu.lanes import LANES
-from chimod_server.devices.cpu.vector import F32, Value
+from chimod_server.devices.cpu.lanes import LANES, gathered
+from chimod_server.devices.cpu.vector import F32, Buffer, Value
 from chimod_server.modules.ml_kmeans.kernels.dense.quantize import length_error
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
@@ -51,10 +52,12 @@ class Error:
 class Errors:
     """What the errors of a tile's rows have in common."""
 
-    def __init__(self, view: Any) -> None:
+    def __init__(self, view: Any, expansion: Buffer | None = None) -> None:
         self._view, exact = view, view.centroids.exact
         if isinstance(view.quantizer, Direct):
-            self._plain = self._stretch(exact.shape[1].to(F32) * (1.1 * ROUNDOFF if exact.kind == F32 else 0))
+            relative = exact.shape[1].to(F32) * (1.1 * ROUNDOFF if exact.kind == F32 else 0)
+            self._squared = expansion.load(0) if expansion else relative.like(0)
+            self._plain = self._stretch(relative + expansion.load(1) if expansion else relative)
         else:
             self._limits = [view.panels.limits.load(item) for item in (LONGEST, WORST_RESIDUAL, WORST_SHARE)]
             self._rounding = length_error(exact.shape[1])
@@ -64,15 +67,20 @@ class Errors:
             )
 
     def of_strip(self, row: Value, live: Value, best: Value) -> Error:
-        """Two bounds hold for quantized rows. Each row takes the tighter at its best score."""
+        """For neighbouring rows, given their best scores."""
+        return self._of(lambda facts: facts.load(row, live.lanes, live), best.call("sqrt"))
+
+    def of_rows(self, rows: list[Value], distance: Value) -> Error:
+        return self._of(lambda facts: gathered(facts, rows), distance)
+
+    def _of(self, read: Callable[[Buffer], Value], distance: Value) -> Error:
+        """Two bounds hold for quantized rows. Each row takes the one that is tighter at this distance."""
         view, plain = self._view, self._plain
         if isinstance(view.quantizer, Direct):
-            return Error(view.norm, plain.like(0), plain.like(FLOOR), plain)
+            return Error(view.norm, self._squared, plain.like(FLOOR), plain)
         (longest, worst, share), rounding = self._limits, self._rounding
-        norm, residual = (
-            view.quantized.scales[fact].load(row, live.lanes, live) for fact in (NORM, RESIDUAL)
-        )
-        length, distance = norm.call("sqrt"), best.call("sqrt")
+        norm, residual = (read(view.quantized.scales[fact]) for fact in (NORM, RESIDUAL))
+        length = norm.call("sqrt")
         # Tight when centroids are near the origin, as on noise.
         by_products = (residual * longest + length * worst) * 2.1 + (norm + longest * longest) * rounding
         # Tight when rows are near their centroids, and untouched by a far centroid.

@@ -9,6 +9,7 @@ import numpy as np
 
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.devices.cpu.team import ALONE, Team
+from chimod_server.modules.ml_kmeans.kernels.dense.grouping import origin_of
 from chimod_server.modules.ml_kmeans.kernels.dense.panels import write_panels
 from chimod_server.modules.ml_kmeans.kernels.dense.plan import QUANTIZED_RANGE, Plan
 from chimod_server.modules.ml_kmeans.kernels.dense.quantize import new_quantized, quantized_words
@@ -28,7 +29,6 @@ from chimod_server.modules.ml_kmeans.kernels.dense.records import (
 from chimod_server.passes.resources import Budget
 from clio_client.contract.blocks import Array
 
-ORIGIN_SAMPLE = 256
 PATIENCE = 200_000  # scores' worth of time that a filter may lose before it is dropped
 # A step of a re-check costs as much as a filter saves on this many scores. Int8 saves less on narrow rows.
 INT16_STEP, INT8_STEP, INT8_STEP_COLUMNS = 16, 22, 3000
@@ -55,7 +55,7 @@ class Filter:
         self.centroids = CentroidPanels(
             quantized=new_quantized(quantizer, slots, dims),
             values=aligned((slots // PANEL, quantized_words(quantizer, dims) - HEADER, PANEL), np.int32),
-            origin=_origin(exact),
+            origin=origin_of(exact),
             limits=np.zeros(3, np.float32),
         )
         self.centroids.quantized.scales.fill(0)
@@ -126,12 +126,3 @@ class Filters:
     def close(self) -> None:
         if self._current is not None:
             self._current.close()
-
-
-def _origin(centroids: Array) -> Array:
-    """A point amid the data that a few far centroids do not drag away."""
-    sample = centroids[:: -(-len(centroids) // ORIGIN_SAMPLE)].clip(-QUANTIZED_RANGE[1], QUANTIZED_RANGE[1])
-    gaps = sample - sample.mean(axis=0)
-    lengths = np.einsum("ij,ij->i", gaps, gaps)
-    origin: Array = sample[lengths <= 4 * np.sort(lengths)[len(sample) // 2]].mean(axis=0)
-    return origin

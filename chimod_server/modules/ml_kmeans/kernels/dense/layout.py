@@ -9,19 +9,20 @@ from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.devices.cpu.vector import F32, F64, I32, Buffer, Code, Value, Variable, vector_code
-from chimod_server.modules.ml_kmeans.kernels.dense.grouping import neighbours_together
-from chimod_server.modules.ml_kmeans.kernels.dense.records import PANEL, Centroids
+from chimod_server.modules.ml_kmeans.kernels.dense.records import INFINITE, MOVERS, PANEL, SHOWN, SIDE, Centroids
 from chimod_server.modules.ml_kmeans.kernels.error import FLOOR, UP
 from chimod_server.numerics.norms import Norm
 from clio_client.contract.blocks import Array
 
+MOST_MOVERS = 0.6  # of a group; if more have moved, it is quicker to treat all alike
 
-def new_centroids(first: Array, width: int) -> Centroids:
-    """Grouped to suit `first`. `move_to` fills in the rest."""
+
+def new_centroids(first: Array, order: Array, width: int) -> Centroids:
+    """With slots in this `order`. `move_to` fills in the rest."""
     k = len(first)
     slots = -(-k // PANEL) * PANEL
     ids = np.full(slots, -1, np.int32)
-    ids[:k] = neighbours_together(first, width)
+    ids[:k] = order
     return Centroids(
         exact=aligned(first.shape, first.dtype),
         ids=ids,
@@ -29,6 +30,8 @@ def new_centroids(first: Array, width: int) -> Centroids:
         stale=np.zeros(slots, np.bool_),
         drift=np.zeros(slots, np.float32),
         group_drift=np.zeros(-(-k // width), np.float32),
+        members=np.empty((2, slots), np.int32),
+        sizes=np.empty((2, -(-k // width)), np.int32),
         slot_of=ids[:k].argsort(),
         hashes=np.zeros(k, np.uint32),
         table=np.empty(1 << (2 * k).bit_length(), np.int32),
@@ -81,13 +84,10 @@ def move_to(team: Team, norm: Any, new: Array, to: Centroids) -> None:
     if team.call:
         return
 
-    for group in range(len(to.group_drift)):
-        to.group_drift[group] = 0
     for entry in range(len(table)):
         table[entry] = -1
     for index in range(len(new)):
         slot = to.slot_of[index]
-        drift = to.drift[slot]
         # A copy of an earlier centroid loses every tie. Left in, it would make all its twin's rows ambiguous.
         entry = hashes[index] & (len(table) - 1)
         while table[entry] >= 0 and not (
@@ -97,7 +97,32 @@ def move_to(team: Team, norm: Any, new: Array, to: Centroids) -> None:
         hidden = table[entry] >= 0
         if not hidden:
             table[entry] = index
-            if to.hidden[slot]:
-                drift = np.float32(np.inf)  # no lower bound has taken it into account
-            to.group_drift[slot // to.width] = max(to.group_drift[slot // to.width], drift)
-        to.stale[slot], to.hidden[slot] = drift > 0 or hidden != to.hidden[slot], hidden
+        to.stale[slot] = to.drift[slot] > 0 or hidden != to.hidden[slot]
+        if to.hidden[slot] and not hidden:
+            to.drift[slot] = np.inf  # no lower bound has taken it into account
+        to.hidden[slot] = hidden
+    _list_members(to)
+
+
+@vector_code()
+def _list_members(code: Code, to: Any) -> None:
+    groups = to.group_drift.shape[0]
+    with code.loop(0, groups) as group:
+        first = group * to.width
+        places = (to.exact.shape[0] - first).min(to.width)
+        drift, shown, movers = Variable(code.constant(F32, 0)), Variable(code.index(0)), Variable(code.index(0))
+        with code.loop(first, first + places) as slot, code.when(to.hidden.load(slot).equals(0)):
+            drift.value = drift.value.max(to.drift.load(slot))
+            for which, size, joins in (SHOWN, shown, 1), (MOVERS, movers, code.index(~to.drift.load(slot).equals(0))):
+                to.members[which].store(first + size.value, (slot - first).to(I32))
+                size.value += joins
+        to.group_drift.store(group, drift.value)
+        most = groups.equals(1).where(drift.value.like(0), shown.value.to(F32) * MOST_MOVERS)
+        with code.when(most < movers.value.to(F32)):
+            movers.value = shown.value
+            with code.loop(first, first + places) as slot:
+                to.drift.store(slot, to.drift.load(slot).max(FLOOR))
+        for which, size in (SHOWN, shown.value), (MOVERS, movers.value):
+            to.sizes[which].store(group, size.to(I32))
+            with code.loop(size, size + SIDE - 1 & -SIDE) as place:
+                to.members[which].store(first + place, code.constant(I32, INFINITE))

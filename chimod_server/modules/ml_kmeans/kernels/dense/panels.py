@@ -8,9 +8,9 @@ from numba import types
 from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.lanes import columns_of
 from chimod_server.devices.cpu.team import Team, parallel_for
-from chimod_server.devices.cpu.vector import I8, I32, Buffer, Code, Value, vector_code
+from chimod_server.devices.cpu.vector import Buffer, Code, Value, vector_code
 from chimod_server.modules.ml_kmeans.kernels.dense.quantize import quantize
-from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import INT8_BIAS, Direct, Int8, Quantizer
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Quantizer
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     HEADER,
     LONGEST,
@@ -70,6 +70,6 @@ def _write_panel(code: Code, quantizer: Quantizer, centroids: Any, out: Any, fir
         vectors = [out.quantized.words[first + i].after(HEADER) for i in range(PANEL)]
     for column, live in code.padded_strips(panel.shape[0], 4):
         for i, lanes in enumerate(columns_of([vector.load(column, 4, live) for vector in vectors])):
-            lanes = (lanes.view(I8) + -INT8_BIAS).view(I32) if isinstance(quantizer, Int8) else lanes
+            lanes = lanes if isinstance(quantizer, Direct) else quantizer.as_in_panels(lanes)
             with code.when(column + i < panel.shape[0]):
                 panel[column + i].store(0, shown.where(lanes, np.inf if lanes.is_float else 0))

@@ -1,4 +1,4 @@
-"""Choosing rows of a tile: first as a *mark* for each strip of rows, then as a list.
+"""Choosing rows of a tile: first as a *mark* for each strip of rows, then as a list of picks.
 
 These are separate loops because a load waits for an earlier store whose address is slow to come.
 """
@@ -7,65 +7,58 @@ from typing import Any
 
 from numba import types
 
-from chimod_server.devices.cpu.lanes import LANES, append_lanes, expanded
+from chimod_server.devices.cpu.lanes import LANES, REGISTER_LANES, append_lanes
 from chimod_server.devices.cpu.vector import I32, I64, Buffer, Code, Value, Variable, vector_code
-from chimod_server.modules.ml_kmeans.kernels.dense.records import BATCH, STRIP, UNSCANNED
+from chimod_server.modules.ml_kmeans.kernels.dense.records import BATCH
 
 TOGETHER = 4  # marks that are read before any is acted on
 
 
-def _strip_of(row: Value) -> Value:
-    return row >> STRIP.bit_length() - 1
+def strip_of(row: Value) -> Value:
+    return row >> LANES.bit_length() - 1
 
 
-def mark(marks: Buffer, row: Value, wanted: Value) -> Value:
-    """Returns the mark: a bit for each row of the strip."""
-    marks.store(_strip_of(row), (bits := wanted.mask_bits()).to(I32))
-    return bits
+def mark(marks: Buffer, row: Value, wanted: Value, live: Value | None = None) -> None:
+    """A mark has a bit for each row of the strip."""
+    marks.store(strip_of(row), (wanted & live if live else wanted).mask_bits().to(I32))
 
 
-def also_mark(marks: Buffer, row: Value, wanted: Value) -> None:
-    marks.store(_strip_of(row), marks.load(_strip_of(row)) | wanted.mask_bits().to(I32))
+def pad(picks: Buffer, count: Value) -> None:
+    """Kernels work on whole batches of picks, where it is harmless to meet the last one again."""
+    picks.store(count, picks.load((count - 1).max(0)).spread(BATCH))
 
 
-def is_marked(bits: Value) -> Value:
-    """A mark as a mask."""
-    code = Code(bits.builder)
-    return ~(code.constant(I32, 1, STRIP) << code.counting(STRIP) & bits.to(I32)).equals(0)
-
-
-def listed(marks: Buffer, count: Value, step: Value, to: Buffer) -> Value:
-    """List each marked row's number times `step`, and return how many there are.
-
-    Each mark gains, above its bits, the number of picks before it.
-    """
-    code, strips = marks.code, _strip_of(count + STRIP - 1)
-    picked = Variable(code.index(0))
-    with code.loop(0, strips, TOGETHER) as first:
-        some = [(first + i < strips).where(marks.load(first + i).to(I64), 0) for i in range(TOGETHER)]
-        for i, bits in enumerate(some):
-            marks.store(first + i, (picked.value << LANES | bits).to(I32))
-            picked.value = append_lanes(to, picked.value, bits, (first + i) * STRIP * step, step, STRIP)
-    to.store(picked.value, to.load(0).spread(BATCH))  # it is harmless to score the first row again
-    return picked.value
+def some_picks(picks: Buffer, at: Value) -> list[Value]:
+    """One for each lane of a register."""
+    return [picks.after(at).load(lane) for lane in range(REGISTER_LANES)]
 
 
 @vector_code(types.int64, separate=True)
-def chosen(code: Code, tile: Any, count: Value) -> Value:
-    """List the rows of `tile.marked` in `tile.chosen`."""
-    return listed(tile.marked, count, count.like(1), tile.chosen)
+def listed(code: Code, marks: Buffer, rows: Value, picks: Buffer) -> Value:
+    """List the marked ones of so many rows, and return how many there are."""
+    count, strips = Variable(code.index(0)), strip_of(rows + LANES - 1)
+    with code.loop(0, strips, TOGETHER) as first:
+        some = [(first + i < strips).where(marks.load(first + i).to(I64), 0) for i in range(TOGETHER)]
+        for i, bits in enumerate(some):
+            count.value = append_lanes(picks, count.value, bits, (first + i) * LANES, code.index(1))
+    pad(picks, count.value)
+    return count.value
 
 
-def strip_scores(scores: Buffer, tile: Any, group: Value, row: Value) -> Value:
-    """A strip's items of `tile.firsts` or `tile.seconds`."""
-    marked = tile.marks[group].load(_strip_of(row)).to(I64)
-    return expanded(scores[group], marked >> LANES, marked, UNSCANNED)
-
-
-@vector_code(types.int32)
-def row_score(code: Code, scores: Buffer, tile: Any, group: Value, row: Value) -> Value:
-    """The same for one row."""
-    marked: Value = tile.marks[group].load(_strip_of(row)).to(I64)
-    bit = code.index(1) << (row.to(I64) & STRIP - 1)
-    score: Value = scores[group].load((marked >> LANES) + (marked & bit - 1).call("ctpop"))
-    return (marked & bit).equals(0).where(score.like(UNSCANNED), score)
+@vector_code(separate=True)
+def sort_by_home(code: Code, count: Value, groups: Value, tile: Any) -> None:
+    """Deal the chosen rows out to the lists of `tile.homes`. The last list takes those that have no home."""
+    sizes = tile.home_sizes
+    with code.loop(0, groups + 1) as group:
+        sizes.store(group, code.constant(I32, 0))
+    with code.loop(0, count, REGISTER_LANES) as at:
+        rows, places = some_picks(tile.chosen, at), []
+        homes = [code.index(tile.home.load(row)) for row in rows]
+        homes = [((at + i < count) & ~(home < 0)).where(home, groups) for i, home in enumerate(homes)]
+        for home in homes:
+            places.append(sizes.load(home))
+            sizes.store(home, places[-1] + 1)
+        for row, home, place in zip(rows, homes, places, strict=True):
+            tile.homes[home].store(place, row)
+    with code.loop(0, groups) as group:
+        pad(tile.homes[group], code.index(sizes.load(group)))

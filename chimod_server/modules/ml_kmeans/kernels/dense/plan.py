@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from chimod_server.devices.cpu.lanes import FULL_WIDTH
-from chimod_server.devices.cpu.memory import LINE
 from chimod_server.devices.cpu.vector import HAS_AVX2, HAS_BYTE_PRODUCTS
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int8, Int16, Quantizer
 from chimod_server.modules.ml_kmeans.kernels.dense.records import MAX_WIDTH, PANEL, SIDE
@@ -20,7 +19,6 @@ LEAST_TILE_ROWS, LEAST_GROUPED_TILE_ROWS = 48, 256  # with many groups, each is 
 FEW_GROUPS = 4
 MOST_TILE_BYTES = 2 << 20
 TILES_A_THREAD = 4  # at least, so that threads finish together
-SLACK, SLACK_GROUPS = 0.1, 8  # `Plan.slack`, from so many groups on, where a fresh bound pays for itself
 WIDE_BYTES = 400  # in a row whose scores cost far more than a group's bookkeeping
 
 # What a row costs one core: for itself, for each column, and for each byte of it that meets a centroid.
@@ -34,7 +32,6 @@ SCORE_BYTES = 16  # keeping a score costs as much as so many more
 FREE_BYTES = 28
 QUANTIZED_ONCE, QUANTIZED_EACH_PASS = (8, 750), (40, 12_000)
 NARROW_BYTES, MANY_CENTROIDS = 24, 400  # it also pays from these on, if it is done once
-STREAMED_BYTES = 64  # and with any centroids, where the quantized rows save reading so wide a row
 INT8_LEAST_DIMS, INT8_LEAST_VALUES = 32, 90_000
 INT8_CENTROIDS = 128 if HAS_BYTE_PRODUCTS else 400
 
@@ -45,7 +42,6 @@ class Plan:
     keep_quantized: bool  # quantize each row once, not in every pass that needs it
     width: int  # slots in a group
     tile_rows: int
-    slack: float  # the share by which an upper bound may grow before it is worth measuring anew
     row_seconds: float  # about the most that a row costs one core
 
 
@@ -66,30 +62,29 @@ def plan_for(
     rows, dims = max(info.rows, 1), info.dims
     keep_quantized = repeated and rows * (2 * dims + 64) <= spare
     tries = _worth_trying(info, k, keep_quantized) if euclidean else 1
-    if streams and euclidean and keep_quantized and dims * info.dtype.itemsize >= STREAMED_BYTES:
-        tries = max(tries, 2)
     quantizers = quantizers_for(info)[-tries:]
     row_bytes = dims * (info.dtype.itemsize, 2, 1)[len(quantizers) - 1]
 
     width = _best_width(k, row_bytes, len(quantizers) > 1) if repeated else k
     most_groups = max(1, min(MAX_GROUPS, (spare // rows - 8) // 4))
     width = min(MAX_WIDTH, 1 << (max(SIDE, width, -(-k // most_groups)) - 1).bit_length())
-    groups = -(-k // width)
-
-    least = LEAST_GROUPED_TILE_ROWS if groups > FEW_GROUPS else LEAST_TILE_ROWS
-    shared = max(rows // (TILES_A_THREAD * threads), LEAST_GROUPED_TILE_ROWS)
-    tile_rows = max(TILE_BYTES // (row_bytes + 8 * groups), least)
-    tile_rows = min(tile_rows, TILE_ROWS, MOST_TILE_BYTES // row_bytes, shared, rows)
     return Plan(
         quantizers,
         keep_quantized,
         width,
-        tile_rows // PANEL * PANEL | PANEL,  # an odd number of cache lines, or the groups would crowd one set
-        SLACK if groups >= SLACK_GROUPS and row_bytes >= LINE else math.inf,
+        _tile_rows(rows, row_bytes, -(-k // width), threads),
         ROW_SECONDS
         + dims * (COLUMN_SECONDS + streams * READ_SECONDS)
         + k * (row_bytes + SCORE_BYTES) * SCORE_BYTE_SECONDS,
     )
+
+
+def _tile_rows(rows: int, row_bytes: int, groups: int, threads: int) -> int:
+    least = LEAST_GROUPED_TILE_ROWS if groups > FEW_GROUPS else LEAST_TILE_ROWS
+    shared = max(rows // (TILES_A_THREAD * threads), LEAST_GROUPED_TILE_ROWS)
+    cached = max(TILE_BYTES // (row_bytes + 2 * groups), least)
+    most = min(cached, TILE_ROWS, MOST_TILE_BYTES // row_bytes, shared, rows)
+    return most // PANEL * PANEL | PANEL  # an odd number of cache lines, or the groups would crowd one set
 
 
 def _best_width(k: int, row_bytes: int, quantized: bool) -> int:

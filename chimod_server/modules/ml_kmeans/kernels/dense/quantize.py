@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from chimod_server.devices.cpu.lanes import REGISTER_LANES, fold_each, scatter, totals_of
 from chimod_server.devices.cpu.memory import reused
 from chimod_server.devices.cpu.vector import F32, I32, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import INT8_BIAS, Direct, Int8, Quantizer
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
+    BATCH,
     HEADER,
     NORM,
     OFFSET,
@@ -18,7 +20,9 @@ from chimod_server.modules.ml_kmeans.kernels.dense.records import (
 )
 from chimod_server.modules.ml_kmeans.kernels.error import FLOOR, ROUNDOFF
 
-COLUMNS = 32  # at a time: two vectors or more, so that one total does not wait for itself
+COLUMNS = 32  # at a time, of all the vectors, so that one total does not wait for itself
+TOGETHER = 4  # rows
+AHEAD = 2048  # bytes of rows that are on their way from memory
 
 
 def quantized_words(quantizer: Quantizer, dims: int) -> int:
@@ -38,15 +42,17 @@ def new_quantized(quantizer: Quantizer, count: int, dims: int, spare: int = 0) -
 
 def length_error(dims: Value) -> Value:
     """G: the relative error of a squared length as `quantize` finds it, and of a score's last few steps."""
-    return ((dims >> 4) + 24).to(F32) * (1.02 * ROUNDOFF)
+    return ((dims >> 2) + 24).to(F32) * (1.02 * ROUNDOFF)
 
 
 @vector_code(separate=True)
 def quantize_rows(code: Code, view: Any, count: Value, tile: Any) -> None:
     """Those that are chosen."""
-    with code.loop(0, count) as i:
-        row, ahead = tile.chosen.load(i), view.rows[tile.chosen.load(i + 2)]
-        quantize.emit(code, view.quantizer, view.rows[row], view.panels.origin, view.quantized, row, ahead)
+    lead = (code.index(AHEAD) / view.rows.strides[0]).max(TOGETHER).min(BATCH - TOGETHER)
+    with code.loop(0, count, TOGETHER) as at:
+        picks, coming = ([tile.chosen.after(first).load(i) for i in range(TOGETHER)] for first in (at, at + lead))
+        rows, ahead = ([view.rows[pick] for pick in each] for each in (picks, coming))
+        _quantize_some(view.quantizer, rows, view.panels.origin, view.quantized, picks, ahead)
 
 
 @vector_code()
@@ -54,42 +60,60 @@ def quantize(
     code: Code, quantizer: Quantizer, vector: Buffer, origin: Buffer, quantized: Any, at: Value, ahead: Buffer
 ) -> None:
     """Write `vector` as number `at`, and meanwhile fetch `ahead`, which is to be quantized soon."""
+    _quantize_some(quantizer, [vector], origin, quantized, [at], [ahead])
+
+
+def _quantize_some(
+    quantizer: Quantizer,
+    vectors: list[Buffer],
+    origin: Buffer,
+    quantized: Any,
+    places: list[Value],
+    ahead: list[Buffer],
+) -> None:
     if isinstance(quantizer, Direct):
         return
-    dims, words = vector.shape[0], quantized.words[at]
-    squares, peak, whole_sum, whole_squares, residual_squares = (
-        Variable(code.constant(F32, 0, COLUMNS)) for _ in range(5)
+    code, dims, lanes = origin.code, origin.shape[0], max(REGISTER_LANES, COLUMNS // len(vectors))
+    words = [quantized.words[place] for place in places]
+    squares, peaks, whole_sums, whole_squares, residual_squares = (
+        [Variable(code.constant(F32, 0, lanes)) for _ in vectors] for _ in range(5)
     )
 
-    def centred(column: Value, mask: Value | None) -> Value:
-        return (vector.load(column, COLUMNS, mask) - origin.load(column, COLUMNS, mask)).to(F32)
+    def centred(i: int, column: Value, mask: Value | None) -> Value:
+        return (vectors[i].load(column, lanes, mask) - origin.load(column, lanes, mask)).to(F32)
 
     def add_square(total: Variable, value: Value) -> None:
         total.value = value.call("fmuladd", value, total.value)
 
-    for column, mask in code.masked_strips(dims, COLUMNS):
-        add_square(squares, value := centred(column, mask))
-        peak.value = peak.value.max(abs(value))
-    norm = squares.value.total()
-    length = norm.call("sqrt")
-    scale = quantizer.scale(length.max(FLOOR), peak.value.folded(Value.max).max(FLOOR))
-    for column, mask in code.masked_strips(dims, COLUMNS):
-        ahead.prefetch(column, COLUMNS)
-        scaled = centred(column, mask) * scale
-        whole = scaled.call("rint")
-        items = whole.to(I32) + INT8_BIAS * isinstance(quantizer, Int8)
-        packed, word = items.to(quantizer.item()).view(I32), column / quantizer.columns_a_word() + HEADER
-        words.store(word, packed, mask and code.counting(packed.lanes) < (words.shape[0] - word).to(I32))
-        whole_sum.value += whole
-        add_square(whole_squares, whole)
-        add_square(residual_squares, scaled - whole)
+    def totals(each: list[Variable]) -> Value:
+        return totals_of([total.value for total in each])
+
+    for column, mask in code.masked_strips(dims, lanes):
+        for i in range(len(vectors)):
+            add_square(squares[i], value := centred(i, column, mask))
+            peaks[i].value = peaks[i].value.max(abs(value))
+    (peak,) = fold_each([(each.value,) for each in peaks], lambda a, b: (a[0].max(b[0]),))
+    length = (norm := totals(squares)).call("sqrt")
+    scale = quantizer.scale(length.max(FLOOR), peak.max(FLOOR))
+    for column, mask in code.masked_strips(dims, lanes):
+        word = column / quantizer.columns_a_word() + HEADER
+        for i in range(len(vectors)):
+            ahead[i].prefetch(column, lanes)
+            scaled = centred(i, column, mask) * scale.lane(i)
+            whole = scaled.call("rint")
+            packed = (whole.to(I32) + INT8_BIAS * isinstance(quantizer, Int8)).to(quantizer.item()).view(I32)
+            words[i].store(word, packed, mask and code.counting(packed.lanes) < (words[i].shape[0] - word).to(I32))
+            whole_sums[i].value += whole
+            add_square(whole_squares[i], whole)
+            add_square(residual_squares[i], scaled - whole)
 
     # A unit that keeps the vector's own length lets both forms of the error bound hold at once.
-    whole_length = whole_squares.value.total().call("sqrt")
-    residual = (residual_squares.value.total().call("sqrt") + abs(whole_length - length * scale)) / scale
-    for which, value in (UNIT, length / whole_length.max(1)), (NORM, norm):
-        quantized.scales[which].store(at, value)
-        words.store(which, value)
-    quantized.scales[RESIDUAL].store(at, residual * 1.02 + length * length_error(dims) * 2 + 2 * FLOOR)
+    whole_length = totals(whole_squares).call("sqrt")
+    residual = (totals(residual_squares).call("sqrt") + abs(whole_length - length * scale)) / scale
+    for which, values in (UNIT, length / whole_length.max(1)), (NORM, norm):
+        scatter(quantized.scales[which], places, values)
+        for i, each in enumerate(words):
+            each.store(which, values.lane(i))
+    scatter(quantized.scales[RESIDUAL], places, residual * 1.02 + length * length_error(dims) * 2 + 2 * FLOOR)
     if isinstance(quantizer, Int8):
-        quantized.scales[OFFSET].store(at, whole_sum.value.total() * -INT8_BIAS)
+        scatter(quantized.scales[OFFSET], places, totals(whole_sums) * -INT8_BIAS)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from chimod_server.devices.cpu.lanes import byte_products, short_products
-from chimod_server.devices.cpu.vector import HAS_BYTE_PRODUCTS, I8, I16, Value
+from chimod_server.devices.cpu.vector import HAS_BYTE_PRODUCTS, I8, I16, I32, Value
 
 # At this length, and with its roundings, no product of two int16 vectors overflows int32.
 INT16_LENGTH, INT16_PEAK = 45_500, 32_700
@@ -32,6 +32,9 @@ class Int16(NamedTuple):
     def scale(self, length: Value, peak: Value) -> Value:
         return (length.like(INT16_LENGTH) / length).min(peak.like(INT16_PEAK) / peak)
 
+    def as_in_panels(self, words: Value) -> Value:
+        return words
+
     def add_products(self, total: Value, pairs: Pairs) -> Value:
         return sum((short_products(*pair) for pair in pairs), total)
 
@@ -50,6 +53,9 @@ class Int8(NamedTuple):
 
     def scale(self, length: Value, peak: Value) -> Value:
         return peak.like(INT8_PEAK) / peak
+
+    def as_in_panels(self, words: Value) -> Value:
+        return (words.view(I8) + -INT8_BIAS).view(I32)
 
     def add_products(self, total: Value, pairs: Pairs) -> Value:
         """One side must be unsigned, so INT8_BIAS is added to all but panels. OFFSET takes that back."""

@@ -1,28 +1,29 @@
-"""Deciding a row that the filter left ambiguous, among its candidates only."""
+"""Deciding the rows that the filter left in doubt, among their candidates only.
+
+Candidates are ranked roughly, in the rows' own type. Only near-ties need the contract's float64.
+"""
 
 from functools import reduce
 from typing import Any
 
-import numpy as np
 from numba import types
 
-from chimod_server.devices.cpu.jit import part
-from chimod_server.devices.cpu.vector import F32, F64, I32, Buffer, Code, Value, Variable, vector_code
-from chimod_server.modules.ml_kmeans.kernels.dense.errors import Error
-from chimod_server.modules.ml_kmeans.kernels.dense.picks import row_score
-from chimod_server.modules.ml_kmeans.kernels.dense.records import PANEL, Tile, View
+from chimod_server.devices.cpu.lanes import LANES, in_lanes
+from chimod_server.devices.cpu.vector import F32, F64, I32, I64, Buffer, Code, Value, Variable, vector_code
+from chimod_server.modules.ml_kmeans.kernels.dense.bounds import group_of
+from chimod_server.modules.ml_kmeans.kernels.dense.errors import Error, Errors
+from chimod_server.modules.ml_kmeans.kernels.dense.picks import strip_of
+from chimod_server.modules.ml_kmeans.kernels.dense.records import PANEL
 from chimod_server.modules.ml_kmeans.kernels.dense.scores import scores_of
-from chimod_server.modules.ml_kmeans.kernels.error import CEILING, FLOOR, ROUNDOFF, UP
+from chimod_server.modules.ml_kmeans.kernels.error import CEILING, DOWN, FLOOR, ROUNDOFF, UP
 from chimod_server.numerics.distances import exact_distance
 from chimod_server.numerics.norms import Norm
-from clio_client.contract.blocks import Array
 
 CHAINS = 4  # independent totals, to hide the latency of an addition
 COLUMNS = 32  # of a rough distance at a time
 UNDERFLOW = FLOOR * FLOOR
 
 
-@vector_code(types.int64)
 def _within(code: Code, view: Any, pick: Value, slot: Value, cutoff: Value) -> Value:
     """Score a row again, from `slot` to its panel's or group's end. Set a bit for each up to `cutoff`."""
     scores = scores_of(view)
@@ -78,61 +79,86 @@ def rough_stretch(code: Code, row: Buffer) -> Value:
     return ((row.shape[0] >> 4) + 12).to(F64) * (1.1 * ROUNDOFF) + 1
 
 
-@vector_code(separate=True)
-def tighten(
-    code: Code, norm: Norm, rows: Buffer, centroids: Any, slots: Buffer, count: Value, tile: Any
-) -> None:
-    """Give the chosen rows a fresh upper bound."""
+@vector_code(types.int64, separate=True)
+def mark_doubtful(code: Code, uppers: Buffer, rows: Value, doubts: Value, tile: Any) -> Value:
+    """Drop the doubts that later scores have settled, and mark the others' rows. Returns how many are left."""
+    fields, left = (tile.doubt_rows, tile.doubt_slots, tile.doubt_bounds), Variable(code.index(0))
+    with code.loop(0, rows, LANES) as row:
+        tile.marked.store(strip_of(row), code.constant(I32, 0))
+    with code.loop(0, doubts) as doubt:
+        row, _, bound = values = [items.load(doubt) for items in fields]
+        for items, value in zip(fields, values, strict=True):
+            items.store(left.value, value)
+        open_ = bound <= uppers.load(row)
+        tile.marked.store(strip_of(row), tile.marked.load(strip_of(row)) | open_.to(I32) << (row & LANES - 1))
+        left.value += open_.to(I64)
+    return left.value
+
+
+@vector_code(types.int64, separate=True)
+def recheck(code: Code, view: Any, bounds: Any, count: Value, doubts: Value, tile: Any) -> Value:
+    """Make the chosen rows' winners certain. Returns the steps taken."""
+    centroids, errors, steps = view.centroids, Errors(view), Variable(count)
     with code.loop(0, count) as i:
-        row, ahead = tile.chosen.load(i), rows[tile.chosen.load(i + 2)]
-        own = centroids.exact[centroids.ids.load(slots.load(row))]
-        rough = rough_distance.emit(code, norm, rows[row], own, ahead)
-        tile.upper.store(row, upper_bound.emit(code, norm, rough * rough_stretch.emit(code, rows[row])))
+        row = tile.chosen.load(i)
+        distance = _rough_range(view, row, tile.winner.load(row), view.rows[tile.chosen.load(i + 2)])
+        _note_distance(view, bounds, tile, row, *distance)
+
+    with code.loop(0, doubts) as doubt:
+        row, what = tile.doubt_rows.load(doubt), code.index(tile.doubt_slots.load(doubt))
+        upper, alone = bounds.upper.load(row), ~(what < 0)
+        with code.when(tile.doubt_bounds.load(doubt) <= upper):
+            first = alone.where(what, ~what * centroids.width)
+            stop = alone.where(first + 1, (first + centroids.width).min(centroids.exact.shape[0]))
+            with code.loop(first, stop, PANEL) as start:
+                candidates = Variable(code.index(1))
+                with code.when(~alone):
+                    cutoff = errors.of_rows([row], upper).cutoff(upper).view(I32).spread(1).lane(0)
+                    candidates.value = _within(code, view, row, start, cutoff)
+                    steps.value += 1
+                with code.set_bits(candidates.value) as place:
+                    slot = (start + place).to(I32)
+                    with code.when(centroids.hidden.load(slot).equals(0) & ~slot.equals(tile.winner.load(row))):
+                        _challenge(view, bounds, tile, row, slot)
+                        steps.value += 1
+    return steps.value
 
 
-@part
-def recheck(view: View, at: int, ahead: Array, tile: Tile) -> tuple[int, Any, int]:
-    """The slot of the row's nearest centroid, an upper bound on its distance, and the steps taken.
+def _centroid(view: Any, slot: Value) -> Buffer:
+    centroid: Buffer = view.centroids.exact[view.centroids.ids.load(slot)]
+    return centroid
 
-    Candidates are ranked roughly, the filter's favourite first; only near-ties need float64.
-    """
-    norm, row, centroids = view.norm, view.rows[at], view.centroids
-    stretch, favourite = rough_stretch(row), tile.winner[at]
-    winner, low, high = -1, np.inf, np.inf  # the winner's distance lies from low to high
-    upper, cutoff, steps = np.float32(np.inf), tile.cutoff[at], 0
-    for group in range(-1, len(centroids.group_drift)):
-        least = -1 if group < 0 else row_score(tile.firsts, tile, group, at)
-        if least > cutoff:
-            continue
-        alone = group < 0 or row_score(tile.seconds, tile, group, at) > cutoff
-        if group < 0:
-            first, stop = favourite, favourite + 1
-        elif alone:
-            first = group * centroids.width + (least & centroids.width - 1)
-            stop = first + (first != favourite)
-        else:
-            first, stop = group * centroids.width, min((group + 1) * centroids.width, len(centroids.exact))
-        for start in range(first, stop, PANEL):
-            candidates = 1 if alone else _within(view, at, start, cutoff)
-            steps += not alone
-            while candidates:
-                slot = start + lowest_bit(candidates)
-                candidates &= candidates - 1
-                if centroids.hidden[slot] or slot == winner:
-                    continue
-                steps += 1
-                centroid = centroids.exact[centroids.ids[slot]]
-                rough = rough_distance(norm, row, centroid, ahead)
-                below, above = min(rough, CEILING) / stretch - UNDERFLOW, rough * stretch + UNDERFLOW
-                if below > high:
-                    continue
-                if winner >= 0 and above >= low:
-                    if low < high:
-                        low = high = exact_distance(norm, row, centroids.exact[centroids.ids[winner]])
-                    below = above = exact_distance(norm, row, centroid)
-                    if above > low or (above == low and centroids.ids[slot] > centroids.ids[winner]):
-                        continue
-                winner, low, high = slot, below, above
-                upper = upper_bound(norm, high)
-                cutoff = min(cutoff, cutoff_at(norm, tile, at, upper) | centroids.width - 1)
-    return winner, upper, steps
+
+def _rough_range(view: Any, row: Value, slot: Value, ahead: Buffer) -> tuple[Value, Value]:
+    """Where the contract's distance lies."""
+    code, values = ahead.code, view.rows[row]
+    rough = rough_distance.emit(code, view.norm, values, _centroid(view, slot), ahead)
+    stretch = rough_stretch.emit(code, values)
+    return rough.min(CEILING) / stretch - UNDERFLOW, rough * stretch + UNDERFLOW
+
+
+def _note_distance(view: Any, bounds: Any, tile: Any, row: Value, low: Value, high: Value) -> None:
+    """Of a row's winner."""
+    tile.ranges[row].store(0, in_lanes([low, high]))
+    bounds.upper.store(row, upper_bound.emit(tile.near.code, view.norm, high))
+    tile.near.store(row, (view.norm.root(low.max(0).min(CEILING)) * DOWN - FLOOR).to(F32))
+
+
+def _challenge(view: Any, bounds: Any, tile: Any, row: Value, slot: Value) -> None:
+    """Make `slot` the row's winner if it is nearer."""
+    code, ids, winner = tile.near.code, view.centroids.ids, tile.winner.load(row)
+    low, high = map(Variable, _rough_range(view, row, slot, view.rows[row]))
+    least, most = (tile.ranges[row].load(end) for end in (0, 1))
+    wins = Variable(high.value < least)
+    with code.when(~wins.value & (low.value <= most)):
+        known = Variable(least)
+        with code.when(least < most):
+            known.value = exact_distance.emit(code, view.norm, view.rows[row], _centroid(view, winner))
+            tile.ranges[row].store(0, known.value.spread(2))
+        low.value = high.value = exact_distance.emit(code, view.norm, view.rows[row], _centroid(view, slot))
+        wins.value = (low.value < known.value) | low.value.equals(known.value) & (ids.load(slot) < ids.load(winner))
+    with code.when(wins.value):
+        lowers = bounds.lower[group_of(winner, view.centroids)]
+        lowers.store(row, lowers.load(row).min(tile.near.load(row)))
+        tile.winner.store(row, slot)
+        _note_distance(view, bounds, tile, row, low.value, high.value)

@@ -2,28 +2,32 @@
 
 Centroids sit in *slots*, ordered so that neighbours share a *group*. A *panel* is 16 slots, stored column by
 column. Rows are handled a *tile* at a time, and a *pick* is a row's number within its tile. A row is *active*
-if its bounds do not let it be skipped, and *ambiguous* if its scores leave it more than one candidate.
+if its bounds do not let it be skipped. Its *home* is the group of its centroid, and its *rivals* are the other
+groups that might win it. A *doubt* is a centroid, or the rest of a group, whose score is too near the winner's.
 """
 
 from typing import Any, NamedTuple
 
-from chimod_server.devices.cpu.lanes import LANES, REGISTER_LANES
+from chimod_server.devices.cpu.lanes import LANES
 from chimod_server.devices.cpu.references import by_reference
 from chimod_server.passes.deferred import Deferred
 from clio_client.contract.blocks import Array
 
 PANEL = LANES
-STRIP = REGISTER_LANES  # rows whose bounds are handled together
 SIDE = 4  # centroids that are scored together, unless they are in the lanes; the least width of a group
 MAX_WIDTH = 256  # of a group; more place bits than this cost the scores too much precision
+MOST_TRANSPOSED = 64  # items of a row that is scored with rows in the lanes
 BATCH = 32  # the most rows that are scored together; lists of picks are padded by this many
-UNSCANNED = 2**31 - 1  # in place of a packed score
+INFINITE = 0x7F800000  # as a packed score
+NO_HOME = -1  # of a row that is skipped, or whose centroid has not moved
 SCRATCH = -1  # in place of where a block starts in an array that only has a tile for each thread
 
 # The rows of `Quantized.scales`, and the items of `CentroidPanels.limits` and `Sums.work`.
 UNIT, NORM, RESIDUAL, OFFSET, SCALES = range(5)
 HEADER = 2
 LONGEST, WORST_RESIDUAL, WORST_SHARE = range(3)
+SHOWN, MOVERS = range(2)  # a group's two lists of members: all that can win, and those that have moved
+HOME = 2  # in place of SHOWN, for rows that are read for the first time in a pass
 MOVED, SCORED, RECHECKED, RECHECK_STEPS = range(4)
 WORK = 16
 
@@ -47,6 +51,8 @@ class Centroids(NamedTuple):
     stale: Array  # (slots,) bool: moved, hidden or shown since the last pass
     drift: Array  # (slots,) float32: how far each centroid has moved since the last pass
     group_drift: Array  # (groups,) float32: the most of those
+    members: Array  # (2, slots) int32: each group's lists of places, padded with INFINITE to a multiple of SIDE
+    sizes: Array  # (2, groups) int32: of those lists
     slot_of: Array  # (k,) int64
     hashes: Array  # (k,) uint32
     table: Array  # int32: a hash table of the centroids, to find copies
@@ -61,6 +67,16 @@ class CentroidPanels(NamedTuple):
     values: Array  # (slots / 16, words, 16) int32; or, with no quantizer, the values, infinite where hidden
     origin: Array  # (dims,)
     limits: Array  # (3,) float32: the greatest length, residual, and residual as a share of the length
+
+
+@by_reference
+class Planes(NamedTuple):
+    """How the first centroids were split into groups, from the top down. There may be none."""
+
+    origin: Array  # (dims,)
+    axes: Array  # (splits, dims padded to LANES) float32, of unit length
+    groups: Array  # (splits, 2) int32: the first group of the low side, and of the high side
+    edges: Array  # (splits, 2) float32: the low side's greatest projection, and the high side's least
 
 
 class View(NamedTuple):
@@ -87,20 +103,31 @@ class Bounds(NamedTuple):
 class Tile(NamedTuple):
     """One thread's scratch space."""
 
-    marks: Array  # (groups, rows / STRIP) int32: the rows to score against each group; see `picks.py`
-    firsts: Array  # (groups, rows) int32: for each of those in turn, its least packed score in the group
-    seconds: Array  # and the next
-    marked: Array  # (rows / STRIP,) int32: the rows that whichever step is running will work on
-    chosen: Array  # int32: their list
+    # Marks and picks; see `picks.py`.
+    active: Array
+    rivals: Array  # (2, strips): the rows to score against each list of the current group's members
+    marked: Array  # the rows that whichever step is running will work on
+    chosen: Array  # their list
+    homes: Array  # (groups + 1, rows): a list for each group
+    home_sizes: Array  # (groups + 1,)
+    challenged: Array  # the places in `chosen` of rows that the current group might win
+    # An item for each pick of a scan:
+    firsts: Array  # int32: its least packed score in the group
+    seconds: Array  # int32: the next
+    expansion_error: Array  # (2,) float32: what an `Expansion` adds to those scores' Q, and to their R squared
     # An item for each row:
-    home: Array  # int32: the group of its centroid, or -1 if its bounds let it be skipped
-    winner: Array  # int32: the slot with its least score
-    cutoff: Array  # int32: a packed score above this cannot be the nearest centroid's
-    upper: Array  # float32: its upper bound, now that the centroids have moved
-    squared_error: Array  # float32: Q of its error bound
-    linear_error: Array  # float32: A of its error bound
-    stretch: Array  # float32: R of its error bound
-    rows: Array  # (rows, dims): those of a narrow block that have been widened; empty for other blocks
+    home: Array  # int32
+    winner: Array  # int32: the slot that seems nearest so far
+    near: Array  # float32: at most the distance to that
+    ranges: Array  # (rows, 2) float64: during a re-check, where the contract's distance to the winner lies
+    # An item for each doubt:
+    doubt_rows: Array  # int32
+    doubt_slots: Array  # int32: a slot, or the complement of a group's number
+    doubt_bounds: Array  # float32: at most its distance
+    # For a register of rows that have no bounds yet:
+    centred: Array  # (pieces, rows x columns) float32: the rows less the origin of the `Planes`
+    sides: Array  # (groups, rows) float32: how far they lie outside each group's planes
+    rows: Array  # (rows, dims): the deferred ones that have been loaded
 
 
 @by_reference
@@ -169,4 +196,5 @@ class Workspace(NamedTuple):
     tiles: Tile
     shares: Sums
     magic: Magic
-    slack: Array  # (): an upper bound is measured anew if it would grow by over this share
+    planes: Planes
+    tile_rows: Array  # (): the most in a tile

@@ -5,14 +5,22 @@ Each step of the arithmetic also fetches a little of some later rows. Asking for
 the core, and then leave memory idle.
 """
 
-import math
-from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from numba import types
 
-from chimod_server.devices.cpu.lanes import LANES, Bundle, columns_of, fold_each, numbers
+from chimod_server.devices.cpu.lanes import (
+    LANES,
+    REGISTER_LANES,
+    Bundle,
+    columns_of,
+    fold_each,
+    in_lanes,
+    joined,
+    registers_of,
+    totals_of,
+)
 from chimod_server.devices.cpu.memory import LINE
 from chimod_server.devices.cpu.vector import (
     F32,
@@ -25,106 +33,151 @@ from chimod_server.devices.cpu.vector import (
     Variable,
     vector_code,
 )
-from chimod_server.modules.ml_kmeans.kernels.dense.picks import listed
+from chimod_server.modules.ml_kmeans.kernels.dense.expansion import Expansion
+from chimod_server.modules.ml_kmeans.kernels.dense.picks import pad
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Int8
-from chimod_server.modules.ml_kmeans.kernels.dense.records import BATCH, MAX_WIDTH, PANEL, SIDE
-from chimod_server.modules.ml_kmeans.kernels.dense.scores import Differences, Products, scores_of
+from chimod_server.modules.ml_kmeans.kernels.dense.records import BATCH, HOME, INFINITE, MOST_TRANSPOSED, MOVERS, PANEL, SHOWN, SIDE
+from chimod_server.modules.ml_kmeans.kernels.dense.scores import Differences, Products, Scores, scores_of
+from chimod_server.numerics.norms import Euclidean
 
-INFINITE = 0x7F800000
-# Transposing a row repays its cost up to this many columns for each centroid, or this many quantized words.
-NARROW_VALUES, NARROW_WORDS = 8, 16
-MOST_TRANSPOSED = 96
+MOST_PACKED = 8192  # items of a group's centroids
+EXPANDED_DIMS, EXPANDED_CENTROIDS = 3, 9  # the least for which an `Expansion` pays
 AHEAD = 4096  # bytes of rows that it takes to hide the latency of memory
+PAIR = 2  # centroids that are scored together when their columns are in the lanes
+# The instructions that it takes to transpose an item of a register of rows, to finish a register of scores, to
+# fold a register of totals, and to find a row's two least scores in a panel.
+TRANSPOSING, FINISHING, FOLDING, CHOOSING = 7, 9, 4, 14
 
 
 @vector_code(types.int64, separate=True)
-def scan(code: Code, view: Any, group: Value, tile: Any) -> Value:
-    """Returns the number of scores."""
-    scanner = _Scan(code, view, group, tile)
-    scores = scanner.scores
-    if isinstance(scores, Products) and isinstance(view.quantizer, Int8):  # it is only tried on wide rows
-        scanner.centroids_in_lanes(scores)
-        return scanner.picked * scanner.live
-    values = (scanner.live * NARROW_VALUES).min(MOST_TRANSPOSED)
-    most = values if isinstance(scores, Differences) else NARROW_WORDS
-    with code.either(scanner.depth <= most) as (narrow, wide):
-        with narrow:
-            scanner.rows_in_lanes()
-        with wide:
-            if isinstance(scores, Differences):
-                scanner.columns_in_lanes(scores)
-            else:
-                scanner.centroids_in_lanes(scores)
-    return scanner.picked * scanner.live
+def scan(code: Code, view: Any, group: Value, which: Value, picks: Buffer, count: Value, tile: Any) -> Value:
+    """Against one list of the group's members, in the shape that costs least. Returns the number of scores."""
+    scanner = _Scan(code, view, group, which, picks, count, tile)
+    tile.expansion_error.store(0, code.constant(F32, 0, 2))
+    shapes = [(scanner.columns_cost(), scanner.columns_in_lanes)]
+    if not isinstance(view.quantizer, Int8):  # it is only tried on wide rows
+        shapes.append((scanner.rows_cost(), scanner.rows_in_lanes))
+    if isinstance(scanner.scores, Products):
+        shapes.append((scanner.centroids_cost(), partial(scanner.centroids_in_lanes, scanner.scores)))
+    least = reduce(Value.min, (cost * len(shapes) + number for number, (cost, _) in enumerate(shapes)))
+    for number, (cost, shape) in enumerate(shapes):
+        with code.when(least.equals(cost * len(shapes) + number)):
+            shape()
+    pad(tile.firsts, count)
+    pad(tile.seconds, count)
+    return count * scanner.live
 
 
 class _Scan:
-    def __init__(self, code: Code, view: Any, group: Value, tile: Any) -> None:
-        self._code, self._centroids, self._offsets = code, view.centroids, tile.chosen
-        self._outputs = tile.firsts[group], tile.seconds[group]
+    """Costs are instructions for a register of rows."""
+
+    NEVER = 1 << 40
+
+    def __init__(
+        self, code: Code, view: Any, group: Value, which: Value, picks: Buffer, count: Value, tile: Any
+    ) -> None:
+        self._code, self._centroids, self._picks, self._count = code, view.centroids, picks, count
+        self._outputs, self._expansion_error = (tile.firsts, tile.seconds), tile.expansion_error
+        self._norm, self._cold, which = view.norm, which.equals(HOME), which.equals(MOVERS).to(I32)
+        self._whole = which.equals(SHOWN)
         self._first = group * view.centroids.width
-        self.live: Value = (view.centroids.exact.shape[0] - self._first).min(view.centroids.width)
+        self._members: Buffer = view.centroids.members[which].after(self._first)
+        self._slots: Value = (view.centroids.exact.shape[0] - self._first).min(view.centroids.width)
+        self.live = code.index(view.centroids.sizes[which].load(group))
         self.scores = scores = scores_of(view)
-        self.depth = scores.panels.shape[1]
-        self.picked = listed(tile.marks[group], view.rows.shape[0], scores.rows.strides[0], tile.chosen)
+        self._depth = scores.panels.shape[1]
+        self._spans = scores.rows.item_bytes // 4  # registers that a total takes
         # How many vectors of 16 totals fill half of the registers.
         self._room = REGISTERS * VECTOR_BYTES // 2 // (LANES * scores.rows.item_bytes)
-        code.assume(~(self.depth < 1) & ~(self.live < 1))
+        code.assume(~(self._depth < 1))
 
     def _rows(self, at: Value, count: int) -> list[Buffer]:
-        offsets = self._offsets.after(at)
-        return [self.scores.rows.bytes_on(offsets.load(i)) for i in range(count)]
+        picks = self._picks.after(at)
+        return [self.scores.rows[picks.load(i)] for i in range(count)]
+
+    def _slot(self, member: Value) -> Value:
+        return self._first + self._code.index(member & ~INFINITE)
+
+    def rows_cost(self) -> Value:
+        items = self._depth + self.scores.header
+        cost = (items + 3 & -4) * TRANSPOSING + (self.live + SIDE - 1 & -SIDE) * (
+            self._depth * 2 * self._spans + FINISHING
+        )
+        fits = (items <= MOST_TRANSPOSED) & ((items + 4 & -4) * (self.live + SIDE) <= MOST_PACKED)
+        return fits.where(cost, self.NEVER)
 
     def rows_in_lanes(self) -> None:
         """Transposing the rows costs a little, but then no lane is idle and none is summed with another."""
         code, scores = self._code, self.scores
-        side = min(SIDE, self._room)
-        strips = range(0, min(2, self._room // side) * LANES, LANES)
-        columns = code.room(scores.rows.kind, MOST_TRANSPOSED, strips.stop)
-        places = numbers(code, MAX_WIDTH + SIDE)  # to read one into all lanes costs no arithmetic
-        lines = (scores.rows.strides[0] + LINE - 1) / LINE * strips.stop
-        pace = (lines / 2 * side + self.live - 1) / self.live  # the other half come while rows are transposed
-        with code.loop(0, self.picked, strips.stop) as at:
-            fetch = self._fetcher(at, strips.stop)
-            for column, mask in code.masked_strips(self.depth + scores.header, 4):
-                with code.loop(0, strips.stop, LANES) as lane:
-                    fetch(code.index(2))
-                    pieces = [row.load(column, 4, mask) for row in self._rows(at + lane, LANES)]
+        items, quads = self._depth + scores.header, (self.live + SIDE - 1) / SIDE
+        packed = _room_for_quads(code, scores.rows.kind, items)
+        with code.loop(0, quads) as quad:
+            members = self._members.after(quad * SIDE)
+            vectors = [scores.vector(self._slot(members.load(i))) for i in range(SIDE)]
+            for column, live in code.padded_strips(items, 4):
+                for i, values in enumerate(columns_of([each.load(column, 4, live) for each in vectors])):
+                    packed[quad][column + i].store(0, values)
+        if not (isinstance(scores, Differences) and isinstance(self._norm, Euclidean)):
+            self._transposed(scores, packed)
+            return
+        expansion, suits = Expansion(packed, _room_for_quads(code, F32, items), items), Variable(self.live < 0)
+        with code.when(~(items < EXPANDED_DIMS) & ~(self.live < EXPANDED_CENTROIDS)):
+            suits.value = expansion.pack(quads)
+        with code.either(suits.value) as (expanded, plain):
+            with expanded:
+                self._transposed(expansion, expansion.packed)
+                self._expansion_error.store(0, in_lanes(expansion.error()))
+            with plain:
+                self._transposed(scores, packed)
+
+    def _transposed(self, scores: Scores | Expansion, packed: Buffer) -> None:
+        code, rows, header = self._code, self.scores.rows, self.scores.header
+        height = REGISTERS // 2 // SIDE * VECTOR_BYTES // packed.item_bytes
+        height = min(height, BATCH)
+        columns = code.room(rows.kind, MOST_TRANSPOSED, height)
+        with code.loop(0, self._count, height) as at:
+            fetch = _Fetcher(rows, self._picks.after(at + height), height, self._cold)
+            for column, mask in code.masked_strips(self._depth + header, 4):
+                with code.loop(0, height, min(height, LANES)) as lane:
+                    fetch.some()
+                    pieces = [row.load(column, 4, mask) for row in self._rows(at + lane, min(height, LANES))]
                     for i, values in enumerate(columns_of(pieces)):
                         columns[column + i].store(lane, values)
-            scales = [scores.of_rows(partial(_lanes_of, columns, strip)) for strip in strips]
-            least = [self._no_scores(LANES) for _ in strips]
-            with code.loop(self._first, self._first + self.live, side) as slot:
-                panel = scores.panels[slot >> 4].bytes_on((slot & PANEL - 1) * scores.panels.item_bytes)
-                centroids = [scores.of_slots(slot + i, 0) for i in range(side)]
-                totals = [[Variable(scores.start(centroid)) for _ in strips] for centroid in centroids]
-                fetch(pace)
-                with code.loop(0, self.depth) as column:
-                    lanes = [_lanes_of(columns, strip, column + scores.header) for strip in strips]
-                    for i, each in enumerate(totals):
-                        for total, values in zip(each, lanes, strict=True):
-                            total.value = scores.add(total.value, panel.load(column * PANEL + i), values)
-                for i, (centroid, each) in enumerate(zip(centroids, totals, strict=True)):
-                    place = places.after(slot - self._first).load(i)
-                    for total, row, two in zip(each, scales, least, strict=True):
-                        self._keep(two, scores.score(total.value, row, centroid), place)
-            for strip, (one, other) in zip(strips, least, strict=True):
-                self._store(at + strip, (one.value, other.value))
+            ready, facts = scores.in_lanes(columns, height)
+            least = self._no_scores(height)
+            with code.loop(0, (self.live + SIDE - 1) / SIDE) as quad:
+                fetch.some()
+                words = [partial(_word, packed[quad], i) for i in range(SIDE)]
+                totals = [Variable(scores.first_total(facts, word, height)) for word in words]
+                with code.loop(header, self._depth + header) as column:
+                    values = ready[column].load(0, height)
+                    for total, word in zip(totals, words, strict=True):
+                        total.value = scores.add(total.value, word(column), values)
+                for i, (total, word) in enumerate(zip(totals, words, strict=True)):
+                    member = self._members.after(quad * SIDE).load(i)
+                    self._keep(least, scores.score(total.value, facts, scores.of_words(word)), member)
+            fetch.rest()
+            self._store(at, (least[0].value, least[1].value))
+
+    def centroids_cost(self) -> Value:
+        cost = (self._slots + PANEL - 1 & -PANEL) * (self._depth * 2 + FINISHING) + CHOOSING * REGISTER_LANES
+        return (self._whole & ~(self._centroids.width < PANEL)).where(cost, self.NEVER)
 
     def centroids_in_lanes(self, scores: Products) -> None:
         """A panel against one word of each row at a time."""
         code, height = self._code, min(8, self._room)
-        with code.loop(0, self.picked, height) as at:
-            rows, coming = self._rows(at, height), self._offsets.after(at + 2 * height)
+        with code.loop(0, self._count, height) as at:
+            rows, coming = self._rows(at, height), self._picks.after(at + 2 * height)
             least = [self._no_scores(PANEL) for _ in rows]
             rest = code.index(0)
             if self._room >= 2 * height:  # room to use each row's word twice
-                rest = self.live + PANEL - 1 & -2 * PANEL
+                rest = self._slots + PANEL - 1 & -2 * PANEL
                 with code.loop(0, rest, 2 * PANEL) as place:
                     self._score_panels(scores, [place, place + PANEL], rows, coming, least)
-            with code.loop(rest, self.live, PANEL) as place:
+            with code.loop(rest, self._slots, PANEL) as place:
                 self._score_panels(scores, [place], rows, coming, least)
-            self._store(at, fold_each([(one.value, two.value) for one, two in least], _least_two))
+            halves = [zip(*(registers_of(each.value) for each in two), strict=True) for two in least]
+            self._store(at, fold_each([reduce(_least_two, each) for each in halves], _least_two))
 
     def _score_panels(
         self,
@@ -139,8 +192,8 @@ class _Scan:
         totals = [
             [Variable(scores.start(scores.of_slots(self._first + at, PANEL))) for at in places] for _ in rows
         ]
-        with code.loop(0, self.depth, scores.step) as first:
-            scores.rows.bytes_on(coming.load(first >> scores.step - 1 & len(rows) - 1)).prefetch(first)
+        with code.loop(0, self._depth, scores.step) as first:
+            scores.rows[coming.load(first >> scores.step - 1 & len(rows) - 1)].prefetch(first)
             columns = [first + i for i in range(scores.step)]
             values = [[panel.load(column * PANEL, PANEL) for column in columns] for panel in panels]
             for row, each in zip(rows, totals, strict=True):
@@ -154,49 +207,50 @@ class _Scan:
                 )
                 self._keep(two, score, code.counting(PANEL) + place.to(I32))
 
-    def columns_in_lanes(self, scores: Differences) -> None:
+    def columns_cost(self) -> Value:
+        lanes = REGISTER_LANES // self._spans
+        each = ((self._depth + lanes - 1) / lanes * 9 / 4 + FOLDING) * REGISTER_LANES + FINISHING * 2
+        return (self.live + PAIR - 1 & -PAIR) * each
+
+    def columns_in_lanes(self) -> None:
         """Rows and centroids as they lie, which suits a few centroids of any width."""
-        code, centroids, height = self._code, self._centroids, REGISTERS // 2 // SIDE
-        lanes = VECTOR_BYTES // scores.rows.item_bytes
+        code, scores, height = self._code, self.scores, REGISTER_LANES // PAIR
+        lanes = REGISTER_LANES // self._spans
         # Columns to fetch at each step, so that the coming rows last through all the centroids.
-        pace = code.index(lanes - 1) / ((self.live + SIDE - 1) / SIDE) + 1
+        pace = code.index(lanes - 1) / ((self.live + PAIR - 1) / PAIR).max(1) + 1
         ahead = (code.index(AHEAD) / scores.rows.strides[0]).max(2 * height).min(BATCH - height)
-        with code.loop(0, self.picked, height) as at:
+
+        def each_row(values: list[Value]) -> Value:
+            return joined([value.spread(height) for value in values])
+
+        with code.loop(0, self._count, height) as at:
             rows, coming = self._rows(at, height), self._rows(at + ahead, height)
-            fetched = Variable(code.index(0))
-            least = self._no_scores(height)
-            with code.loop(0, self.live, SIDE) as place:
-                slots = [self._first + place + i for i in range(SIDE)]
-                points = [centroids.exact[centroids.ids.load(slot).max(0)] for slot in slots]
-                totals = [[Variable(scores.zero(lanes)) for _ in rows] for _ in points]
-                for column, mask in code.masked_strips(self.depth, lanes):
-                    values = [point.load(column, lanes, mask) for point in points]
+            scales = scores.of_rows(lambda word: joined([in_lanes([row.load(word) for row in rows])] * PAIR))
+            fetched, least = Variable(code.index(0)), self._no_scores(PAIR * height)
+            with code.loop(0, self.live, PAIR) as member:
+                members = [self._members.after(member).load(i) for i in range(PAIR)]
+                slots = [self._slot(each) for each in members]
+                vectors = [scores.vector(slot) for slot in slots]
+                totals = [[Variable(scores.zero(lanes)) for _ in rows] for _ in slots]
+                for column, mask in code.masked_strips(self._depth, lanes):
+                    values = [vector.load(column + scores.header, lanes, mask) for vector in vectors]
                     for row in coming:
                         row.prefetch(fetched.value)
                     fetched.value += pace
                     for r, row in enumerate(rows):
-                        piece = row.load(column, lanes, mask)
+                        piece = row.load(column + scores.header, lanes, mask)
                         for value, each in zip(values, totals, strict=True):
-                            each[r].value = scores.add(each[r].value, value, piece)
-                for i, (slot, each) in enumerate(zip(slots, totals, strict=True)):
-                    (sums,) = fold_each([(total.value,) for total in each], lambda a, b: (a[0] + b[0],))
-                    shown = centroids.hidden.load(slot).equals(0)
-                    self._keep(least, shown.where(sums.to(F32), math.inf), (place + i).to(I32))
-            self._store(at, (least[0].value, least[1].value))
-
-    def _fetcher(self, at: Value, height: int) -> Callable[[Value], None]:
-        """Fetches a later batch: so many cache lines at a call, until it has them all."""
-        code, rows = self._code, self.scores.rows
-        coming, done = self._offsets.after((at + 2 * height).min(self.picked)), Variable(code.index(0))
-        last = (rows.strides[0] + LINE - 1) / LINE * height - 1
-
-        def fetch(lines: Value) -> None:
-            with code.loop(0, lines):
-                row, line = rows.bytes_on(coming.load(done.value & height - 1)), done.value & -height
-                row.bytes_on(line * (LINE // height)).prefetch(code.index(0))
-                done.value = (done.value + 1).min(last)
-
-        return fetch
+                            each[r].value = scores.add_columns(each[r].value, value, piece)
+                whole = totals_of([total.value for each in totals for total in each])
+                facts = zip(*(scores.of_slots(slot, 0) for slot in slots), strict=True)
+                centroids = tuple(each_row(list(fact)) for fact in facts)
+                if isinstance(scores, Products):
+                    whole += scores.offset(centroids)
+                self._keep(least, scores.score(whole, scales, centroids), each_row(members))
+            low, high = (
+                tuple(each.value.shuffled(range(first, first + height)) for each in least) for first in (0, height)
+            )
+            self._store(at, _least_two(low, high))
 
     def _no_scores(self, lanes: int) -> list[Variable]:
         return [Variable(self._code.constant(I32, INFINITE, lanes)) for _ in range(2)]
@@ -213,8 +267,39 @@ class _Scan:
             output.store(at, scores)
 
 
-def _lanes_of(columns: Buffer, strip: int, column: Value | int) -> Value:
-    return columns[column].load(strip, LANES)
+class _Fetcher:
+    """Fetches a batch of rows, a cache line of four at a time, if they are `cold`."""
+
+    def __init__(self, rows: Buffer, picks: Buffer, height: int, cold: Value) -> None:
+        self._rows, self._picks, self._height, self._done = rows, picks, height, Variable(rows.code.index(0))
+        lines = (rows.strides[0] * 5 / 4 + LINE - 1) / LINE  # a row may straddle one more
+        self._all = cold.where(lines * height, 0)
+
+    def some(self) -> None:
+        with self._rows.code.when(self._done.value < self._all):
+            self._fetch(self._done.value)
+            self._done.value += 4
+
+    def rest(self) -> None:
+        with self._rows.code.loop(self._done.value, self._all, 4) as done:
+            self._fetch(done)
+
+    def _fetch(self, done: Value) -> None:
+        byte = ((done & -self._height) * (LINE // self._height)).min(self._rows.strides[0] - 1)
+        line, picks = self._rows.bytes_on(byte), self._picks.after(done & self._height - 1)
+        for i in range(4):
+            line.bytes_on(self._rows.strides[0] * self._rows.code.index(picks.load(i))).prefetch(done.like(0))
+
+
+def _room_for_quads(code: Code, kind: Any, items: Value) -> Buffer:
+    """(quads, items and one more, SIDE): four centroids side by side."""
+    room = code.room(kind, MOST_PACKED // SIDE, SIDE)
+    strides = [room.strides[0] * (items + 4 & -4), *room.strides]
+    return Buffer(code, room.pointer, kind, [], strides)
+
+
+def _word(quad: Buffer, member: int, item: Value | int) -> Value:
+    return quad[item].load(member)
 
 
 def _least_two(a: Bundle, b: Bundle) -> Bundle:

@@ -15,8 +15,27 @@ class Differences:
 
     header = 0  # items of a row before its first column
 
-    def __init__(self, norm: Norm, rows: Buffer, panels: Buffer) -> None:
-        self._norm, self.rows, self.panels = norm, rows, panels
+    def __init__(self, norm: Norm, rows: Buffer, centroids: Any, panels: Buffer) -> None:
+        self._norm, self.rows, self._centroids, self.panels = norm, rows, centroids, panels
+
+    def vector(self, slot: Value) -> Buffer:
+        """A centroid, laid out as a row is."""
+        vector: Buffer = self._centroids.exact[self._centroids.ids.load(slot)]
+        return vector
+
+    def in_lanes(self, columns: Buffer, lanes: int) -> tuple[Buffer, Bundle]:
+        """From transposed rows: the columns to score, and what `score` needs to know of the rows."""
+        return columns, ()
+
+    def of_words(self, word: Callable[[int], Value]) -> Bundle:
+        return ()
+
+    def first_total(self, row: Bundle, word: Callable[[int], Value], lanes: int) -> Value:
+        return self.zero(lanes)
+
+    def add_columns(self, total: Value, centroid: Value, row: Value) -> Value:
+        """With a piece of each vector in the lanes."""
+        return self.add(total, centroid, row)
 
     def of_rows(self, word: Callable[[int], Value]) -> Bundle:
         return ()
@@ -47,6 +66,23 @@ class Products:
         self.step = quantizer.words_a_step()
         self.rows: Buffer = quantized.words
         self.panels: Buffer = panels.values
+        self._centroids = panels.quantized
+
+    def vector(self, slot: Value) -> Buffer:
+        vector: Buffer = self._centroids.words[slot]
+        return vector
+
+    def in_lanes(self, columns: Buffer, lanes: int) -> tuple[Buffer, Bundle]:
+        return columns, self.of_rows(lambda word: columns[word].load(0, lanes))
+
+    def of_words(self, word: Callable[[int], Value]) -> Bundle:
+        return self.of_rows(word)
+
+    def first_total(self, row: Bundle, word: Callable[[int], Value], lanes: int) -> Value:
+        return self.zero(lanes)
+
+    def add_columns(self, total: Value, centroid: Value, row: Value) -> Value:
+        return self._quantizer.add_products(total, [(row, self._quantizer.as_in_panels(centroid))])
 
     def of_rows(self, word: Callable[[int], Value]) -> Bundle:
         """What `score` needs to know of one row, or of a row a lane, given the way to their words."""
@@ -56,17 +92,20 @@ class Products:
         unit, norm, offset = (self._scales[which].load(slot, lanes) for which in (UNIT, NORM, OFFSET))
         return _doubled_once(unit), norm, offset
 
-    def zero(self) -> Value:
-        return self.rows.code.constant(I32, 0, PANEL)
+    def zero(self, lanes: int = PANEL) -> Value:
+        return self.rows.code.constant(I32, 0, lanes)
 
     def start(self, centroid: Bundle) -> Value:
-        return centroid[2].to(I32).spread(PANEL) if isinstance(self._quantizer, Int8) else self.zero()
+        return self.zero() + self.offset(centroid)
+
+    def offset(self, centroid: Bundle) -> Value | int:
+        return centroid[2].to(I32) if isinstance(self._quantizer, Int8) else 0
 
     def add(self, total: Value, centroid: Value, row: Value) -> Value:
         return self.add_all(total, [(row, centroid)])
 
     def add_all(self, total: Value, pairs: Pairs) -> Value:
-        spread = [(row.spread(PANEL), centroid.spread(PANEL)) for row, centroid in pairs]
+        spread = [(row.spread(total.lanes), centroid.spread(total.lanes)) for row, centroid in pairs]
         return self._quantizer.add_products(total, spread)
 
     def score(self, total: Value, row: Bundle, centroid: Bundle) -> Value:
@@ -84,5 +123,5 @@ Scores = Differences | Products
 def scores_of(view: Any) -> Scores:
     """For a `View`, inside vector code."""
     if isinstance(view.quantizer, Direct):
-        return Differences(view.norm, view.rows, view.panels.values)
+        return Differences(view.norm, view.rows, view.centroids, view.panels.values)
     return Products(view.quantizer, view.quantized, view.panels)

@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 
 import numpy as np
 
+from chimod_server.devices.cpu.lanes import REGISTER_LANES
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.modules.ml_kmeans.kernels.dense.picks import TOGETHER
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     BATCH,
     PANEL,
     SCRATCH,
-    STRIP,
     Bounds,
     Magic,
     Sums,
@@ -30,6 +30,7 @@ from clio_client.contract.blocks import Array
 
 GAP_BYTES = 4096
 FEW_GROUPS = 64
+DOUBTS_A_ROW = 6  # that there is room for; one group can add two
 NEW_BYTE_SECONDS = 5e-10  # for memory that has never been written
 
 
@@ -112,26 +113,32 @@ def new_shares(threads: int, k: int, dims: int, magic: Magic) -> Sums:
 
 
 def new_tiles(threads: int, groups: int, rows: int, source: Source) -> Tile:
-    info = source.info
-    gap, strips = _gap(threads, 4), rows // STRIP + TOGETHER
-    scores = aligned((2, threads, groups + _gap(threads, 4 * rows), rows + BATCH), np.int32)
-    by_row = aligned((7, threads, rows + gap), np.int32)
-    home, winner, cutoff = by_row[:3]
-    upper, squared_error, linear_error, stretch = by_row[3:].view(np.float32)
+    info, gap = source.info, _gap(threads, 4)
+    listed, strips = rows + 2 * BATCH + gap, rows // REGISTER_LANES + TOGETHER + gap
+    deferred = info.stored_as is not None or source.streams
+    marks, rivals = np.zeros((2, threads, strips), np.int32), np.zeros((threads, 2, strips), np.int32)
+    lists = aligned((7, threads, listed), np.int32)
+    doubts = np.empty((3, threads, DOUBTS_A_ROW * rows + gap), np.int32)
+    pieces = -(-info.dims // REGISTER_LANES) * (groups > 1)
     return Tile(
-        marks=np.zeros((threads, groups + gap // strips, strips), np.int32),
-        firsts=scores[0],
-        seconds=scores[1],
-        marked=np.zeros((threads, strips + gap), np.int32),
-        chosen=np.zeros((threads, rows + 2 * BATCH + gap), np.int32),
-        home=home,
-        winner=winner,
-        cutoff=cutoff,
-        upper=upper,
-        squared_error=squared_error,
-        linear_error=linear_error,
-        stretch=stretch,
-        rows=np.empty(
-            (threads, 0 if info.stored_as is None and not source.streams else rows, info.dims), info.dtype
-        ),
+        active=marks[0],
+        rivals=rivals,
+        marked=marks[1],
+        chosen=lists[0],
+        homes=np.empty((threads, groups + 1 + gap // rows, rows + 2 * BATCH), np.int32),
+        home_sizes=np.empty((threads, groups + 1 + gap), np.int32),
+        challenged=lists[1],
+        firsts=lists[2],
+        seconds=lists[3],
+        expansion_error=np.empty((threads, 2 + gap), np.float32),
+        home=lists[4],
+        winner=lists[5],
+        near=lists[6].view(np.float32),
+        ranges=np.empty((threads, rows + gap, 2)),
+        doubt_rows=doubts[0],
+        doubt_slots=doubts[1],
+        doubt_bounds=doubts[2].view(np.float32),
+        centred=aligned((threads, pieces + gap // REGISTER_LANES**2, REGISTER_LANES**2), np.float32),
+        sides=aligned((threads, groups + gap // REGISTER_LANES, REGISTER_LANES), np.float32),
+        rows=np.empty((threads, rows * deferred, info.dims), info.dtype),
     )

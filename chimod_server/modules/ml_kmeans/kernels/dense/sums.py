@@ -6,9 +6,10 @@ from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.references import thread_part
 from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
-from chimod_server.modules.ml_kmeans.kernels.dense.records import STRIP, WORK, Sums
+from chimod_server.modules.ml_kmeans.kernels.dense.records import BATCH, WORK, Sums
 from chimod_server.numerics.row_sums import PADDING, add_values, move_row
 
+AHEAD = 2048  # bytes of rows that are on their way from memory
 DRAINED = 64  # clusters at a time: a cache line of `changed`
 
 
@@ -31,15 +32,15 @@ def move_rows(
     out: Any,
 ) -> None:
     """Take the chosen rows to their winners, from their slots or, if they are `fresh`, from nowhere."""
-    weight, (news, olds) = Variable(code.constant(F64, 1)), (tile.cutoff, tile.home)  # those are done with
+    weight, news, olds = Variable(code.constant(F64, 1)), tile.firsts, tile.seconds  # those are done with
+    lead = (code.index(AHEAD) / rows.strides[0]).max(2).min(BATCH)
 
     # Looked up first, since each load of the second loop waits until the stores before it have an address.
     with code.loop(0, count) as i:
         row = tile.chosen.load(i)
-        news.store(i, ids.load(tile.winner.load(row)))
-        olds.store(i, (~fresh).where(ids.load(slots.load(row)), -1))
-    for row, live in code.padded_strips(rows.shape[0], STRIP):
-        slots.store(row, tile.winner.load(row, STRIP), live)
+        news.store(i, ids.load(winner := tile.winner.load(row)))
+        olds.store(i, (~fresh).where(ids.load((~fresh).where(slots.load(row), 0)), -1))
+        slots.store(row, winner)
     with code.loop(0, count) as i:
         row, new, old = tile.chosen.load(i), news.load(i), olds.load(i)
         count_in(out, new, 1)
@@ -49,8 +50,7 @@ def move_rows(
             weight.value = weights.load(row)
             add_values(weight.value, 0, magic.mass, out.mass, new, old)
         with code.when(~out.sums.shape[1].equals(0)):
-            ahead = rows[fresh.where(row.to(I64) + count, tile.chosen.load(i + 3).to(I64))]
-            move_row(rows[row], weight.value, magic.sums, out.sums, new, old, ahead)
+            move_row(rows[row], weight.value, magic.sums, out.sums, new, old, rows[tile.chosen.load(i + lead)])
 
 
 @vector_code()

@@ -83,8 +83,7 @@ def test_bounds_skip_most_scores_once_centroids_slow_down():
         rng.normal(size=(20_000, 40)) + 3 * rng.normal(size=(200, 40))[rng.integers(200, size=20_000)]
     ).astype("f4")
     scored = [totals.scored for _, totals, _ in passes(rows, rows[:400], 10)]
-    assert scored[0] == len(rows) * 400
-    assert scored[-1] < 0.2 * scored[0]
+    assert scored[-1] < 0.05 * len(rows) * 400
 
 
 def test_copies_of_a_centroid_leave_no_row_ambiguous():
