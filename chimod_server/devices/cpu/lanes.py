@@ -57,7 +57,9 @@ def fold_each(bundles: list[Bundle], combine: Callable[[Bundle, Bundle], Bundle]
 
     count, lanes = len(bundles), bundles[0][0].lanes
     block = min(lanes, 2 if bundles[0][0].kind in (F64, I64) else 4)
-    evens = [at + side + i for at in range(0, lanes, block) for side in (0, lanes) for i in range(0, block, 2)]
+    evens = [
+        at + side + i for at in range(0, lanes, block) for side in (0, lanes) for i in range(0, block, 2)
+    ]
     for _ in range(block.bit_length() - 1):
         bundles = packed([evens, [lane + 1 for lane in evens]])
     for _ in range((lanes // block).bit_length() - 1):

@@ -1,7 +1,5 @@
 """One pass over a block of rows: skip by bounds, filter, verify, and move the rows that changed cluster."""
 
-import numpy as np
-
 from chimod_server.devices.cpu.jit import kernel, part
 from chimod_server.devices.cpu.references import thread_part
 from chimod_server.devices.cpu.team import Team, parallel_for
@@ -48,7 +46,7 @@ def assign_block(
     """`fresh` means that no row has a label yet. Deferred rows are loaded only for a step that reads them."""
     tile, out = thread_part(workspace.tiles, team.thread), thread_part(workspace.shares, team.thread)
     total, scratch = max(len(block.rows), int(block.deferred.rows)), team.thread * len(tile.ranges)
-    size = _tile_rows(total, workspace.tile_rows, team.size)
+    size = _tile_rows(total, int(workspace.tile_rows), team.size)
     centroids, state, deferred = targets.centroids, block.bounds, block.deferred
     groups, sizes = len(centroids.group_drift), centroids.sizes
     for start in parallel_for(team, total, size):
@@ -84,7 +82,9 @@ def assign_block(
         if groups > 1:
             sort_by_home(active, groups, tile)
         for group in range(groups if active else 0):
-            picks, picked = (tile.homes[group], tile.home_sizes[group]) if groups > 1 else (tile.chosen, active)
+            picks, picked = (
+                (tile.homes[group], tile.home_sizes[group]) if groups > 1 else (tile.chosen, active)
+            )
             out.work[SCORED] += scan(view, group, HOME, picks, picked, tile)
             doubts = take_home(view, bounds, group, picks, picked, doubts, tile)
         for group in range(groups):

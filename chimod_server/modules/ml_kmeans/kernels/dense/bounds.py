@@ -18,7 +18,8 @@ AHEAD = 8 * LANES  # rows whose bounds are on their way from memory
 
 
 def group_of(slot: Value, centroids: Any) -> Value:
-    return slot >> (centroids.width - 1).call("ctpop").to(I32)
+    width: Value = centroids.width
+    return slot >> (width - 1).call("ctpop").to(I32)
 
 
 def _one_or_more(code: Code, groups: Value) -> Iterator[Value]:

@@ -28,7 +28,9 @@ class Expansion:
         with code.loop(0, quads) as quad:
             norm, gap = (Variable(code.constant(F32, 0, SIDE)) for _ in range(2))
             with code.loop(0, self._dims) as column:
-                self.packed[quad][column].store(0, self._centred(self._centroids[quad], column, SIDE, norm) * -2)
+                self.packed[quad][column].store(
+                    0, self._centred(self._centroids[quad], column, SIDE, norm) * -2
+                )
                 values = self._centroids[quad][column].load(0, SIDE)
                 apart = (values - values.shuffled([*range(1, SIDE), 0])).to(F32)
                 gap.value += apart * apart
@@ -49,7 +51,10 @@ class Expansion:
         return values
 
     def in_lanes(self, columns: Buffer, lanes: int) -> tuple[Buffer, Bundle]:
-        centred, norm = self._code.room(F32, MOST_TRANSPOSED, lanes), Variable(self._code.constant(F32, 0, lanes))
+        centred, norm = (
+            self._code.room(F32, MOST_TRANSPOSED, lanes),
+            Variable(self._code.constant(F32, 0, lanes)),
+        )
         with self._code.loop(0, self._dims) as column:
             centred[column].store(0, self._centred(columns, column, lanes, norm))
         return centred, (norm.value,)

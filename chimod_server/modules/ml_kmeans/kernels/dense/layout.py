@@ -9,7 +9,14 @@ from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.devices.cpu.vector import F32, F64, I32, Buffer, Code, Value, Variable, vector_code
-from chimod_server.modules.ml_kmeans.kernels.dense.records import INFINITE, MOVERS, PANEL, SHOWN, SIDE, Centroids
+from chimod_server.modules.ml_kmeans.kernels.dense.records import (
+    INFINITE,
+    MOVERS,
+    PANEL,
+    SHOWN,
+    SIDE,
+    Centroids,
+)
 from chimod_server.modules.ml_kmeans.kernels.error import FLOOR, UP
 from chimod_server.numerics.norms import Norm
 from clio_client.contract.blocks import Array
@@ -110,10 +117,17 @@ def _list_members(code: Code, to: Any) -> None:
     with code.loop(0, groups) as group:
         first = group * to.width
         places = (to.exact.shape[0] - first).min(to.width)
-        drift, shown, movers = Variable(code.constant(F32, 0)), Variable(code.index(0)), Variable(code.index(0))
+        drift, shown, movers = (
+            Variable(code.constant(F32, 0)),
+            Variable(code.index(0)),
+            Variable(code.index(0)),
+        )
         with code.loop(first, first + places) as slot, code.when(to.hidden.load(slot).equals(0)):
             drift.value = drift.value.max(to.drift.load(slot))
-            for which, size, joins in (SHOWN, shown, 1), (MOVERS, movers, code.index(~to.drift.load(slot).equals(0))):
+            for which, size, joins in (
+                (SHOWN, shown, 1),
+                (MOVERS, movers, code.index(~to.drift.load(slot).equals(0))),
+            ):
                 to.members[which].store(first + size.value, (slot - first).to(I32))
                 size.value += joins
         to.group_drift.store(group, drift.value)
@@ -122,7 +136,7 @@ def _list_members(code: Code, to: Any) -> None:
             movers.value = shown.value
             with code.loop(first, first + places) as slot:
                 to.drift.store(slot, to.drift.load(slot).max(FLOOR))
-        for which, size in (SHOWN, shown.value), (MOVERS, movers.value):
-            to.sizes[which].store(group, size.to(I32))
-            with code.loop(size, size + SIDE - 1 & -SIDE) as place:
+        for which, count in (SHOWN, shown.value), (MOVERS, movers.value):
+            to.sizes[which].store(group, count.to(I32))
+            with code.loop(count, count + SIDE - 1 & -SIDE) as place:
                 to.members[which].store(first + place, code.constant(I32, INFINITE))

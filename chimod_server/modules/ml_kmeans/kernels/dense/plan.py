@@ -19,7 +19,7 @@ LEAST_TILE_ROWS, LEAST_GROUPED_TILE_ROWS = 48, 256  # with many groups, each is 
 FEW_GROUPS = 4
 MOST_TILE_BYTES = 2 << 20
 TILES_A_THREAD = 4  # at least, so that threads finish together
-WIDE_BYTES = 400  # in a row whose scores cost far more than a group's bookkeeping
+NARROW_BYTES, WIDE_BYTES = 96, 200  # in a row whose scores cost far less, or more, than a group's bookkeeping
 
 # What a row costs one core: for itself, for each column, and for each byte of it that meets a centroid.
 ROW_SECONDS, COLUMN_SECONDS = 2e-9, 1e-10
@@ -28,12 +28,11 @@ READ_SECONDS = 2e-10  # for each column, if the rows stream
 SCORE_BYTES = 16  # keeping a score costs as much as so many more
 
 # Quantizing pays when enough bytes of a row meet enough centroids: beyond FREE_BYTES, and beyond the first
-# number of centroids here, their product must longest the second.
-FREE_BYTES = 28
-QUANTIZED_ONCE, QUANTIZED_EACH_PASS = (8, 750), (40, 12_000)
-NARROW_BYTES, MANY_CENTROIDS = 24, 400  # it also pays from these on, if it is done once
-INT8_LEAST_DIMS, INT8_LEAST_VALUES = 32, 90_000
-INT8_CENTROIDS = 128 if HAS_BYTE_PRODUCTS else 400
+# number of centroids here, their product must reach the second.
+FREE_BYTES = 28 if HAS_BYTE_PRODUCTS else 56
+QUANTIZED_ONCE, QUANTIZED_EACH_PASS = (8, 600), (40, 12_000)
+INT8_LEAST_DIMS, INT8_LEAST_VALUES = 32 if HAS_BYTE_PRODUCTS else 96, 90_000
+INT8_CENTROIDS = 128 if HAS_BYTE_PRODUCTS else 600
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,21 +88,18 @@ def _tile_rows(rows: int, row_bytes: int, groups: int, threads: int) -> int:
 
 def _best_width(k: int, row_bytes: int, quantized: bool) -> int:
     """Narrow groups skip more scores, but each costs every row some bookkeeping. The formula is a fit."""
-    balanced = min(int(10 * math.sqrt(k / (row_bytes + 50))), MAX_WIDTH // 2)
-    if row_bytes >= WIDE_BYTES and quantized:
-        return max(PANEL, balanced)
-    width = max(2 * SIDE if row_bytes >= WIDE_BYTES else 2 * PANEL, balanced)
-    if k > 1.75 * width:  # or a second group would be too small to repay its bookkeeping
-        return width
-    return max(k, PANEL) if quantized else k
+    balanced = min(int(16 * math.sqrt(k / (row_bytes + 50))), MAX_WIDTH // 2)
+    if row_bytes >= WIDE_BYTES:
+        return max(2 * SIDE if k <= 2 * PANEL or not quantized else PANEL, balanced)
+    width = max(2 * PANEL if row_bytes > NARROW_BYTES else 4 * PANEL, balanced)
+    return width if k > 1.75 * width else k  # a second group would be too small to repay its bookkeeping
 
 
 def _worth_trying(info: RowsInfo, k: int, keep_quantized: bool) -> int:
     """How many filters, counting back from Direct."""
     row_bytes = info.dims * info.dtype.itemsize
     free_centroids, least = QUANTIZED_ONCE if keep_quantized else QUANTIZED_EACH_PASS
-    many = keep_quantized and row_bytes >= NARROW_BYTES and k >= MANY_CENTROIDS
-    if max(0, row_bytes - FREE_BYTES) * (k - free_centroids) < least and not many:
+    if max(0, row_bytes - FREE_BYTES) * (k - free_centroids) < least:
         return 1
     large = info.dims >= INT8_LEAST_DIMS and k >= INT8_CENTROIDS and k * info.dims >= INT8_LEAST_VALUES
     return 3 if large else 2

@@ -49,7 +49,10 @@ def _centre(rows: Buffer, first: Value, origin: Buffer, out: Buffer) -> Value:
     """Write a register's worth of rows less the origin, as float32, and return their lengths."""
     code, lengths = rows.code, rows.code.room(F32, REGISTER_LANES, REGISTER_LANES)
     with code.loop(0, REGISTER_LANES) as i:
-        row, squares = rows[(first + i).min(rows.shape[0] - 1)], Variable(code.constant(F32, 0, REGISTER_LANES))
+        row, squares = (
+            rows[(first + i).min(rows.shape[0] - 1)],
+            Variable(code.constant(F32, 0, REGISTER_LANES)),
+        )
         for column, mask in code.masked_strips(rows.shape[1], REGISTER_LANES):
             rows[first + i + 2 * REGISTER_LANES].prefetch(column)
             gap = (row.load(column, REGISTER_LANES, mask) - origin.load(column, REGISTER_LANES, mask)).to(F32)

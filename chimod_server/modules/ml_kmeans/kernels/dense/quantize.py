@@ -50,7 +50,9 @@ def quantize_rows(code: Code, view: Any, count: Value, tile: Any) -> None:
     """Those that are chosen."""
     lead = (code.index(AHEAD) / view.rows.strides[0]).max(TOGETHER).min(BATCH - TOGETHER)
     with code.loop(0, count, TOGETHER) as at:
-        picks, coming = ([tile.chosen.after(first).load(i) for i in range(TOGETHER)] for first in (at, at + lead))
+        picks, coming = (
+            [tile.chosen.after(first).load(i) for i in range(TOGETHER)] for first in (at, at + lead)
+        )
         rows, ahead = ([view.rows[pick] for pick in each] for each in (picks, coming))
         _quantize_some(view.quantizer, rows, view.panels.origin, view.quantized, picks, ahead)
 
@@ -102,7 +104,9 @@ def _quantize_some(
             scaled = centred(i, column, mask) * scale.lane(i)
             whole = scaled.call("rint")
             packed = (whole.to(I32) + INT8_BIAS * isinstance(quantizer, Int8)).to(quantizer.item()).view(I32)
-            words[i].store(word, packed, mask and code.counting(packed.lanes) < (words[i].shape[0] - word).to(I32))
+            words[i].store(
+                word, packed, mask and code.counting(packed.lanes) < (words[i].shape[0] - word).to(I32)
+            )
             whole_sums[i].value += whole
             add_square(whole_squares[i], whole)
             add_square(residual_squares[i], scaled - whole)

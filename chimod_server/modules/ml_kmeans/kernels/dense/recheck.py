@@ -81,8 +81,9 @@ def rough_stretch(code: Code, row: Buffer) -> Value:
 
 @vector_code(types.int64, separate=True)
 def mark_doubtful(code: Code, uppers: Buffer, rows: Value, doubts: Value, tile: Any) -> Value:
-    """Drop the doubts that later scores have settled, and mark the others' rows. Returns how many are left."""
-    fields, left = (tile.doubt_rows, tile.doubt_slots, tile.doubt_bounds), Variable(code.index(0))
+    """Drop the doubts that later scores have ended, and mark the others' rows. Returns how many are left."""
+    fields = tile.doubt_rows, tile.doubt_slots, tile.doubt_bounds
+    left = Variable(code.index(0))
     with code.loop(0, rows, LANES) as row:
         tile.marked.store(strip_of(row), code.constant(I32, 0))
     with code.loop(0, doubts) as doubt:
@@ -118,7 +119,9 @@ def recheck(code: Code, view: Any, bounds: Any, count: Value, doubts: Value, til
                     steps.value += 1
                 with code.set_bits(candidates.value) as place:
                     slot = (start + place).to(I32)
-                    with code.when(centroids.hidden.load(slot).equals(0) & ~slot.equals(tile.winner.load(row))):
+                    with code.when(
+                        centroids.hidden.load(slot).equals(0) & ~slot.equals(tile.winner.load(row))
+                    ):
                         _challenge(view, bounds, tile, row, slot)
                         steps.value += 1
     return steps.value
@@ -156,7 +159,9 @@ def _challenge(view: Any, bounds: Any, tile: Any, row: Value, slot: Value) -> No
             known.value = exact_distance.emit(code, view.norm, view.rows[row], _centroid(view, winner))
             tile.ranges[row].store(0, known.value.spread(2))
         low.value = high.value = exact_distance.emit(code, view.norm, view.rows[row], _centroid(view, slot))
-        wins.value = (low.value < known.value) | low.value.equals(known.value) & (ids.load(slot) < ids.load(winner))
+        wins.value = (low.value < known.value) | low.value.equals(known.value) & (
+            ids.load(slot) < ids.load(winner)
+        )
     with code.when(wins.value):
         lowers = bounds.lower[group_of(winner, view.centroids)]
         lowers.store(row, lowers.load(row).min(tile.near.load(row)))

@@ -2,8 +2,8 @@
 
 Centroids sit in *slots*, ordered so that neighbours share a *group*. A *panel* is 16 slots, stored column by
 column. Rows are handled a *tile* at a time, and a *pick* is a row's number within its tile. A row is *active*
-if its bounds do not let it be skipped. Its *home* is the group of its centroid, and its *rivals* are the other
-groups that might win it. A *doubt* is a centroid, or the rest of a group, whose score is too near the winner's.
+if its bounds do not let it be skipped. Its *home* is the group of its centroid, and its *rivals* are the
+other groups that might win it. A *doubt* is a centroid, or the rest of a group, that scores near its winner.
 """
 
 from typing import Any, NamedTuple
@@ -51,7 +51,9 @@ class Centroids(NamedTuple):
     stale: Array  # (slots,) bool: moved, hidden or shown since the last pass
     drift: Array  # (slots,) float32: how far each centroid has moved since the last pass
     group_drift: Array  # (groups,) float32: the most of those
-    members: Array  # (2, slots) int32: each group's lists of places, padded with INFINITE to a multiple of SIDE
+    members: (
+        Array  # (2, slots) int32: each group's lists of places, padded with INFINITE to a multiple of SIDE
+    )
     sizes: Array  # (2, groups) int32: of those lists
     slot_of: Array  # (k,) int64
     hashes: Array  # (k,) uint32
@@ -114,7 +116,9 @@ class Tile(NamedTuple):
     # An item for each pick of a scan:
     firsts: Array  # int32: its least packed score in the group
     seconds: Array  # int32: the next
-    expansion_error: Array  # (2,) float32: what an `Expansion` adds to those scores' Q, and to their R squared
+    expansion_error: (
+        Array  # (2,) float32: what an `Expansion` adds to those scores' Q, and to their R squared
+    )
     # An item for each row:
     home: Array  # int32
     winner: Array  # int32: the slot that seems nearest so far

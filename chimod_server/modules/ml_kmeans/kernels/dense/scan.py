@@ -36,7 +36,16 @@ from chimod_server.devices.cpu.vector import (
 from chimod_server.modules.ml_kmeans.kernels.dense.expansion import Expansion
 from chimod_server.modules.ml_kmeans.kernels.dense.picks import pad
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Int8
-from chimod_server.modules.ml_kmeans.kernels.dense.records import BATCH, HOME, INFINITE, MOST_TRANSPOSED, MOVERS, PANEL, SHOWN, SIDE
+from chimod_server.modules.ml_kmeans.kernels.dense.records import (
+    BATCH,
+    HOME,
+    INFINITE,
+    MOST_TRANSPOSED,
+    MOVERS,
+    PANEL,
+    SHOWN,
+    SIDE,
+)
 from chimod_server.modules.ml_kmeans.kernels.dense.scores import Differences, Products, Scores, scores_of
 from chimod_server.numerics.norms import Euclidean
 
@@ -44,14 +53,14 @@ MOST_PACKED = 8192  # items of a group's centroids
 EXPANDED_DIMS, EXPANDED_CENTROIDS = 3, 9  # the least for which an `Expansion` pays
 AHEAD = 4096  # bytes of rows that it takes to hide the latency of memory
 PAIR = 2  # centroids that are scored together when their columns are in the lanes
-# The instructions that it takes to transpose an item of a register of rows, to finish a register of scores, to
-# fold a register of totals, and to find a row's two least scores in a panel.
+# The instructions that it takes to transpose an item of a register of rows, to finish a register of scores,
+# to fold a register of totals, and to find a row's two least scores in a panel.
 TRANSPOSING, FINISHING, FOLDING, CHOOSING = 7, 9, 4, 14
 
 
 @vector_code(types.int64, separate=True)
 def scan(code: Code, view: Any, group: Value, which: Value, picks: Buffer, count: Value, tile: Any) -> Value:
-    """Against one list of the group's members, in the shape that costs least. Returns the number of scores."""
+    """Against one list of the group's members, in the cheapest shape. Returns the number of scores."""
     scanner = _Scan(code, view, group, which, picks, count, tile)
     tile.expansion_error.store(0, code.constant(F32, 0, 2))
     shapes = [(scanner.columns_cost(), scanner.columns_in_lanes)]
@@ -80,13 +89,13 @@ class _Scan:
         self._outputs, self._expansion_error = (tile.firsts, tile.seconds), tile.expansion_error
         self._norm, self._cold, which = view.norm, which.equals(HOME), which.equals(MOVERS).to(I32)
         self._whole = which.equals(SHOWN)
-        self._first = group * view.centroids.width
+        self._first: Value = group * view.centroids.width
         self._members: Buffer = view.centroids.members[which].after(self._first)
         self._slots: Value = (view.centroids.exact.shape[0] - self._first).min(view.centroids.width)
         self.live = code.index(view.centroids.sizes[which].load(group))
         self.scores = scores = scores_of(view)
         self._depth = scores.panels.shape[1]
-        self._spans = scores.rows.item_bytes // 4  # registers that a total takes
+        self._spans: int = scores.rows.item_bytes // 4  # registers that a total takes
         # How many vectors of 16 totals fill half of the registers.
         self._room = REGISTERS * VECTOR_BYTES // 2 // (LANES * scores.rows.item_bytes)
         code.assume(~(self._depth < 1))
@@ -120,7 +129,10 @@ class _Scan:
         if not (isinstance(scores, Differences) and isinstance(self._norm, Euclidean)):
             self._transposed(scores, packed)
             return
-        expansion, suits = Expansion(packed, _room_for_quads(code, F32, items), items), Variable(self.live < 0)
+        expansion, suits = (
+            Expansion(packed, _room_for_quads(code, F32, items), items),
+            Variable(self.live < 0),
+        )
         with code.when(~(items < EXPANDED_DIMS) & ~(self.live < EXPANDED_CENTROIDS)):
             suits.value = expansion.pack(quads)
         with code.either(suits.value) as (expanded, plain):
@@ -161,7 +173,8 @@ class _Scan:
 
     def centroids_cost(self) -> Value:
         cost = (self._slots + PANEL - 1 & -PANEL) * (self._depth * 2 + FINISHING) + CHOOSING * REGISTER_LANES
-        return (self._whole & ~(self._centroids.width < PANEL)).where(cost, self.NEVER)
+        has_panels: Value = self._whole & ~(self._centroids.width < PANEL)
+        return has_panels.where(cost, self.NEVER)
 
     def centroids_in_lanes(self, scores: Products) -> None:
         """A panel against one word of each row at a time."""
@@ -248,7 +261,8 @@ class _Scan:
                     whole += scores.offset(centroids)
                 self._keep(least, scores.score(whole, scales, centroids), each_row(members))
             low, high = (
-                tuple(each.value.shuffled(range(first, first + height)) for each in least) for first in (0, height)
+                tuple(each.value.shuffled(range(first, first + height)) for each in least)
+                for first in (0, height)
             )
             self._store(at, _least_two(low, high))
 

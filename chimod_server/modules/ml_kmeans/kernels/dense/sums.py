@@ -50,7 +50,9 @@ def move_rows(
             weight.value = weights.load(row)
             add_values(weight.value, 0, magic.mass, out.mass, new, old)
         with code.when(~out.sums.shape[1].equals(0)):
-            move_row(rows[row], weight.value, magic.sums, out.sums, new, old, rows[tile.chosen.load(i + lead)])
+            move_row(
+                rows[row], weight.value, magic.sums, out.sums, new, old, rows[tile.chosen.load(i + lead)]
+            )
 
 
 @vector_code()

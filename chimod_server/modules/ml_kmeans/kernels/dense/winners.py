@@ -20,8 +20,8 @@ class _Group:
     """Reads packed scores, and notes doubts."""
 
     def __init__(self, view: Any, group: Value, tile: Any, doubts: Value) -> None:
-        self._width, self._tile = view.centroids.width.to(I32), tile
-        self._number, self.doubts = group.to(I32), Variable(doubts)
+        self._width: Value = view.centroids.width.to(I32)
+        self._tile, self._number, self.doubts = tile, group.to(I32), Variable(doubts)
 
     def score(self, packed: Value) -> Value:
         return (packed & self._width * -1).view(F32)
@@ -64,7 +64,11 @@ def take_rivals(
     code: Code, view: Any, bounds: Any, number: Value, which: Value, count: Value, doubts: Value, tile: Any
 ) -> Value:
     """For the chosen rows, and a group that is not their home. Returns how many doubts there are now."""
-    group, errors, lowers = _Group(view, number, tile, doubts), Errors(view, tile.expansion_error), bounds.lower[number]
+    group, errors, lowers = (
+        _Group(view, number, tile, doubts),
+        Errors(view, tile.expansion_error),
+        bounds.lower[number],
+    )
 
     # Most rows only gain a new lower bound.
     with code.loop(0, count, REGISTER_LANES) as at:
@@ -91,7 +95,10 @@ def take_rivals(
         error = errors.of_rows(rows, upper := gathered(bounds.upper, rows))
         others = error.below(group.score(gathered(tile.seconds, places)))
         holder = gathered(tile.winner, rows), gathered(tile.near, rows)
-        challenger, far = (group.slot(first), error.below(group.score(first))), error.above(group.score(first))
+        challenger, far = (
+            (group.slot(first), error.below(group.score(first))),
+            error.above(group.score(first)),
+        )
         wins, upper = far < upper, far.min(upper)
         loser, loser_near = (wins.where(*pair) for pair in zip(holder, challenger, strict=True))
         homes, picked = group_of(loser, view.centroids), gathered(tile.chosen, places)

@@ -12,12 +12,14 @@ from chimod_server.devices.cpu.lanes import FULL_WIDTH
 from tests import oracle
 
 FITS = """
+from chimod_server.modules.ml_kmeans.kernels.dense import small
 from tests import oracle
 from tests.chimod_server.modules.ml_kmeans.cases import Case, fit, rows_of
 
-for dims, k in (3, 70), (100, 5), (100, 90), (20, 300):
-    rows = rows_of("blobs", 400, dims)
-    oracle.assert_same(fit(Case(rows, k)), oracle.fit(rows, rows[:k], 3))
+for small.MOST_TERMS in 0, 1e9:
+    for dims, k in (3, 170), (100, 5), (100, 90), (20, 300):
+        rows = rows_of("blobs", 400, dims)
+        oracle.assert_same(fit(Case(rows, k)), oracle.fit(rows, rows[:k], 3))
 """
 
 FOR_ARM = """
