@@ -85,6 +85,7 @@ MAKERS: dict[str, Callable[[Path], object]] = {
     "medium.csv.zst": packed,
     "medium.parquet": lambda path: numbers(2_000_000).write_parquet(path),
     "medium.jsonl": lambda path: numbers(500_000).write_ndjson(path),
+    "medium.json": lambda path: numbers(500_000).write_json(path),
     "vectors.jsonl": json_vectors,
     "book.xlsx": lambda path: numbers(50_000).write_excel(path),
     "documents.svm": documents,

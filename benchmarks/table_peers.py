@@ -15,7 +15,12 @@ lazy from sklearn.datasets import load_svmlight_file
 
 
 def read(path: Path) -> pl.DataFrame:
-    readers = {".parquet": pl.read_parquet, ".jsonl": pl.read_ndjson, ".xlsx": pl.read_excel}
+    readers = {
+        ".parquet": pl.read_parquet,
+        ".jsonl": pl.read_ndjson,
+        ".json": pl.read_json,
+        ".xlsx": pl.read_excel,
+    }
     return readers.get(path.suffix, pl.read_csv)(path)
 
 

@@ -50,6 +50,7 @@ JOBS = {
     "zstd": Job("medium.csv.zst"),
     "parquet": Job("medium.parquet"),
     "jsonl": Job("medium.jsonl"),
+    "json": Job("medium.json"),
     "json-vectors": Job("vectors.jsonl"),
     "libsvm": Job("documents.svm", (("from_libsvm", 1),), FIT.replace("id", "label")),
     "workbook": Job("book.xlsx"),

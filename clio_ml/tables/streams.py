@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from clio_client.errors import ResourceError
 
-THREADS = min(8, os.process_cpu_count() or 1)
+THREADS = 1 + min(8, os.process_cpu_count() or 1)  # one runs while another waits for the interpreter
 SPARE_TASKS = 2  # so that no thread idles while the caller stores a result
 RUN_VALUES = 1 << 16  # which stay in the processor's cache
 SPOOL_BYTES = 16 << 20  # kept in memory; more goes to a temporary file with no name

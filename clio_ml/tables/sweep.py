@@ -19,7 +19,7 @@ from clio_ml.tables.writers import plots
 from clio_ml.tables.writers.output import Outputs
 
 # By default the silhouette takes as many rows as this work allows: a fraction of a second for each k.
-SILHOUETTE_WORK, FEWEST_SAMPLED = 1e10, 1000
+SILHOUETTE_WORK, FEWEST_SAMPLED = 4e9, 1000
 PAIR_OVERHEAD = 16  # what two rows cost beside their values, counted in values
 
 

@@ -19,7 +19,6 @@ from clio_ml.tables.readers.layout import (
     without_footer,
 )
 from clio_ml.tables.readers.table import (
-    LEAST_CELLS,
     Column,
     Part,
     Table,
@@ -28,14 +27,15 @@ from clio_ml.tables.readers.table import (
     unique_names,
 )
 
-HEAD_BYTES = 512 << 10  # of the file, from which the layout and the columns' kinds are judged
+# The layout and the columns' kinds are judged from this much of the file, whichever is more.
+HEAD_BYTES, HEAD_LINES = 512 << 10, 20
 USUAL_MARKS = {",": ".", " ": ".", ";": ","}  # by delimiter; tabs and bars are used with either decimal mark
 
 
 def read_delimited(file: BufferedReader, name: str, reading: Reading) -> Table:
     rest = chunks(file, name, quoted=True)
     top = _after(next(rest), reading.skip_rows or 0)
-    enough = max(HEAD_BYTES, _line_end(top.data, LEAST_CELLS))
+    enough = max(HEAD_BYTES, _line_end(top.data, HEAD_LINES))
     text = top.data[: len(top.data) if len(top.data) <= enough else line_start(top.data, enough)]
     delimiter = reading.delimiter or find_delimiter(text[: _line_end(text, TOP_ROWS)])
     rows = list(rows_of(text, delimiter, top.lines.start))

@@ -1,10 +1,11 @@
 """Formats with one row on each line: JSON Lines and libsvm. A JSON array is read likewise."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from io import BufferedReader
+from io import BufferedReader, BytesIO
 from operator import methodcaller
 from typing import Any
 
@@ -15,11 +16,13 @@ lazy import pyarrow.json as arrow_json
 from clio_client.errors import DataError
 from clio_ml.tables.options import Reading
 from clio_ml.tables.readers.chunks import Chunk, chunks
-from clio_ml.tables.readers.table import NOT_UTF8, Batch, Column, Part, Table, Wanted
+from clio_ml.tables.readers.table import BATCH_BYTES, NOT_UTF8, Batch, Column, Part, Table, Wanted
 
 type Record = dict[str, Any]
 type Records = dict[int, Record]  # by place
 
+_IS_STRUCTURE = bytes(code in b'[]{},"' for code in range(256))
+_STEPS = np.array([(code in b"[{") - (code in b"]}") for code in range(256)], np.int8)  # in depth
 _AS_WRITTEN = (
     pa.string(),
     pa.int64(),
@@ -37,14 +40,11 @@ def read_jsonl(file: BufferedReader, name: str, reading: Reading) -> Table:
         record = as_written.decode(line)
         return _merged(record, json.loads(line)) if _has_nested(record) else record
 
-    if file.peek().lstrip().startswith(b"["):
-        try:
-            records = as_written.decode(text := file.read().decode())
-            if any(map(_has_nested, records)):
-                records = list(map(_merged, records, json.loads(text), strict=True))
-        except (ValueError, RecursionError) as error:
-            raise _refusal(name, "a JSON array of objects", error) from None
-        return _table(name, dict(enumerate(records)), lambda wanted: iter(()), unit="row", typed=True)
+    if is_array := file.peek().lstrip().startswith(b"["):
+        file = BufferedReader(_as_lines(file, name))
+
+    def records_of(chunk: Chunk) -> Records:
+        return _records(chunk, only_record, f"{name}, {'item' if is_array else 'line'}")
 
     def later(wanted: Wanted) -> Iterator[Part]:
         options = None if top.last else _arrow_options(top, wanted)
@@ -52,26 +52,50 @@ def read_jsonl(file: BufferedReader, name: str, reading: Reading) -> Table:
 
     def batch(chunk: Chunk, wanted: Wanted, options: arrow_json.ParseOptions | None) -> Batch:
         quick = options and _with_arrow(chunk, wanted, options)
-        return quick or _batch(_records(chunk, name, only_record), wanted, keys)
+        return quick or _batch(records_of(chunk), wanted, keys)
 
     rest = chunks(file, name)
-    head = _records(top := next(rest), name, only_record)
-    if len(head) == 1 and top.last and _is_document(*head.values()):
+    head = records_of(top := next(rest))
+    if len(head) == 1 and top.last and not is_array and _is_document(*head.values()):
         raise DataError(f"{name} is one nested JSON object; save its rows as an array of objects")
     table = _table(name, head, later, open_ended=not top.last, typed=True)
     keys = set(table.columns)
+    if is_array:
+        table.unit, table.numbered = "row", lambda places: np.asarray(places) - 1
     return table
+
+
+def _as_lines(array: BufferedReader, name: str) -> BytesIO:
+    """The items of a JSON array, one on each line."""
+    lines, depth, quoted = BytesIO(), 0, False
+    while data := array.read(BATCH_BYTES):
+        while data.endswith(b"\\") and (escaped := array.read(1)):
+            data += escaped
+        plain = re.sub(rb"(?s)\\.", b"__", data) if b"\\" in data else data
+        at = np.flatnonzero(np.frombuffer(plain.translate(_IS_STRUCTURE), bool))
+        text = np.frombuffer(bytearray(data.replace(b"\n", b" ").replace(b"\r", b" ")), np.uint8)
+        inside = np.logical_xor.accumulate(np.append(quoted, text[at] == ord('"')))
+        at, quoted = at[~inside[1:]], inside[-1]
+        depths = np.cumsum(np.append(depth, _STEPS[text[at]]))
+        text[at[(depths[1:] == 1) & (text[at] == ord(","))]] = ord("\n")
+        text[at[depths[:-1] + depths[1:] == 1]] = ord(" ")  # the array's own brackets
+        lines.write(text.data)
+        depth = depths[-1]
+    if depth or quoted:
+        raise DataError(f"{name} is not a JSON array of objects: a bracket or a quote is not closed")
+    lines.seek(0)
+    return lines
 
 
 def read_libsvm(file: BufferedReader, name: str, reading: Reading) -> Table:
     def batch(chunk: Chunk, wanted: Wanted) -> Batch:
-        return _batch(_records(chunk, name, _libsvm_record), wanted, set(table.columns))
+        return _batch(_records(chunk, _libsvm_record, f"{name}, line"), wanted, set(table.columns))
 
     def later(wanted: Wanted) -> Iterator[Part]:
         return (partial(batch, chunk, wanted) for chunk in rest)
 
     rest = chunks(file, name)
-    head = _records(next(rest), name, _libsvm_record)
+    head = _records(next(rest), _libsvm_record, f"{name}, line")
     table = _table(name, head, later, item_delimiter=" ", labels=("label", "qid"))
     return table
 
@@ -105,20 +129,16 @@ def _is_document(record: Record) -> bool:
     return all(isinstance(each, dict | list if has_rows else dict) for each in values) and bool(record)
 
 
-def _refusal(where: str, expected: str, error: Exception) -> DataError:
-    return DataError(
-        f"{where} {NOT_UTF8}" if isinstance(error, UnicodeError) else f"{where} is not {expected}: {error}"
-    )
-
-
-def _records(chunk: Chunk, name: str, parse: Callable[[str], Record | None]) -> Records:
+def _records(chunk: Chunk, parse: Callable[[str], Record | None], where: str) -> Records:
     records = {}
     for number, line in zip(chunk.lines, chunk.data.splitlines(), strict=True):
         try:
             if line.strip() and (record := parse(line.decode())) is not None:
                 records[number] = record
+        except UnicodeError:
+            raise DataError(f"{where} {number} {NOT_UTF8}") from None
         except (ValueError, RecursionError) as error:
-            raise _refusal(f"{name}, line {number}", "a JSON object, as each line must be", error) from None
+            raise DataError(f"{where} {number} is not a JSON object, as each must be: {error}") from None
     return records
 
 

@@ -56,6 +56,11 @@ def is_missing(cell: str) -> bool:
     return cell.strip().lower() in MISSING
 
 
+def are_missing(cells: pa.Array) -> pa.Array:
+    """The cells have no spaces around them."""
+    return pc.is_in(pc.ascii_lower(cells), pa.array(MISSING))
+
+
 def looks_numeric(cell: str) -> bool:
     return _MEANT(cell.strip()) is not None
 
@@ -138,7 +143,7 @@ def to_numbers(cells: pa.Array, style: str = PLAIN) -> Array:
     with suppress(pa.ArrowInvalid):
         return _floats(_swapped(cells) if style == "," else cells)
     text = pc.replace_substring(pc.utf8_trim_whitespace(cells), _MINUS, "-")
-    text = pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(MISSING)), None, text)
+    text = pc.if_else(are_missing(text), None, text)
     with suppress(pa.ArrowInvalid):
         return _floats(_swapped(text) if style == "," else text)
     row = pc.index(pc.match_substring_regex(text, f"^[-+]?{_digits(style)}$"), False).as_py()

@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 
 from clio_client.contract.blocks import Array, Csr
 from clio_client.errors import DataError, ParamsError
-from clio_ml.tables.readers.numbers import is_missing, meant_as_numbers
+from clio_ml.tables.readers.numbers import are_missing, is_missing, meant_as_numbers
 from clio_ml.tables.wording import suggestion
 
 BATCH_BYTES = 4 << 20
-SAMPLE_CELLS = 20_000  # over all columns, though each has at least LEAST_CELLS
-LEAST_CELLS = 20
+SAMPLE_CELLS = 20_000  # over all columns, though each has about LEAST_CELLS at least
+LEAST_CELLS = 8
 UNREADABLE = "\N{REPLACEMENT CHARACTER}"  # what bytes that are not UTF-8 become
 NOT_UTF8 = "is not UTF-8 text; give the file's encoding, as in --encoding cp1252 or --encoding utf-16"
 
@@ -116,8 +116,8 @@ class Table:
     def markers(self) -> frozenset[str]:
         """How the numeric columns mark a missing value. Elsewhere NA may be a region, and None a plan."""
         heads = [each.head for each in self.columns.values() if each.cells and each.is_numeric]
-        distinct = (cell.strip() for head in heads for cell in pc.unique(head).drop_null().to_pylist())
-        return frozenset(filter(is_missing, distinct))
+        cells = pc.utf8_trim_whitespace(pa.chunked_array(heads, pa.string()))
+        return frozenset(pc.unique(cells.filter(are_missing(cells))).to_pylist())
 
     def has(self, name: str) -> bool:
         return folded(name) in self._folded

@@ -3,9 +3,12 @@
 import csv
 import io
 import re
+import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -30,15 +33,17 @@ _ASKS_FOR_CALCULATION = rb'fullCalcOnLoad="(?:1|true)"'
 
 
 def read_workbook(file: io.BufferedReader, name: str, reading: Reading) -> Table:
-    try:
-        sheet, cells = _chosen(calamine.CalamineWorkbook.from_filelike(file), name, reading.sheet)
-    except calamine.CalamineError as error:
-        raise DataError(f"cannot read {name} as a workbook: {error}") from None
     # Calamine gives neither formats nor formulas. openpyxl does, but is too slow to be asked every time.
-    if cells and (_has(file, "styles", _CODE_STYLE) or _has(file, "worksheets/.*", _FORMULA_WITHOUT_VALUE)):
-        _look_closer(file, sheet, cells)
-    margin = min((at for row in cells for at, cell in enumerate(row) if cell != ""), default=0)
-    lines = [_line(row[margin:], reading.decimal or ".") for row in cells]
+    data = file.read()
+    with ThreadPoolExecutor(1) as pool:
+        formulas = pool.submit(_has, data, "worksheets/.*", _FORMULA_WITHOUT_VALUE)
+        try:
+            sheet, cells = _chosen(calamine.load_workbook(io.BytesIO(data)), name, reading.sheet)
+        except calamine.CalamineError as error:
+            raise DataError(f"cannot read {name} as a workbook: {error}") from None
+    if cells and (formulas.result() or _has(data, "styles", _CODE_STYLE)):
+        _look_closer(data, sheet, cells)
+    lines = _lines(cells, reading.decimal or ".")
     text: Any = io.BufferedReader(io.BytesIO(b"".join(lines)))
     table = read_delimited(text, name, replace(reading, delimiter=","))
     # A row takes several lines if a cell has line breaks in it.
@@ -66,19 +71,19 @@ def _chosen(book: Any, name: str, wanted: str | None) -> tuple[str, Cells]:
     return next(iter(sheets.items()), ("", []))
 
 
-def _has(file: io.BufferedReader, parts: str, pattern: bytes) -> bool:
+def _has(data: bytes, parts: str, pattern: bytes) -> bool:
     """Whether the XML of an xlsx file has this, in the parts whose names match."""
-    if not zipfile.is_zipfile(file):
+    if not zipfile.is_zipfile(file := io.BytesIO(data)):
         return False
     with zipfile.ZipFile(file) as archive:
         names = [each for each in archive.namelist() if re.fullmatch(rf"xl/{parts}\.xml", each)]
         return any(re.search(pattern, archive.read(each)) for each in names)
 
 
-def _look_closer(file: io.BufferedReader, sheet: str, cells: Cells) -> None:
+def _look_closer(data: bytes, sheet: str, cells: Cells) -> None:
     """Write codes as their format shows them, and mark formulas that no program has calculated."""
     formulas = []
-    with without_warnings(module="openpyxl"), closing(openpyxl.load_workbook(file, True)) as book:
+    with without_warnings(module="openpyxl"), closing(openpyxl.load_workbook(io.BytesIO(data), True)) as book:
         book[sheet].reset_dimensions()  # some programs record them wrongly
         for row in book[sheet].iter_rows():
             for cell in (each for each in row if each.value is not None):
@@ -89,7 +94,7 @@ def _look_closer(file: io.BufferedReader, sheet: str, cells: Cells) -> None:
                     formulas.append((values, at, values[at]))
                 values[at] = _as_shown(values[at], cell.number_format)
     # A program that writes formulas leaves each value out, or writes 0 and asks for a calculation.
-    placeholders = ("", 0) if _has(file, "workbook", _ASKS_FOR_CALCULATION) else ("",)
+    placeholders = ("", 0) if _has(data, "workbook", _ASKS_FOR_CALCULATION) else ("",)
     if all(stored in placeholders for _, _, stored in formulas):
         for values, at, _ in formulas:
             values[at] = NOT_CALCULATED
@@ -104,10 +109,18 @@ def _as_shown(value: Any, number_format: str) -> Any:
     return digits[:spare] + template.replace("0", "{}").format(*digits[spare:])
 
 
-def _line(row: list[Any], mark: str) -> bytes:
-    text = io.StringIO()
-    csv.writer(text).writerow(_cell(value, mark) for value in row)
-    return text.getvalue().encode()
+def _lines(cells: Cells, mark: str) -> list[bytes]:
+    """Each row as CSV, less the empty columns on the left."""
+    starts = (next((at for at, cell in enumerate(row) if cell != ""), sys.maxsize) for row in cells)
+    margin, lines = min(starts, default=0), list[str]()
+    csv.writer(SimpleNamespace(write=lines.append)).writerows(
+        [
+            each if type(each) is float and each % 1 and mark == "." else _cell(each, mark)
+            for each in row[margin:]
+        ]
+        for row in cells
+    )
+    return list(map(str.encode, lines))
 
 
 def _has_numbers(cells: Cells) -> bool:

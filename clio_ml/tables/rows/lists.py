@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from clio_client.contract.blocks import MAX_DIMS, Array, Csr
 from clio_client.contract.checks import first_disorder
 from clio_client.errors import DataError, LimitError
-from clio_ml.tables.readers.numbers import MISSING, PLAIN, NotANumberError, text_bytes, to_numbers
+from clio_ml.tables.readers.numbers import PLAIN, NotANumberError, are_missing, text_bytes, to_numbers
 from clio_ml.tables.readers.table import Column
 
 _WRITTEN = re.compile(r"[\[{]\s*(np\.\w+\()?[-+]?\.?\d").match  # braces as in PostgreSQL
@@ -49,7 +49,7 @@ def as_lists(cells: pa.Array) -> pa.Array:
     if b"np." in bytes(text_bytes(cells)):  # a list of NumPy's numbers, as in [np.float32(0.5)]
         cells = pc.replace_substring_regex(cells, r"np\.\w+\(|\)", "")
     items = pc.ascii_trim(pc.replace_substring(cells, ",", " "), "[]{} \t\r\n")
-    is_missing = pc.is_in(pc.ascii_lower(pc.utf8_slice_codeunits(items, 0, 8)), pa.array(MISSING))
+    is_missing = are_missing(pc.utf8_slice_codeunits(items, 0, 8))
     return pc.ascii_split_whitespace(pc.if_else(is_missing, None, items))
 
 

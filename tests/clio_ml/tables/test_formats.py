@@ -11,6 +11,7 @@ import pytest
 import scipy.sparse
 
 from clio_client.errors import InputError, LimitError
+from clio_ml.tables.readers import chunks, lines
 from tests.clio_ml.tables.files import read
 
 COLUMNS = {"code": ["007", "1E5"], "x": [0.1, -2.0], "y": [3, 4]}
@@ -51,6 +52,25 @@ def test_a_json_number_is_appended_as_it_was_written():
 
 def test_a_nested_json_value_keeps_its_numbers():
     assert read('{"n": [1, {"a": 2.5}], "x": 1}', "t.jsonl", append="n")[2] == {"n": ['[1, {"a": 2.5}]']}
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+def test_the_later_chunks_of_json_read_as_the_first(monkeypatch, as_array):
+    monkeypatch.setattr(chunks, "BATCH_BYTES", 1024)
+    monkeypatch.setattr(lines, "BATCH_BYTES", 97)
+    notes = ['a "b", [c]', "d\\", "2024-01-01", None, "é},{"]
+    records = [
+        {"n": at, "note": notes[at % 5], "x": at / 7 if at > 50 else at, "v": [at, 0.5], "more": {"a": [at]}}
+        for at in range(300)
+    ]
+    records[200] |= {"n": 1.5, "x": "2.5"}
+    text = json.dumps(records, indent=1) if as_array else "\n".join(map(json.dumps, records))
+    _, values, appended = read(text, "t.json", columns="x,v", append="n,note")
+    assert values == [[float(each["x"]), *each["v"]] for each in records]
+    assert appended == {"n": [str(each["n"]) for each in records], "note": notes * 60}
+    for last in ("null", '{"x": true}', '{"x": 1} {"x": 2}'):
+        with pytest.raises(InputError, match="line 301"):
+            read("\n".join([*map(json.dumps, records), last]), "t.json", columns="x")
 
 
 def test_a_true_number_is_never_read_as_thousands():
