@@ -41,7 +41,7 @@ def read_delimited(file: BufferedReader, name: str, reading: Reading) -> Table:
     rows = list(rows_of(text, delimiter, top.lines.start))
     if reading.header is not False and lacks_first_name(rows[:TOP_ROWS]):
         rows[0].cells.insert(0, "")
-    first, start = find_header(rows[:TOP_ROWS], name, reading) if rows else (0, 0)
+    first, start = find_header(rows, name, reading) if rows else (0, 0)
     if start >= len(rows):
         return Table(name=name, columns={}, parts=lambda *_: iter(()))
     named, header, fields = start > first, rows[first].cells, len(rows[start].cells)

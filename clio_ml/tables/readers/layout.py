@@ -15,7 +15,7 @@ from clio_ml.tables.readers.fields import Row, rows_of
 from clio_ml.tables.readers.numbers import is_missing, looks_numeric, rough_value
 
 DELIMITERS = "\t;|,"  # a comma loses a tie, since it may be a decimal mark
-TOP_ROWS = 100  # that decide the delimiter and the header
+TOP_ROWS, TOP_COLUMNS = 100, 500  # that decide the delimiter and the header
 MOST_NOTES = 5  # rows below the totals
 LONG_SERIES = 8  # numbers that are not in order by chance
 EVEN_SERIES = 4  # and as many with equal steps
@@ -55,6 +55,7 @@ def lacks_first_name(rows: list[Row]) -> bool:
 
 def find_header(rows: list[Row], name: str, reading: Reading) -> tuple[int, int]:
     """The positions among these of the table's first row, and of its first row of data."""
+    rows = [Row(line, cells[:TOP_COLUMNS]) for line, cells in rows[:TOP_ROWS]]
     body = [row.cells for row in rows[len(rows) // 2 :]]
     fields, width = median_low(map(len, body)), median_high(sum(map(bool, cells)) for cells in body)
     columns = [[cell for cell in cells if not is_missing(cell)] for cells in zip_longest(*body, fillvalue="")]

@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 
 from clio_client.contract.blocks import Array
-from clio_ml.tables.readers.numbers import is_missing
 from clio_ml.tables.readers.table import Column
 
 ROWS = 2000  # that are looked at
@@ -63,19 +62,19 @@ def identifier_sign(name: str, column: Column, is_first: bool) -> str | None:
 
 def _whole_numbers(column: Column) -> list[str]:
     """The first values as text, if they are all whole and not negative."""
-    if column.head is None or not (column.is_text or column.is_numeric):
+    if column.head is None or not column.is_numeric or any(map(_is_measure, column.cells)):
         return []
     head = column.head[:ROWS].drop_null()
     if not column.is_text:
         with suppress(pa.ArrowException):  # for a fraction
             head = head.cast(pa.int64())
-    cells = []
-    for cell in head.cast(pa.string()).to_pylist():
-        if _WHOLE(cell := cell.strip()):
-            cells.append(cell)
-        elif re.search(r"\d", cell) and not is_missing(cell):  # a word may be the label of a total
-            return []
-    return cells
+    cells = head.cast(pa.string()).to_pylist()
+    return [] if any(map(_is_measure, cells)) else list(filter(_WHOLE, map(str.strip, cells)))
+
+
+def _is_measure(cell: str) -> bool:
+    """A cell with no digit may be a gap, or the label of a total."""
+    return not _WHOLE(cell.strip()) and any(map(str.isdigit, cell))
 
 
 def _is_numbering(values: Array, is_first: bool, rising: bool) -> bool:

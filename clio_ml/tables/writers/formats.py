@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -127,17 +128,19 @@ def _is_native(column: pa.Array) -> bool:
 
 def write_workbook(path: Path, sheets: Mapping[str, pa.Table]) -> None:
     options = {"constant_memory": True, "nan_inf_to_errors": True, "default_date_format": "yyyy-mm-dd"}
-    try:
-        with xlsxwriter.Workbook(path, options) as book:
-            for name, table in sheets.items():
-                sheet = book.add_worksheet(name)
-                sheet.add_write_handler(str, _write_text)
-                sheet.freeze_panes(1, 0)
-                sheet.write_row(0, 0, table.column_names)
-                for at, row in enumerate(zip(*table.to_pydict().values(), strict=True), 1):
-                    sheet.write_row(at, 0, row)
-    except xlsxwriter.exceptions.FileCreateError as error:
-        raise error.args[0] from None
+    with tempfile.TemporaryDirectory(prefix="clio-") as folder:
+        book = xlsxwriter.Workbook(path, options | {"tmpdir": folder})
+        for name, table in sheets.items():
+            sheet = book.add_worksheet(name)
+            sheet.add_write_handler(str, _write_text)
+            sheet.freeze_panes(1, 0)
+            sheet.write_row(0, 0, table.column_names)
+            for at, row in enumerate(zip(*table.to_pydict().values(), strict=True), 1):
+                sheet.write_row(at, 0, row)
+        try:
+            book.close()
+        except xlsxwriter.exceptions.FileCreateError as error:
+            raise error.args[0] from None
 
 
 def _write_text(sheet: Any, row: int, column: int, text: str, _: object) -> Any:

@@ -1,6 +1,7 @@
 """Writing tables, so that a job's files appear whole or not at all."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -87,9 +88,13 @@ class Outputs:
             self._made += reversed(list(takewhile(lambda folder: not folder.exists(), path.parents)))
             path.parent.mkdir(parents=True, exist_ok=True)
             draft = self._drafts[path] = path.with_name(f".{uuid.uuid4().hex}.part")
+            replaces = path.exists()  # and then a private file stays private
+            draft.touch(0o600 if replaces else 0o666)
             yield draft
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
+            if replaces:
+                shutil.copymode(path, draft)
 
     def write(self, kind: str, tables: Iterable[pa.Table]) -> None:
         """If it is wanted, one file from one or more tables: Parquet if its name says so, or else CSV."""
@@ -99,7 +104,7 @@ class Outputs:
                     self._sheets[kind] = as_sheet(tables)
             return
         write = write_parquet if self.is_parquet(kind) else write_csv
-        with self.draft(kind) as draft, draft.open("xb") as file:
+        with self.draft(kind) as draft, draft.open("wb") as file:
             rest = iter(tables)
             first = next(rest)
             write(file, first.schema, chain([first], rest))

@@ -176,6 +176,16 @@ def test_choose_k(clio, points):
     )
 
 
+def test_a_private_file_stays_private_when_it_is_replaced(clio, points):
+    command, paths = "kmeans points.csv --k 2 --out out --save-model m --force", ("m", "out/assignments.csv")
+    clio(command)
+    for path in paths:
+        os.chmod(path, 0o600)
+    clio(command)
+    clio("update points.csv --model m")
+    assert [os.stat(path).st_mode & 0o777 for path in paths] == [0o600] * 2
+
+
 def test_silhouette_of_a_column_or_of_a_fit(clio, points):
     frame = pd.DataFrame(points, columns=["x", "y"]).assign(group=np.arange(60) % 3)
     frame.loc[7, "x"] = None

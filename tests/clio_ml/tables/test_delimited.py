@@ -14,6 +14,7 @@ import pytest
 from clio_client.errors import InputError
 from clio_ml.tables.readers import chunks
 from clio_ml.tables.readers.fields import Parser
+from clio_ml.tables.readers.table import Column, Table, Wanted
 from tests.clio_ml.tables.files import read
 
 CLEAN = 'code,name,x,y\n007,Ann,1.5,-2\n1E5,"Bob, Jr",0.25,3000\n009,José,-7,1250000\n'
@@ -239,6 +240,19 @@ def test_a_fault_far_down_a_file_has_its_line(end, line, message):
     lines = ["x,y,late", *["1,2,"] * 500, "", line, *["1,2,"] * 500]
     with pytest.raises(InputError, match=f"line 503.*{message}"):
         read(end.join(lines))
+
+
+def test_arrow_and_the_csv_module_give_the_same_rows_and_lines():
+    rng = random.Random(0)
+    cells = ["1", "2.5", "a"] * 3 + ["", " ", " b", '"c,d"', '" e "', '"f\ng"', '""', '"h""i"', ' "j"', 'k"']
+    table = Table(name="t", columns=dict.fromkeys("xyz", Column(pa.string())), parts=None)
+    parser = Parser(table, ",", 3, Wanted({}, [], ["z", "x"]))
+    for _ in range(300):
+        rows = (",".join(rng.choices(cells, k=rng.choice([3] * 9 + [0, 2]))) for _ in range(3))
+        data = rng.choice(["\n", "\r\n", "\r"]).join(["1,2,3", *rows]).encode()
+        chunk = chunks.Chunk(data, range(7, 7 + chunks.count_lines(data)), last=True)
+        found, expected = parser.parse(chunk), parser._row_by_row(chunk)
+        assert (found.cells, list(found.places)) == (expected.cells, list(expected.places)), data
 
 
 @pytest.mark.usefixtures("small_chunks")
