@@ -156,8 +156,9 @@ def try_splits(
 
 
 @vector_code()
-def _add_offset(code: Code, weight: Value, point: Buffer, origin: Buffer, sums: Buffer) -> None:
+def _add_offset(code: Code, weight: Value, point: Buffer, origin: Buffer, sums: Buffer, ahead: Buffer) -> None:
     for column, lanes in code.strips(point.shape[0], STRIP):
+        ahead.prefetch(column)
         offset = point.load(column, lanes).to(F64) - origin.load(column, lanes).to(F64)
         sums.store(column, offset.call("fma", weight, sums.load(column, lanes)))
 
@@ -186,8 +187,7 @@ def route(
         if window.first <= begin < stop and not twinned:  # from a row of their own, equal rows have no offset
             copy_row(window.values[window.picks[begin - window.first]], left)
         for item in range(max(begin, window.first), stop):
-            if len(left) >= STRIP:
-                _prefetch(window.values[window.picks[min(item + AHEAD, stop - 1) - window.first]])
+            ahead = window.values[window.picks[min(item + AHEAD, stop - 1) - window.first]]
             point, label = window.values[window.picks[item - window.first]], cluster
             if twinned:
                 to_left, to_right = squares_to_both(point, left, right)
@@ -195,7 +195,7 @@ def route(
                 members.labels[item], members.distances[item] = label, min(to_left, to_right)
             weight = weight_of(weights, members.rows[item])
             masses[label] += weight
-            _add_offset(weight, point, centroids[label], offsets[label])
+            _add_offset(weight, point, centroids[label], offsets[label], ahead)
         for label in range(cluster, cluster + twinned + 1):
             for column in range(len(left) if end == stop and masses[label] else 0):
                 centroids[label, column] += offsets[label, column] / masses[label]
