@@ -22,24 +22,24 @@ COARSE_K, FEWEST_COARSE_ROWS = 64, 256
 ONE_STAGE_ROWS, ONE_STAGE_VALUES = 2048, 1 << 18  # up to either, a draw costs more than it saves
 ADDITIONS, ADDED_SHARE = 2, 8  # auto may enlarge its sample this often, by one row in so many
 
-# Up to COARSE_K centroids, `auto` gathers them from cells: so many for each, and so many swaps in a run.
-CELLS_EACH, CELLS, COARSE_CELLS, CELL_SWAPS = 10, (128, 256), 3, 24
+# Up to COARSE_K centroids, auto gathers them from cells: so many for each, with so many swaps in a run.
+CELLS_EACH, CELLS, COARSE_CELLS_EACH, CELL_SWAPS = 10, (128, 256), 3, 24
 
 # A width is the number of centroids that a sweep offers each row.
 NARROWEST, FIRST_WIDTH, WIDEST = 8, 16, (32, 256)
-TREE_WIDTH_SHARE = 32  # the one sweep of a tree offers one centroid in so many
-LAST_SWEEPS = 12  # the most
+TREE_WIDTH_SHARE, TREE_WIDTH = 32, 24  # a tree's sweep offers one centroid in so many, and at least so many
+SETTLING_SWEEPS, LAST_SWEEPS = 3, 12  # the most after a tree or a round of swaps, and at the end
 SWEEP_OVERHEAD, PASS_OVERHEAD = 12, 24  # what each costs beside its distances, counted in centroids
 SLOWER = 1.7  # a distance in a sweep, beside one in an exact pass, which works in 16 bits
 ROUND_OVERHEAD = 4e6  # a round's Python, in the units of `work_of`
 SWAP_WIDTHS = 110  # a round of swaps costs about as much as one sweep of this width
 
-LEVEL_PRICE, SWEEP_PRICE, SWAP_PRICE, LAST_PRICE = 0.1, 0.02, 0.015, 0.003
-GROSS = 0.005  # of the objective: a round of swaps that gains this much is repeated whatever it costs
+LEVEL_PRICE, SWEEP_PRICE, SWAP_PRICE, LAST_PRICE, TREE_PRICE = 0.1, 0.02, 0.015, 0.003, 0.4
+GROSS, TREE_GROSS = 0.005, 0.05  # of the objective: swaps that gain this much are worth whatever they cost
 # Rounds that do not gain their price may take some passes all the same, as the next one may find a better
 # arrangement. That matters less the more centroids there are, as luck then evens out.
 MOST_IDLE_PASSES, IDLE_PASSES_TIMES_K, MOST_IDLE_ROUNDS = 1, 128, 8
-DEPTH = 0.1  # the share of the centroids that a round moves on the off chance
+DEPTH = 0.1  # the share of the centroids that such a round moves
 
 
 class Effort(NamedTuple):
@@ -49,12 +49,12 @@ class Effort(NamedTuple):
     rows: int  # in the sample
     cells: int = 0  # small clusters to gather the first k from; with none, they grow as a tree
     cell_swaps: int = 0
+    thorough: bool = False  # sweeps also follow each level of the tree, and the last round of swaps
     widest: int = NARROWEST
-    candidate: float = 0.0  # the passes that it takes to offer each row of the sample one centroid
-    level_sweeps: int = 0  # after each level of the tree
+    candidate: float = 1.0  # the passes that it takes to offer each row of the sample one centroid
+    sweep_price: float = TREE_PRICE
+    round_gain: float = 0.0  # the share of the objective up to which a round of swaps is idle; 0: no rounds
     idle_rounds: int = 0  # of swaps on the off chance
-    round_gain: float = 0.0  # the share of the objective up to which a round is idle
-    last_sweeps: int = 1
 
 
 class Plan(NamedTuple):
@@ -66,41 +66,49 @@ class Plan(NamedTuple):
 def tree_plan(info: RowsInfo, k: int) -> Plan:
     # A mean of r rows misses by 1 / r of their spread. In few dimensions the tree gains far more than that.
     rows = _sample_rows(info, k, k * _within(TREE_ROWS_A_COLUMN * point_dims(info), TREE_ROWS_EACH))
-    widest = _within(k // TREE_WIDTH_SHARE, (FIRST_WIDTH, _widest(info, k, rows)))
-    return _plan(info, math.isqrt(k), Effort(k, rows, widest=widest))
+    widest = _within(k // TREE_WIDTH_SHARE, (TREE_WIDTH, _widest(info, k, rows)))
+    fine = Effort(k, rows, widest=widest, candidate=_candidate(info, k, rows), round_gain=TREE_GROSS)
+    return Plan(_coarse(info, math.isqrt(k), fine), fine)
 
 
 def auto_plan(info: RowsInfo, k: int) -> Plan:
     shared = max(min(info.rows // share, most) for share, most in SHARES)
-    rows = _sample_rows(info, k, max(k * _within(k, ROWS_EACH), shared))
-    fine = _thorough(info, k, info.rows if _is_small(info) else rows)
-    additions = () if fine.rows == info.rows else (fine.rows // ADDED_SHARE,) * ADDITIONS
-    return _plan(info, k, fine)._replace(additions=additions)
-
-
-def _plan(info: RowsInfo, coarse_k: int, fine: Effort) -> Plan:
-    coarse_k = min(coarse_k, COARSE_K)
-    coarse = Effort(coarse_k, max(COARSE_ROWS_EACH * coarse_k, FEWEST_COARSE_ROWS))
-    if fine.cells:  # its clusters are no more than guides for the draw, and cells take fewer steps
-        coarse = coarse._replace(cells=COARSE_CELLS * coarse_k, cell_swaps=coarse_k)
-    needless = fine.rows == info.rows and (info.rows <= 2 * coarse.rows or _is_small(info))
-    return Plan(None if needless else coarse, fine)
-
-
-def _thorough(info: RowsInfo, k: int, rows: int) -> Effort:
-    candidate = SLOWER * rows / info.rows / (k + PASS_OVERHEAD)
-    swap = SWAP_WIDTHS * candidate + SLOWER * k / info.rows  # the second term finds the neighbours
-    widest = _widest(info, k, rows)
+    rows = info.rows if _is_small(info) else _sample_rows(info, k, max(k * _within(k, ROWS_EACH), shared))
+    candidate = _candidate(info, k, rows)
+    round_passes = SWAP_WIDTHS * candidate + SLOWER * k / info.rows  # the second term finds the neighbours
     idle_passes = min(IDLE_PASSES_TIMES_K / k, MOST_IDLE_PASSES)
-    affordable = int(idle_passes / (swap + ROUND_OVERHEAD / work_of(info, k)))
+    affordable = int(idle_passes / (round_passes + ROUND_OVERHEAD / work_of(info, k)))
     cells = _within(CELLS_EACH * k, CELLS) if k <= COARSE_K else 0
-    idle_rounds = _within(affordable, (0 if cells else 1, MOST_IDLE_ROUNDS))
-    gain = min(SWAP_PRICE * swap, GROSS)
-    return Effort(k, rows, cells, CELL_SWAPS, widest, candidate, 1, idle_rounds, gain, LAST_SWEEPS)
+    fine = Effort(
+        k,
+        rows,
+        cells,
+        CELL_SWAPS,
+        thorough=True,
+        widest=_widest(info, k, rows),
+        candidate=candidate,
+        sweep_price=SWEEP_PRICE,
+        round_gain=min(SWAP_PRICE * round_passes, GROSS),
+        idle_rounds=_within(affordable, (0 if cells else 1, MOST_IDLE_ROUNDS)),
+    )
+    return Plan(_coarse(info, k, fine), fine, () if rows == info.rows else (rows // ADDED_SHARE,) * ADDITIONS)
+
+
+def _coarse(info: RowsInfo, k: int, fine: Effort) -> Effort | None:
+    k = min(k, COARSE_K)
+    rows = max(COARSE_ROWS_EACH * k, FEWEST_COARSE_ROWS)
+    if fine.rows == info.rows and (info.rows <= 2 * rows or _is_small(info)):
+        return None
+    # Cells take fewer steps than a tree, but only a tree's clusters are good to grow on from.
+    return Effort(k, rows, COARSE_CELLS_EACH * k if fine.cells else 0, cell_swaps=k)
 
 
 def _is_small(info: RowsInfo) -> bool:
     return info.rows <= max(ONE_STAGE_ROWS, ONE_STAGE_VALUES // (point_dims(info) + SWEEP_OVERHEAD))
+
+
+def _candidate(info: RowsInfo, k: int, rows: int) -> float:
+    return SLOWER * rows / info.rows / (k + PASS_OVERHEAD)
 
 
 def _widest(info: RowsInfo, k: int, rows: int) -> int:

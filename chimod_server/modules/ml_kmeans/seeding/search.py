@@ -3,6 +3,7 @@
 docs/algorithms.md describes the method. All its choices depend on the rows, k and the seed alone.
 """
 
+import math
 from contextlib import closing
 from typing import NamedTuple
 
@@ -34,7 +35,6 @@ HOPEFUL = 0.12  # a split is worth trying if it gains this share of what a merge
 SURE_SIZE = 8  # a cluster with this many rows of the coarse sample is all but sure to have some of the fine
 STEEP_FALL = 4  # a stage that divides the sample's objective by this calls for another draw
 MOST_ROUNDS = 64  # of swaps
-SETTLING_SWEEPS = 3  # the most after a round's merges
 
 # What a search holds at its peak: a round has half as many clusters again, and keeps the state before it.
 ROW_BYTES, CLUSTER_BYTES = 96, 128
@@ -118,19 +118,20 @@ class _Search:
         if len(clusters) < effort.k:
             yield from clusters.recentre()  # so that equal rows give back that very row
             return
-        if not effort.level_sweeps:
-            self._width = effort.widest  # there will be no sweeps to learn from
-        elif effort.k > 1:
+        if effort.thorough:
             clusters.forget_neighbours()
-            yield from self._sweeps(tuned.SWEEP_PRICE, SETTLING_SWEEPS)
+        else:
+            self._width = effort.widest  # there have been no sweeps to learn from
+        yield from self._sweeps(effort.sweep_price, tuned.SETTLING_SWEEPS)
+        if effort.k > 1 and effort.round_gain:
             yield from self._swap()
-        if not (effort.level_sweeps and self._settled):
-            yield from self._sweeps(tuned.LAST_PRICE, effort.last_sweeps)
+        if effort.thorough and not self._settled:
+            yield from self._sweeps(tuned.LAST_PRICE, tuned.LAST_SWEEPS)
 
     def _grow(self) -> Steps[None]:
         """Level by level, split the clusters that gain most from it. So centroids go where the error is."""
         clusters, effort = self._clusters, self._effort
-        sweeps = 1 + effort.level_sweeps  # the first also measures the rows, for the trials
+        sweeps = 2 if effort.thorough else 1  # the first also measures the rows, for the trials
         while len(clusters) < effort.k:
             yield from self._sweeps(tuned.LEVEL_PRICE, sweeps)
             trials = yield from clusters.try_splits()
@@ -138,9 +139,9 @@ class _Search:
             bar = trials.gains[order[len(order) // SPLIT_RANK]] * SPLIT_SHARE
             count = min(effort.k - len(clusters), np.count_nonzero(trials.gains > bar))
             if not count:
-                return
+                break
             yield from clusters.split(order[:count], trials)
-            sweeps = effort.level_sweeps if len(clusters) > tuned.NARROWEST else 0
+            sweeps = 1 if effort.thorough and len(clusters) > tuned.NARROWEST else 0
             yield Event(len(clusters), 0, stage=STAGE, total=effort.k)
 
     def _swap(self) -> Steps[None]:
@@ -156,13 +157,14 @@ class _Search:
             gains, costs = trials.gains[order], np.sort((yield from clusters.merge_costs()))[: len(order)]
             sure, hopeful = gains > costs, (gains > HOPEFUL * costs)[:depth]
             count = max(np.count_nonzero(sure), np.count_nonzero(hopeful))
-            if not count:
+            promised = math.fsum((gains[sure] - costs[sure]).tolist())
+            if not count or (not effort.thorough and promised <= effort.round_gain * clusters.cost):
                 return
             before = clusters.saved()
             gain = yield from clusters.split(order[:count], trials)
-            gain += yield from self._sweeps(tuned.SWEEP_PRICE, 1)
+            gain += yield from self._sweeps(effort.sweep_price, 1)
             gain -= yield from clusters.merge(effort.k)
-            gain += yield from self._sweeps(tuned.SWEEP_PRICE, SETTLING_SWEEPS)
+            gain += yield from self._sweeps(effort.sweep_price, tuned.SETTLING_SWEEPS)
             if gain < 0:
                 clusters.restore(before)
                 depth = (depth + 1) // 2

@@ -34,7 +34,7 @@ from clio_client.contract.blocks import Array
 from clio_client.contract.results import Event
 
 ROUNDS, PARALLEL_ITERS = 5, 10  # of k-means||: its draws, and the iterations on what it drew
-MENDING_CYCLES, MENDING_WORK = 1, 1e7  # of refinement after `auto`, and the most `work_of` that gets them
+MENDING_CYCLES, MENDING_WORK = 4, 1e7  # the most of refinement after `auto`; and their `work_of`, in all
 SAMPLE_ROWS, SAMPLE_VALUES = 1024, 1 << 20  # of a hierarchical start, where k leaves the choice
 
 
@@ -104,11 +104,12 @@ def _hierarchical(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]
 def _auto(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
     found = yield from searched(rows, metric, k, seed, auto_plan(rows.info, k))
     found = yield from after_smoothing(rows, metric, found)
-    if len(found) < k or is_faithful(rows.info, metric) or work_of(rows.info, k) > MENDING_WORK:
+    cycles = min(int(MENDING_WORK / work_of(rows.info, k)), MENDING_CYCLES)
+    if len(found) < k or is_faithful(rows.info, metric) or not cycles:
         return found
     # The search only approximated the metric, and refining by the true one is cheap.
     rules = LloydOptions(metric, SETTLING_ITERS, Variance(rows.info.dims), SETTLING_TOL)
-    return (yield from silently(refined(rows, rules, found, MENDING_CYCLES)))
+    return (yield from silently(refined(rows, rules, found, cycles)))
 
 
 def _tree(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:

@@ -13,6 +13,7 @@ from clio_client.contract.blocks import Array
 STRIP = 8  # columns that a centroid is updated in at once
 # A row that is more than this share of its cluster's weight stays: what is left would be mostly rounding.
 HEAVIEST_MOVER = 0.999
+SMALL_SHARE = 1e-3  # of a cluster's weight: a lighter point's pull on the mean is summed with compensation
 LEAST_GAIN = 5e-324  # so that a move counts as one even if its gain underflows
 
 
@@ -90,13 +91,11 @@ def _pull(centroid: Buffer, point: Buffer, share: Value) -> None:
 
 def _pull_compensated(centroid: Buffer, residue: Buffer, point: Buffer, share: Value) -> None:
     """`_pull` by Kahan's summation: what rounding takes off one step is added to the next."""
-    factor, whole_way = share.to(centroid.kind), share.equals(1)
     for column, lanes in centroid.code.strips(centroid.shape[0], STRIP):
         old, goal, owed = (each.load(column, lanes) for each in (centroid, point, residue))
-        step = (goal - old).call("fma", factor, owed)
-        new = old + step
-        centroid.store(column, whole_way.where(goal, new))
-        residue.store(column, whole_way.where(owed, step - (new - old)))
+        step = (goal - old).call("fma", share.to(centroid.kind), owed)
+        centroid.store(column, new := old + step)
+        residue.store(column, step - (new - old))
 
 
 @vector_code()
@@ -115,11 +114,12 @@ def join(
     which are like `centroids` and start at zero, save such steps up. For a few points they may be empty.
     """
     masses.store(cluster, mass := masses.load(cluster) + weight)
-    with code.either(residues.shape[0].equals(0)) as (plainly, compensated):
+    share = weight / mass
+    with code.either(residues.shape[0].equals(0) | ~(abs(share) < SMALL_SHARE)) as (plainly, compensated):
         with plainly:
-            _pull(centroids[cluster], point, weight / mass)
+            _pull(centroids[cluster], point, share)
         with compensated:
-            _pull_compensated(centroids[cluster], residues[cluster], point, weight / mass)
+            _pull_compensated(centroids[cluster], residues[cluster], point, share)
 
 
 @vector_code(types.float64)

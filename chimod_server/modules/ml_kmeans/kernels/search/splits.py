@@ -156,7 +156,9 @@ def try_splits(
 
 
 @vector_code()
-def _add_offset(code: Code, weight: Value, point: Buffer, origin: Buffer, sums: Buffer, ahead: Buffer) -> None:
+def _add_offset(
+    code: Code, weight: Value, point: Buffer, origin: Buffer, sums: Buffer, ahead: Buffer
+) -> None:
     for column, lanes in code.strips(point.shape[0], STRIP):
         ahead.prefetch(column)
         offset = point.load(column, lanes).to(F64) - origin.load(column, lanes).to(F64)

@@ -180,6 +180,11 @@ def test_far_rows_that_are_a_small_part_of_the_cost_get_their_centroid():
     assert [cm.fit_kmeans(rows, k=2, seed=seed).counts.min() for seed in range(10)] == [2] * 10
 
 
+def test_a_tree_gives_each_far_apart_group_its_centroid():
+    rows, best = blobs(300, 30, 8)
+    assert cm.fit_kmeans(rows, k=300, init="tree", iters=0).objective < 1.05 * best
+
+
 def test_a_tree_leaves_no_cluster_empty_unless_told_to_keep_it():
     rows, _ = blobs(400, 30, 40, spread=3)
     kept, mended = (
