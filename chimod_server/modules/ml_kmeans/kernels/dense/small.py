@@ -37,7 +37,8 @@ MOST_BYTES = 1 << 20  # of rows: two copies of them must fit the scratch space t
 TERM_SECONDS = 3e-11
 SHARED_TERMS = 1 << 19  # in a pass, for each thread that it is worth
 CHUNKS_A_THREAD = 8
-SCORE_COLUMNS, ROW_TERMS = 4, 64  # what keeping a score costs, and what a row does beside its scores
+# What keeping a score costs, and a row beside its scores. The first is set high, as bounds suit narrow rows.
+SCORE_COLUMNS, ROW_TERMS = 8, 64
 
 
 def terms_of(rows: int, dims: int, itemsize: int, k: int) -> int:
