@@ -1,4 +1,4 @@
-"""The pass of a prediction. No other follows it, so nothing is kept for one."""
+"""The passes of a prediction, for rows that a prepared model leaves alone."""
 
 import math
 from contextlib import closing
@@ -12,7 +12,7 @@ from chimod_server.modules.ml_kmeans.kernels.assigner import Assigner
 from chimod_server.modules.ml_kmeans.kernels.choice import assigner_for
 from chimod_server.modules.ml_kmeans.kernels.cuda import cuda_assigner, cuda_ranking
 from chimod_server.modules.ml_kmeans.kernels.ranking.dense_ranker import DenseRanker, dense_ranker_bytes
-from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import Ranker
+from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import Ranker, shaped
 from chimod_server.modules.ml_kmeans.kernels.ranking.sparse_ranker import SparseRanker, sparse_ranker_bytes
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric, metric_for
 from chimod_server.numerics.csr_view import row_size
@@ -58,8 +58,7 @@ class Nearest:
         if top is not None:
             if has_card_kernels and (on_card := cuda_ranking(shard, centroids, top, self.resident)):
                 return (yield from self._completed(shard, Prediction(*(yield from on_card)), top))
-            labels, distances = yield from self._ranked(shard, top)
-            return Prediction(labels.reshape(-1, top), distances.reshape(-1, top))
+            return shaped(*(yield from self._ranked(shard, top)), top)
         if sparse or self.metric.norm is None:  # it scores in float32, where the ranker's table is float64
             return (yield from self._assigned(assigner_for(self.metric, shard, centroids, repeated=False)))
         if has_card_kernels and (

@@ -10,7 +10,7 @@ import numpy as np
 
 from chimod_server.modules.ml_kmeans.kernels.cuda import predicts_on_card
 from chimod_server.modules.ml_kmeans.kernels.ranking.dense_ranker import DenseRanker
-from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import LABEL, STEP_SECONDS, row_size_of
+from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import LABEL, STEP_SECONDS, row_size_of, shaped
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric, metric_for
 from chimod_server.modules.ml_kmeans.metrics.prepare import prepare
 from chimod_server.modules.ml_kmeans.predict import Nearest, ranker_for
@@ -53,8 +53,8 @@ class PreparedCentroids:
         return max(len(values), LEAST_ROWS) * form.ranker.ready_seconds(values, top or 1)
 
     def at_once(self, values: Array | Csr, top: int | None, threads: int) -> Prediction | None:
-        rooted = None if top or type(values) is Csr else self._rooted.get(values.dtype)
-        if rooted and (found := rooted.label_few(values, LARGEST)):
+        rooted = None if type(values) is Csr else self._rooted.get(values.dtype)
+        if rooted and (found := rooted.rank_few(values, top, LARGEST)):
             return found
         form, places = self._forms.get((values.dtype, type(values) is Csr)), top or 1
         if form is None or (rows := len(values)) * form.ranker.ready_seconds(values, places) > STEP_SECONDS:
@@ -62,7 +62,7 @@ class PreparedCentroids:
         labels, distances = np.empty(rows * places, LABEL), np.empty(rows * places)
         if not form.rank(values, places, labels, distances, threads):
             return None
-        return _shaped(labels, distances, top) if top else Prediction(labels, distances)
+        return shaped(labels, distances, top) if top else Prediction(labels, distances)
 
     def predict(self, values: Array | Csr, top: int | None, resources: Resources) -> Steps[Prediction | None]:
         form = self._form(values.dtype, isinstance(values, Csr))
@@ -79,7 +79,7 @@ class PreparedCentroids:
             if monotonic() >= resources.deadline:
                 yield None
             start = stop
-        return _shaped(labels, distances, top) if top else Prediction(labels, distances)
+        return shaped(labels, distances, top) if top else Prediction(labels, distances)
 
     def on_card(self, rows: Shard, top: int | None) -> Steps[Prediction | None]:
         info, metric = rows.info, self._metric
@@ -109,10 +109,6 @@ class PreparedCentroids:
         if (form := self._forms[dtype, sparse]) and form.rooted:
             self._rooted[dtype] = form.rooted
         return self._forms.setdefault((rows, sparse), form)
-
-
-def _shaped(labels: Array, distances: Array, top: int) -> Prediction:
-    return Prediction(labels.reshape(-1, top), distances.reshape(-1, top))
 
 
 class _Form:

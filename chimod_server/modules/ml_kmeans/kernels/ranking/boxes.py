@@ -67,16 +67,16 @@ def _tree_of(ranked: Ranked) -> Tree:
 def _halved(points: Array) -> Array:
     """An order in which each run whose length is a power of two is cut in half across its widest column."""
     size = 1 << (len(points) - 1).bit_length()
-    columns = np.full((points.shape[1], size), np.nan, points.dtype)  # the padding stays at the end
+    columns = np.full((points.shape[1], size), np.nan, points.dtype)  # padding, which stays in the last runs
     columns[:, : len(points)] = points.T
     order = np.arange(size)
     while size > PANEL:
         runs = columns.take(order, axis=1).reshape(len(columns), -1, size)
         widest = (np.fmax.reduce(runs, axis=2) / 2 - np.fmin.reduce(runs, axis=2) / 2).argmax(axis=0)
-        places = runs[widest, np.arange(len(widest))].argsort(axis=1)
+        places = runs[widest, np.arange(len(widest))].argpartition(size // 2, axis=1)
         order = np.take_along_axis(order.reshape(-1, size), places, axis=1).reshape(-1)
         size //= 2
-    return order[: len(points)]
+    return order[order < len(points)]
 
 
 def _forms(k: int, slots: int, dims: int, kind: Any) -> Forms:
@@ -159,9 +159,9 @@ def _take_nearest(code: Code, gaps: Buffer, limit: Value) -> Value:
     found = gaps.load(0, PANEL)
     child = Variable(code.index(-1))
     with code.when(~(found <= limit).mask_bits().equals(0)):
-        nearest = found.equals(found.folded(Value.min)).mask_bits()
-        child.value = lowest_bit.emit(code, nearest)
-        gaps.store(0, (~code.counting(PANEL).equals(child.value.to(I32))).where(found, math.inf))
+        nearest: Value = lowest_bit.emit(code, found.equals(found.folded(Value.min)).mask_bits())
+        gaps.store(0, (~code.counting(PANEL).equals(nearest.to(I32))).where(found, math.inf))
+        child.value = nearest
     return child.value
 
 

@@ -23,7 +23,7 @@ from chimod_server.modules.ml_kmeans.kernels.ranking.dense_plan import (
 )
 from chimod_server.modules.ml_kmeans.kernels.ranking.filtered import LEAST_QUANTIZED
 from chimod_server.modules.ml_kmeans.kernels.ranking.products import PRODUCTS
-from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import LABEL, Ranker
+from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import LABEL, Ranker, shaped
 from chimod_server.modules.ml_kmeans.kernels.ranking.records import HEIGHT, NO_COPY, Method, Ranked, slots_for
 from chimod_server.numerics.norms import Euclidean, Norm
 from clio_client.contract.blocks import Array, Csr
@@ -42,7 +42,7 @@ type _Kernel = Callable[..., tuple[float, float]]
 _kernels: dict[object, _Kernel] = {}
 
 
-class _Room:
+class _ScratchPool:
     """Scratch space of one form. A call takes it away while it runs, and one that finds none makes more."""
 
     def __init__(self, method: Method, k: int, slots: int, dims: int, kind: np.dtype[Any]) -> None:
@@ -58,14 +58,14 @@ class _Room:
 
 
 # A stream makes a ranker for each batch, and new scratch space would cost as much as a small batch does.
-_shared_room = lru_cache(4)(_Room)
+_shared_pool = lru_cache(4)(_ScratchPool)
 
 
 @dataclass(slots=True)
 class _Built:
     kernel: _Kernel
     ranked: Ranked
-    room: _Room
+    pool: _ScratchPool
 
 
 class DenseRanker(Ranker):
@@ -76,15 +76,16 @@ class DenseRanker(Ranker):
         self._shape = len(firsts), centroids.shape[1], centroids.itemsize, isinstance(norm, Euclidean)
         self._rows = rows
         self._built: dict[Method, _Built] = {}
-        self._rooms: dict[object, _Room] = {}  # by kernel, as the filters can share one
+        self._pools: dict[object, _ScratchPool] = {}  # by kernel, as the filters can share one
         self._losses: dict[Way, float] = {}  # seconds that have not been made up for
-        self._current: dict[int, tuple[Way, _Built]] = {}  # by the bits of `top`, so that few are kept
+        self._plans: dict[int, tuple[Way, ...]] = {}  # by the bits of `top`, so that few are kept
+        self._current: dict[int, tuple[Way, _Built]] = {}  # likewise
         self._surplus_seconds = 0.0  # what a row cost in the last call, beyond its way's estimate
 
     @property
     def nbytes(self) -> int:
         layouts = sum(self._bytes_of(built.ranked.layout) for built in list(self._built.values()))
-        return layouts + sum(room.nbytes for room in list(self._rooms.values()))
+        return layouts + sum(pool.nbytes for pool in list(self._pools.values()))
 
     def build(self, top: int) -> None:
         self._take_up((top - 1).bit_length())
@@ -98,27 +99,28 @@ class DenseRanker(Ranker):
 
     def rank(self, values: Array | Csr, top: int, labels: Array, distances: Array, threads: int) -> float:
         way, built = self._current.get(bits := (top - 1).bit_length()) or self._take_up(bits)
-        rows, room, team = len(values), built.room, ALONE
+        rows, pool, team = len(values), built.pool, ALONE
         if rows > HEIGHT and rows * way.row_seconds > SHORTEST_SHARE:
-            team = team_for(rows * way.row_seconds, min(threads, room.threads))
+            team = team_for(rows * way.row_seconds, min(threads, pool.threads))
         try:
-            scratch = room.spare.pop()
+            scratch = pool.spare.pop()
         except IndexError:
             scratch = None
         if scratch is None or (team is not ALONE and len(scratch.totals) < team.size):
-            scratch = room.new(team.size)
+            scratch = pool.new(team.size)
         surplus, farthest = built.kernel(team, built.ranked, scratch, values, labels, distances)
-        room.spare.append(scratch)
+        pool.spare.append(scratch)
         if surplus or self._surplus_seconds or self._losses:
             self._judge(way, bits, rows, surplus)
         return farthest
 
-    def label_few(self, values: Any, limit: float) -> Prediction | None:
-        """`rank` with a `top` of 1, for rows so few that Python is most of their time.
+    def rank_few(self, values: Any, top: int | None, limit: float) -> Prediction | None:
+        """`rank` for rows so few that Python is most of their time.
 
         None: they are too many or not laid out, a distance is not below `limit`, or there is more to do.
         """
-        if (current := self._current.get(0)) is None:
+        places, bits = (top, (top - 1).bit_length()) if top else (1, 0)
+        if (current := self._current.get(bits)) is None:
             return None
         (way, built), (rows, dims) = current, values.shape
         if rows * way.row_seconds > SHORTEST_SHARE or self._losses:
@@ -126,18 +128,22 @@ class DenseRanker(Ranker):
         if dims != self._shape[1] or values.flags.num & LAID_OUT != LAID_OUT:
             return None
         try:
-            scratch = built.room.spare.pop()
+            scratch = built.pool.spare.pop()
         except IndexError:
             return None
-        labels, distances = np.empty(rows, LABEL), np.empty(rows)
+        labels, distances = np.empty(rows * places, LABEL), np.empty(rows * places)
         surplus, farthest = built.kernel(ALONE, built.ranked, scratch, values, labels, distances)
-        built.room.spare.append(scratch)
+        built.pool.spare.append(scratch)
         if surplus:
-            self._judge(way, 0, rows, surplus)
-        return Prediction(labels, distances) if farthest < limit else None
+            self._judge(way, bits, rows, surplus)
+        if not farthest < limit:
+            return None
+        return shaped(labels, distances, top) if top else Prediction(labels, distances)
 
     def _ways(self, bits: int) -> tuple[Way, ...]:
-        return ways_for(*self._shape, 1 << bits, self._rows)
+        return self._plans.get(bits) or self._plans.setdefault(
+            bits, ways_for(*self._shape, 1 << bits, self._rows)
+        )
 
     def _way(self, bits: int) -> Way:
         return next(way for way in self._ways(bits) if self._losses.get(way, 0) < PATIENCE)
@@ -169,12 +175,12 @@ class DenseRanker(Ranker):
         if (layout := method.layout(self._ranked)) is None:
             return None
         ranked, exact = self._ranked._replace(layout=layout), self._ranked.exact
-        make_room = _shared_room if method is PRODUCTS and exact.size <= MOST_SHARED_VALUES else _Room
-        room = make_room(method, len(exact), slots_for(len(ranked.firsts)), exact.shape[1], exact.dtype)
+        make_pool = _shared_pool if method is PRODUCTS and exact.size <= MOST_SHARED_VALUES else _ScratchPool
+        pool = make_pool(method, len(exact), slots_for(len(ranked.firsts)), exact.shape[1], exact.dtype)
         if (form := (method, type(ranked.norm), exact.dtype)) not in _kernels:
-            sample = ALONE, ranked, room.new(1), exact, np.empty(0, np.int32), np.empty(0)
+            sample = ALONE, ranked, pool.new(1), exact, np.empty(0, LABEL), np.empty(0)
             _kernels[form] = method.kernel.compile(tuple(map(typeof, sample)))
-        built = _Built(_kernels[form], ranked, self._rooms.setdefault(method.kernel, room))
+        built = _Built(_kernels[form], ranked, self._pools.setdefault(method.kernel, pool))
         return self._built.setdefault(method, built)
 
     def _bytes_of(self, part: Any) -> int:
@@ -195,8 +201,8 @@ def dense_ranker_bytes(k: int, dims: int, itemsize: int) -> int:
         for count in (1, k)
         for way in possible_ways(count, dims, itemsize, True, 1)
     }
-    rooms = sum(_Room(method, k, slots, dims, kind).nbytes for method in methods.values())
-    return slots * (dims * value_bytes + SLOT_BYTES) + plain + rooms
+    pools = sum(_ScratchPool(method, k, slots, dims, kind).nbytes for method in methods.values())
+    return slots * (dims * value_bytes + SLOT_BYTES) + plain + pools
 
 
 def _distinct_of(centroids: Array) -> tuple[Array, Array]:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from clio_client.contract.blocks import Array, Csr
+from clio_client.contract.results import Prediction
 
 LABEL = np.dtype(np.int32)
 STEP_SECONDS = 4e-3  # of each thread's work between two chances to yield
@@ -44,6 +45,11 @@ class Ranker(ABC):
         """How many of these rows to rank between two chances to yield."""
         rows = STEP_SECONDS / self.seconds(1, row_size_of(values), top)
         return math.ceil(rows / TILE_ROWS) * TILE_ROWS * threads
+
+
+def shaped(labels: Array, distances: Array, top: int) -> Prediction:
+    """From the flat arrays that `rank` fills."""
+    return Prediction(labels.reshape(-1, top), distances.reshape(-1, top))
 
 
 def row_size_of(values: Array | Csr) -> float:
