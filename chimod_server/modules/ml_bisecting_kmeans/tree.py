@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from chimod_server.devices.cpu.jit import frozen
 from chimod_server.modules.ml_bisecting_kmeans.passes import KEY, Routes, SumLeaves
 from chimod_server.modules.ml_bisecting_kmeans.splits import best_splits
 from chimod_server.modules.ml_kmeans import measuring_type
+from chimod_server.numerics.distances import exact_distances
 from chimod_server.numerics.limbs import LOWEST_BIT, limbs_for
+from chimod_server.numerics.norms import Euclidean
 from chimod_server.numerics.quotients import quotients
 from chimod_server.numerics.random import derived
 from chimod_server.numerics.superaccumulator import ACCUMULATOR_BITS, ACCUMULATOR_DIGITS
@@ -111,8 +114,11 @@ def _with_nodes(
     if rows.info.weights is None:
         masses = sums.counts.astype(np.float64)
     means = quotients(sums.rows, limbs_for(rows.info)[0], masses, pivots.astype(rows.info.dtype))
-    gaps = np.subtract(means, pivots, dtype=np.float64)
-    sse = np.maximum(costs - masses * _sum_in_order(gaps * gaps), 0)
+    offsets = np.empty(len(means))
+    exact_distances(
+        Euclidean(), frozen(means), frozen(pivots), np.arange(len(means), dtype=np.int32), offsets
+    )
+    sse = np.maximum(costs - masses * offsets, 0)
     ranks = np.minimum(
         masses if params.split == "largest" else sse, tree.ranks[parents] if tree else math.inf
     )

@@ -33,12 +33,13 @@ def _each_stored(code: Code, rows: Any, row: Value) -> Iterator[tuple[Value, Val
 
 @kernel
 def write_squared_norms(pivots: Array, norms: Array) -> None:
-    """Only sparse rows need them."""
-    for at in range(len(pivots)):
-        total = 0.0
-        for value in pivots[at]:
-            total += (1.0 * value) * value
-        norms[at] = total
+    """Only sparse rows need them. Two are added at a time, as each addition waits for the one before it."""
+    for at in range(0, len(pivots), 2):
+        other, first, second = min(at + 1, len(pivots) - 1), 0.0, 0.0
+        for column in range(pivots.shape[1]):
+            first += (1.0 * pivots[at, column]) * pivots[at, column]
+            second += (1.0 * pivots[other, column]) * pivots[other, column]
+        norms[at], norms[other] = first, second
 
 
 @vector_code(types.boolean)
