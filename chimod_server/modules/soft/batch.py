@@ -1,7 +1,7 @@
 """A batch is a few tiles whose memberships one thread holds at a time: small enough to stay in cache."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Protocol
 
 import numpy as np
@@ -64,8 +64,10 @@ class Batch:
     def nbytes(info: RowsInfo, k: int) -> int:
         return 8 * (sum(map(math.prod, _shapes(info, k).values())) + k)
 
-    def pieces(self, block: Block) -> Iterator[tuple[int, Block]]:
+    def pieces(self, block: Block) -> Iterable[tuple[int, Block]]:
         """A block as batches, each after its offset."""
+        if len(block) <= self._rows:
+            return [(0, block)]
         return ((at, block[at : at + self._rows]) for at in range(0, len(block), self._rows))
 
 

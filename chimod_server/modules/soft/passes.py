@@ -70,11 +70,15 @@ class _Batches:
         self._k, self._memory, self._batches = 0, None, []
 
 
-def _scan(shard: Shard, visit: Visit, memberships: Memberships, shape: Shape, threads: int) -> Steps[None]:
-    products = memberships.products + shape.products + OVERHEAD_PRODUCTS * shard.info.dims
-    row_seconds = products * PRODUCT_SECONDS + (memberships.k + 1) * MEMBERSHIP_SECONDS
-    worthwhile = 1 + int(shard.info.rows * row_seconds / THREAD_SECONDS)
-    return shard.scan(visit, row_seconds, min(threads, worthwhile))
+def _row_seconds(info: RowsInfo, memberships: Memberships, shape: Shape) -> float:
+    products = memberships.products + shape.products + OVERHEAD_PRODUCTS * info.dims
+    return products * PRODUCT_SECONDS + (memberships.k + 1) * MEMBERSHIP_SECONDS
+
+
+def _scan(shard: Shard, visit: Visit, row_seconds: float, threads: int) -> Steps[None]:
+    return shard.scan(
+        visit, row_seconds, min(threads, 1 + int(shard.info.rows * row_seconds / THREAD_SECONDS))
+    )
 
 
 class Totals(NamedTuple):
@@ -162,6 +166,13 @@ class _Sum:
 
     def run(self, shard: Shard) -> Steps[_Part]:
         batches = shard.keep(BATCHES, _Batches).take(shard, self.memberships.k, self.shape)
+        row_seconds = _row_seconds(shard.info, self.memberships, self.shape)
+        if shard.alone and shard.at_hand and shard.info.rows * row_seconds < THREAD_SECONDS:
+            total = _Adder(self, batches[0])  # planning a scan would take as long as the sums
+            with shard.source.pin(0, shard.info.rows) as block:
+                total.add(block)
+            yield None
+            return _Part(total.sums, total.counts, [])
         adders: dict[int, _Adder] = {}
         tiler = Tiler(self.info.rows)
         # Pages that are at hand now may be taken back before the pass ends; an array cannot be.
@@ -178,7 +189,7 @@ class _Sum:
                 for tiles in tiler.whole_tiles(shard.first_row + start, block):
                     adder.add(tiles)
 
-        yield from _scan(shard, visit, self.memberships, self.shape, len(batches))
+        yield from _scan(shard, visit, row_seconds, len(batches))
         total, *others = adders.values()
         for other in others:
             total.absorb(other.sums, other.counts)
@@ -206,7 +217,7 @@ def scan_batches(
             memberships.fill(frozen(piece.array), batches[thread])
             use(slice(start + at, start + at + len(piece)), piece, batches[thread])
 
-    yield from _scan(shard, visit, memberships, shape, len(batches))
+    yield from _scan(shard, visit, _row_seconds(shard.info, memberships, shape), len(batches))
 
 
 @dataclass(frozen=True)
