@@ -125,14 +125,17 @@ class Shard:
             return taken
         order = np.argsort(positions, kind="stable")
         wanted = positions[order]
-        out = np.empty((len(wanted), self.info.dims), self.info.dtype)
+        out = np.zeros((len(wanted), self.info.dims), self.info.dtype)
         for run, start, stop in self.runs_of(wanted):
             with self.source.pin(start, stop) as block:
-                if isinstance(block.values, Csr):
-                    for slot, row in zip(order[run], wanted[run] - start, strict=True):
-                        out[slot] = block[row : row + 1].array
+                values, picks = block.values, wanted[run] - start
+                if isinstance(values, Csr):
+                    for slot, low, high in zip(
+                        order[run], values.indptr[picks], values.indptr[picks + 1], strict=True
+                    ):
+                        out[slot, values.indices[low:high]] = values.data[low:high]
                 else:
-                    out[order[run]] = block.values[wanted[run] - start]
+                    out[order[run]] = values[picks]
             if monotonic() >= self.resources.deadline:
                 yield None
         return out
