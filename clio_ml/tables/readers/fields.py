@@ -16,8 +16,10 @@ import pyarrow.csv as arrow_csv
 from clio_client.contract.blocks import Array
 from clio_client.errors import DataError
 from clio_ml.tables.readers.chunks import MAX_LINE_BYTES, Chunk, count_lines, line_ends, quotes_in
+from clio_ml.tables.readers.numbers import PLAIN
 from clio_ml.tables.readers.table import NOT_UTF8, UNREADABLE, Batch, Places, Table, Wanted
 
+_MAY_GROUP = re.compile(rb"\.\d{3}(?!\d)").search
 _COMMON_GAPS = frozenset(("", "NA", "N/A", "null", "NULL", "\\N"))
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))  # a cell may hold a long vector
@@ -67,6 +69,7 @@ class Parser:
         text = dict.fromkeys([*wanted.names, *self._spare], pa.string())
         floats = text | dict.fromkeys(wanted.numbers.keys() - wanted.others, pa.float64())
         marks, gaps = {style or "." for style in wanted.numbers.values()}, list(_COMMON_GAPS | table.markers)
+        self._has_doubts = table.usual_mark != "." and PLAIN in wanted.numbers.values()
         self._attempts = [
             arrow_csv.ConvertOptions(
                 column_types=types, include_columns=list(types), null_values=gaps, decimal_point=mark
@@ -76,7 +79,8 @@ class Parser:
 
     def parse(self, chunk: Chunk) -> Batch:
         quotes = quotes_in(chunk.data)
-        for convert in self._attempts if self._are_paired(chunk.data, quotes) else ():
+        attempts = self._attempts[-1:] if self._has_doubts and _MAY_GROUP(chunk.data) else self._attempts
+        for convert in attempts if self._are_paired(chunk.data, quotes) else ():
             with suppress(pa.ArrowInvalid, pa.ArrowKeyError):
                 return self._with_arrow(chunk, quotes, convert) or self._row_by_row(chunk)
         return self._row_by_row(chunk)

@@ -18,6 +18,7 @@ from clio_ml.tables.readers.numbers import (
     NotANumberError,
     is_missing,
     meant_as_numbers,
+    styles_of,
     to_numbers,
 )
 from clio_ml.tables.readers.sources import reading_errors
@@ -145,13 +146,27 @@ class Converter:
 
     def _numbers(self, batch: Batch, name: str) -> Array:
         try:
-            return to_numbers(batch.cells[name], self.styles.get(name, PLAIN))
+            return to_numbers(batch.cells[name], self._style(name, batch.cells[name]))
         except NotANumberError as error:
             cell = batch.cells[name][error.row].as_py()
             fault = "the header is repeated here; give each table as a file" if cell == name else _fault(cell)
             if self.table.unit == "line" and not error.row and batch.places[0] < TOP_LINES and cell.isalpha():
                 fault += "; if the header is on this line, see --skip-rows"
             raise DataError(f"{self._where(batch, error.row, name)}: {fault}") from None
+
+    def _style(self, name: str, cells: pa.Array) -> str:
+        """If the first rows had only whole numbers, a point may yet turn out to group thousands."""
+        style, table = self.styles.get(name, PLAIN), self.table
+        if (
+            style != PLAIN
+            or table.usual_mark == "."
+            or name not in table.columns
+            or cells.type != pa.string()
+        ):
+            return style
+        marked = cells.filter(pc.match_substring_regex(cells, "[.,]"))[:WATCHED_CELLS].to_pylist()
+        sample = [*table.columns[name].cells[:WATCHED_CELLS], *map(str.strip, marked)]
+        return styles_of({name: sample}, table.usual_mark, table.name, table.typed)[name]
 
     def _vectors(self, batch: Batch, feature: Feature) -> Array:
         lists = as_lists(batch.cells[feature.name])

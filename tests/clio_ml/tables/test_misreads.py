@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from clio_client.errors import InputError
-from clio_ml.tables.readers import chunks
+from clio_ml.tables.readers import chunks, delimited
 from clio_ml.tables.rows import totals
 from tests.clio_ml.tables.files import columns_of, read
 
@@ -235,6 +235,16 @@ def test_points_that_may_group_thousands(delimiter):
     with pytest.raises(InputError, match="--decimal"):
         read(text)
     assert read(text, decimal=",")[1] == [[1200, 1], [1350, 2], [950, 4]]
+
+
+@pytest.mark.parametrize("delimiter", ";\t")
+def test_a_mark_that_first_comes_far_down(monkeypatch, delimiter):
+    monkeypatch.setattr(delimited, "HEAD_BYTES", 100)
+    top = f"a{delimiter}b\n" + f"950{delimiter}1\n" * 50
+    with pytest.raises(InputError, match=r"'1\.200' could have decimals or thousands"):
+        read(f"{top}1.200{delimiter}2\n")
+    for cell in ("2.5", "2,5"):
+        assert read(f"{top}{cell}{delimiter}2\n")[1][-1] == [2.5, 2]
 
 
 def test_fixed_decimals_between_tabs():
