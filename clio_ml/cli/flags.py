@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NoReturn
-lazy from importlib.metadata import PackageNotFoundError, version
 
 import numpy as np
 
+from chimod_server.release import release
 from clio_client.contract.options import Params
 from clio_client.errors import ParamsError
 
@@ -29,10 +29,7 @@ class ShowVersion(argparse.Action):
         super().__init__(**details, nargs=0, help="print the version")
 
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
-        try:
-            print(f"clio {version('clio-ml')}")
-        except PackageNotFoundError:
-            print("clio, not installed")
+        print(f"clio {release()}")
         parser.exit()
 
 

@@ -1,7 +1,7 @@
 """One call from a table to its clusters' tables."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,7 +35,7 @@ from clio_ml.tables.writers.results import (
     table_paths,
     write_communities,
 )
-from clio_ml.tables.writers.sample import Sample
+from clio_ml.tables.writers.sample import view_of
 
 type File = str | os.PathLike[str] | None
 
@@ -77,7 +77,6 @@ def fit_table(
     stored_as = str(save_model) if on_server(save_model, job.execution) else None
     extras = {"model": None if stored_as else save_model, "plot": plot, "communities": communities}
     paths = table_paths(out, format, nearest, "assignments", "counts", "centers", "profile")
-    sample = Sample() if plot and dataset is None else None
     if plot:
         plots.check(plot)
     with Outputs(paths | extras, force, data) as outputs, ExitStack() as stack:
@@ -90,9 +89,8 @@ def fit_table(
             raise NameTakenError(f"the server has a model called {stored_as!r}; give --force to replace it")
         profiled = reader is not None and has_profile(reader)
         if reader:
-            copy = profiled and not job.has_plain_means(params, reader)
-            measure, watch = profiled or bool(save_model), sample.watch if sample else iter
-            uploading = uploaded(client, reader, progress, measure=measure, copy=copy, watch=watch)
+            copy = bool(plot) or (profiled and not job.has_plain_means(params, reader))
+            uploading = uploaded(client, reader, progress, measure=profiled or bool(save_model), copy=copy)
             rows, upload = stack.enter_context(uploading)
         else:
             rows = client.dataset(dataset or "")
@@ -109,13 +107,9 @@ def fit_table(
         tables = assignments.deliver(predictions, upload.origins, outputs, hold)
         tables["centers"] = center_table(result.centers, upload.preprocessing, job.pairs(reader, rows))
         if profile and not upload.rows:
-            is_settled = moved[-1:] == [0] and params.n_init == 1 and params.center != "median"
-            means = (
-                result.centers
-                if is_settled
-                else _means(client, rows, result, assignments.counts, params.threads)
+            profile.take_means(
+                _means(client, rows, params, result, assignments.counts, moved), assignments.counts
             )
-            profile.take_means(means, assignments.counts)
         tables["profile"] = profile.table() if profile else SCHEMA.empty_table()
         for name in ("centers", "profile"):
             outputs.write(name, [tables[name]])
@@ -123,10 +117,13 @@ def fit_table(
             ids, labels = tables["assignments"].column(0), tables["assignments"][INDEX]
             write_communities(outputs, ids.combine_chunks(), labels.to_numpy(), params.k)
         if plot:
-            view = sample.view(client, result, upload.preprocessing) if sample else None
+            view = view_of(client, upload, rows.rows, result) if reader else None
             with outputs.draft("plot") as draft:
                 plots.plot_fit(draft, view, assignments.counts, tables["profile"], moved)
 
+        summary = (reader.summary() if reader else {"remarks": []}) | _summary(
+            result, upload, assignments.counts
+        )
         model = result.model
         if reader:
             model = replace(upload.preprocessing, usual_distance=assignments.usual_distance).stored_in(model)
@@ -135,8 +132,6 @@ def fit_table(
         elif save_model:
             with outputs.draft("model") as draft:
                 model.save(draft)
-    summary = reader.summary() if reader else {"remarks": []}
-    summary |= _summary(result, upload, assignments.counts)
     summary["remarks"] += [*dominance(upload), *job.remarks(params)]
     summary["clusters"] = traits(tables["profile"], summary["counts"])
     summary |= {"refined": getattr(params, "refine", False), "files": outputs.names}
@@ -218,13 +213,13 @@ class _Job:
 
 
 def _as_uploaded(dataset: Dataset) -> Upload:
-    def origins() -> Iterator[Origin]:
-        for start in range(0, dataset.rows, ORIGIN_ROWS):
-            places = range(start, min(start + ORIGIN_ROWS, dataset.rows))
-            yield Origin(dataset.name, "row", places, start, start, np.ones(len(places), bool), {})
-
+    runs = [range(dataset.rows)[start : start + ORIGIN_ROWS] for start in range(0, dataset.rows, ORIGIN_ROWS)]
+    origins = [
+        Origin(dataset.name, "row", run, run.start, run.start, np.broadcast_to(True, len(run)), {})
+        for run in runs
+    ]
     features = [Feature("features", "pairs")] if dataset.sparse else map(Feature, made_up_names(dataset.dims))
-    return Upload(Preprocessing(list(features)), origins())
+    return Upload(Preprocessing(list(features)), origins)
 
 
 def _fit(
@@ -247,19 +242,27 @@ def _fit(
     return result, [Prediction(result.labels, result.distances)], moved
 
 
-def _means(client: KMeansClient, rows: Dataset, result: KMeansResult, counts: Array, threads: int) -> Array:
+def _means(
+    client: KMeansClient, rows: Dataset, params: Any, result: KMeansResult, counts: Array, moved: list[int]
+) -> Array:
     """Of the rows that are nearest to each centre."""
+    if moved[-1:] == [0] and params.n_init == 1 and params.center != "median":
+        return result.centers
     means, used = np.zeros_like(result.centers), np.flatnonzero(counts)
-    means[used] = client.fit(rows, KMeansParams(len(used), 1, threads, result.centers[used])).centers
+    means[used] = client.fit(rows, KMeansParams(len(used), 1, params.threads, result.centers[used])).centers
     return means
 
 
 def _summary(result: KMeansResult, upload: Upload, counts: Array) -> dict[str, Any]:
+    reported = {name: np.asarray(getattr(result, name)) for name in REPORTED if hasattr(result, name)}
+    if "medoids" in reported:  # as the assignments count them: with the rows that were dropped
+        kept = np.concatenate([origin.kept for origin in upload.origins])
+        reported["medoids"] = np.flatnonzero(kept)[reported["medoids"]]
     return {
         "rows": int(counts.sum()),
         "k": len(counts),
         "counts": counts.tolist(),
         "standardized": upload.preprocessing.scales is not None,
-        **{name: np.asarray(getattr(result, name)).tolist() for name in REPORTED if hasattr(result, name)},
+        **{name: value.tolist() for name, value in reported.items()},
         "warnings": list(result.warnings),
     }

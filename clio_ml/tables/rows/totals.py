@@ -28,7 +28,7 @@ NEAR = 0.05  # the share by which the values of near rows differ at most
 # The bits that totals need, unless their labels are unlike those of all the other rows.
 LEAST_BITS = 5  # beyond those that it takes to say where the totals are
 CERTAIN_BITS = 20  # for each total, if other rows lie near them, or if a lone total has only two rows
-MEAN_BITS = 11  # for a last row of means, in a table with labels
+MEAN_BITS = 9  # for a last row of means, in a table with labels
 ROUNDING_BITS = 8  # that are lost if the sums match only to within rounding
 OTHER_COLUMN_BITS = 3  # that are lost for each column that does not add up, such as one of ratios
 
@@ -41,27 +41,22 @@ def screened(pieces: Iterator[Piece], columns: list[int], drop: bool) -> Iterato
     search, held = None, []
     for piece in pieces:
         search = search or _Search(piece.table, columns[:MOST_COLUMNS], np.inf if drop else HEAD_ROWS)
-        if search.add(piece) and not drop:
-            _refuse(piece.table, search.in_head())  # before the rest is read
+        search.add(piece)
         if drop:
             held.append(piece)
         else:
             yield piece
     found = search.found() if search else set()
-    if search and not drop:
-        _refuse(search.table, found)
+    if search and found and not drop:
+        table, places = search.table, list(map(str, sorted(found)))
+        raise DataError(
+            f"{table.name}, {table.unit}{'s' if len(found) > 1 else ''} {listed(places, 5)}: the numbers are "
+            "totals or means of other rows; give --totals drop to leave them out, or --totals keep"
+        )
     for piece in held:
         line = piece.table.total_line
         totals = np.isin(piece.places, [*found, *(piece.table.numbered(np.array([line])) if line else ())])
         yield replace(piece, kept=piece.kept & ~totals, totals=int(np.count_nonzero(piece.kept & totals)))
-
-
-def _refuse(table: Table, places: set[int]) -> None:
-    if found := list(map(str, sorted(places))):
-        raise DataError(
-            f"{table.name}, {table.unit}{'s' if len(found) > 1 else ''} {listed(found, 5)}: the numbers are "
-            "totals or means of other rows; give --totals drop to leave them out, or --totals keep"
-        )
 
 
 @dataclass(frozen=True)
@@ -133,10 +128,9 @@ class _Search:
         self._rows, self._sums = 0, np.zeros(len(columns))
 
     @np.errstate(over="ignore", invalid="ignore")
-    def add(self, piece: Piece) -> bool:
-        """Whether this piece goes past the head."""
+    def add(self, piece: Piece) -> None:
         if not len(values := np.asarray(piece.values)[:, self._columns]):
-            return False
+            return
         if room := int(np.clip(self._head_rows - self._rows, 0, len(values))):
             self._head.append(values[:room].astype(np.float64))
             self._places += list(piece.places[:room])
@@ -152,20 +146,22 @@ class _Search:
         inner = sorted(self._marks[1:-1], key=lambda mark: -abs(np.nansum(mark.values)))
         self._marks[1:-1] = inner[:LARGEST_ROWS]
         self._rows += len(values)
-        return self._rows - len(values) <= self._head_rows < self._rows
 
+    @np.errstate(over="ignore", invalid="ignore")
     def found(self) -> set[int]:
         """The places of the totals."""
         if self._rows < 3:
             return set()
-        in_head = self.in_head() if self._rows <= self._head_rows else set()
-        return in_head | self._among_marks() if self._rows > HEAD_ROWS or not in_head else in_head
+        head = np.concatenate(self._head)
+        found = self._in_head(head, precision := _Precision.of(head))
+        if found and self._rows <= HEAD_ROWS:
+            return found
+        ordinary = _largest(np.delete(head, [each.row for each in self._marks if each.row < len(head)], 0))
+        found |= {each.place for each in self._marks if self._is_total(each, precision, ordinary)}
+        return found | {self._marks[-1].place} if self._ends_in_means(head, precision) else found
 
-    @np.errstate(over="ignore", invalid="ignore")
-    def in_head(self) -> set[int]:
+    def _in_head(self, values: Array, precision: _Precision) -> set[int]:
         """Totals and subtotals that stand right below their rows or right above them."""
-        values = np.concatenate(self._head)
-        precision = _Precision.of(values)
         totals, parts, bits = _levels(values, precision)
         if np.mean(totals | parts) < 0.5:
             return set()
@@ -179,41 +175,35 @@ class _Search:
             needed = max(needed, CERTAIN_BITS * len(rows))
         return {self._places[row] for row in rows} if bits >= needed or self._are_odd(totals) else set()
 
-    @np.errstate(over="ignore", invalid="ignore")
-    def _among_marks(self) -> set[int]:
-        head = np.concatenate(self._head)
-        ordinary = np.delete(head, [mark.row for mark in self._marks if mark.row < len(head)], axis=0)
-        known = _Precision.of(head), _largest(ordinary)
-        found = {m.place for m in self._marks if self._adds_all(m, *known) or self._adds_a_run(m, *known)}
-        return found | {self._marks[-1].place} if self._ends_in_means(head, known[0]) else found
-
     def _ends_in_means(self, head: Array, precision: _Precision) -> bool:
         last, is_labelled = self._marks[-1], any(map(_has_labels, self.table.columns.values()))
         if not (is_labelled and precision.averages(last.values, last.above, last.row).all()):
             return False
-        steps = _largest(head - last.values) / np.maximum(precision.step, 1e-6 * _largest(head))
+        usual_gaps = np.nanmedian(np.abs(head - last.values), axis=0)
+        steps = usual_gaps / np.maximum(2 * precision.step, 1e-6 * _largest(head))
         return bool(np.nansum(np.log2(steps.clip(1))) >= MEAN_BITS)
 
-    def _adds_all(self, mark: _Mark, precision: _Precision, largest: Array) -> bool:
-        """Whether it is the total of all the other rows. A sorted table may have that anywhere."""
-        sums, count = self._sums - mark.values, self._rows - 1
-        largest = _largest(np.array([largest, *(each.values for each in self._marks if each is not mark)]))
-        needed = LEAST_BITS + (0 if mark.row in (0, count) else np.log2(count))
-        if precision.bits(mark.values, sums, count, largest) >= (needed if count > 2 else CERTAIN_BITS):
+    def _is_total(self, mark: _Mark, precision: _Precision, ordinary: Array) -> bool:
+        """Of all the other rows, wherever it stands; or of a long run, up to another mark or an end."""
+
+        def bits(rows: range, sums: Array) -> float:
+            others = [each.values for each in self._marks if each.row in rows and each is not mark]
+            largest = _largest(np.array([ordinary, *others]))
+            return precision.bits(mark.values, sums, len(rows) - (mark.row in rows), largest)
+
+        sums, count = self._sums - np.nan_to_num(mark.values), self._rows - 1
+        needed = (
+            CERTAIN_BITS if count == 2 else LEAST_BITS + (0 if mark.row in (0, count) else np.log2(count))
+        )
+        if bits(range(self._rows), sums) >= needed:
             return True
         matches = precision.adds_up(mark.values, sums, count) & (sums != 0)
-        return matches.mean() >= 1 / 3 and self._are_odd(np.arange(self._rows) == mark.row)
-
-    def _adds_a_run(self, mark: _Mark, precision: _Precision, largest: Array) -> bool:
-        """Whether it is the total of the many rows between itself and another mark, or an end."""
-        starts = [(0, 0), *((each.row + 1, each.through) for each in self._marks)]
-        stops = [*((each.row, each.above) for each in self._marks), (self._rows, self._sums)]
-        runs = [(mark.row - start, mark.above - sums) for start, sums in starts]
-        runs += [(stop - mark.row - 1, sums - mark.through) for stop, sums in stops]
-        return any(
-            count >= LONG_RUN and precision.bits(mark.values, sums, count, largest) >= CERTAIN_BITS
-            for count, sums in runs
-        )
+        if matches.mean() >= 1 / 3 and self._are_odd(np.arange(self._rows) == mark.row):
+            return True
+        runs = [(range(mark.row), mark.above), (range(mark.row + 1, self._rows), self._sums - mark.through)]
+        runs += [(range(each.row + 1, mark.row), mark.above - each.through) for each in self._marks]
+        runs += [(range(mark.row + 1, each.row), each.above - mark.through) for each in self._marks]
+        return any(len(rows) >= LONG_RUN and bits(rows, sums) >= CERTAIN_BITS for rows, sums in runs)
 
     def _are_odd(self, rows: Array) -> bool:
         """Whether some column of labels has one form in all the other rows, and never in these."""

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -36,7 +36,6 @@ def uploaded(
     *,
     measure: bool = False,
     copy: bool = False,
-    watch: Callable[[Iterable[Block]], Iterator[Block]] = iter,
 ) -> Iterator[tuple[Dataset, Upload]]:
     """A temporary dataset of the preprocessed rows. An error about one is given its place in the input.
 
@@ -59,7 +58,7 @@ def uploaded(
                 exhaust(blocks)
                 blocks = planned.measured(moments, roles.standardize).applied(rows)
             with located_errors(origins, planned.features):
-                dataset = client.register(watch(blocks))
+                dataset = client.register(blocks)
         try:
             with suppress(DataError):  # rows that need no means may be too large to have them
                 planned = planned.measured(moments, roles.standardize) if moments else planned

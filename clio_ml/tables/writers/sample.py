@@ -1,15 +1,14 @@
-"""What a plot shows of the rows: a uniform sample, kept as they go by, in two dimensions."""
+"""What a plot shows of the rows: a uniform sample, in two dimensions."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from clio_client import KMeansClient, KMeansResult
-from clio_client.contract.blocks import Array, Block, Csr
-from clio_client.contract.inputs import in_place
+from clio_client.contract.blocks import Array, Block, Csr, joined_blocks
 from clio_ml.tables.rows.convert import selected
-from clio_ml.tables.rows.preprocessing import Preprocessing
+from clio_ml.tables.rows.upload import Upload
 
 LEAST_ROWS, MOST_ROWS, MOST_VALUES = 100, 5000, 4 << 20
 
@@ -24,71 +23,43 @@ class View:
     axes: Sequence[str]
 
 
-class Sample:
-    """Every row draws a ticket, and the lowest tickets are kept."""
-
-    def __init__(self) -> None:
-        self._most = MOST_ROWS
-        self._random = np.random.default_rng(0)
-        self._tickets = np.empty(0)
-        self._positions = np.empty(0, np.int64)  # of the rows that are kept
-        self._kept: list[Array | Csr] = []
-
-    def watch(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        start = 0
-        for block in blocks:
-            if not isinstance(block.values, Csr):
-                self._most = self._affordable(block.values.shape[1])
-            tickets = self._random.random(len(block))
-            lower = tickets < (self._tickets.max() if len(self._tickets) >= self._most else 1)
-            if lower.any():
-                self._kept.append(selected(block.values, lower))
-                self._tickets = np.concatenate([self._tickets, tickets[lower]])
-                self._positions = np.concatenate([self._positions, start + np.flatnonzero(lower)])
-                self._thin()
-            start += len(block)
-            yield block
-
-    def view(self, client: KMeansClient, result: KMeansResult, preprocessing: Preprocessing) -> View:
-        rows, columns, points = self._finish()
-        labels = (
-            client.predict(result, rows).labels if result.labels is None else result.labels[self._positions]
-        )
-        points, centers = points.astype(np.float64), result.centers[:, columns]
-        if result.metric == "cosine":  # only directions count: each centre is drawn among its unit rows
-            points /= np.linalg.norm(points, axis=1, keepdims=True).clip(np.finfo(float).tiny)
-            lengths = np.bincount(labels, (points * centers[labels]).sum(axis=1), len(centers))
-            centers = centers * (lengths / np.bincount(labels, minlength=len(centers)).clip(1))[:, None]
-        if preprocessing.sparse or len(columns) > 2 or result.metric == "cosine":
-            return _projected(points, labels, centers)
-        points, centers = preprocessing.unscaled(points), preprocessing.unscaled(centers)
-        if len(columns) == 1:
-            points, centers = (
-                np.column_stack([points, labels]),
-                np.column_stack([centers, range(len(centers))]),
-            )
-        return View(points, labels, centers, [*preprocessing.names(), "cluster"][:2])
-
-    def _finish(self) -> tuple[Array | Csr, Array, Array]:
-        """The rows; the columns in which any has a value; and the rows' dense values in those columns."""
-        rows = self._kept[0]
-        if not isinstance(rows, Csr):
-            return rows, np.arange(rows.shape[1]), rows
-        self._most = self._affordable(len(np.unique(rows.indices)) or 1)
-        self._thin()
-        rows = self._kept[0]
+def view_of(client: KMeansClient, upload: Upload, count: int, result: KMeansResult) -> View:
+    """`count` is the number of rows."""
+    preprocessing = upload.preprocessing
+    drawn = np.random.default_rng(0).choice(count, min(count, _affordable(preprocessing.dims)), replace=False)
+    rows = _rows_at(np.sort(drawn), preprocessing.applied(upload.rows))
+    labels = client.predict(result, rows).labels if result.labels is None else result.labels[np.sort(drawn)]
+    centers = result.centers
+    if isinstance(rows, Csr):  # only the columns in which some row has a value are made dense
+        shown = drawn.argsort() < _affordable(len(np.unique(rows.indices)) or 1)
+        rows, labels = selected(rows, shown), labels[shown]
         assert isinstance(rows, Csr)
         columns = np.union1d(rows.indices, [0])
-        narrow = Csr(rows.data, np.searchsorted(columns, rows.indices), rows.indptr, len(columns))
-        return rows, columns, narrow.dense()
+        rows = Csr(rows.data, columns.searchsorted(rows.indices), rows.indptr, len(columns)).dense()
+        centers = centers[:, columns]
+    points = rows.astype(np.float64)
+    if result.metric == "cosine":  # only directions count: each centre is drawn among its unit rows
+        points /= np.linalg.norm(points, axis=1, keepdims=True).clip(np.finfo(float).tiny)
+        lengths = np.bincount(labels, (points * centers[labels]).sum(axis=1), len(centers))
+        centers = centers * (lengths / np.bincount(labels, minlength=len(centers)).clip(1))[:, None]
+    if preprocessing.sparse or points.shape[1] > 2 or result.metric == "cosine":
+        return _projected(points, labels, centers)
+    points, centers = preprocessing.unscaled(points), preprocessing.unscaled(centers)
+    if points.shape[1] == 1:
+        points, centers = np.column_stack([points, labels]), np.column_stack([centers, range(len(centers))])
+    return View(points, labels, centers, [*preprocessing.names(), "cluster"][:2])
 
-    def _affordable(self, dims: int) -> int:
-        return min(self._most, max(LEAST_ROWS, MOST_VALUES // dims))
 
-    def _thin(self) -> None:
-        lowest = self._tickets <= np.sort(self._tickets)[: self._most][-1]
-        self._kept, self._tickets = [selected(in_place(self._kept)[0], lowest)], self._tickets[lowest]
-        self._positions = self._positions[lowest]
+def _affordable(dims: int) -> int:
+    return max(LEAST_ROWS, min(MOST_ROWS, MOST_VALUES // dims))
+
+
+def _rows_at(positions: Array, blocks: Iterable[Block]) -> Array | Csr:
+    taken = []
+    for block in blocks:
+        taken.append(Block(selected(block.values, np.isin(np.arange(len(block)), positions))))
+        positions = positions - len(block)
+    return joined_blocks(taken).values
 
 
 def _projected(points: Array, labels: Array, centers: Array) -> View:

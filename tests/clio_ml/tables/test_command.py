@@ -186,6 +186,11 @@ def test_a_private_file_stays_private_when_it_is_replaced(clio, points):
     assert [os.stat(path).st_mode & 0o777 for path in paths] == [0o600] * 2
 
 
+def test_medoids_are_counted_with_the_dropped_rows():
+    found = cm.fit_table({"x": [None, 1, 2, 3.5, None, 70, 71, 73]}, 2, method="kmedoids", missing="drop")
+    assert sorted(found.summary["medoids"]) == [2, 6]
+
+
 def test_silhouette_of_a_column_or_of_a_fit(clio, points):
     frame = pd.DataFrame(points, columns=["x", "y"]).assign(group=np.arange(60) % 3)
     frame.loc[7, "x"] = None

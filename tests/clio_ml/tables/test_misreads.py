@@ -144,6 +144,15 @@ def test_a_total_of_few_rows_needs_a_label_that_stands_out():
             read(text.replace("p3", label))
 
 
+def test_rare_counts_and_fill_values_are_no_totals():
+    rng = np.random.default_rng(0)
+    counts, filled = rng.poisson(0.3, (300, 20)), rng.normal(size=(300, 3))
+    counts[-1], filled[[150, 280]] = 0, 1e30
+    for rows in (counts, filled):
+        table = pd.DataFrame(rows).add_prefix("x").assign(name="shop")
+        assert len(read(table)[1]) == 300
+
+
 def test_the_margins_of_a_pivot_table():
     sales = pd.DataFrame({"shop": list("aabbcc"), "year": ["old", "new"] * 3, "sold": [12, 7, 30, 41, 9, 18]})
     with pytest.raises(InputError, match="row 3: "):
