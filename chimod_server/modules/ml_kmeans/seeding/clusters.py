@@ -8,7 +8,7 @@ import numpy as np
 
 from chimod_server.devices.cpu.team import ALONE, Team
 from chimod_server.devices.cpu.thread_pool import thread_limit
-from chimod_server.modules.ml_kmeans.kernels.search.grouping import best_groups
+from chimod_server.modules.ml_kmeans.kernels.search.cells import best_groups
 from chimod_server.modules.ml_kmeans.kernels.search.neighbours import (
     NO_MERGES,
     PARTNERS,
@@ -107,7 +107,9 @@ class Clusters:
             for window in self._windows(self._in_a_block(team, cost)):
                 take_nearer(team, window, centres, new, members, self._scratch)
                 yield from self._pause()
-            # One far row can take a whole draw, and then the next makes up for it.
+            # One far row, or many equal ones, can take most of a draw. The next makes up for it.
+            members.labels[:], used = without_gaps(members.labels)
+            centres = centres[used]
             if known and len(centres) >= count * ENOUGH_CELLS:
                 break
             running, known = (members.distances * weights).cumsum(), len(centres)

@@ -42,6 +42,11 @@ class Drawn(NamedTuple):
     labels: Array | None = None  # int32
 
 
+def is_unsquared(metric: Metric) -> bool:
+    """Whether a row's cost grows only as its distance, and not as the square that the search measures."""
+    return metric.name == "cityblock"
+
+
 def by_weight(rows: Rows, count: int, seed: int) -> Steps[Drawn]:
     """Without replacement, in the order of drawing. It takes a pass."""
     times, positions, weights = (yield from rows.run(Sample(seed, count))).T
@@ -106,7 +111,12 @@ def _drawn(rows: Rows, draw: _ByCost) -> Steps[tuple[Drawn, Array]]:
     costs = found[:, PRIORITY] * found[:, CHANCE]
     odds = np.clip(costs / bar if bar else np.sign(costs), draw.share, 1)
     positions, labels = found[:, POSITION].astype(np.int64), found[:, LABEL].astype(np.int32)
-    return Drawn(positions, found[:, WEIGHT] / odds, labels), odds == 1
+    weights = found[:, WEIGHT] / odds
+    if is_unsquared(draw.metric) and (
+        typical := (yield from typical_distance(rows, draw.metric, draw.centroids))
+    ):
+        weights /= np.maximum(costs / found[:, WEIGHT] / typical, 1)  # as in Weiszfeld's method
+    return Drawn(positions, weights, labels), odds == 1
 
 
 @dataclass(frozen=True, slots=True)

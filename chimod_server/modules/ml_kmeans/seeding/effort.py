@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from chimod_server.modules.ml_kmeans.lloyd.stopping import work_of
-from chimod_server.modules.ml_kmeans.seeding.sample import is_sketched, point_dims
+from chimod_server.modules.ml_kmeans.seeding.sample import is_sketched, point_dims, window_size
 from chimod_server.passes.source import RowsInfo
 
 # The sample's rows for each centroid. A pair gives the least and the most.
@@ -39,6 +39,9 @@ GROSS, TREE_GROSS = 0.005, 0.05  # of the objective: swaps that gain this much a
 # Rounds that do not gain their price may take some passes all the same, as the next one may find a better
 # arrangement. That matters less the more centroids there are, as luck then evens out.
 MOST_IDLE_PASSES, IDLE_PASSES_TIMES_K, MOST_IDLE_ROUNDS = 1, 128, 8
+AMPLE_CELLS = (
+    8  # for each centroid: gathering so many has explored enough, and a small job needs no such round
+)
 DEPTH = 0.1  # the share of the centroids that such a round moves
 
 
@@ -71,14 +74,14 @@ def tree_plan(info: RowsInfo, k: int) -> Plan:
     return Plan(_coarse(info, math.isqrt(k), fine), fine)
 
 
-def auto_plan(info: RowsInfo, k: int) -> Plan:
+def auto_plan(info: RowsInfo, k: int, guided: bool = False) -> Plan:
     shared = max(min(info.rows // share, most) for share, most in SHARES)
     rows = info.rows if _is_small(info) else _sample_rows(info, k, max(k * _within(k, ROWS_EACH), shared))
     candidate = _candidate(info, k, rows)
     round_passes = SWAP_WIDTHS * candidate + SLOWER * k / info.rows  # the second term finds the neighbours
     idle_passes = min(IDLE_PASSES_TIMES_K / k, MOST_IDLE_PASSES)
     affordable = int(idle_passes / (round_passes + ROUND_OVERHEAD / work_of(info, k)))
-    cells = _within(CELLS_EACH * k, CELLS) if k <= COARSE_K else 0
+    cells = min(_within(CELLS_EACH * k, CELLS), max(window_size(info), 2 * k)) if k <= COARSE_K else 0
     fine = Effort(
         k,
         rows,
@@ -89,18 +92,20 @@ def auto_plan(info: RowsInfo, k: int) -> Plan:
         candidate=candidate,
         sweep_price=SWEEP_PRICE,
         round_gain=min(SWAP_PRICE * round_passes, GROSS),
-        idle_rounds=_within(affordable, (0 if cells else 1, MOST_IDLE_ROUNDS)),
+        idle_rounds=_within(affordable, (0 if cells >= AMPLE_CELLS * k else 1, MOST_IDLE_ROUNDS)),
     )
-    return Plan(_coarse(info, k, fine), fine, () if rows == info.rows else (rows // ADDED_SHARE,) * ADDITIONS)
+    return Plan(
+        _coarse(info, k, fine, guided), fine, () if rows == info.rows else (rows // ADDED_SHARE,) * ADDITIONS
+    )
 
 
-def _coarse(info: RowsInfo, k: int, fine: Effort) -> Effort | None:
+def _coarse(info: RowsInfo, k: int, fine: Effort, guided: bool = False) -> Effort | None:
     k = min(k, COARSE_K)
     rows = max(COARSE_ROWS_EACH * k, FEWEST_COARSE_ROWS)
-    if fine.rows == info.rows and (info.rows <= 2 * rows or _is_small(info)):
+    if not guided and fine.rows == info.rows and (info.rows <= 2 * rows or _is_small(info)):
         return None
     # Cells take fewer steps than a tree, but only a tree's clusters are good to grow on from.
-    return Effort(k, rows, COARSE_CELLS_EACH * k if fine.cells else 0, cell_swaps=k)
+    return Effort(k, min(rows, info.rows), min(COARSE_CELLS_EACH * k, fine.cells), cell_swaps=k)
 
 
 def _is_small(info: RowsInfo) -> bool:

@@ -3,6 +3,7 @@
 This is the cycle of Fritzke's breathing k-means, with Ward's cost in place of its utility.
 """
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,6 +12,9 @@ from chimod_server.modules.ml_kmeans.kernels.tasks import Evaluate
 from chimod_server.modules.ml_kmeans.lloyd.loop import lloyd
 from chimod_server.modules.ml_kmeans.lloyd.state import LloydOptions, LloydState
 from chimod_server.modules.ml_kmeans.lloyd.statistics import cluster_statistics, ranked
+from chimod_server.modules.ml_kmeans.lloyd.variance import Variance
+from chimod_server.modules.ml_kmeans.metrics.metric import Metric
+from chimod_server.modules.ml_kmeans.seeding.plus_plus import plus_plus
 from chimod_server.modules.ml_kmeans.seeding.ward import merged
 from chimod_server.numerics.superaccumulator import rounded
 from chimod_server.passes.rows import Rows
@@ -52,6 +56,20 @@ def refined(
         if objective < least:
             best, least = now, objective
     return best
+
+
+def mended(rows: Rows, metric: Metric, found: Array, cycles: int, seed: int) -> Steps[Array]:
+    """Refine what a search `found` by a mere likeness of the metric; or k-means++, if that is better."""
+    rules = LloydOptions(metric, SETTLING_ITERS, Variance(rows.info.dims), SETTLING_TOL)
+    best, least = found, math.inf
+    for start in found, (yield from plus_plus(rows, metric, len(found), seed)):
+        settled = (yield from lloyd(rows, rules, LloydState(start))).centroids
+        if (
+            len(settled) == len(found)
+            and (objective := (yield from _objective(rows, rules, settled))) < least
+        ):
+            best, least = settled, objective
+    return (yield from refined(rows, rules, best, cycles))
 
 
 def _objective(rows: Rows, rules: LloydOptions, centroids: Array) -> Steps[float]:

@@ -12,7 +12,7 @@ import numpy as np
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric
 from chimod_server.modules.ml_kmeans.seeding import effort as tuned
 from chimod_server.modules.ml_kmeans.seeding.clusters import Clusters, without_gaps
-from chimod_server.modules.ml_kmeans.seeding.drawing import Drawn, by_cost, enlarged, evenly
+from chimod_server.modules.ml_kmeans.seeding.drawing import Drawn, by_cost, enlarged, evenly, is_unsquared
 from chimod_server.modules.ml_kmeans.seeding.effort import Effort, Plan
 from chimod_server.modules.ml_kmeans.seeding.plus_plus import STAGE
 from chimod_server.modules.ml_kmeans.seeding.sample import (
@@ -39,6 +39,7 @@ MOST_ROUNDS = 64  # of swaps
 # What a search holds at its peak: a round has half as many clusters again, and keeps the state before it.
 ROW_BYTES, CLUSTER_BYTES = 96, 128
 WINDOW_COPIES, CENTROID_COPIES, LIST_COPIES = 3, 8, 4
+CELL_COPIES, PAIR_BYTES = 4, 32
 
 
 def search_memory(info: RowsInfo, plan: Plan) -> int:
@@ -48,7 +49,8 @@ def search_memory(info: RowsInfo, plan: Plan) -> int:
     sample = count * ROW_BYTES + WINDOW_COPIES * min(count, window_size(info)) * size
     cluster = CLUSTER_BYTES + CENTROID_COPIES * size + LIST_COPIES * 4 * min(effort.widest, effort.k)
     means = 2 * 8 * info.dims if is_sketched(info) else 0  # others take the room of the trials
-    return sample + effort.k * (cluster + means)
+    cells = min(effort.cells, count)
+    return sample + effort.k * (cluster + means) + cells * (CELL_COPIES * size + PAIR_BYTES * cells)
 
 
 class _Found(NamedTuple):
@@ -68,7 +70,7 @@ def searched(rows: Rows, metric: Metric, k: int, seed: int, plan: Plan) -> Steps
         return found.centroids
 
     guides, drawing_seed = found.centroids, derived(seed, 2)
-    if plan.fine.rows < rows.info.rows:
+    if plan.fine.rows < rows.info.rows or is_unsquared(metric):
         # A few far rows with a centroid of their own cost nothing, so the draw could miss them all.
         sizes = np.bincount(found.labels)
         guides = guides[sizes >= min(SURE_SIZE, int(sizes.max()))]

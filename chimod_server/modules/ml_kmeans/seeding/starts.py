@@ -14,11 +14,11 @@ from chimod_server.modules.ml_kmeans.lloyd.statistics import cluster_statistics
 from chimod_server.modules.ml_kmeans.lloyd.stopping import work_of
 from chimod_server.modules.ml_kmeans.lloyd.variance import Variance
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric
-from chimod_server.modules.ml_kmeans.seeding.drawing import by_weight
+from chimod_server.modules.ml_kmeans.seeding.drawing import by_weight, is_unsquared
 from chimod_server.modules.ml_kmeans.seeding.effort import auto_plan, tree_plan
 from chimod_server.modules.ml_kmeans.seeding.passes import Farthest, FirstWeighted
 from chimod_server.modules.ml_kmeans.seeding.plus_plus import STAGE, Draws, first_centre, plus_plus
-from chimod_server.modules.ml_kmeans.seeding.refine import SETTLING_ITERS, SETTLING_TOL, depth_for, refined
+from chimod_server.modules.ml_kmeans.seeding.refine import depth_for, mended
 from chimod_server.modules.ml_kmeans.seeding.sample import is_faithful
 from chimod_server.modules.ml_kmeans.seeding.search import search_memory, searched
 from chimod_server.modules.ml_kmeans.seeding.smoothing import after_smoothing
@@ -102,14 +102,12 @@ def _hierarchical(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]
 
 
 def _auto(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
-    found = yield from searched(rows, metric, k, seed, auto_plan(rows.info, k))
+    found = yield from searched(rows, metric, k, seed, auto_plan(rows.info, k, is_unsquared(metric)))
     found = yield from after_smoothing(rows, metric, found)
     cycles = min(int(MENDING_WORK / work_of(rows.info, k)), MENDING_CYCLES)
-    if len(found) < k or is_faithful(rows.info, metric) or not cycles:
+    if len(found) < k or (is_faithful(rows.info, metric) and not metric.unit) or not cycles:
         return found
-    # The search only approximated the metric, and refining by the true one is cheap.
-    rules = LloydOptions(metric, SETTLING_ITERS, Variance(rows.info.dims), SETTLING_TOL)
-    return (yield from silently(refined(rows, rules, found, cycles)))
+    return (yield from silently(mended(rows, metric, found, cycles, seed)))
 
 
 def _tree(rows: Rows, metric: Metric, k: int, seed: int) -> Steps[Array]:
@@ -127,7 +125,7 @@ class Start(NamedTuple):
 STARTS = {
     "auto": Start(
         _auto,
-        holds=lambda info, k: k + depth_for(k) if work_of(info, k) <= MENDING_WORK else k,
+        holds=lambda info, k: max(k + depth_for(k), MANY) if work_of(info, k) <= MENDING_WORK else k,
         memory=lambda info, k: search_memory(info, auto_plan(info, k)),
         on_cpu=True,
     ),
