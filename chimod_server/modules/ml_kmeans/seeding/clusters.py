@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from chimod_server.devices.cpu.team import ALONE, Team
-from chimod_server.devices.cpu.thread_pool import thread_limit
 from chimod_server.modules.ml_kmeans.kernels.search.cells import best_groups
 from chimod_server.modules.ml_kmeans.kernels.search.neighbours import (
     NO_MERGES,
@@ -61,9 +60,7 @@ def without_gaps(labels: Array) -> tuple[Array, Array]:
 class Clusters:
     def __init__(self, points: Points, resources: Resources, seed: int) -> None:
         self._points, self._resources, self._seed = points, resources, seed
-        self._threads = min(
-            resources.threads, thread_limit.get(), 1 + SCRATCH_BYTES // (PANEL_BYTES * points.dims)
-        )
+        self._threads = min(resources.threads, 1 + SCRATCH_BYTES // (PANEL_BYTES * points.dims))
         self._scratch = new_scratch(self._threads, points.dims, points.dtype)
         self._targets = np.empty(points.window_size, np.int32)
         self._seconds = panel_seconds(points.dims)
@@ -77,21 +74,10 @@ class Clusters:
 
     def begin(self, labels: Array | None) -> Steps[None]:
         """From each point's label, or else from one cluster."""
-        points = self._points
-        labels = np.zeros(points.count, np.int32) if labels is None else labels
-        everyone = np.arange(points.count, dtype=np.int32)
-        return self._begin(
-            Members(everyone, labels, np.zeros(points.count, points.dtype), np.empty(0, np.int64))
-        )
-
-    def _begin(self, members: Members) -> Steps[None]:
-        points, (labels, used) = self._points, without_gaps(members.labels)
-        count = len(used)
-        self.centroids, self.masses = np.zeros((count, points.dims), points.dtype), np.zeros(count)
-        self._members = members._replace(labels=labels)
-        self._regroup()
-        self.forget_neighbours()
-        yield from self.recentre()
+        count = self._points.count
+        everyone, distances = np.arange(count, dtype=np.int32), np.zeros(count, self._points.dtype)
+        self._members = Members(everyone, everyone, distances, np.empty(0, np.int64))
+        return self._relabel(np.zeros(count, np.int32) if labels is None else labels)
 
     def scatter(self, count: int) -> Steps[None]:
         """Make about `count` cells: small clusters around the centroids and rows drawn by their cost."""
@@ -99,38 +85,30 @@ class Clusters:
         members.distances.fill(np.inf)
         weights = points.weights.take(members.rows) if len(points.weights) else np.float64(1)
         for _ in range(CELL_DRAWS):
-            new, cost = (
-                np.arange(known, len(centres), dtype=np.int32),
-                1 + (len(centres) - known) / self._lanes,
-            )
-            team = self._team(points.count * cost)
-            for window in self._windows(self._in_a_block(team, cost)):
+            new = np.arange(known, len(centres), dtype=np.int32)
+            panels = 1 + len(new) / self._lanes
+            team = self._team(points.count * panels)
+            for window in self._windows(self._in_a_block(team, panels)):
                 take_nearer(team, window, centres, new, members, self._scratch)
                 yield from self._pause()
             # One far row, or many equal ones, can take most of a draw. The next makes up for it.
             members.labels[:], used = without_gaps(members.labels)
-            centres = centres[used]
-            if known and len(centres) >= count * ENOUGH_CELLS:
+            if known and len(used) >= count * ENOUGH_CELLS:
                 break
-            running, known = (members.distances * weights).cumsum(), len(centres)
+            running, known = (members.distances * weights).cumsum(), len(used)
             self.highest_cost = max(self.highest_cost, float(running[-1]))
             if not running[-1]:
                 break
-            wanted = min(
-                count - known, max(CELL_GROWTH * known, count // (1 + CELL_GROWTH)), points.window_size
-            )
-            targets = np.arange(self._new_seed() / 2**63, wanted) * (running[-1] / wanted)
-            drawn = members.rows.take(sorted(set(running.searchsorted(targets).tolist())), mode="clip")
-            values, picks, _ = points.window(drawn, 0, wanted)
-            centres = np.concatenate([centres, values[picks]])
-        yield from self._begin(members)
+            most = max(CELL_GROWTH * known, count // (1 + CELL_GROWTH))
+            centres = np.concatenate([centres[used], self._drawn(running, min(count - known, most))])
+        yield from self._relabel(members.labels)
 
     def gather(self, k: int, swaps: int) -> Steps[None]:
         """Join the clusters into at most k, in the best way that runs of so many swaps find."""
         squares = Squares(self.centroids, self._points.dtype).capped(Block(self.centroids), self.masses)
         team = self._resources.team(swaps * SWAP_SECONDS, min(2, self._threads))
         heirs = best_groups(team, squares.T, self.masses, k, swaps, self._new_seed())
-        return self._begin(self._members._replace(labels=heirs.take(self._members.labels)))
+        return self._relabel(heirs.take(self._members.labels))
 
     def recentre(self) -> Steps[None]:
         """Work the means out anew, free of the rounding that moves leave."""
@@ -217,6 +195,7 @@ class Clusters:
         halves = renumbered[clusters].astype(np.int64)
         self.centroids, self.masses = self.centroids.repeat(parts, axis=0), self.masses.repeat(parts)
         self.centroids[halves], self.centroids[halves + 1] = trials.pivots[clusters].swapaxes(0, 1)
+        # Until they are routed, all the rows lie with the first of the two.
         starts = np.concatenate([[0], members.starts[1:-1].repeat(parts)])
         self._members = members._replace(labels=renumbered.take(members.labels), starts=starts)
         hints = self._neighbours[:, : PARTNERS + 1 if self._twinned is None else 0]
@@ -259,20 +238,32 @@ class Clusters:
         self._regroup()
         return loss
 
+    def _relabel(self, labels: Array) -> Steps[None]:
+        labels, used = without_gaps(labels)
+        self.centroids = np.zeros((len(used), self._points.dims), self._points.dtype)
+        self.masses, self._members = np.zeros(len(used)), self._members._replace(labels=labels)
+        self._regroup()
+        self.forget_neighbours()
+        return self.recentre()
+
+    def _drawn(self, running: Array, count: int) -> Array:
+        """Up to `count` points, at even steps along the running total of the members' costs."""
+        count = min(count, self._points.window_size)
+        targets = (np.arange(count) + self._new_seed() / 2**63) * (running[-1] / count)
+        places = self._members.rows.take(sorted(set(running.searchsorted(targets).tolist())), mode="clip")
+        values, picks, _ = self._points.window(places, 0, count)
+        return values.take(picks, axis=0)
+
     def _route(self, clusters: Array, twinned: bool) -> Steps[None]:
         points, members = self._points, self._members
         self.masses[clusters] = self.masses[clusters + twinned] = 0
         team = self._team(points.count * len(clusters) / len(self) * ROUTE_COST)
-        state, step = (
-            (self.centroids, np.zeros(self.centroids.shape), self.masses),
-            self._in_a_block(team, ROUTE_COST),
-        )
+        offsets, step = np.zeros(self.centroids.shape), self._in_a_block(team, ROUTE_COST)
         firsts, ends = members.starts[clusters], members.starts[clusters + 1]
         for window in self._windows(step):
-            some = clusters[
-                ends.searchsorted(window.first, "right") : firsts.searchsorted(window.first + step)
-            ]
-            route(team, window, points.weights, members, some, twinned, *state)
+            low, high = ends.searchsorted(window.first, "right"), firsts.searchsorted(window.first + step)
+            some = clusters[low:high]
+            route(team, window, points.weights, members, some, twinned, self.centroids, offsets, self.masses)
             yield from self._pause()
 
     def forget_neighbours(self) -> None:
@@ -285,15 +276,14 @@ class Clusters:
             return self._neighbours
         count = len(self)
         clusters, found = np.arange(count, dtype=np.int32), np.empty((count, list_room(width)), np.int32)
-        measured = (
-            min(count, max(FEWEST_CANDIDATES, CANDIDATES_EACH * width)) if self._neighbours.size else count
-        )
+        nearby = max(FEWEST_CANDIDATES, CANDIDATES_EACH * width)
+        measured = min(count, nearby) if self._neighbours.size else count
         team = self._team(count * measured / self._lanes)
         twinned = np.zeros(count, np.bool_) if self._twinned is None else self._twinned
         marks, candidates = (np.full((team.size, size), -1, np.int32) for size in (count, measured))
         hints = Hints(self._neighbours, twinned, marks, candidates)
-        panel_seconds = measured * self._seconds + width * SORTING_SECONDS
-        step = self._lanes * team.size * max(1, int(LONGEST_BLOCK / panel_seconds))
+        seconds = measured * self._seconds + width * SORTING_SECONDS
+        step = self._lanes * team.size * max(1, int(LONGEST_BLOCK / seconds))
         distances = np.empty((min(step, count), found.shape[1]), self._points.dtype)
         for start in range(0, count, step):
             some = slice(start, start + step)

@@ -81,9 +81,9 @@ def by_cost(rows: Rows, metric: Metric, centroids: Array, count: int, seed: int)
     if far and rows.info.weights is not None:
         # A heavy row holds its centroid close, so it costs little; and a uniform draw would seldom find it.
         far, floor = count // 2, (yield from typical_distance(rows, metric, centroids)) or LEAST_FLOOR
-    return (
-        yield from _drawn(rows, _ByCost(metric, centroids, seed, (count - far) / rows.info.rows, far, floor))
-    )[0]
+    share = (count - far) / rows.info.rows
+    drawn, _ = yield from _drawn(rows, _ByCost(metric, centroids, seed, share, far, floor))
+    return drawn
 
 
 def enlarged(
@@ -112,10 +112,9 @@ def _drawn(rows: Rows, draw: _ByCost) -> Steps[tuple[Drawn, Array]]:
     odds = np.clip(costs / bar if bar else np.sign(costs), draw.share, 1)
     positions, labels = found[:, POSITION].astype(np.int64), found[:, LABEL].astype(np.int32)
     weights = found[:, WEIGHT] / odds
-    if is_unsquared(draw.metric) and (
-        typical := (yield from typical_distance(rows, draw.metric, draw.centroids))
-    ):
-        weights /= np.maximum(costs / found[:, WEIGHT] / typical, 1)  # as in Weiszfeld's method
+    typical = is_unsquared(draw.metric) and (yield from typical_distance(rows, draw.metric, draw.centroids))
+    if typical:  # as in Weiszfeld's method, a far row's square then counts as its distance
+        weights /= np.maximum(costs / found[:, WEIGHT] / typical, 1)
     return Drawn(positions, weights, labels), odds == 1
 
 
@@ -136,17 +135,13 @@ class _ByCost:
 
         def visit(first: int, thread: int, weights: Array, labels: Array, distances: Array) -> None:
             for at in range(0, len(labels), PIECE_ROWS):
-                some, found = slice(at, at + PIECE_ROWS), np.empty((PIECE_ROWS, len(COLUMNS)))
+                some = slice(at, at + PIECE_ROWS)
                 piece = weights[some], labels[some], distances[some]
-                found = found[
-                    : draw_by_priority(
-                        self.seed, first + at, self.share, max(bars), self.floor, *piece, found
-                    )
-                ]
-                priorities = np.concatenate([highest[thread], found[:, PRIORITY]])
-                bars[thread] = bar = self.bar(priorities)
-                highest[thread] = priorities[priorities >= bar]
-                parts[first + at] = self._above(found, bar)
+                found, rule = np.empty((PIECE_ROWS, len(COLUMNS))), (self.share, max(bars), self.floor)
+                count = draw_by_priority(self.seed, first + at, *rule, *piece, found)
+                highest[thread] = self._highest(np.concatenate([highest[thread], found[:count, PRIORITY]]))
+                bars[thread] = self.bar(highest[thread])
+                parts[first + at] = self._above(found[:count], bars[thread])
 
         yield from _measured(shard, self.metric, self.centroids, visit)
         return self.merge(np.concatenate([parts.pop(first) for first in sorted(parts)]))
@@ -157,8 +152,11 @@ class _ByCost:
 
     def bar(self, priorities: Array) -> float:
         """The priority that a row must exceed to be among the `far` highest."""
-        place = len(priorities) - self.far - 1
-        return float(np.partition(priorities, place)[place]) if place >= 0 else 0.0
+        return float(self._highest(priorities).min()) if len(priorities) > self.far else 0.0
+
+    def _highest(self, priorities: Array) -> Array:
+        surplus = len(priorities) - self.far - 1
+        return np.partition(priorities, surplus)[surplus:] if surplus > 0 else priorities
 
     def _above(self, found: Array, bar: float) -> Array:
         return found.compress((found[:, CHANCE] < self.share) | (found[:, PRIORITY] >= bar), axis=0)

@@ -75,6 +75,7 @@ def tree_plan(info: RowsInfo, k: int) -> Plan:
 
 
 def auto_plan(info: RowsInfo, k: int, guided: bool = False) -> Plan:
+    """If `guided`, there is a coarse stage even where the sample is a few rows, and all that there are."""
     shared = max(min(info.rows // share, most) for share, most in SHARES)
     rows = info.rows if _is_small(info) else _sample_rows(info, k, max(k * _within(k, ROWS_EACH), shared))
     candidate = _candidate(info, k, rows)

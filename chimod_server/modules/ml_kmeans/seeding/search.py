@@ -1,4 +1,4 @@
-"""The starts `auto` and `tree`: grow clusters top-down on a sample, and improve them by local search.
+"""The starts `auto` and `tree`: find clusters on a sample, and improve them by local search.
 
 docs/algorithms.md describes the method. All its choices depend on the rows, k and the seed alone.
 """

@@ -14,7 +14,8 @@ from chimod_server.devices.cpu.jit import kernel, part
 from chimod_server.devices.cpu.references import by_reference, thread_part
 from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.devices.cpu.vector import F64, VECTOR_BYTES, Buffer, Code, Value, Variable, vector_code
-from chimod_server.modules.ml_kmeans.kernels.search.partition import HEAVIEST_MOVER, STRIP, copy_row
+from chimod_server.modules.ml_kmeans.kernels.search.partition import HEAVIEST_MOVER, STRIP
+from chimod_server.modules.ml_kmeans.kernels.seeding.sides import copy_row
 from chimod_server.numerics.random import derived, uniform
 from clio_client.contract.blocks import Array
 
@@ -43,7 +44,7 @@ class _Groups(NamedTuple):
 
 
 def best_groups(team: Team, squares: Array, weights: Array, k: int, swaps: int, seed: int) -> Array:
-    """Each point's label, from the best of a few runs. A run is k-means++, and then so many `swaps`."""
+    """Each point's label, from the best of a few runs of k-means++ and so many `swaps`."""
     count = len(weights)
     room = -(-count // STRIP) * STRIP
     groups = _Groups(
@@ -67,6 +68,7 @@ def best_groups(team: Team, squares: Array, weights: Array, k: int, swaps: int, 
 def _run_pair(team: Team, seed: int, swaps: int, pair: _Groups, objectives: Array) -> None:
     for run in parallel_for(team, len(objectives), 1):
         groups, lowest = thread_part(pair, run), math.inf
+        # The first step opens every group. Each of the others closes one, and opens it elsewhere.
         for step in range(swaps + 1):
             chances = derived(seed + run, step)
             for point in range(0 if step else len(groups.nearest)):
@@ -167,14 +169,8 @@ def _offer(code: Code, groups: Any) -> None:
     with code.loop(0, groups.labels.shape[0], STRIP) as first:
         places = [first + lane for lane in range(0, STRIP, lanes)]
         own = [(groups.weights.load(at, lanes), groups.labels.load(at, lanes)) for at in places]
-        bests = [
-            (
-                Variable(code.constant(F64, math.inf, lanes)),
-                Variable(code.constant(F64, 1, lanes)),
-                Variable(labels),
-            )
-            for _, labels in own
-        ]
+        never, one = (code.constant(F64, number, lanes) for number in (math.inf, 1))
+        bests = [(Variable(never), Variable(one), Variable(labels)) for _, labels in own]
         with code.loop(0, groups.totals.shape[0]) as group:
             for at, (weights, labels), (above, below, rivals) in zip(places, own, bests, strict=True):
                 total = groups.totals[group].load(at, lanes) - groups.costs.load(group)

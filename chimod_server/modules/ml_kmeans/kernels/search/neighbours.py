@@ -9,6 +9,7 @@ from chimod_server.devices.cpu.jit import kernel, part
 from chimod_server.devices.cpu.references import by_reference, thread_part
 from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.devices.cpu.vector import I32, Buffer, Code, Value, Variable, vector_code
+from chimod_server.modules.ml_kmeans.kernels.dense.recheck import lowest_bit
 from chimod_server.modules.ml_kmeans.kernels.search.partition import STRIP, join, ward_cost
 from chimod_server.modules.ml_kmeans.kernels.search.sweep import Scratch, fill_panel
 from chimod_server.modules.ml_kmeans.kernels.seeding.panels import HEIGHT, lanes_of, panel_squares
@@ -41,11 +42,6 @@ def _nearer(
         out.store(i * lanes, squares)
         least.value = least.value.min(squares)
     return (least.value < limits.load(0, lanes)).mask_bits()
-
-
-@vector_code(types.int64)
-def _lowest_bit(code: Code, bits: Value) -> Value:
-    return (~bits & (bits - 1)).call("ctpop")
 
 
 @vector_code()
@@ -115,7 +111,7 @@ def find_neighbours(
             some = hints.candidates[team.thread][at : min(at + HEIGHT, count)]
             near = _nearer(centroids, some, scratch.panel, limits, squares) & ((1 << filled) - 1)
             while near:
-                lane = _lowest_bit(near)
+                lane = lowest_bit(near)
                 near &= near - 1
                 for number, other in enumerate(some):
                     distance = squares[number * lanes + lane]

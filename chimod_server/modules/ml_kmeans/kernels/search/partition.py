@@ -75,12 +75,6 @@ def weight_of(code: Code, weights: Buffer, row: Value) -> Value:
     return weight.value
 
 
-@vector_code()
-def copy_row(code: Code, source: Buffer, target: Buffer) -> None:
-    for column, lanes in code.strips(source.shape[0], STRIP):
-        target.store(column, source.load(column, lanes))
-
-
 def _pull(centroid: Buffer, point: Buffer, share: Value) -> None:
     """Move the centroid this share of the way to the point. A share of 1 copies it."""
     factor, whole_way = share.to(centroid.kind), share.equals(1)

@@ -10,13 +10,12 @@ from chimod_server.modules.ml_kmeans.kernels.search.partition import (
     STRIP,
     Members,
     Window,
-    copy_row,
     join,
     try_move,
     ward_cost,
     weight_of,
 )
-from chimod_server.modules.ml_kmeans.kernels.seeding.sides import squares_to_both
+from chimod_server.modules.ml_kmeans.kernels.seeding.sides import copy_row, squares_to_both
 from chimod_server.numerics.random import uniform
 from clio_client.contract.blocks import Array
 

@@ -20,6 +20,7 @@ from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import (
     try_rows,
     weigh,
 )
+from chimod_server.modules.ml_kmeans.kernels.seeding.sides import copy_row
 from chimod_server.numerics.random import derived, draw_targets
 from clio_client.contract.blocks import Array
 
@@ -92,11 +93,11 @@ def grow(
         for item in range(GAINS):
             gains[item] = 0
         if best >= 0:
-            _copy(room.candidates[best], room.centres[count])
+            copy_row(room.candidates[best], room.centres[count])
             count += 1
         draw_targets(derived(seed, step), total, room.targets)
         for candidate in range(drawn):
-            _copy(rows[_located(room.targets[candidate], room)], room.candidates[candidate])
+            copy_row(rows[_located(room.targets[candidate], room)], room.candidates[candidate])
     return step, count, drawn, scale
 
 
@@ -138,9 +139,3 @@ def _located(target: int, room: Growth) -> int:
         middle = (low + high) // 2
         low, high = (low, middle) if room.running[middle] > target else (middle + 1, high)
     return low
-
-
-@part
-def _copy(source: Array, target: Array) -> None:
-    for column in range(len(source)):
-        target[column] = source[column]

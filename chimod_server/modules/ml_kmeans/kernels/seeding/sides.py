@@ -1,8 +1,8 @@
-"""Which of two pivots a row is nearer to. Splitting and routing share this, so they always agree."""
+"""Steps on one row. Splitting and routing share its distances to two pivots, so they always agree."""
 
 from numba import types
 
-from chimod_server.devices.cpu.lanes import fold_each
+from chimod_server.devices.cpu.lanes import WIDE_LANES, fold_each
 from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable, vector_code
 
 STRIP_BYTES = 64  # whatever the machine, so that every machine adds the same terms in the same order
@@ -38,3 +38,9 @@ def emit_squares(code: Code, row: Buffer, left: Buffer, right: Buffer) -> tuple[
 @vector_code(types.UniTuple(types.float64, 2))
 def squares_to_both(code: Code, row: Buffer, left: Buffer, right: Buffer) -> Value:
     return code.tuple_of(*emit_squares(code, row, left, right))
+
+
+@vector_code()
+def copy_row(code: Code, source: Buffer, target: Buffer) -> None:
+    for column, lanes in code.strips(source.shape[0], WIDE_LANES):
+        target.store(column, source.load(column, lanes))

@@ -180,6 +180,12 @@ def test_far_rows_that_are_a_small_part_of_the_cost_get_their_centroid():
     assert [cm.fit_kmeans(rows, k=2, seed=seed).counts.min() for seed in range(10)] == [2] * 10
 
 
+def test_cityblock_spends_no_centroid_on_a_far_row_that_costs_less_than_a_group():
+    rows, _ = blobs(8, 2000, 80, spread=1)
+    rows[::4000] += np.random.default_rng(0).normal(size=(4, 80)).astype(np.float32) * 100
+    assert cm.fit_kmeans(rows, k=8, metric="cityblock").counts.min() > 1900
+
+
 def test_a_tree_gives_each_far_apart_group_its_centroid():
     rows, best = blobs(300, 30, 8)
     assert cm.fit_kmeans(rows, k=300, init="tree", iters=0).objective < 1.05 * best
