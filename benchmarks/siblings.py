@@ -33,7 +33,7 @@ from benchmarks.streams import timed, workloads
 from benchmarks.workloads import KINDS, blobs, generated
 from clio_client.contract.blocks import Array
 
-Fit = Callable[[int], float]  # from a seed to the objective
+Fit = Callable[[int], Any]  # from a seed to an answer
 SEEDS = range(3)
 MOST_ASSIGNED = 3000  # rows for SciPy's optimal assignment
 BALANCED = [
@@ -62,12 +62,14 @@ def drawn(seed: int, count: int, most_rows: int, most_values: float) -> Iterator
         yield f"{kind}, {n:,} x {dims} {rows.dtype}, k={k}", rows, k
 
 
-def compared(name: str, ours: Fit, *peers: Fit) -> tuple[float, float]:
+def compared(
+    name: str, ours: Fit, *peers: Fit, objective_of: Callable[[Any], float] = float
+) -> tuple[float, float]:
     """Our speed and objective, as multiples of the fastest peer's. Each is taken over the same seeds."""
 
     def run(fit: Fit, seed: int) -> tuple[float, float]:
-        found: list[float] = []
-        return seconds(lambda: found.append(fit(seed))), found[0]
+        found: list[Any] = []
+        return seconds(lambda: found.append(fit(seed))), objective_of(found[0])
 
     run(ours, 0)
     peer = min(peers, key=lambda fit: run(fit, 0)[0])
@@ -102,12 +104,16 @@ def bisecting(seed: int, count: int) -> list[bool]:
 
 
 def kmedoids(seed: int, count: int) -> list[bool]:
-    def ours(rows: Array, k: int, metric: str, seed: int) -> float:
-        return cm.fit_kmedoids(rows, k, metric=metric, seed=seed, labels=True).objective
+    def ours(rows: Array, k: int, metric: str, seed: int) -> Any:
+        return cm.fit_kmedoids(rows, k, metric=metric, seed=seed, labels=True).medoids
 
-    def theirs(rows: Array, k: int, metric: str, cores: int, seed: int) -> float:
+    def theirs(rows: Array, k: int, metric: str, cores: int, seed: int) -> Any:
+        return fasterpam(pairwise_distances(rows, metric=metric), k, random_state=seed, n_cpu=cores).medoids
+
+    def loss(rows: Array, metric: str, medoids: Array) -> float:
+        """In float64 for both sides: far from the origin, the peer's float32 matrix understates its loss."""
         return float(
-            fasterpam(pairwise_distances(rows, metric=metric), k, random_state=seed, n_cpu=cores).loss
+            cdist(rows.astype(np.float64), rows[medoids].astype(np.float64), metric).min(axis=1).sum()
         )
 
     header("k-medoids from rows", "ours, ms", "matrix and FasterPAM, ms", "speed-up", "loss / theirs")
@@ -115,7 +121,14 @@ def kmedoids(seed: int, count: int) -> list[bool]:
     for number, (name, rows, k) in enumerate(drawn(seed, count, 10_000, 3e6)):
         metric = ("euclidean", "cosine", "euclidean", "cityblock", "euclidean")[number % 5]
         peers = (partial(theirs, rows, k, metric, cores) for cores in (1, -1))
-        results.append(compared(f"{name}, {metric}", partial(ours, rows, k, metric), *peers))
+        results.append(
+            compared(
+                f"{name}, {metric}",
+                partial(ours, rows, k, metric),
+                *peers,
+                objective_of=partial(loss, rows, metric),
+            )
+        )
     return judged("k-medoids", results, 0.5)
 
 
