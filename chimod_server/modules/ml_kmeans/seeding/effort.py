@@ -38,11 +38,9 @@ LEVEL_PRICE, SWEEP_PRICE, SWAP_PRICE, LAST_PRICE, TREE_PRICE = 0.1, 0.02, 0.015,
 GROSS, TREE_GROSS = 0.005, 0.05  # of the objective: swaps that gain this much are worth whatever they cost
 # Rounds that do not gain their price may take some passes all the same, as the next one may find a better
 # arrangement. That matters less the more centroids there are, as luck then evens out.
-MOST_IDLE_PASSES, IDLE_PASSES_TIMES_K, MOST_IDLE_ROUNDS = 1, 128, 8
-AMPLE_CELLS = (
-    8  # for each centroid: gathering so many has explored enough, and a small job needs no such round
-)
+MOST_IDLE_PASSES, IDLE_PASSES_TIMES_K, IDLE_ROUNDS = 1, 128, (1, 8)
 DEPTH = 0.1  # the share of the centroids that such a round moves
+HOPEFUL = 0.12  # see `Effort.hopeful`
 
 
 class Effort(NamedTuple):
@@ -57,7 +55,8 @@ class Effort(NamedTuple):
     candidate: float = 1.0  # the passes that it takes to offer each row of the sample one centroid
     sweep_price: float = TREE_PRICE
     round_gain: float = 0.0  # the share of the objective up to which a round of swaps is idle; 0: no rounds
-    idle_rounds: int = 0  # of swaps on the off chance
+    idle_rounds: int = 1
+    hopeful: float = 1.0  # a split is tried if it gains this share of what a merge costs: sweeps do the rest
 
 
 class Plan(NamedTuple):
@@ -93,11 +92,11 @@ def auto_plan(info: RowsInfo, k: int, guided: bool = False) -> Plan:
         candidate=candidate,
         sweep_price=SWEEP_PRICE,
         round_gain=min(SWAP_PRICE * round_passes, GROSS),
-        idle_rounds=_within(affordable, (0 if cells >= AMPLE_CELLS * k else 1, MOST_IDLE_ROUNDS)),
+        idle_rounds=_within(affordable, IDLE_ROUNDS),
+        hopeful=HOPEFUL,
     )
-    return Plan(
-        _coarse(info, k, fine, guided), fine, () if rows == info.rows else (rows // ADDED_SHARE,) * ADDITIONS
-    )
+    additions = () if rows == info.rows else (rows // ADDED_SHARE,) * ADDITIONS
+    return Plan(_coarse(info, k, fine, guided), fine, additions)
 
 
 def _coarse(info: RowsInfo, k: int, fine: Effort, guided: bool = False) -> Effort | None:

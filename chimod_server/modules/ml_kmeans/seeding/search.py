@@ -31,7 +31,6 @@ from clio_client.contract.results import Event
 
 # A level makes every split that gains over SPLIT_SHARE of the split 1 / SPLIT_RANK of the way down the list.
 SPLIT_RANK, SPLIT_SHARE = 4, 0.25
-HOPEFUL = 0.12  # a split is worth trying if it gains this share of what a merge costs: sweeps do the rest
 SURE_SIZE = 8  # a cluster with this many rows of the coarse sample is all but sure to have some of the fine
 STEEP_FALL = 4  # a stage that divides the sample's objective by this calls for another draw
 MOST_ROUNDS = 64  # of swaps
@@ -152,12 +151,12 @@ class _Search:
         A round splits, sweeps, merges and sweeps again. If that raises the objective, it is undone.
         """
         clusters, effort = self._clusters, self._effort
-        idle, depth = 0, max(2, int(tuned.DEPTH * effort.k)) if effort.idle_rounds else 0
+        idle, depth = 0, max(2, int(tuned.DEPTH * effort.k))
         for _ in range(MOST_ROUNDS):
             trials = yield from clusters.try_splits(peel=True)
             order = (-trials.gains).argsort(kind="stable")[: effort.k // 2 + 1]
             gains, costs = trials.gains[order], np.sort((yield from clusters.merge_costs()))[: len(order)]
-            sure, hopeful = gains > costs, (gains > HOPEFUL * costs)[:depth]
+            sure, hopeful = gains > costs, (gains > effort.hopeful * costs)[:depth]
             count = max(np.count_nonzero(sure), np.count_nonzero(hopeful))
             promised = math.fsum((gains[sure] - costs[sure]).tolist())
             if not count or (not effort.thorough and promised <= effort.round_gain * clusters.cost):
@@ -172,7 +171,7 @@ class _Search:
                 depth = (depth + 1) // 2
             if gain <= effort.round_gain * clusters.cost:
                 idle += 1
-            if idle >= max(effort.idle_rounds, 1):
+            if idle == effort.idle_rounds:
                 return
 
     def _sweeps(self, price: float, most: int) -> Steps[float]:

@@ -9,11 +9,21 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 
-from chimod_server.devices.cpu.jit import kernel, part
+from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.references import by_reference, thread_part
 from chimod_server.devices.cpu.team import Team, parallel_for
-from chimod_server.devices.cpu.vector import F64, VECTOR_BYTES, Buffer, Code, Value, Variable, vector_code
+from chimod_server.devices.cpu.vector import (
+    F64,
+    I64,
+    VECTOR_BYTES,
+    Buffer,
+    Code,
+    Value,
+    Variable,
+    vector_code,
+)
 from chimod_server.modules.ml_kmeans.kernels.search.partition import HEAVIEST_MOVER, STRIP
 from chimod_server.modules.ml_kmeans.kernels.seeding.sides import copy_row
 from chimod_server.numerics.random import derived, uniform
@@ -39,6 +49,7 @@ class _Groups(NamedTuple):
     masses: Array
     costs: Array
     losses: Array  # what the objective would rise by without each group
+    chances: Array  # a random number for each
     totals: Array  # (k, points)
     best_totals: Array
 
@@ -51,7 +62,7 @@ def best_groups(team: Team, squares: Array, weights: Array, k: int, swaps: int, 
         np.zeros((2, count, room)),
         np.zeros((2, room)),
         *np.zeros((4, 2, room), np.int64),
-        *np.empty((5, 2, room)),
+        *np.zeros((6, 2, room)),
         *np.empty((2, 2, k, room)),
     )
     groups.squares[:, :, :count], groups.weights[:, :count] = squares, weights
@@ -61,22 +72,32 @@ def best_groups(team: Team, squares: Array, weights: Array, k: int, swaps: int, 
         found[pair] = groups.best[:, :count]
         if abs(objectives[pair, 0] - objectives[pair, 1]) <= ROUNDING * objectives[pair, 0]:
             break
-    return found.reshape(-1, count).take(objectives.argmin(), axis=0)
+    best: Array = found.reshape(-1, count)[objectives.argmin()]
+    return best
 
 
 @kernel
 def _run_pair(team: Team, seed: int, swaps: int, pair: _Groups, objectives: Array) -> None:
     for run in parallel_for(team, len(objectives), 1):
         groups, lowest = thread_part(pair, run), math.inf
-        # The first step opens every group. Each of the others closes one, and opens it elsewhere.
         for step in range(swaps + 1):
-            chances = derived(seed + run, step)
-            for point in range(0 if step else len(groups.nearest)):
-                groups.nearest[point] = math.inf
-            first = _close(groups, chances) if step else 0
-            for group in range(first, first + 1 if step else len(groups.totals)):
-                _open(groups, group, uniform(chances, -1 - group))
-            cost = _settle(groups, _relabel(groups, groups.wanted, not step), lowest)
+            # The first step opens every group. Each of the others closes one, and opens it elsewhere.
+            chances, first, last = derived(seed + run, step), 0, len(groups.totals)
+            if step:
+                for group in range(last):
+                    groups.chances[group] = uniform(chances, group)
+                _offer(groups)
+                first = _close(groups)
+                last = first + 1
+            for group in range(first, last):
+                _open(groups, group, not (step or group), uniform(chances, -1 - group))
+            cost = _relabel(groups, groups.wanted, not step)
+            for _ in range(MOST_SWEEPS):
+                _offer(groups)
+                gain = _sweep(groups)
+                cost -= gain
+                if not gain or cost - HOPE * gain > lowest:
+                    break
             # Taking a far point out of a sum leaves mostly rounding, so a gain is worked out afresh.
             if not step or cost < lowest * (1 - ROUNDING):
                 cost = _relabel(groups, groups.labels, True)
@@ -89,77 +110,98 @@ def _run_pair(team: Team, seed: int, swaps: int, pair: _Groups, objectives: Arra
         objectives[run] = lowest
 
 
-@part
-def _copy(labels: Array, totals: Array, to_labels: Array, to_totals: Array) -> None:
-    copy_row(labels, to_labels)
-    for group in range(len(totals)):
-        copy_row(totals[group], to_totals[group])
+def _points(code: Code, groups: Any) -> Any:
+    return code.loop(0, groups.squares.shape[0])
 
 
-@part
-def _close(groups: _Groups, seed: int) -> int:
-    """Hand the points of one group, likely one that is little missed, to their rivals. Returns that group."""
-    _offer(groups)
-    for group in range(len(groups.totals)):
-        groups.losses[group] = 0.0
-    for point, own in enumerate(groups.labels[: len(groups.squares)]):
-        groups.nearest[point] = max(groups.totals[own, point] - groups.costs[own], 0.0) / groups.masses[own]
-        groups.losses[own] += groups.weights[point] * (groups.offers[point] - groups.nearest[point])
-    closed, least = 0, math.inf
-    for group, loss in enumerate(groups.losses[: len(groups.totals)]):
-        score = loss * uniform(seed, group)
-        if score < least:
-            closed, least = group, score
-    for point, own in enumerate(groups.labels[: len(groups.squares)]):
-        groups.wanted[point] = groups.rivals[point] if own == closed else own
-        groups.nearest[point] = groups.offers[point] if own == closed else groups.nearest[point]
-    return closed
+def _add_to(items: Buffer, at: Value, more: Value) -> None:
+    items.store(at, items.load(at) + more)
 
 
-@part
-def _open(groups: _Groups, group: int, chance: float) -> None:
-    """Draw a point by its cost, and give the group all that are nearer to it than to their centre."""
-    weights, nearest, total = groups.weights[: len(groups.squares)], groups.nearest, 0.0
-    first = nearest[0] == math.inf
-    for point in range(len(weights)):
-        total += weights[point] * (1.0 if first else nearest[point])
-    target, drawn = total * chance, -1
-    while target >= 0 and drawn + 1 < len(weights):
-        drawn += 1
-        target -= weights[drawn] * (1.0 if first else nearest[drawn])
-    for point, square in enumerate(groups.squares[drawn]):
-        groups.wanted[point] = group if square < nearest[point] else groups.wanted[point]
-        nearest[point] = min(square, nearest[point])
+def _add_point(code: Code, groups: Any, point: Value, weight: Value, group: Value) -> None:
+    """To the group's totals. A negative weight takes it out."""
+    squares, totals = groups.squares[point], groups.totals[group]
+    with code.loop(0, totals.shape[0], STRIP) as at:
+        totals.store(at, squares.load(at, STRIP).call("fma", weight, totals.load(at, STRIP)))
 
 
-@part
-def _relabel(groups: _Groups, labels: Array, afresh: bool) -> float:
-    """Returns the objective."""
-    for group in range(len(groups.totals)):
-        groups.masses[group] = groups.costs[group] = 0.0
-        for point in range(groups.totals.shape[1] if afresh else 0):
-            groups.totals[group, point] = 0.0
-    for point, label in enumerate(labels[: len(groups.squares)]):
-        groups.masses[label] += groups.weights[point]
-        own, squares = groups.labels[point], groups.squares[point]
-        if label != own and not afresh:
-            _add(-groups.weights[point], squares, groups.totals[own])
-        if label != own or afresh:
-            _add(groups.weights[point], squares, groups.totals[label])
-        groups.labels[point] = label
-    for point, label in enumerate(labels[: len(groups.squares)]):
-        groups.costs[label] += groups.weights[point] * groups.totals[label, point]
-    objective = 0.0
-    for group, mass in enumerate(groups.masses[: len(groups.totals)]):
-        groups.costs[group] = groups.costs[group] / (2 * mass) if mass else 0.0
-        objective += groups.costs[group]
-    return objective
+def _spread(groups: Any, point: Value, group: Value) -> Value:
+    """The point's squared distance to the group's mean, times the group's mass."""
+    spread: Value = groups.totals[group].load(point) - groups.costs.load(group)
+    return spread
 
 
 @vector_code()
-def _add(code: Code, weight: Value, squares: Buffer, totals: Buffer) -> None:
-    with code.loop(0, totals.shape[0], STRIP) as at:
-        totals.store(at, squares.load(at, STRIP).call("fma", weight, totals.load(at, STRIP)))
+def _copy(code: Code, labels: Buffer, totals: Buffer, to_labels: Buffer, to_totals: Buffer) -> None:
+    copy_row.emit(code, labels, to_labels)
+    with code.loop(0, totals.shape[0]) as group:
+        copy_row.emit(code, totals[group], to_totals[group])
+
+
+@vector_code(types.int64)
+def _close(code: Code, groups: Any) -> Value:
+    """Hand the points of one group, likely one that is little missed, to their rivals. Returns that group."""
+    with code.loop(0, groups.totals.shape[0]) as group:
+        groups.losses.store(group, code.constant(F64, 0))
+    with _points(code, groups) as point:
+        own = groups.labels.load(point)
+        groups.nearest.store(point, square := _spread(groups, point, own).max(0) / groups.masses.load(own))
+        _add_to(groups.losses, own, groups.weights.load(point) * (groups.offers.load(point) - square))
+    closed, least = Variable(code.index(0)), Variable(code.constant(F64, math.inf))
+    with code.loop(0, groups.totals.shape[0]) as group:
+        score = groups.losses.load(group) * groups.chances.load(group)
+        closed.value, least.value = (score < least.value).where(group, closed.value), score.min(least.value)
+    with code.loop(0, groups.labels.shape[0], STRIP) as at:
+        own, rivals, offers, nearest = (
+            each.load(at, STRIP) for each in (groups.labels, groups.rivals, groups.offers, groups.nearest)
+        )
+        groups.wanted.store(at, own.equals(closed.value).where(rivals, own))
+        groups.nearest.store(at, own.equals(closed.value).where(offers, nearest))
+    return closed.value
+
+
+@vector_code()
+def _open(code: Code, groups: Any, group: Value, alone: Value, chance: Value) -> None:
+    """Draw a point by its cost, and give the group all that are nearer to it than to their centre."""
+    running, total, drawn = groups.offers, Variable(code.constant(F64, 0)), Variable(code.index(0))
+    with _points(code, groups) as point:
+        total.value += groups.weights.load(point) * (~alone).where(groups.nearest.load(point), 1)
+        running.store(point, total.value)
+    with code.loop(0, groups.squares.shape[0] - 1) as point:
+        drawn.value += (running.load(point) <= total.value * chance).to(I64)
+    with code.loop(0, groups.labels.shape[0], STRIP) as at:
+        squares, nearest = groups.squares[drawn.value].load(at, STRIP), groups.nearest.load(at, STRIP)
+        taken = (squares < nearest) | alone
+        groups.wanted.store(at, taken.where(group, groups.wanted.load(at, STRIP)))
+        groups.nearest.store(at, taken.where(squares, nearest))
+
+
+@vector_code(types.float64, separate=True)
+def _relabel(code: Code, groups: Any, labels: Buffer, afresh: Value) -> Value:
+    """Returns the objective."""
+    zero = code.constant(F64, 0)
+    with code.loop(0, groups.totals.shape[0]) as group:
+        groups.masses.store(group, zero)
+        groups.costs.store(group, zero)
+        with code.when(afresh), code.loop(0, groups.totals.shape[1], STRIP) as at:
+            groups.totals[group].store(at, zero.spread(STRIP))
+    with _points(code, groups) as point:
+        label, own, weight = labels.load(point), groups.labels.load(point), groups.weights.load(point)
+        _add_to(groups.masses, label, weight)
+        with code.when(afresh | ~label.equals(own)):
+            groups.labels.store(point, label)
+            _add_point(code, groups, point, weight, label)
+            with code.when(~afresh):
+                _add_point(code, groups, point, weight * -1, own)
+    with _points(code, groups) as point:
+        label = labels.load(point)
+        _add_to(groups.costs, label, groups.weights.load(point) * groups.totals[label].load(point))
+    objective = Variable(zero)
+    with code.loop(0, groups.totals.shape[0]) as group:
+        mass = groups.masses.load(group)
+        groups.costs.store(group, cost := mass.equals(0).where(zero, groups.costs.load(group) / (mass * 2)))
+        objective.value += cost
+    return objective.value
 
 
 @vector_code(separate=True)
@@ -183,26 +225,21 @@ def _offer(code: Code, groups: Any) -> None:
             groups.rivals.store(at, rivals.value)
 
 
-@part
-def _settle(groups: _Groups, objective: float, to_beat: float) -> float:
-    """Sweep while points move, and the objective may yet get below `to_beat`. Returns the objective."""
-    totals, masses, costs = groups.totals, groups.masses, groups.costs
-    for _ in range(MOST_SWEEPS):
-        _offer(groups)
-        gain = 0.0
-        for point, own in enumerate(groups.labels[: len(groups.squares)]):
-            rival, weight = groups.rivals[point], groups.weights[point]
-            spread, left = totals[own, point] - costs[own], masses[own] - weight
-            if groups.offers[point] * left >= spread or weight > masses[own] * HEAVIEST_MOVER:
-                continue
-            saved, added = spread / left, (totals[rival, point] - costs[rival]) / (masses[rival] + weight)
-            if added < saved and rival != own:
-                _add(-weight, groups.squares[point], totals[own])
-                _add(weight, groups.squares[point], totals[rival])
-                masses[own], masses[rival] = left, masses[rival] + weight
-                costs[own], costs[rival] = costs[own] - weight * saved, costs[rival] + weight * added
-                groups.labels[point], gain = rival, gain + weight * (saved - added)
-        objective -= gain
-        if not gain or objective - HOPE * gain > to_beat:
-            break
-    return objective
+@vector_code(types.float64)
+def _sweep(code: Code, groups: Any) -> Value:
+    """Hartigan's step for each point whose offer is good. Returns the gain."""
+    gain = Variable(code.constant(F64, 0))
+    with _points(code, groups) as point:
+        own, rival, weight = groups.labels.load(point), groups.rivals.load(point), groups.weights.load(point)
+        spread, mass = _spread(groups, point, own), groups.masses.load(own)
+        with code.when(groups.offers.load(point) * (mass - weight) < spread):
+            saved = spread / (mass - weight)
+            added = _spread(groups, point, rival) / (groups.masses.load(rival) + weight)
+            with code.when((added < saved) & (weight < mass * HEAVIEST_MOVER) & ~rival.equals(own)):
+                for group, change, cost in (own, weight * -1, saved), (rival, weight, added):
+                    _add_point(code, groups, point, change, group)
+                    _add_to(groups.masses, group, change)
+                    _add_to(groups.costs, group, change * cost)
+                groups.labels.store(point, rival)
+                gain.value += weight * (saved - added)
+    return gain.value
