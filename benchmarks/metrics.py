@@ -68,7 +68,7 @@ def sparse_workloads(files: list[Path], seed: int) -> Iterator[tuple[str, Any, i
         yield name, partial(documents, *shape, seed), k
 
 
-def race_sparse(name: str, rows: Any, k: int) -> float:
+def race_sparse(name: str, rows: Any, k: int, rounds: int) -> float:
     from sklearn.cluster import KMeans
 
     start = rows[np.random.default_rng(0).choice(rows.shape[0], k, replace=False)].toarray()
@@ -77,7 +77,7 @@ def race_sparse(name: str, rows: Any, k: int) -> float:
         each: KMeans(k, init=start, n_init=1, max_iter=ITERS, tol=0, algorithm=each) for each in algorithms
     }
     times = race(
-        {"ours": ours(rows, start, ITERS)}, {each: partial(models[each].fit, rows) for each in models}
+        {"ours": ours(rows, start, ITERS)}, {each: partial(models[each].fit, rows) for each in models}, rounds
     )
     peer, seconds = fastest(times, models)
     row(
@@ -94,7 +94,7 @@ def race_sparse(name: str, rows: Any, k: int) -> float:
     return seconds / times["ours"]
 
 
-def race_dense(workload: workloads.Workload, metric: str) -> float:
+def race_dense(workload: workloads.Workload, metric: str, rounds: int) -> float:
     """Our speed-up for cosine; our slow-down for cityblock."""
     rows, start = workload.load()
     if metric == "cosine":
@@ -102,7 +102,7 @@ def race_dense(workload: workloads.Workload, metric: str) -> float:
         peers = spherical(rows, start, workload.iters)
     else:
         peers = {"euclidean": ours(rows, start, workload.iters)}
-    times = race({"ours": ours(rows, start, workload.iters, metric)}, peers)
+    times = race({"ours": ours(rows, start, workload.iters, metric)}, peers, rounds)
     seconds = fastest(times, peers)[1]
     ratio = seconds / times["ours"] if metric == "cosine" else times["ours"] / seconds
     row(workload.name, f"{len(rows):,} x {rows.shape[1]}", len(start), times["ours"], seconds, ratio)
@@ -113,6 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["cosine", "sparse", "cityblock"])
     parser.add_argument("--seed", type=int)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="")
     parser.add_argument("--matrix", type=Path, action="append", default=[])
     options = parser.parse_args()
@@ -122,7 +123,11 @@ def main() -> None:
     dense = [workload for workload in dense if options.only in workload.name]
     if "cosine" in options.parts:
         header("cosine", "rows x dims", "k", "ours, s", "faiss, s", "speed-up")
-        target("cosine over faiss, worst", min(race_dense(each, "cosine") for each in dense), at_least=2.5)
+        target(
+            "cosine over faiss, worst",
+            min(race_dense(each, "cosine", options.rounds) for each in dense),
+            at_least=2.5,
+        )
     if "sparse" in options.parts:
         header("sparse", "rows x dims", "non-zeros", "type", "k", "ours, s", "scikit-learn", "s", "speed-up")
         chosen = (
@@ -130,12 +135,12 @@ def main() -> None:
         )
         target(
             "sparse over scikit-learn, worst",
-            min(race_sparse(name, make(), k) for name, make, k in chosen),
+            min(race_sparse(name, make(), k, options.rounds) for name, make, k in chosen),
             at_least=2,
         )
     if "cityblock" in options.parts:
         header("cityblock", "rows x dims", "k", "cityblock, s", "Euclidean, s", "times as long")
-        ratios = [race_dense(each, "cityblock") for each in dense]
+        ratios = [race_dense(each, "cityblock", options.rounds) for each in dense]
         target("cityblock over Euclidean, geometric mean", statistics.geometric_mean(ratios), at_most=4)
         target("cityblock over Euclidean, worst", max(ratios), at_most=4)
 
