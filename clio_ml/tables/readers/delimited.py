@@ -18,14 +18,7 @@ from clio_ml.tables.readers.layout import (
     lacks_first_name,
     without_footer,
 )
-from clio_ml.tables.readers.table import (
-    Column,
-    Part,
-    Table,
-    Wanted,
-    made_up_names,
-    unique_names,
-)
+from clio_ml.tables.readers.table import Column, Part, Table, Wanted, made_up_names, unique_names
 
 # The layout and the columns' kinds are judged from this much of the file, whichever is more.
 HEAD_BYTES, HEAD_LINES = 512 << 10, 20

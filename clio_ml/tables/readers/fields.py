@@ -69,6 +69,7 @@ class Parser:
         text = dict.fromkeys([*wanted.names, *self._spare], pa.string())
         floats = text | dict.fromkeys(wanted.numbers.keys() - wanted.others, pa.float64())
         marks, gaps = {style or "." for style in wanted.numbers.values()}, list(_COMMON_GAPS | table.markers)
+        # A cell that is no plain float sends its chunk to the second attempt, which leaves all as text.
         self._has_doubts = table.usual_mark != "." and PLAIN in wanted.numbers.values()
         self._attempts = [
             arrow_csv.ConvertOptions(
@@ -109,19 +110,7 @@ class Parser:
         (rows,) = table.combine_chunks().to_batches()
         if any(_is_blank(rows[name]).false_count for name in self._spare):
             return None
-        lines: Places = chunk.lines
-        blank = _is_blank(rows[0])
-        if len(rows) < len(lines) or blank.true_count:
-            # A row takes several lines if a cell has line breaks, and it is blank only if every field is.
-            starts = np.concatenate([[0], np.flatnonzero(line_ends(data)[:-1]) + 1])
-            first_lines = np.flatnonzero(quotes.searchsorted(starts) % 2 == 0)
-            bounds, filling = np.append(starts[first_lines], len(data)), f'{self._delimiter}" \t\r\n'.encode()
-            kept = ~np.asarray(reduce(pc.and_, map(_is_blank, rows.columns)) if blank.true_count else blank)
-            kept[~kept] = [
-                bool(data[bounds[at] : bounds[at + 1]].strip(filling)) for at in np.flatnonzero(~kept)
-            ]
-            rows, lines = rows if kept.all() else rows.filter(kept), chunk.lines.start + first_lines[kept]
-        batch = Batch.of(rows, self._wanted, lines)
+        batch = Batch.of(*self._filled(rows, chunk, quotes), self._wanted)
         for name, cells in batch.cells.items():
             if pa.types.is_string(cells.type) and not (trimmed := pc.ascii_trim(cells, " ")).equals(cells):
                 if not quote:
@@ -130,11 +119,24 @@ class Parser:
                     return None  # only the spaces outside quotes must go, and Arrow does not tell which
         return batch
 
+    def _filled(self, rows: pa.RecordBatch, chunk: Chunk, quotes: Array) -> tuple[pa.RecordBatch, Places]:
+        """The rows that are not blank, and the line on which each begins."""
+        blank, data = _is_blank(rows[0]), chunk.data
+        if blank.true_count:
+            blank = reduce(pc.and_, map(_is_blank, rows.columns))
+        if len(rows) == len(chunk.lines) and not blank.true_count:
+            return rows, chunk.lines
+        starts = np.concatenate([[0], np.flatnonzero(line_ends(data)[:-1]) + 1])
+        first_lines = np.flatnonzero(quotes.searchsorted(starts) % 2 == 0)  # the others continue a cell
+        bounds, filling = np.append(starts[first_lines], len(data)), f'{self._delimiter}" \t\r\n'.encode()
+        kept = ~np.asarray(blank)
+        for at in np.flatnonzero(blank):  # a column that was not read may have a value
+            kept[at] = bool(data[bounds[at] : bounds[at + 1]].strip(filling))
+        return rows if kept.all() else rows.filter(kept), chunk.lines.start + first_lines[kept]
+
     def _row_by_row(self, chunk: Chunk) -> Batch:
-        rows, width = (
-            list(rows_of(chunk.data, self._delimiter, chunk.lines.start, self._name)),
-            len(self._positions),
-        )
+        rows = list(rows_of(chunk.data, self._delimiter, chunk.lines.start, self._name))
+        width = len(self._positions)
         for line, cells in rows:
             if any(map(str.strip, cells[width:])):
                 raise DataError(

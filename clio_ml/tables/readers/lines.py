@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from io import BufferedReader, BytesIO
+from itertools import chain
 from operator import methodcaller
 from typing import Any
 
@@ -20,15 +21,12 @@ from clio_ml.tables.readers.table import BATCH_BYTES, NOT_UTF8, Batch, Column, P
 
 type Record = dict[str, Any]
 type Records = dict[int, Record]  # by place
+type QuickReader = Callable[[Chunk], Batch | None]
 
 _IS_STRUCTURE = bytes(code in b'[]{},"' for code in range(256))
 _STEPS = np.array([(code in b"[{") - (code in b"]}") for code in range(256)], np.int8)  # in depth
-_AS_WRITTEN = (
-    pa.string(),
-    pa.int64(),
-    pa.bool_(),
-    pa.null(),
-)  # types from which a value's text can be had again
+_WIDENED = {pa.int64(): pa.float64(), pa.list_(pa.int64()): pa.list_(pa.float64())}
+_AS_WRITTEN = pa.string(), pa.int64(), pa.bool_(), pa.null()  # types that give a value's text back
 
 
 def read_jsonl(file: BufferedReader, name: str, reading: Reading) -> Table:
@@ -40,29 +38,66 @@ def read_jsonl(file: BufferedReader, name: str, reading: Reading) -> Table:
         record = as_written.decode(line)
         return _merged(record, json.loads(line)) if _has_nested(record) else record
 
-    if is_array := file.peek().lstrip().startswith(b"["):
-        file = BufferedReader(_as_lines(file, name))
+    if file.peek().lstrip().startswith(b"["):
+        table = _read(BufferedReader(_as_lines(file, name)), name, "item", only_record, _arrow_reader)
+        table.unit, table.numbered = "row", lambda places: np.asarray(places) - 1
+    else:
+        table = _read(file, name, "line", only_record, _arrow_reader)
+    table.typed = True
+    return table
+
+
+def read_libsvm(file: BufferedReader, name: str, reading: Reading) -> Table:
+    table = _read(file, name, "line", _libsvm_record, lambda top, wanted: None)
+    table.item_delimiter, table.labels, table.open_ended = " ", ("label", "qid"), False
+    return table
+
+
+def _read(
+    file: BufferedReader,
+    name: str,
+    unit: str,
+    parse: Callable[[str], Record | None],
+    quick_reader: Callable[[Chunk, Wanted], QuickReader | None],
+) -> Table:
+    """`parse` takes one line. It reads the first chunk, and any other that the quick reader cannot."""
 
     def records_of(chunk: Chunk) -> Records:
-        return _records(chunk, only_record, f"{name}, {'item' if is_array else 'line'}")
+        records = {}
+        for number, line in zip(chunk.lines, chunk.data.splitlines(), strict=True):
+            try:
+                if line.strip() and (record := parse(line.decode())) is not None:
+                    records[number] = record
+            except UnicodeError:
+                raise DataError(f"{name}, {unit} {number} {NOT_UTF8}") from None
+            except (ValueError, RecursionError) as error:
+                raise DataError(f"{name}, {unit} {number} is not a JSON object: {error}") from None
+        return records
 
-    def later(wanted: Wanted) -> Iterator[Part]:
-        options = None if top.last else _arrow_options(top, wanted)
-        return (partial(batch, chunk, wanted, options) for chunk in rest)
+    def batch(chunk: Chunk, wanted: Wanted, quick: QuickReader | None) -> Batch:
+        if quick and (found := quick(chunk)):
+            return found
+        records = head if chunk is top else records_of(chunk)
+        late = {
+            key: line
+            for line, record in reversed(records.items())
+            for key in record.keys() - keys.keys()
+            if record[key] is not None
+        }
+        cells = {key: _cells(records, key) for key in wanted.names}
+        return Batch(cells, np.fromiter(records, np.int64), late=late)
 
-    def batch(chunk: Chunk, wanted: Wanted, options: arrow_json.ParseOptions | None) -> Batch:
-        quick = options and _with_arrow(chunk, wanted, options)
-        return quick or _batch(records_of(chunk), wanted, keys)
+    def parts(wanted: Wanted) -> Iterator[Part]:
+        quick = None if top.last else quick_reader(top, wanted)
+        return (partial(batch, chunk, wanted, quick) for chunk in chain([top], rest))
 
     rest = chunks(file, name)
     head = records_of(top := next(rest))
-    if len(head) == 1 and top.last and not is_array and _is_document(*head.values()):
+    if len(head) == 1 and top.last and _is_document(*head.values()):
         raise DataError(f"{name} is one nested JSON object; save its rows as an array of objects")
-    table = _table(name, head, later, open_ended=not top.last, typed=True)
-    keys = set(table.columns)
-    if is_array:
-        table.unit, table.numbered = "row", lambda places: np.asarray(places) - 1
-    return table
+    keys = dict.fromkeys(key for record in head.values() for key in record)
+    columns = {key: Column.of(_cells(head, key), len(keys)) for key in keys}
+    return Table(name=name, columns=columns, parts=parts, open_ended=not top.last)
 
 
 def _as_lines(array: BufferedReader, name: str) -> BytesIO:
@@ -85,19 +120,6 @@ def _as_lines(array: BufferedReader, name: str) -> BytesIO:
         raise DataError(f"{name} is not a JSON array of objects: a bracket or a quote is not closed")
     lines.seek(0)
     return lines
-
-
-def read_libsvm(file: BufferedReader, name: str, reading: Reading) -> Table:
-    def batch(chunk: Chunk, wanted: Wanted) -> Batch:
-        return _batch(_records(chunk, _libsvm_record, f"{name}, line"), wanted, set(table.columns))
-
-    def later(wanted: Wanted) -> Iterator[Part]:
-        return (partial(batch, chunk, wanted) for chunk in rest)
-
-    rest = chunks(file, name)
-    head = _records(next(rest), _libsvm_record, f"{name}, line")
-    table = _table(name, head, later, item_delimiter=" ", labels=("label", "qid"))
-    return table
 
 
 def _libsvm_record(line: str) -> Record | None:
@@ -129,73 +151,32 @@ def _is_document(record: Record) -> bool:
     return all(isinstance(each, dict | list if has_rows else dict) for each in values) and bool(record)
 
 
-def _records(chunk: Chunk, parse: Callable[[str], Record | None], where: str) -> Records:
-    records = {}
-    for number, line in zip(chunk.lines, chunk.data.splitlines(), strict=True):
-        try:
-            if line.strip() and (record := parse(line.decode())) is not None:
-                records[number] = record
-        except UnicodeError:
-            raise DataError(f"{where} {number} {NOT_UTF8}") from None
-        except (ValueError, RecursionError) as error:
-            raise DataError(f"{where} {number} is not a JSON object, as each must be: {error}") from None
-    return records
-
-
-def _table(name: str, head: Records, later: Callable[[Wanted], Iterator[Part]], **traits: Any) -> Table:
-    cells = {
-        key: _cells(head, key) for key in dict.fromkeys(key for record in head.values() for key in record)
-    }
-    places = np.fromiter(head, np.int64)
-
-    def parts(wanted: Wanted) -> Iterator[Part]:
-        absent = pa.nulls(len(places), pa.string())
-        yield partial(Batch, {key: cells.get(key, absent) for key in wanted.names}, places)
-        yield from later(wanted)
-
-    columns = {key: Column.of(each, len(cells)) for key, each in cells.items()}
-    return Table(name=name, columns=columns, parts=parts, **traits)
-
-
-def _batch(records: Records, wanted: Wanted, known: set[str]) -> Batch:
-    late = {
-        key: line
-        for line, record in reversed(records.items())
-        for key in record.keys() - known
-        if record[key] is not None
-    }
-    return Batch(
-        {key: _cells(records, key) for key in wanted.names}, np.fromiter(records, np.int64), late=late
-    )
-
-
 def _cells(records: Records, key: str) -> pa.Array:
     values = [record.get(key) for record in records.values()]
     cells = [each if each is None or type(each) is str else json.dumps(each) for each in values]
     return pa.array(cells, pa.string())
 
 
-def _arrow_options(top: Chunk, wanted: Wanted) -> arrow_json.ParseOptions | None:
-    """For lines that have only the keys and types of the first ones. None if Arrow would change a value."""
-    with suppress(pa.ArrowException, OverflowError):
+def _arrow_reader(top: Chunk, wanted: Wanted) -> QuickReader | None:
+    """For chunks with only the keys and types of the first one. None if Arrow would change a value."""
+
+    def read(chunk: Chunk) -> Batch | None:
+        with suppress(pa.ArrowException):
+            reading = arrow_json.ReadOptions(use_threads=False, block_size=len(chunk.data) + 1)
+            parsing = arrow_json.ParseOptions(pa.schema(types), unexpected_field_behavior="error")
+            table = arrow_json.read_json(pa.py_buffer(chunk.data), reading, parsing).select(wanted.names)
+            table.validate(full=True)  # that its text is UTF-8
+            if len(table) == len(chunk.lines):
+                batch = Batch.of(table.combine_chunks().to_batches()[0], chunk.lines, wanted)
+                batch.cells.update({key: batch.cells[key].cast(pa.string()) for key in wanted.others})
+                return batch
+        return None
+
+    with suppress(pa.ArrowException, OverflowError, ValueError):
         records = [json.loads(line) for line in top.data.splitlines() if line.strip()]
         types = {field.name: field.type for field in pa.infer_type(records)}
-        for key in [*wanted.numbers, *wanted.lists]:
-            if key not in wanted.others and types.get(key) in (pa.int64(), pa.list_(pa.int64())):
-                types[key] = pa.float64() if key in wanted.numbers else pa.list_(pa.float64())
+        for key in {*wanted.numbers, *wanted.lists}.intersection(types).difference(wanted.others):
+            types[key] = _WIDENED.get(types[key], types[key])
         if all(types.get(key) in _AS_WRITTEN for key in wanted.others) and types.keys() >= set(wanted.names):
-            return arrow_json.ParseOptions(pa.schema(types), unexpected_field_behavior="error")
-    return None
-
-
-def _with_arrow(chunk: Chunk, wanted: Wanted, options: arrow_json.ParseOptions) -> Batch | None:
-    """None unless each line is one row that fits the options."""
-    with suppress(pa.ArrowException):
-        reading = arrow_json.ReadOptions(use_threads=False, block_size=len(chunk.data) + 1)
-        table = arrow_json.read_json(pa.py_buffer(chunk.data), reading, options).select(wanted.names)
-        table.validate(full=True)  # that its text is UTF-8
-        if len(table) == len(chunk.lines):
-            batch = Batch.of(table.combine_chunks().to_batches()[0], wanted, chunk.lines)
-            batch.cells.update({key: batch.cells[key].cast(pa.string()) for key in wanted.others})
-            return batch
+            return read
     return None

@@ -78,7 +78,7 @@ class Batch:
     late: dict[str, int] = field(default_factory=dict)  # keys that the first rows lacked, and their places
 
     @classmethod
-    def of(cls, rows: pa.RecordBatch, wanted: Wanted, places: Places) -> Batch:
+    def of(cls, rows: pa.RecordBatch, places: Places, wanted: Wanted) -> Batch:
         """`rows` begin with `wanted.names`. Floats are taken all at once, since they may be many columns."""
         floats = rows.select(range(len(wanted.numbers)))
         if set(floats.schema.types) not in ({pa.float32()}, {pa.float64()}):

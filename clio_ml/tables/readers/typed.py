@@ -118,7 +118,7 @@ def _arrow(name: str, schema: pa.Schema, batches: Callable[[list[str], int], Ite
         row_bytes = 1 + head.select(wanted.names).nbytes // len(head)
         for rows in read_ahead(batches(wanted.names, max(LEAST_ROWS, BATCH_BYTES // row_bytes))):
             rows = rows if rows.schema == types else rows.select(wanted.names).cast(types)
-            yield partial(Batch.of, rows, wanted, range(start, start + len(rows)))
+            yield partial(Batch.of, rows, range(start, start + len(rows)), wanted)
             start += len(rows)
 
     head = _head(schema, batches(schema.names, LEAST_ROWS)).cast(plain)
