@@ -9,7 +9,7 @@ from itertools import chain
 
 from clio_ml.tables.options import Reading
 from clio_ml.tables.readers.chunks import Chunk, chunks, count_lines, line_start
-from clio_ml.tables.readers.fields import Parser, column_of, rows_of
+from clio_ml.tables.readers.fields import Parser, columns_of, rows_of
 from clio_ml.tables.readers.layout import (
     TOP_ROWS,
     find_delimiter,
@@ -22,13 +22,14 @@ from clio_ml.tables.readers.table import Column, Part, Table, Wanted, made_up_na
 
 # The layout and the columns' kinds are judged from this much of the file, whichever is more.
 HEAD_BYTES, HEAD_LINES = 512 << 10, 20
+LATER_HEAD_BYTES = 16 << 10  # the first file has chosen the columns
 USUAL_MARKS = {",": ".", " ": ".", ";": ","}  # by delimiter; tabs and bars are used with either decimal mark
 
 
-def read_delimited(file: BufferedReader, name: str, reading: Reading) -> Table:
+def read_delimited(file: BufferedReader, name: str, reading: Reading, is_first: bool = True) -> Table:
     rest = chunks(file, name, quoted=True)
     top = _after(next(rest), reading.skip_rows or 0)
-    enough = max(HEAD_BYTES, _line_end(top.data, HEAD_LINES))
+    enough = max(HEAD_BYTES if is_first else LATER_HEAD_BYTES, _line_end(top.data, HEAD_LINES))
     text = top.data[: len(top.data) if len(top.data) <= enough else line_start(top.data, enough)]
     delimiter = reading.delimiter or find_delimiter(text[: _line_end(text, TOP_ROWS)])
     rows = list(rows_of(text, delimiter, top.lines.start))
@@ -53,9 +54,10 @@ def read_delimited(file: BufferedReader, name: str, reading: Reading) -> Table:
                     table.total_line = labelled_total(chunk, delimiter, name, reading.totals == "error")
             yield partial(parser.parse, chunk)
 
+    heads = columns_of(rows[start:])
     table = Table(
         name=name,
-        columns={key: Column.of(column_of(rows[start:], at), len(names)) for at, key in enumerate(names)},
+        columns={key: Column.of(head, len(names)) for key, head in zip(names, heads, strict=False)},
         parts=parts,
         named=named,
         usual_mark=USUAL_MARKS.get(delimiter),

@@ -5,7 +5,9 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
+from itertools import chain, repeat, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -63,7 +65,7 @@ class Parser:
     def __init__(self, table: Table, delimiter: str, fields: int, wanted: Wanted) -> None:
         """`fields` is the width of the first row of data: the header's, but for trailing delimiters."""
         self._name, self._delimiter, self._wanted = table.name, delimiter, wanted
-        self._positions = {name: at for at, name in enumerate(table.columns)}
+        self._columns = list(table.columns)
         self._spare = [f"\0{at}" for at in range(len(table.columns), fields)]
         self._fields = [*table.columns, *self._spare][:fields]
         text = dict.fromkeys([*wanted.names, *self._spare], pa.string())
@@ -79,9 +81,15 @@ class Parser:
         ]
 
     def parse(self, chunk: Chunk) -> Batch:
-        quotes = quotes_in(chunk.data)
-        attempts = self._attempts[-1:] if self._has_doubts and _MAY_GROUP(chunk.data) else self._attempts
-        for convert in attempts if self._are_paired(chunk.data, quotes) else ():
+        data, quotes = chunk.data, quotes_in(chunk.data)
+        if not _holds(data, quotes - 1, f"{self._delimiter}\r\n ").any():
+            quotes = quotes[:0]  # inch marks, if any
+        if self._delimiter == " " and not len(quotes):
+            chunk = replace(chunk, data=_squeezed(data))
+        elif self._delimiter == " " and self._is_padded(data, quotes):
+            return self._row_by_row(chunk)
+        attempts = self._attempts[-1:] if self._has_doubts and _MAY_GROUP(data) else self._attempts
+        for convert in attempts if self._are_paired(data, quotes) else ():
             with suppress(pa.ArrowInvalid, pa.ArrowKeyError):
                 return self._with_arrow(chunk, quotes, convert) or self._row_by_row(chunk)
         return self._row_by_row(chunk)
@@ -136,14 +144,15 @@ class Parser:
 
     def _row_by_row(self, chunk: Chunk) -> Batch:
         rows = list(rows_of(chunk.data, self._delimiter, chunk.lines.start, self._name))
-        width = len(self._positions)
+        width = len(self._columns)
         for line, cells in rows:
             if any(map(str.strip, cells[width:])):
                 raise DataError(
                     f"{self._name}, line {line}: {len(cells)} fields in a table of {width}; "
                     f"quote a value that has {self._delimiter!r} in it, or give --delimiter or --skip-rows"
                 )
-        columns = {name: column_of(rows, self._positions[name]) for name in self._wanted.names}
+        every = dict(zip(self._columns, columns_of(rows), strict=False))
+        columns = {name: every[name] for name in self._wanted.names}
         if chunk.data.decode(errors="replace").count(UNREADABLE) > chunk.data.count(UNREADABLE.encode()):
             for name, column in columns.items():  # the others may hold any bytes
                 if (at := pc.index(pc.match_substring(column, UNREADABLE), True).as_py()) >= 0:
@@ -151,8 +160,17 @@ class Parser:
         return Batch(columns, np.array([row.line for row in rows], np.int64))
 
 
-def column_of(rows: list[Row], position: int) -> pa.Array:
-    return pa.array([cells[position] if position < len(cells) else "" for _, cells in rows], pa.string())
+def columns_of(rows: list[Row]) -> Iterator[pa.Array]:
+    """Without end: what a short row lacks is blank."""
+    columns = chain(zip_longest(*(row.cells for row in rows), fillvalue=""), repeat([""] * len(rows)))
+    return (pa.array(cells, pa.string()) for cells in columns)
+
+
+def _squeezed(data: bytes) -> bytes:
+    """Columns that are aligned with spaces, with one space between them and none around."""
+    codes = np.frombuffer(data, np.uint8)
+    data = codes[(codes != ord(" ")) | (np.append(codes[1:], np.uint8(0)) > ord(" "))].tobytes()
+    return data.replace(b"\n ", b"\n").replace(b"\r ", b"\r").removeprefix(b" ")
 
 
 def _holds(data: bytes, positions: Array, characters: str) -> Array:

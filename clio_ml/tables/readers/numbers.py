@@ -96,6 +96,8 @@ def styles_of(
     for name, cells in samples.items():
         votes = 0
         for cell in cells:
+            if votes >= MANY_CELLS:
+                break
             if "," in cell or "." in cell:
                 point, comma = bool(_FITS["."](cell)), bool(_FITS[","](cell))
                 votes += point - comma
@@ -140,17 +142,21 @@ def to_numbers(cells: pa.Array, style: str = PLAIN) -> Array:
         return np.asarray(cells.to_numpy())
     if not pa.types.is_string(cells.type):
         return _floats(cells)
-    with suppress(pa.ArrowInvalid):
-        return _floats(_swapped(cells) if style == "," else cells)
-    text = pc.replace_substring(pc.utf8_trim_whitespace(cells), _MINUS, "-")
+    data = bytes(text_bytes(cells))
+    groupers = [each for each in _GROUPERS[style] if each.encode() in data]
+    with suppress(pa.ArrowInvalid):  # a cast that fails is slow, so it is not tried in vain
+        if not groupers:
+            return _floats(cells, style)
+    text = pc.utf8_trim_whitespace(
+        pc.replace_substring(cells, _MINUS, "-") if _MINUS.encode() in data else cells
+    )
     text = pc.if_else(are_missing(text), None, text)
-    with suppress(pa.ArrowInvalid):
-        return _floats(_swapped(text) if style == "," else text)
-    row = pc.index(pc.match_substring_regex(text, f"^[-+]?{_digits(style)}$"), False).as_py()
-    if row >= 0:
+    fits = pc.match_substring_regex(text, f"^[-+]?(?:{_digits(style)}|(?i:inf|infinity))$")
+    if (row := pc.index(fits, False).as_py()) >= 0:
         raise NotANumberError(row)
-    text = pc.replace_substring_regex(text, f"[+{_GROUPERS[style]}]", "")
-    return _floats(pc.replace_substring(text, ",", "."))
+    for grouper in groupers:
+        text = pc.replace_substring(text, grouper, "")
+    return _floats(text, style)
 
 
 def text_bytes(text: pa.Array) -> memoryview:
@@ -160,14 +166,9 @@ def text_bytes(text: pa.Array) -> memoryview:
     return memoryview(data or b"")[start:stop]
 
 
-def _swapped(text: pa.Array) -> pa.Array:
-    """Commas for points and points for commas, so that a thousands point is never read as decimal."""
-    valid, offsets, data = text.buffers()
-    swapped = pa.py_buffer(bytes(data or b"").translate(bytes.maketrans(b".,", b",.")))
-    return pa.Array.from_buffers(text.type, len(text), [valid, offsets, swapped], offset=text.offset)
-
-
-def _floats(cells: pa.Array) -> Array:
+def _floats(cells: pa.Array, style: str = PLAIN) -> Array:
     if pa.types.is_decimal(cells.type):
         cells = cells.cast(pa.string())  # the direct cast is not correctly rounded
+    if style == ",":
+        cells = pc.replace_substring(cells, ",", ".")
     return np.asarray(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))

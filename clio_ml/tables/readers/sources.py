@@ -7,7 +7,7 @@ import re
 import sys
 import zipfile
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from compression import zstd
 from contextlib import contextmanager
 from io import BufferedReader
@@ -27,7 +27,7 @@ from clio_ml.tables.readers.typed import read_feather, read_npy, read_npz, read_
 from clio_ml.tables.readers.workbook import read_workbook
 from clio_ml.tables.wording import listed
 
-_READERS = {
+_READERS: dict[str, tuple[Callable[[BufferedReader, str, Reading], Table], str]] = {
     "csv": (read_delimited, ".csv .tsv .tab .txt .dat .data"),
     "jsonl": (read_jsonl, ".jsonl .ndjson .json"),
     "libsvm": (read_libsvm, ".libsvm .svm .svmlight"),
@@ -125,17 +125,19 @@ def _opened(paths: list[Path], reading: Reading) -> Iterator[Table]:
         found = _partitioned(named, reading.partitions) if os.path.isdir(named) else [(named, {})]
         for path, partition in found:
             files.setdefault(os.path.abspath(path), (path, partition))  # one that is named twice is read once
+    is_first = True
     for path, partition in files.values():
         with reading_errors(_called(path)):
             piped = str(path) == "-"
             with open(sys.stdin.fileno() if piped else path, "rb", closefd=not piped) as file:
-                table = _read(file, path, reading)
+                table = _read(file, path, reading, is_first)
+                is_first &= not table.columns
                 table.partition = {key: value for key, value in partition.items() if key not in table.columns}
                 table.labels += tuple(partition)
                 yield table
 
 
-def _read(file: BufferedReader, path: Path, reading: Reading) -> Table:
+def _read(file: BufferedReader, path: Path, reading: Reading, is_first: bool) -> Table:
     kind = reading.input_format or _FORMATS.get(_uncompressed(path).suffix.lower(), "csv")
     is_guess = kind == "csv" and not reading.input_format
     if is_guess:
@@ -147,6 +149,8 @@ def _read(file: BufferedReader, path: Path, reading: Reading) -> Table:
         raise InputError(f"{kind} cannot be read from a pipe; save it as a file first")
     if kind not in _LAID_OUT and (reading.skip_rows or reading.footer):
         raise ParamsError(f"--skip-rows and --footer are for CSV and workbooks, not for {kind}")
+    if kind == "csv":
+        return read_delimited(file, _called(path), reading, is_first)
     return _READERS[kind][0](file, _called(path), reading)
 
 

@@ -1,7 +1,6 @@
 """Telling numbers that name a row from numbers that measure it."""
 
 import re
-from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -66,8 +65,10 @@ def _whole_numbers(column: Column) -> list[str]:
         return []
     head = column.head[:ROWS].drop_null()
     if not column.is_text:
-        with suppress(pa.ArrowException):  # for a fraction
+        try:
             head = head.cast(pa.int64())
+        except pa.ArrowException:  # a fraction
+            return []
     cells = head.cast(pa.string()).to_pylist()
     return [] if any(map(_is_measure, cells)) else list(filter(_WHOLE, map(str.strip, cells)))
 

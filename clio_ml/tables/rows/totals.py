@@ -69,13 +69,12 @@ class _Precision:
     @classmethod
     def of(cls, values: Array) -> _Precision:
         digits, steps = np.zeros((2, values.shape[1]))
-        for at, column in enumerate(np.nan_to_num(values).T):
-            for decimals in range(MOST_DECIMALS + 1):
-                scaled = column * 10.0**decimals
-                if np.abs(scaled).max() < 2**53 and np.allclose(scaled, scaled.round(), 2e-7, 0):
-                    digits[at] = 10.0**-decimals
-                    steps[at] = np.gcd.reduce(scaled.round().astype(np.int64)) * digits[at]
-                    break
+        for decimals in range(MOST_DECIMALS + 1):
+            scaled = np.nan_to_num(values[:, (at := np.flatnonzero(digits == 0))]) * 10.0**decimals
+            whole = scaled.round()
+            fits = ((np.abs(scaled - whole) <= 2e-7 * np.abs(whole)) & (np.abs(whole) < 2**53)).all(axis=0)
+            digits[at[fits]] = 10.0**-decimals
+            steps[at[fits]] = np.gcd.reduce(whole[:, fits].astype(np.int64), axis=0) * 10.0**-decimals
         return cls(digits, steps)
 
     def tolerance(self, totals: Array, counts: Array | int) -> Array:
@@ -192,14 +191,15 @@ class _Search:
             return precision.bits(mark.values, sums, len(rows) - (mark.row in rows), largest)
 
         sums, count = self._sums - np.nan_to_num(mark.values), self._rows - 1
-        needed = (
-            CERTAIN_BITS if count == 2 else LEAST_BITS + (0 if mark.row in (0, count) else np.log2(count))
-        )
-        if bits(range(self._rows), sums) >= needed:
-            return True
         matches = precision.adds_up(mark.values, sums, count) & (sums != 0)
+        place_bits = 0 if mark.row in (0, count) else np.log2(count)
+        needed = CERTAIN_BITS if count == 2 else LEAST_BITS + place_bits
+        if matches.any() and bits(range(self._rows), sums) >= needed:
+            return True
         if matches.mean() >= 1 / 3 and self._are_odd(np.arange(self._rows) == mark.row):
             return True
+        if not (np.abs(mark.values) > 2 * ordinary).any():
+            return False
         runs = [(range(mark.row), mark.above), (range(mark.row + 1, self._rows), self._sums - mark.through)]
         runs += [(range(each.row + 1, mark.row), mark.above - each.through) for each in self._marks]
         runs += [(range(mark.row + 1, each.row), each.above - mark.through) for each in self._marks]

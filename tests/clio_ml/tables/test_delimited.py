@@ -242,14 +242,15 @@ def test_a_fault_far_down_a_file_has_its_line(end, line, message):
         read(end.join(lines))
 
 
-def test_arrow_and_the_csv_module_give_the_same_rows_and_lines():
+@pytest.mark.parametrize("delimiter", ", ")
+def test_arrow_and_the_csv_module_give_the_same_rows_and_lines(delimiter):
     rng = random.Random(0)
     cells = ["1", "2.5", "a"] * 3 + ["", " ", " b", '"c,d"', '" e "', '"f\ng"', '""', '"h""i"', ' "j"', 'k"']
     table = Table(name="t", columns=dict.fromkeys("xyz", Column(pa.string())), parts=None)
-    parser = Parser(table, ",", 3, Wanted({}, [], ["z", "x"]))
+    parser = Parser(table, delimiter, 3, Wanted({}, [], ["z", "x"]))
     for _ in range(300):
         rows = (",".join(rng.choices(cells, k=rng.choice([3] * 9 + [0, 2]))) for _ in range(3))
-        data = rng.choice(["\n", "\r\n", "\r"]).join(["1,2,3", *rows]).encode()
+        data = rng.choice(["\n", "\r\n", "\r"]).join(["1,2,3", *rows]).replace(",", delimiter).encode()
         chunk = chunks.Chunk(data, range(7, 7 + chunks.count_lines(data)), last=True)
         found, expected = parser.parse(chunk), parser._row_by_row(chunk)
         assert (found.cells, list(found.places)) == (expected.cells, list(expected.places)), data
