@@ -34,7 +34,7 @@ SLOWER = 1.7  # a distance in a sweep, beside one in an exact pass, which works 
 ROUND_OVERHEAD = 4e6  # a round's Python, in the units of `work_of`
 SWAP_WIDTHS = 110  # a round of swaps costs about as much as one sweep of this width
 
-LEVEL_PRICE, SWEEP_PRICE, SWAP_PRICE, LAST_PRICE, TREE_PRICE = 0.1, 0.02, 0.015, 0.003, 0.4
+LEVEL_PRICE, SWEEP_PRICE, SWAP_PRICE, LAST_PRICE, TREE_PRICE = 0.1, 0.02, 0.03, 0.003, 0.4
 GROSS, TREE_GROSS = 0.005, 0.05  # of the objective: swaps that gain this much are worth whatever they cost
 # Rounds that do not gain their price may take some passes all the same, as the next one may find a better
 # arrangement. That matters less the more centroids there are, as luck then evens out.
