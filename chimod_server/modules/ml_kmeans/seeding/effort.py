@@ -23,7 +23,8 @@ ONE_STAGE_ROWS, ONE_STAGE_VALUES = 2048, 1 << 18  # up to either, a draw costs m
 ADDITIONS, ADDED_SHARE = 2, 8  # auto may enlarge its sample this often, by one row in so many
 
 # Up to COARSE_K centroids, auto gathers them from cells: so many for each, with so many swaps in a run.
-CELLS_EACH, CELLS, COARSE_CELLS_EACH, CELL_SWAPS = 10, (128, 256), 3, 24
+CELLS_EACH, MOST_CELLS, COARSE_CELLS_EACH, CELL_SWAPS = 10, 256, 3, 24
+FEWEST_CELLS, FREE_CELL_WORK = (48, 128), 50_000_000  # more where so many multiplications pay for them
 
 # A width is the number of centroids that a sweep offers each row.
 NARROWEST, FIRST_WIDTH, WIDEST = 8, 16, (32, 256)
@@ -81,11 +82,10 @@ def auto_plan(info: RowsInfo, k: int, guided: bool = False) -> Plan:
     round_passes = SWAP_WIDTHS * candidate + SLOWER * k / info.rows  # the second term finds the neighbours
     idle_passes = min(IDLE_PASSES_TIMES_K / k, MOST_IDLE_PASSES)
     affordable = int(idle_passes / (round_passes + ROUND_OVERHEAD / work_of(info, k)))
-    cells = min(_within(CELLS_EACH * k, CELLS), max(window_size(info), 2 * k)) if k <= COARSE_K else 0
     fine = Effort(
         k,
         rows,
-        cells,
+        _cells(info, k, rows) if k <= COARSE_K else 0,
         CELL_SWAPS,
         thorough=True,
         widest=_widest(info, k, rows),
@@ -106,6 +106,11 @@ def _coarse(info: RowsInfo, k: int, fine: Effort, guided: bool = False) -> Effor
         return None
     # Cells take fewer steps than a tree, but only a tree's clusters are good to grow on from.
     return Effort(k, min(rows, info.rows), min(COARSE_CELLS_EACH * k, fine.cells), cell_swaps=k)
+
+
+def _cells(info: RowsInfo, k: int, rows: int) -> int:
+    fewest = _within(FREE_CELL_WORK // (rows * point_dims(info)), FEWEST_CELLS)
+    return min(_within(CELLS_EACH * k, (fewest, MOST_CELLS)), max(window_size(info), 2 * k))
 
 
 def _is_small(info: RowsInfo) -> bool:
