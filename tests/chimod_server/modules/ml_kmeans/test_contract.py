@@ -12,6 +12,7 @@ from chimod_server.module import FitContext
 from chimod_server.modules.ml_kmeans import MODULE, reference
 from chimod_server.modules.ml_kmeans.kernels.dense import assigner, small
 from chimod_server.modules.ml_kmeans.kernels.dense.plan import Plan, quantizers_for
+from chimod_server.modules.ml_kmeans.kernels.dense.projection import NO_AXES
 from chimod_server.passes import shard
 from chimod_server.passes.resources import FixedBudget, Resources
 from chimod_server.passes.steps import Checkpoint, finish
@@ -60,6 +61,7 @@ def cases(draw):
         st.sampled_from([4, 8, 16, 32, 256]),
         st.sampled_from([16, 128]),
         st.sampled_from([1e-9, 1e-6, 1e-4]),  # many passes in a block, or many blocks in a pass
+        st.just(NO_AXES),
     ),
     st.sampled_from([0, 1 << 30]),
     st.integers(1, 3),

@@ -80,7 +80,7 @@ def assign_block(
         # Filter: each row's home, and then its rivals.
         doubts = 0
         if groups > 1:
-            sort_by_home(active, groups, tile)
+            sort_by_home(view, active, groups, tile)
         for group in range(groups if active else 0):
             picks, picked = (
                 (tile.homes[group], tile.home_sizes[group]) if groups > 1 else (tile.chosen, active)
@@ -96,14 +96,16 @@ def assign_block(
                     out.work[SCORED] += scan(view, group, which, tile.chosen, picked, tile)
                     doubts = take_rivals(view, bounds, group, which, picked, doubts, tile)
 
-            # Verify, at the end or when another group's doubts might not fit.
-            if doubts and (group == groups - 1 or doubts + 2 * count > len(tile.doubt_rows)):
+            # Verify, at the end or when the doubts that are still open leave too little room.
+            last, room = group == groups - 1, len(tile.doubt_rows) - 2 * count
+            if doubts and (last or doubts > room):
                 doubts = mark_doubtful(bounds.upper, count, doubts, tile)
-                doubtful = listed(tile.marked, count, tile.chosen)
-                load_rows(deferred, start, loaded, tile.chosen, doubtful * pending)
-                out.work[RECHECK_STEPS] += recheck(view, bounds, doubtful, doubts, tile)
-                out.work[RECHECKED] += doubtful
-                doubts = 0
+                if last or 2 * doubts > room:
+                    doubtful = listed(tile.marked, count, tile.chosen)
+                    load_rows(deferred, start, loaded, tile.chosen, doubtful * pending)
+                    out.work[RECHECK_STEPS] += recheck(view, bounds, doubtful, doubts, tile)
+                    out.work[RECHECKED] += doubtful
+                    doubts = 0
 
         # Update the sums.
         mark_movers(bounds.slot, count, fresh, tile)

@@ -53,6 +53,7 @@ NO_READOUT = Readout(np.empty(0, np.int32), np.empty(0))
 # What each of the steps between two passes costs: for a centroid, and for each of its values.
 CENTROID_SECONDS, VALUE_SECONDS = 1e-8, 2e-10
 STEPS_BETWEEN = 4
+LEAST_SHARE = 1 / 3  # blocks grow as a pass skips more scores; if the next skips none, one lasts this much longer
 PASS_SECONDS = 1e-5  # the least that a fused pass costs
 
 _assign_block = typed_by(form_of)(assign_block)
@@ -78,13 +79,14 @@ class DenseAssigner:
         self._memory = ThreadMemory(shard, k * dims * self._magic.sums.nbytes)
         self._plan = plan = plan_for(
             info,
-            k,
+            first,
             isinstance(norm, Euclidean),
             budget.spare,
             repeated,
             self._memory.threads,
             shard.source.streams,
         )
+        self._row_seconds = plan.row_seconds
         self._team = shard.team(info.rows * plan.row_seconds, self._memory.threads)
         self._threads = threads = self._team.size
         self._between_seconds = k * (CENTROID_SECONDS + dims * VALUE_SECONDS)
@@ -118,7 +120,7 @@ class DenseAssigner:
     def _passes_in_a_block(self) -> int:
         if self._bounds.whole is None or not self._shard.at_hand:
             return 0
-        seconds = self._shard.info.rows * self._plan.row_seconds + STEPS_BETWEEN * self._between_seconds
+        seconds = self._shard.info.rows * self._row_seconds + STEPS_BETWEEN * self._between_seconds
         return int(self._shard.block_seconds * self._threads / (seconds + PASS_SECONDS))
 
     def evaluate(self, centroids: Array, labels: bool) -> Steps[Evaluation]:
@@ -170,7 +172,7 @@ class DenseAssigner:
 
         if fused is self._unfused:
             yield from self._shard.scan_in_team(
-                visit, self._plan.row_seconds, self._threads, self._bounds.whole is None
+                visit, self._row_seconds, self._threads, self._bounds.whole is None
             )
         else:
             with self._shard.source.pin(0, self._shard.info.rows) as block:
@@ -178,4 +180,7 @@ class DenseAssigner:
         self._fresh = False
         if self._threads > 1:
             drain(self._between, shares, len(centroids))
+        if fused is self._unfused:
+            share = int(self._work[0, SCORED]) / max(self._shard.info.rows * len(centroids), 1)
+            self._row_seconds = self._plan.row_seconds * max(share, LEAST_SHARE)
         return sum(costs)

@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from chimod_server.devices.cpu.lanes import LANES, gathered
-from chimod_server.devices.cpu.vector import F32, Buffer, Value
+from chimod_server.devices.cpu.vector import F32, Buffer, Value, Variable
 from chimod_server.modules.ml_kmeans.kernels.dense.quantize import length_error
-from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int16
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     LONGEST,
     NORM,
     RESIDUAL,
+    TAIL,
     WORST_RESIDUAL,
     WORST_SHARE,
+    WORST_TAIL,
 )
 from chimod_server.modules.ml_kmeans.kernels.error import CEILING, FLOOR, ROUNDOFF
 from chimod_server.numerics.norms import Norm
@@ -59,7 +61,8 @@ class Errors:
             self._squared = expansion.load(0) if expansion else relative.like(0)
             self._plain = self._stretch(relative + expansion.load(1) if expansion else relative)
         else:
-            self._limits = [view.panels.limits.load(item) for item in (LONGEST, WORST_RESIDUAL, WORST_SHARE)]
+            items = LONGEST, WORST_RESIDUAL, WORST_SHARE, WORST_TAIL
+            self._limits = [view.panels.limits.load(item) for item in items]
             self._rounding = length_error(exact.shape[1])
             self._plain, self._stretched = (
                 self._stretch(self._rounding * 0),
@@ -78,7 +81,7 @@ class Errors:
         view, plain = self._view, self._plain
         if isinstance(view.quantizer, Direct):
             return Error(view.norm, self._squared, plain.like(FLOOR), plain)
-        (longest, worst, share), rounding = self._limits, self._rounding
+        (longest, worst, share, tail), rounding = self._limits, self._rounding
         norm, residual = (read(view.quantized.scales[fact]) for fact in (NORM, RESIDUAL))
         length = norm.call("sqrt")
         # Tight when centroids are near the origin, as on noise.
@@ -86,6 +89,11 @@ class Errors:
         # Tight when rows are near their centroids, and untouched by a far centroid.
         squared, linear = norm * rounding * 3.2, residual + length * share * 1.1 + 4 * FLOOR
         products_win = by_products < squared + distance * (linear + distance * share) * 2
+        if isinstance(view.quantizer, Int16):  # only the first bound holds for coordinates along axes
+            with_tails, projected = Variable(by_products), ~view.panels.axes.shape[1].equals(0)
+            with view.rows.code.when(projected):
+                with_tails.value += read(view.quantized.scales[TAIL]) * tail * 2.1
+            by_products, products_win = with_tails.value, products_win | projected
         return Error(
             view.norm,
             products_win.where(by_products, squared),

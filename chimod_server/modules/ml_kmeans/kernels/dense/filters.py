@@ -9,13 +9,14 @@ import numpy as np
 
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.devices.cpu.team import ALONE, Team
-from chimod_server.modules.ml_kmeans.kernels.dense.grouping import origin_of
 from chimod_server.modules.ml_kmeans.kernels.dense.panels import write_panels
-from chimod_server.modules.ml_kmeans.kernels.dense.plan import QUANTIZED_RANGE, Plan
+from chimod_server.modules.ml_kmeans.kernels.dense.plan import Plan
+from chimod_server.modules.ml_kmeans.kernels.dense.projection import NO_AXES
 from chimod_server.modules.ml_kmeans.kernels.dense.quantize import new_quantized, quantized_words
-from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int8, Quantizer
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import QUANTIZED_RANGE, Direct, Int8, Quantizer, origin_of
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     HEADER,
+    LIMITS,
     LONGEST,
     PANEL,
     RECHECK_STEPS,
@@ -34,29 +35,30 @@ PATIENCE = 200_000  # scores' worth of time that a filter may lose before it is 
 INT16_STEP, INT8_STEP, INT8_STEP_COLUMNS = 16, 22, 3000
 NOT_QUANTIZED = Quantized(np.empty((0, 0), np.int32), np.empty((SCALES, 0), np.float32))
 LONGEST_QUANTIZED = QUANTIZED_RANGE[1] * 2**11  # a vector of the largest values, in the most columns
-NO_LIMITS = np.zeros(3, np.float32)
+NO_LIMITS = np.zeros(LIMITS, np.float32)
 
 
 class Filter:
     """The centroids and the rows in one quantizer's form."""
 
     def __init__(
-        self, quantizer: Quantizer, centroids: Centroids, rows: int, scratch_rows: int, budget: Budget
+        self, quantizer: Quantizer, centroids: Centroids, rows: int, scratch_rows: int, budget: Budget, axes: Array = NO_AXES
     ) -> None:
         """`rows` are those that are worth keeping quantized: all, or none."""
         self.quantizer, self._source, self._budget = quantizer, centroids, budget
-        exact, slots, dims = centroids.exact, len(centroids.ids), centroids.exact.shape[1]
+        exact, slots, dims = centroids.exact, len(centroids.ids), axes.shape[1] or centroids.exact.shape[1]
         self._kept: Quantized | None = None
         self._scratch, self._taken = NOT_QUANTIZED, 0
         if isinstance(quantizer, Direct):
             panels = aligned((slots // PANEL, dims, PANEL), exact.dtype)
-            self.centroids = CentroidPanels(NOT_QUANTIZED, panels, exact[0], NO_LIMITS)
+            self.centroids = CentroidPanels(NOT_QUANTIZED, panels, exact[0], NO_AXES, NO_LIMITS)
             return
         self.centroids = CentroidPanels(
             quantized=new_quantized(quantizer, slots, dims),
             values=aligned((slots // PANEL, quantized_words(quantizer, dims) - HEADER, PANEL), np.int32),
             origin=origin_of(exact),
-            limits=np.zeros(3, np.float32),
+            axes=axes,
+            limits=np.zeros(LIMITS, np.float32),
         )
         self.centroids.quantized.scales.fill(0)
         nbytes = rows * 4 * (quantized_words(quantizer, dims) + SCALES)
@@ -85,6 +87,7 @@ class Filters:
     ) -> None:
         self._arguments = centroids, rows if plan.keep_quantized else 0, scratch_rows, budget
         self._quantizers = iter(plan.quantizers)
+        self._axes = plan.axes  # for the first of them
         self._int8_step = INT8_STEP + INT8_STEP_COLUMNS // centroids.exact.shape[1]
         self._lock = threading.Lock()
         self._current: Filter | None = None
@@ -117,7 +120,7 @@ class Filters:
     def _step_down(self, team: Team) -> None:
         self.close()
         for quantizer in self._quantizers:
-            finer = Filter(quantizer, *self._arguments)
+            finer, self._axes = Filter(quantizer, *self._arguments, self._axes), NO_AXES
             if finer.follow(team, every=True):
                 self._current = finer
                 return

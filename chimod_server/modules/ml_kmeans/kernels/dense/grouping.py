@@ -8,13 +8,12 @@ import numpy as np
 from chimod_server.devices.cpu.jit import frozen, kernel
 from chimod_server.devices.cpu.lanes import LANES, WIDE_LANES
 from chimod_server.devices.cpu.vector import F32, F64, I32, I64, Buffer, Code, Value, Variable, vector_code
-from chimod_server.modules.ml_kmeans.kernels.dense.plan import QUANTIZED_RANGE
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import origin_of
 from chimod_server.modules.ml_kmeans.kernels.dense.records import Planes
 from chimod_server.modules.ml_kmeans.kernels.error import DOWN
 from clio_client.contract.blocks import Array
 
 LEAST_GROUPS, COLUMNS_A_GROUP = 3, 32  # planes pay from so many groups, and one more for so many columns
-ORIGIN_SAMPLE = 256
 SKETCH_DIMS = 64  # wider points are summed down to this many columns
 SAMPLE = 64  # points that a direction is found from
 ROUNDS = 3  # of power iteration
@@ -38,15 +37,6 @@ def grouped(points: Array, width: int) -> tuple[Array, Planes]:
             _split(frozen(points), sketch, order, 1 << level, width, axes, keys, planes)
             order = order[keys.argsort()] if level < levels else order
     return order, planes
-
-
-def origin_of(points: Array) -> Array:
-    """A point amid the data that a few far centroids do not drag away."""
-    sample = points[:: -(-len(points) // ORIGIN_SAMPLE)].clip(-QUANTIZED_RANGE[1], QUANTIZED_RANGE[1])
-    gaps = sample - sample.mean(axis=0)
-    lengths = np.einsum("ij,ij->i", gaps, gaps)
-    origin: Array = sample[lengths <= 4 * np.sort(lengths)[len(sample) // 2]].mean(axis=0)
-    return origin
 
 
 @kernel

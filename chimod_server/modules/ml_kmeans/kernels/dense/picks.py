@@ -10,6 +10,7 @@ from numba import types
 from chimod_server.devices.cpu.lanes import LANES, REGISTER_LANES, append_lanes
 from chimod_server.devices.cpu.vector import I32, I64, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.dense.records import BATCH
+from chimod_server.modules.ml_kmeans.kernels.dense.scores import scores_of
 
 TOGETHER = 4  # marks that are read before any is acted on
 
@@ -46,9 +47,9 @@ def listed(code: Code, marks: Buffer, rows: Value, picks: Buffer) -> Value:
 
 
 @vector_code(separate=True)
-def sort_by_home(code: Code, count: Value, groups: Value, tile: Any) -> None:
+def sort_by_home(code: Code, view: Any, count: Value, groups: Value, tile: Any) -> None:
     """Deal the chosen rows out to the lists of `tile.homes`. The last list takes those that have no home."""
-    sizes = tile.home_sizes
+    sizes, scored = tile.home_sizes, scores_of(view).rows
     with code.loop(0, groups + 1) as group:
         sizes.store(group, code.constant(I32, 0))
     with code.loop(0, count, REGISTER_LANES) as at:
@@ -60,5 +61,6 @@ def sort_by_home(code: Code, count: Value, groups: Value, tile: Any) -> None:
             sizes.store(home, places[-1] + 1)
         for row, home, place in zip(rows, homes, places, strict=True):
             tile.homes[home].store(place, row)
+            scored[row].prefetch(code.index(0))
     with code.loop(0, groups) as group:
         pad(tile.homes[group], code.index(sizes.load(group)))

@@ -3,17 +3,19 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from chimod_server.devices.cpu.lanes import FULL_WIDTH
 from chimod_server.devices.cpu.vector import HAS_AVX2, HAS_BYTE_PRODUCTS
-from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int8, Int16, Quantizer
+from chimod_server.modules.ml_kmeans.kernels.dense.projection import NO_AXES, principal_axes
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import QUANTIZED_RANGE, Direct, Int8, Int16, Quantizer, origin_of
 from chimod_server.modules.ml_kmeans.kernels.dense.records import MAX_WIDTH, PANEL, SIDE
 from chimod_server.passes.source import RowsInfo
+from clio_client.contract.blocks import Array
 
-# Outside this range of magnitudes a quantizer's float32 steps would overflow or say nothing.
-QUANTIZED_RANGE = 2.0**-36, 2.0**48
 INT8_DIMS = 1 << 16  # past this, a product of int8 vectors could overflow
 MAX_GROUPS = 256
-TILE_ROWS = 2048
+TILE_ROWS, TILE_ROWS_A_GROUP = 2048, 96
 TILE_BYTES = 1 << 19 if FULL_WIDTH else 1 << 18  # to stay in a core's L2 cache, which is larger with AVX-512
 LEAST_TILE_ROWS, LEAST_GROUPED_TILE_ROWS = 48, 256  # with many groups, each is picked by few of a tile's rows
 FEW_GROUPS = 4
@@ -31,6 +33,7 @@ SCORE_BYTES = 16  # keeping a score costs as much as so many more
 # number of centroids here, their product must reach the second.
 FREE_BYTES = 28 if HAS_BYTE_PRODUCTS else 56
 QUANTIZED_ONCE, QUANTIZED_EACH_PASS = (8, 600), (40, 12_000)
+AXES_CENTROIDS, AXES_PRODUCTS = 36, 4e8  # it is worth looking for principal axes from these on
 INT8_LEAST_DIMS, INT8_LEAST_VALUES = 32 if HAS_BYTE_PRODUCTS else 96, 90_000
 INT8_CENTROIDS = 128 if HAS_BYTE_PRODUCTS else 600
 
@@ -42,6 +45,7 @@ class Plan:
     width: int  # slots in a group
     tile_rows: int
     row_seconds: float  # about the most that a row costs one core
+    axes: Array  # for the first filter, if it reads coordinates along a few axes
 
 
 def quantizers_for(info: RowsInfo) -> tuple[Quantizer, ...]:
@@ -52,17 +56,22 @@ def quantizers_for(info: RowsInfo) -> tuple[Quantizer, ...]:
 
 
 def plan_for(
-    info: RowsInfo, k: int, euclidean: bool, spare: int, repeated: bool, threads: int, streams: bool = False
+    info: RowsInfo, first: Array, euclidean: bool, spare: int, repeated: bool, threads: int, streams: bool = False
 ) -> Plan:
     """`spare` is the memory that there is for per-row state; `repeated`, whether more passes will follow.
 
     `streams`: the rows are read from a file whenever they are needed.
     """
-    rows, dims = max(info.rows, 1), info.dims
+    rows, (k, dims) = max(info.rows, 1), first.shape
     keep_quantized = repeated and rows * (2 * dims + 64) <= spare
     tries = _worth_trying(info, k, keep_quantized) if euclidean else 1
     quantizers = quantizers_for(info)[-tries:]
     row_bytes = dims * (info.dtype.itemsize, 2, 1)[len(quantizers) - 1]
+    axes = NO_AXES
+    if len(quantizers) > 1 and k >= AXES_CENTROIDS and rows * k * dims >= AXES_PRODUCTS and np.abs(first).max() < QUANTIZED_RANGE[1]:
+        axes = principal_axes(first, origin_of(first))
+    if axes.size:
+        quantizers, row_bytes = (Int16(), *quantizers), 2 * axes.shape[1]
 
     width = _best_width(k, row_bytes, len(quantizers) > 1) if repeated else k
     most_groups = max(1, min(MAX_GROUPS, (spare // rows - 8) // 4))
@@ -75,14 +84,15 @@ def plan_for(
         ROW_SECONDS
         + dims * (COLUMN_SECONDS + streams * READ_SECONDS)
         + k * (row_bytes + SCORE_BYTES) * SCORE_BYTE_SECONDS,
+        axes,
     )
 
 
 def _tile_rows(rows: int, row_bytes: int, groups: int, threads: int) -> int:
     least = LEAST_GROUPED_TILE_ROWS if groups > FEW_GROUPS else LEAST_TILE_ROWS
     shared = max(rows // (TILES_A_THREAD * threads), LEAST_GROUPED_TILE_ROWS)
-    cached = max(TILE_BYTES // (row_bytes + 2 * groups), least)
-    most = min(cached, TILE_ROWS, MOST_TILE_BYTES // row_bytes, shared, rows)
+    cached = max(TILE_BYTES // row_bytes, least)
+    most = min(cached, max(TILE_ROWS, groups * TILE_ROWS_A_GROUP), MOST_TILE_BYTES // row_bytes, shared, rows)
     return most // PANEL * PANEL | PANEL  # an odd number of cache lines, or the groups would crowd one set
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from chimod_server.devices.cpu.lanes import REGISTER_LANES, fold_each, scatter, totals_of
 from chimod_server.devices.cpu.memory import reused
 from chimod_server.devices.cpu.vector import F32, I32, Buffer, Code, Value, Variable, vector_code
-from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import INT8_BIAS, Direct, Int8, Quantizer
+from chimod_server.modules.ml_kmeans.kernels.dense.projection import Projection
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import INT8_BIAS, Direct, Int8, Int16, Quantizer
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     BATCH,
     HEADER,
@@ -54,7 +55,23 @@ def quantize_rows(code: Code, view: Any, count: Value, tile: Any) -> None:
             [tile.chosen.after(first).load(i) for i in range(TOGETHER)] for first in (at, at + lead)
         )
         rows, ahead = ([view.rows[pick] for pick in each] for each in (picks, coming))
-        _quantize_some(view.quantizer, rows, view.panels.origin, view.quantized, picks, ahead)
+        quantize_for(view.quantizer, rows, view.panels, view.quantized, picks, ahead)
+
+
+def quantize_for(
+    quantizer: Quantizer, vectors: list[Buffer], panels: Any, quantized: Any, places: list[Value], ahead: list[Buffer]
+) -> None:
+    origin, code = panels.origin, vectors[0].code
+    if not isinstance(quantizer, Int16):
+        _quantize_some(quantizer, vectors, origin, origin.shape[0], quantized, places, ahead)
+        return
+    with code.either(panels.axes.shape[1].equals(0)) as (whole, projected):
+        with whole:
+            _quantize_some(quantizer, vectors, origin, origin.shape[0], quantized, places, ahead)
+        with projected:
+            projection = Projection(vectors, origin, panels.axes, ahead)
+            _quantize_some(quantizer, projection.coordinates, None, panels.axes.shape[1], quantized, places, ahead)
+            projection.restore(quantized, places, length_error(origin.shape[0]))
 
 
 @vector_code()
@@ -62,27 +79,29 @@ def quantize(
     code: Code, quantizer: Quantizer, vector: Buffer, origin: Buffer, quantized: Any, at: Value, ahead: Buffer
 ) -> None:
     """Write `vector` as number `at`, and meanwhile fetch `ahead`, which is to be quantized soon."""
-    _quantize_some(quantizer, [vector], origin, quantized, [at], [ahead])
+    _quantize_some(quantizer, [vector], origin, origin.shape[0], quantized, [at], [ahead])
 
 
 def _quantize_some(
     quantizer: Quantizer,
     vectors: list[Buffer],
-    origin: Buffer,
+    origin: Buffer | None,
+    dims: Value,
     quantized: Any,
     places: list[Value],
     ahead: list[Buffer],
 ) -> None:
     if isinstance(quantizer, Direct):
         return
-    code, dims, lanes = origin.code, origin.shape[0], max(REGISTER_LANES, COLUMNS // len(vectors))
+    code, lanes = vectors[0].code, max(REGISTER_LANES, COLUMNS // len(vectors))
     words = [quantized.words[place] for place in places]
     squares, peaks, whole_sums, whole_squares, residual_squares = (
         [Variable(code.constant(F32, 0, lanes)) for _ in vectors] for _ in range(5)
     )
 
     def centred(i: int, column: Value, mask: Value | None) -> Value:
-        return (vectors[i].load(column, lanes, mask) - origin.load(column, lanes, mask)).to(F32)
+        values = vectors[i].load(column, lanes, mask)
+        return (values - origin.load(column, lanes, mask)).to(F32) if origin else values
 
     def add_square(total: Variable, value: Value) -> None:
         total.value = value.call("fmuladd", value, total.value)

@@ -2,15 +2,30 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from chimod_server.devices.cpu.lanes import byte_products, short_products
 from chimod_server.devices.cpu.vector import HAS_BYTE_PRODUCTS, I8, I16, I32, Value
+from clio_client.contract.blocks import Array
 
 # At this length, and with its roundings, no product of two int16 vectors overflows int32.
 INT16_LENGTH, INT16_PEAK = 45_500, 32_700
 INT8_PEAK = 127 if HAS_BYTE_PRODUCTS else 63  # see `byte_products`
 INT8_BIAS = INT8_PEAK + 1
+# Outside this range of magnitudes a quantizer's float32 steps would overflow or say nothing.
+QUANTIZED_RANGE = 2.0**-36, 2.0**48
+ORIGIN_SAMPLE = 256
 
 type Pairs = list[tuple[Value, Value]]  # a word of some rows, and the same word of some centroids
+
+
+def origin_of(points: Array) -> Array:
+    """A point amid the data that a few far centroids do not drag away."""
+    sample = points[:: -(-len(points) // ORIGIN_SAMPLE)].clip(-QUANTIZED_RANGE[1], QUANTIZED_RANGE[1])
+    gaps = sample - sample.mean(axis=0)
+    lengths = np.einsum("ij,ij->i", gaps, gaps)
+    origin: Array = sample[lengths <= 4 * np.sort(lengths)[len(sample) // 2]].mean(axis=0)
+    return origin
 
 
 class Direct(NamedTuple):

@@ -23,9 +23,9 @@ NO_HOME = -1  # of a row that is skipped, or whose centroid has not moved
 SCRATCH = -1  # in place of where a block starts in an array that only has a tile for each thread
 
 # The rows of `Quantized.scales`, and the items of `CentroidPanels.limits` and `Sums.work`.
-UNIT, NORM, RESIDUAL, OFFSET, SCALES = range(5)
+UNIT, NORM, RESIDUAL, OFFSET, TAIL, SCALES = range(6)
 HEADER = 2
-LONGEST, WORST_RESIDUAL, WORST_SHARE = range(3)
+LONGEST, WORST_RESIDUAL, WORST_SHARE, WORST_TAIL, LIMITS = range(5)
 SHOWN, MOVERS = range(2)  # a group's two lists of members: all that can win, and those that have moved
 HOME = 2  # in place of SHOWN, for rows that are read for the first time in a pass
 MOVED, SCORED, RECHECKED, RECHECK_STEPS = range(4)
@@ -39,7 +39,7 @@ class Quantized(NamedTuple):
     # (vectors, HEADER + words) int32: the unit and the squared length, then two or four columns a word.
     words: Array
     # (SCALES, vectors) float32: the unit, the squared length, a bound on the distance to the real vector
-    # (zero until it is quantized), and what `Int8` adds to each product with it.
+    # (zero until it is quantized), what `Int8` adds to each product with it, and the length of its tail.
     scales: Array
 
 
@@ -68,7 +68,8 @@ class CentroidPanels(NamedTuple):
     quantized: Quantized  # by slot; the squared length is infinite where hidden
     values: Array  # (slots / 16, words, 16) int32; or, with no quantizer, the values, infinite where hidden
     origin: Array  # (dims,)
-    limits: Array  # (3,) float32: the greatest length, residual, and residual as a share of the length
+    axes: Array  # (dims, axes) float32, if vectors are quantized as their coordinates; see `projection.py`
+    limits: Array  # (LIMITS,) float32: the greatest length, residual, residual over length, and tail
 
 
 @by_reference

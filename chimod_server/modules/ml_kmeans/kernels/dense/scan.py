@@ -70,7 +70,7 @@ def scan(code: Code, view: Any, group: Value, which: Value, picks: Buffer, count
         shapes.append((scanner.centroids_cost(), partial(scanner.centroids_in_lanes, scanner.scores)))
     least = reduce(Value.min, (cost * len(shapes) + number for number, (cost, _) in enumerate(shapes)))
     for number, (cost, shape) in enumerate(shapes):
-        with code.when(least.equals(cost * len(shapes) + number)):
+        with code.when(least.equals(cost * len(shapes) + number) & ~count.equals(0)):
             shape()
     pad(tile.firsts, count)
     pad(tile.seconds, count)
@@ -146,9 +146,10 @@ class _Scan:
         code, rows, header = self._code, self.scores.rows, self.scores.header
         height = REGISTERS // 2 // SIDE * VECTOR_BYTES // packed.item_bytes
         height = min(height, BATCH)
+        lead = (code.index(AHEAD) / rows.strides[0]).min(4 * height).max(height)
         columns = code.room(rows.kind, MOST_TRANSPOSED, height)
         with code.loop(0, self._count, height) as at:
-            fetch = _Fetcher(rows, self._picks.after(at + height), height, self._cold)
+            fetch = _Fetcher(rows, self._picks.after((at + lead).min(self._count)), height, self._cold)
             for column, mask in code.masked_strips(self._depth + header, 4):
                 with code.loop(0, height, min(height, LANES)) as lane:
                     fetch.some()
