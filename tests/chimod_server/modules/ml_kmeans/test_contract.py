@@ -13,6 +13,7 @@ from chimod_server.modules.ml_kmeans import MODULE, reference
 from chimod_server.modules.ml_kmeans.kernels.dense import assigner, small
 from chimod_server.modules.ml_kmeans.kernels.dense.plan import Plan, quantizers_for
 from chimod_server.modules.ml_kmeans.kernels.dense.projection import NO_AXES
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Int16
 from chimod_server.passes import shard
 from chimod_server.passes.resources import FixedBudget, Resources
 from chimod_server.passes.steps import Checkpoint, finish
@@ -65,10 +66,15 @@ def cases(draw):
     ),
     st.sampled_from([0, 1 << 30]),
     st.integers(1, 3),
+    st.sampled_from([0, 0, 1, 17]),
 )
-def test_any_plan_budget_and_threads(case, plan, spare, threads):
+def test_any_plan_budget_and_threads(case, plan, spare, threads, axes):
     def forced(info, *_):
-        return replace(plan, quantizers=quantizers_for(info)[-len(plan.quantizers) :])
+        quantizers = quantizers_for(info)[-len(plan.quantizers) :]
+        if not (axes and isinstance(quantizers[0], Int16)):
+            return replace(plan, quantizers=quantizers)
+        any_axes = np.linalg.qr(np.random.default_rng(0).normal(size=(info.dims, axes)))[0]
+        return replace(plan, quantizers=quantizers, axes=np.ascontiguousarray(any_axes, np.float32))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(assigner, "plan_for", forced)

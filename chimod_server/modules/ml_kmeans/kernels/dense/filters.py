@@ -13,7 +13,13 @@ from chimod_server.modules.ml_kmeans.kernels.dense.panels import write_panels
 from chimod_server.modules.ml_kmeans.kernels.dense.plan import Plan
 from chimod_server.modules.ml_kmeans.kernels.dense.projection import NO_AXES
 from chimod_server.modules.ml_kmeans.kernels.dense.quantize import new_quantized, quantized_words
-from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import QUANTIZED_RANGE, Direct, Int8, Quantizer, origin_of
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import (
+    QUANTIZED_RANGE,
+    Direct,
+    Int8,
+    Quantizer,
+    origin_of,
+)
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     HEADER,
     LIMITS,
@@ -32,7 +38,7 @@ from clio_client.contract.blocks import Array
 
 PATIENCE = 200_000  # scores' worth of time that a filter may lose before it is dropped
 # A step of a re-check costs as much as a filter saves on this many scores. Int8 saves less on narrow rows.
-INT16_STEP, INT8_STEP, INT8_STEP_COLUMNS = 16, 22, 3000
+INT16_STEP, INT8_STEP, INT8_STEP_COLUMNS = 16, 40, 4000
 NOT_QUANTIZED = Quantized(np.empty((0, 0), np.int32), np.empty((SCALES, 0), np.float32))
 LONGEST_QUANTIZED = QUANTIZED_RANGE[1] * 2**11  # a vector of the largest values, in the most columns
 NO_LIMITS = np.zeros(LIMITS, np.float32)
@@ -42,7 +48,13 @@ class Filter:
     """The centroids and the rows in one quantizer's form."""
 
     def __init__(
-        self, quantizer: Quantizer, centroids: Centroids, rows: int, scratch_rows: int, budget: Budget, axes: Array = NO_AXES
+        self,
+        quantizer: Quantizer,
+        centroids: Centroids,
+        rows: int,
+        scratch_rows: int,
+        budget: Budget,
+        axes: Array = NO_AXES,
     ) -> None:
         """`rows` are those that are worth keeping quantized: all, or none."""
         self.quantizer, self._source, self._budget = quantizer, centroids, budget

@@ -36,7 +36,9 @@ def write_panels(team: Team, quantizer: Any, centroids: Centroids, every: bool, 
 
 
 @vector_code()
-def _follow_panel(code: Code, quantizer: Quantizer, centroids: Any, every: Value, out: Any, first: Value) -> None:
+def _follow_panel(
+    code: Code, quantizer: Quantizer, centroids: Any, every: Value, out: Any, first: Value
+) -> None:
     exact, ids = centroids.exact, centroids.ids
     stale = (~centroids.stale.load(first, PANEL).equals(0) | every).mask_bits()
     with code.when(~stale.equals(0)):
@@ -58,10 +60,17 @@ def _write_limits(code: Code, quantizer: Quantizer, hidden: Buffer, out: Any) ->
         return
     limits = [Variable(code.constant(F32, 0, PANEL)) for _ in range(LIMITS)]
     with code.loop(0, hidden.shape[0], PANEL) as first:
-        norm, residual, tail = (out.quantized.scales[fact].load(first, PANEL) for fact in (NORM, RESIDUAL, TAIL))
+        norm, residual, tail = (
+            out.quantized.scales[fact].load(first, PANEL) for fact in (NORM, RESIDUAL, TAIL)
+        )
         length, shown = norm.call("sqrt"), hidden.load(first, PANEL).equals(0)
         share = (residual - 3 * FLOOR) / length.max(FLOOR)
-        for item, value in (LONGEST, length), (WORST_RESIDUAL, residual), (WORST_SHARE, share), (WORST_TAIL, tail):
+        for item, value in (
+            (LONGEST, length),
+            (WORST_RESIDUAL, residual),
+            (WORST_SHARE, share),
+            (WORST_TAIL, tail),
+        ):
             limits[item].value = shown.where(value, 0).max(limits[item].value)
     for item, limit in enumerate(limits):
         out.limits.store(item, limit.value.folded(Value.max))

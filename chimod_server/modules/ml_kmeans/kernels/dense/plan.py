@@ -3,23 +3,25 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from chimod_server.devices.cpu.lanes import FULL_WIDTH
 from chimod_server.devices.cpu.vector import HAS_AVX2, HAS_BYTE_PRODUCTS
 from chimod_server.modules.ml_kmeans.kernels.dense.projection import NO_AXES, principal_axes
-from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import QUANTIZED_RANGE, Direct, Int8, Int16, Quantizer, origin_of
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import (
+    QUANTIZED_RANGE,
+    Direct,
+    Int8,
+    Int16,
+    Quantizer,
+)
 from chimod_server.modules.ml_kmeans.kernels.dense.records import MAX_WIDTH, PANEL, SIDE
 from chimod_server.passes.source import RowsInfo
 from clio_client.contract.blocks import Array
 
 INT8_DIMS = 1 << 16  # past this, a product of int8 vectors could overflow
 MAX_GROUPS = 256
-TILE_ROWS, TILE_ROWS_A_GROUP = 2048, 96
-TILE_BYTES = 1 << 19 if FULL_WIDTH else 1 << 18  # to stay in a core's L2 cache, which is larger with AVX-512
-LEAST_TILE_ROWS, LEAST_GROUPED_TILE_ROWS = 48, 256  # with many groups, each is picked by few of a tile's rows
-FEW_GROUPS = 4
-MOST_TILE_BYTES = 2 << 20
+TILE_ROWS, TILE_ROWS_A_GROUP, LEAST_TILE_ROWS = 4096, 96, 256
+TILE_BYTES = 1 << 20 if FULL_WIDTH else 1 << 19  # a core's L2 cache, which is larger with AVX-512
+MOST_TILE_BYTES = 2 << 20  # in any one of a thread's arrays
 TILES_A_THREAD = 4  # at least, so that threads finish together
 NARROW_BYTES, WIDE_BYTES = 96, 200  # in a row whose scores cost far less, or more, than a group's bookkeeping
 
@@ -33,7 +35,9 @@ SCORE_BYTES = 16  # keeping a score costs as much as so many more
 # number of centroids here, their product must reach the second.
 FREE_BYTES = 28 if HAS_BYTE_PRODUCTS else 56
 QUANTIZED_ONCE, QUANTIZED_EACH_PASS = (8, 600), (40, 12_000)
-AXES_CENTROIDS, AXES_PRODUCTS = 36, 4e8  # it is worth looking for principal axes from these on
+HALVED_BYTES = 800  # it also pays for rows so wide, since a pass with few centroids waits for memory
+# Finding a principal axis must be repaid by a pass with so many products, and so many more for each column.
+AXIS_PRODUCTS, AXIS_COLUMN_PRODUCTS = 4e7, 1e5
 INT8_LEAST_DIMS, INT8_LEAST_VALUES = 32 if HAS_BYTE_PRODUCTS else 96, 90_000
 INT8_CENTROIDS = 128 if HAS_BYTE_PRODUCTS else 600
 
@@ -56,7 +60,13 @@ def quantizers_for(info: RowsInfo) -> tuple[Quantizer, ...]:
 
 
 def plan_for(
-    info: RowsInfo, first: Array, euclidean: bool, spare: int, repeated: bool, threads: int, streams: bool = False
+    info: RowsInfo,
+    first: Array,
+    euclidean: bool,
+    spare: int,
+    repeated: bool,
+    threads: int,
+    streams: bool = False,
 ) -> Plan:
     """`spare` is the memory that there is for per-row state; `repeated`, whether more passes will follow.
 
@@ -67,9 +77,8 @@ def plan_for(
     tries = _worth_trying(info, k, keep_quantized) if euclidean else 1
     quantizers = quantizers_for(info)[-tries:]
     row_bytes = dims * (info.dtype.itemsize, 2, 1)[len(quantizers) - 1]
-    axes = NO_AXES
-    if len(quantizers) > 1 and k >= AXES_CENTROIDS and rows * k * dims >= AXES_PRODUCTS and np.abs(first).max() < QUANTIZED_RANGE[1]:
-        axes = principal_axes(first, origin_of(first))
+    most_axes = int(rows * k * dims / (AXIS_PRODUCTS + dims * AXIS_COLUMN_PRODUCTS))
+    axes = principal_axes(first, most_axes) if len(quantizers) > 1 else NO_AXES
     if axes.size:
         quantizers, row_bytes = (Int16(), *quantizers), 2 * axes.shape[1]
 
@@ -80,7 +89,7 @@ def plan_for(
         quantizers,
         keep_quantized,
         width,
-        _tile_rows(rows, row_bytes, -(-k // width), threads),
+        _tile_rows(info, row_bytes, -(-k // width), threads),
         ROW_SECONDS
         + dims * (COLUMN_SECONDS + streams * READ_SECONDS)
         + k * (row_bytes + SCORE_BYTES) * SCORE_BYTE_SECONDS,
@@ -88,11 +97,11 @@ def plan_for(
     )
 
 
-def _tile_rows(rows: int, row_bytes: int, groups: int, threads: int) -> int:
-    least = LEAST_GROUPED_TILE_ROWS if groups > FEW_GROUPS else LEAST_TILE_ROWS
-    shared = max(rows // (TILES_A_THREAD * threads), LEAST_GROUPED_TILE_ROWS)
-    cached = max(TILE_BYTES // row_bytes, least)
-    most = min(cached, max(TILE_ROWS, groups * TILE_ROWS_A_GROUP), MOST_TILE_BYTES // row_bytes, shared, rows)
+def _tile_rows(info: RowsInfo, scored_bytes: int, groups: int, threads: int) -> int:
+    """Enough that each group is picked by many, if they still fit in the cache."""
+    wanted = min(max(TILE_ROWS, groups * TILE_ROWS_A_GROUP), TILE_BYTES // scored_bytes)
+    wanted = max(min(wanted, info.rows // (TILES_A_THREAD * threads)), LEAST_TILE_ROWS)
+    most = min(wanted, info.rows, MOST_TILE_BYTES // max(info.dims * info.dtype.itemsize, 4 * groups))
     return most // PANEL * PANEL | PANEL  # an odd number of cache lines, or the groups would crowd one set
 
 
@@ -100,7 +109,7 @@ def _best_width(k: int, row_bytes: int, quantized: bool) -> int:
     """Narrow groups skip more scores, but each costs every row some bookkeeping. The formula is a fit."""
     balanced = min(int(16 * math.sqrt(k / (row_bytes + 50))), MAX_WIDTH // 2)
     if row_bytes >= WIDE_BYTES:
-        return max(2 * SIDE if k <= 2 * PANEL or not quantized else PANEL, balanced)
+        return max(PANEL if quantized else 2 * SIDE, balanced)
     width = max(2 * PANEL if row_bytes > NARROW_BYTES else 4 * PANEL, balanced)
     return width if k > 1.75 * width else k  # a second group would be too small to repay its bookkeeping
 
@@ -109,7 +118,8 @@ def _worth_trying(info: RowsInfo, k: int, keep_quantized: bool) -> int:
     """How many filters, counting back from Direct."""
     row_bytes = info.dims * info.dtype.itemsize
     free_centroids, least = QUANTIZED_ONCE if keep_quantized else QUANTIZED_EACH_PASS
-    if max(0, row_bytes - FREE_BYTES) * (k - free_centroids) < least:
+    saves_reading = keep_quantized and info.stored_as is None and row_bytes >= HALVED_BYTES
+    if max(0, row_bytes - FREE_BYTES) * (k - free_centroids) < least and not saves_reading:
         return 1
     large = info.dims >= INT8_LEAST_DIMS and k >= INT8_CENTROIDS and k * info.dims >= INT8_LEAST_VALUES
     return 3 if large else 2

@@ -9,40 +9,53 @@ import numpy as np
 
 from chimod_server.devices.cpu.lanes import LANES, REGISTER_LANES, gathered, scatter, totals_of
 from chimod_server.devices.cpu.vector import F32, Buffer, Value, Variable
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import QUANTIZED_RANGE, origin_of
 from chimod_server.modules.ml_kmeans.kernels.dense.records import NORM, RESIDUAL, TAIL
 from chimod_server.modules.ml_kmeans.kernels.error import FLOOR, ROUNDOFF
 from clio_client.contract.blocks import Array
 
-MOST_AXES = 48
+FEWEST_TRIED, MOST_AXES = 8, 48
 SAMPLE = 144  # points that the axes are found from
 SAVING = 3  # there are at least so many columns, and so many points, for each axis
-TAIL_SHARE = 0.005  # of the points' squared lengths, at most
+PROBES = 15  # points whose nearest neighbours are found
+# The most that a squared tail may be of the squared distance to those. Wider rows gain more, and allow more.
+TAIL_SHARE, TAIL_SHARE_A_COLUMN = 0.06, 1.5e-4
+HOPELESS_SHARE = 0.01  # of the points' squared lengths; tails that are longer never get short enough
 ROUNDS = 2  # of power iteration
 CHUNK = 64  # columns whose products are added up apart, which keeps the rounding small
 NO_AXES = np.empty((0, 0), np.float32)
 
 
-def principal_axes(points: Array, origin: Array) -> Array:
+@np.errstate(invalid="ignore", divide="ignore")  # nothing may be left to find an axis in
+def principal_axes(points: Array, most: int) -> Array:
     """(dims, axes) float32: a few orthonormal directions that hold nearly all of the points, or NO_AXES.
 
     It uses `einsum` because the threads of a BLAS would go on spinning on the cores that the fit needs.
     """
-    left = points[:: -(-len(points) // SAMPLE)].astype(np.float64) - origin
-    most, axes = min(MOST_AXES, min(left.shape) // SAVING), np.empty((0, left.shape[1]))
-    squares = np.einsum("ij,ij->i", left, left)
-    allowed = TAIL_SHARE * squares.sum()
-    while (excess := squares.sum() - allowed) > 0:
-        axis = left[squares.argmax()]
+    sample = points[:: -(-len(points) // SAMPLE)]
+    most = min(most, MOST_AXES, min(sample.shape) // SAVING)
+    if most < FEWEST_TRIED or not np.abs(sample).max() < QUANTIZED_RANGE[1]:
+        return NO_AXES
+    left, axes = sample.astype(np.float64) - origin_of(points), np.empty((0, sample.shape[1]))
+    tails = np.einsum("ij,ij->i", left, left)
+    gaps = np.zeros((min(PROBES, len(left)), len(left)))  # squared distances along the axes so far
+    np.fill_diagonal(gaps, np.inf)
+    share = min(TAIL_SHARE, TAIL_SHARE_A_COLUMN * left.shape[1])
+    hopeless = HOPELESS_SHARE * tails.sum()
+    while not tails.mean() < share * np.median(gaps.min(axis=1)):
+        axis = left[tails.argmax()]
         for _ in range(ROUNDS):
             axis = _unit(np.einsum("i,ij->j", np.einsum("ij,j->i", left, _unit(axis)), left))
         axis = _unit(axis - np.einsum("i,ij->j", np.einsum("ij,j->i", axes, axis), axes))
         along = np.einsum("ij,j->i", left, axis)
-        if not (along**2).sum() * (most - len(axes)) >= excess:  # no later axis will hold more than this one
+        # No later axis will hold more than this one.
+        if not (along**2).sum() * (most - len(axes)) > max(tails.sum() - hopeless, 0):
             return NO_AXES
         axes = np.vstack([axes, axis])
         left -= along[:, None] * axis
-        squares -= along**2
-    return np.ascontiguousarray(axes.T, np.float32) if len(axes) else NO_AXES
+        tails -= along**2
+        gaps += (along[: len(gaps), None] - along) ** 2
+    return np.ascontiguousarray(axes.T, np.float32)
 
 
 def _unit(vector: Array) -> Array:
@@ -64,7 +77,9 @@ class Projection:
                 zero = origin.load(first + at, REGISTER_LANES, live)
                 for i, vector in enumerate(vectors):
                     ahead[i].prefetch(first + at)
-                    centred[i].store(at, gap := (vector.load(first + at, REGISTER_LANES, live) - zero).to(F32))
+                    centred[i].store(
+                        at, gap := (vector.load(first + at, REGISTER_LANES, live) - zero).to(F32)
+                    )
                     squares[i].value = gap.call("fmuladd", gap, squares[i].value)
             for axis, live in code.padded_strips(count, LANES):
                 totals = [Variable(code.constant(F32, 0, LANES)) for _ in vectors]
@@ -80,9 +95,13 @@ class Projection:
     def restore(self, quantized: Any, places: list[Value], length_error: Value) -> None:
         """Once the coordinates are quantized, give them the whole vectors' lengths, and note the tails."""
         scales, norms = quantized.scales, self._norms
-        tails = (norms - gathered(scales[NORM], places)).max(0) + norms * (length_error + self._rounding) * 2.1
+        tails = (norms - gathered(scales[NORM], places)).max(0) + norms * (
+            length_error + self._rounding
+        ) * 2.1
         scatter(scales[TAIL], places, tails.call("sqrt") * 1.01 + FLOOR)
-        scatter(scales[RESIDUAL], places, gathered(scales[RESIDUAL], places) + norms.call("sqrt") * self._rounding)
+        scatter(
+            scales[RESIDUAL], places, gathered(scales[RESIDUAL], places) + norms.call("sqrt") * self._rounding
+        )
         scatter(scales[NORM], places, norms)
         for lane, place in enumerate(places):
             quantized.words[place].store(NORM, norms.lane(lane))

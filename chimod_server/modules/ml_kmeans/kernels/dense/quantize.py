@@ -59,7 +59,12 @@ def quantize_rows(code: Code, view: Any, count: Value, tile: Any) -> None:
 
 
 def quantize_for(
-    quantizer: Quantizer, vectors: list[Buffer], panels: Any, quantized: Any, places: list[Value], ahead: list[Buffer]
+    quantizer: Quantizer,
+    vectors: list[Buffer],
+    panels: Any,
+    quantized: Any,
+    places: list[Value],
+    ahead: list[Buffer],
 ) -> None:
     origin, code = panels.origin, vectors[0].code
     if not isinstance(quantizer, Int16):
@@ -70,7 +75,9 @@ def quantize_for(
             _quantize_some(quantizer, vectors, origin, origin.shape[0], quantized, places, ahead)
         with projected:
             projection = Projection(vectors, origin, panels.axes, ahead)
-            _quantize_some(quantizer, projection.coordinates, None, panels.axes.shape[1], quantized, places, ahead)
+            _quantize_some(
+                quantizer, projection.coordinates, None, panels.axes.shape[1], quantized, places, ahead
+            )
             projection.restore(quantized, places, length_error(origin.shape[0]))
 
 

@@ -30,7 +30,7 @@ from clio_client.contract.blocks import Array
 
 GAP_BYTES = 4096
 FEW_GROUPS = 64
-DOUBTS_A_ROW = 16  # that there is room for; one group can add two
+DOUBTS_A_ROW = 12  # that there is room for; one group can add two
 NEW_BYTE_SECONDS = 5e-10  # for memory that has never been written
 
 

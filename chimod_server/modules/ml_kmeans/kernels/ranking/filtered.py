@@ -12,9 +12,14 @@ from chimod_server.devices.cpu.team import Team, parallel_for, team_for
 from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.devices.cpu.vector import I1, Code, Value, vector_code
 from chimod_server.modules.ml_kmeans.kernels.dense.filters import NOT_QUANTIZED, Filter
-from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import QUANTIZED_RANGE
 from chimod_server.modules.ml_kmeans.kernels.dense.quantize import quantize, quantized_words
-from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int8, Int16, Quantizer
+from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import (
+    QUANTIZED_RANGE,
+    Direct,
+    Int8,
+    Int16,
+    Quantizer,
+)
 from chimod_server.modules.ml_kmeans.kernels.dense.recheck import (
     UNDERFLOW,
     cutoff_at,

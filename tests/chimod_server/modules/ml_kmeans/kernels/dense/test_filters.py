@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 
 from chimod_server.devices.cpu.vector import HAS_AVX2, HAS_BYTE_PRODUCTS
-from chimod_server.modules.ml_kmeans.kernels.dense import assigner
+from chimod_server.modules.ml_kmeans.kernels.dense import assigner, plan
 from chimod_server.modules.ml_kmeans.kernels.dense.plan import plan_for
+from chimod_server.modules.ml_kmeans.kernels.dense.projection import principal_axes
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Direct, Int8, Int16
 from chimod_server.modules.ml_kmeans.kernels.means import means
 from chimod_server.numerics.norms import Euclidean
@@ -62,12 +64,10 @@ def test_rows_beside_a_bisector(quantizer):
     assert 0 < totals.rechecked < len(rows)
 
 
-@pytest.mark.parametrize("kind", ["noise", "blobs", "tight blobs", "bisectors", "outlier", "mixed scales"])
-@pytest.mark.parametrize("dims", [2, 70])
-def test_bounds_hold(quantizer, kind, dims):
-    rows = rows_of(kind, 600, dims)
-    for cpu, _, centroids in passes(rows, rows[:150], 4):
-        table = np.linalg.norm(rows[:, None].astype(float) - centroids.astype(float), axis=2)
+def assert_bounds_hold(rows, k):
+    """Returns the last assigner and totals."""
+    for cpu, totals, centroids in passes(rows, rows[:k], 5):
+        table = cdist(rows, centroids)
         own = np.arange(len(rows)), cpu.labels(0, len(rows))
         assert (cpu._bounds.whole.upper[: len(rows)] >= table[own]).all()
         table[own] = np.inf
@@ -75,6 +75,47 @@ def test_bounds_hold(quantizer, kind, dims):
         by_slot = np.where(layout.hidden, np.inf, table[:, layout.ids])
         by_group = np.minimum.reduceat(by_slot, range(0, len(centroids), layout.width), axis=1)
         assert (by_group >= cpu._bounds.whole.lower.T[: len(rows)]).all()
+        last = cpu, totals
+    return last
+
+
+@pytest.mark.parametrize("kind", ["noise", "blobs", "tight blobs", "bisectors", "outlier", "mixed scales"])
+@pytest.mark.parametrize("dims", [2, 5, 70])
+def test_bounds_hold(quantizer, kind, dims):
+    assert_bounds_hold(rows_of(kind, 900, dims), 300)
+
+
+@pytest.mark.parametrize("offset", [0, 1e3])
+def test_rows_near_a_subspace_are_scored_along_its_axes(offset, monkeypatch):
+    monkeypatch.setattr(plan, "AXIS_PRODUCTS", 1)
+    monkeypatch.setattr(plan, "AXIS_COLUMN_PRODUCTS", 0)
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(3000, 6)) @ rng.normal(size=(6, 150)) + 0.02 * rng.normal(size=(3000, 150))
+    rows[-20:] = rng.normal(size=(20, 150))  # far from the subspace, and unlike every first centroid
+    cpu, totals = assert_bounds_hold((rows + offset).astype(np.float32), 100)
+    assert cpu._plan.axes.shape == (150, 6)
+    assert totals.rechecked < 0.2 * len(rows)
+
+
+@pytest.mark.parametrize("kind", ["noise", "outlier", "mixed scales", "equal"])
+def test_no_axes_are_found_where_they_would_blur_neighbours(kind):
+    points = np.ones((100, 64)) if kind == "equal" else rows_of(kind, 100, 64)
+    assert not principal_axes(points, 48).size
+
+
+def test_the_first_pass_over_narrow_rows_skips_most_scores():
+    rows = rows_of("noise", 20_000, 2)
+    ((_, totals, _),) = passes(rows, rows[:2000])
+    assert totals.scored < 0.15 * len(rows) * 2000
+
+
+def test_only_the_centroid_that_has_moved_is_scored():
+    rows = rows_of("noise", 4000, 64)
+    ((cpu, _, centroids),) = passes(rows, rows[:200])
+    centroids = centroids.copy()
+    centroids[7] *= 3
+    assert finish(cpu.assign(centroids)).scored < 2 * len(rows)
+    assert cpu.labels(0, len(rows)).tolist() == oracle.nearest(rows, centroids)[0].tolist()
 
 
 def test_bounds_skip_most_scores_once_centroids_slow_down():
