@@ -53,9 +53,8 @@ NO_READOUT = Readout(np.empty(0, np.int32), np.empty(0))
 # What each of the steps between two passes costs: for a centroid, and for each of its values.
 CENTROID_SECONDS, VALUE_SECONDS = 1e-8, 2e-10
 STEPS_BETWEEN = 4
-LEAST_SHARE = (
-    1 / 3
-)  # blocks grow as a pass skips more scores; if the next skips none, one lasts this much longer
+# Blocks grow as passes skip more scores, but not past three times: the next pass may skip none.
+LEAST_SHARE = 1 / 3
 PASS_SECONDS = 1e-5  # the least that a fused pass costs
 
 _assign_block = typed_by(form_of)(assign_block)
