@@ -5,7 +5,7 @@ is how a tile comes to live in registers; `code.loop`, `code.strips` and `code.w
 Arithmetic is strict IEEE: nothing is fused or reordered unless it says so.
 """
 
-from chimod_server.devices.cpu.vector.binding import vector_code
+from chimod_server.devices.cpu.vector.binding import Emit, vector_code
 from chimod_server.devices.cpu.vector.code import Buffer, Code, Variable
 from chimod_server.devices.cpu.vector.target import (
     HAS_AVX2,
@@ -32,6 +32,7 @@ __all__ = [
     "VECTOR_BYTES",
     "Buffer",
     "Code",
+    "Emit",
     "Value",
     "Variable",
     "called",
