@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from chimod_server.devices.cpu.jit import frozen, kernel
+from chimod_server.devices.cpu.jit import frozen
 from chimod_server.devices.cpu.lanes import LANES, WIDE_LANES
-from chimod_server.devices.cpu.vector import F32, F64, I32, I64, Buffer, Code, Value, Variable, vector_code
+from chimod_server.devices.cpu.vector import F32, F64, I32, I64, Buffer, Code, Value, Variable
+from chimod_server.devices.cpu.vector_kernel import vector_kernel
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import origin_of
 from chimod_server.modules.ml_kmeans.kernels.dense.records import Planes
 from chimod_server.modules.ml_kmeans.kernels.error import DOWN
@@ -39,15 +40,8 @@ def grouped(points: Array, width: int) -> tuple[Array, Planes]:
     return order, planes
 
 
-@kernel
+@vector_kernel
 def _split(
-    points: Array, sketch: Array, order: Array, parts: int, width: int, axes: Array, keys: Array, out: Planes
-) -> None:
-    _split_level(points, sketch, order, parts, width, axes, keys, out)
-
-
-@vector_code()
-def _split_level(
     code: Code,
     points: Buffer,
     sketch: Buffer,

@@ -90,7 +90,7 @@ def mark_doubtful(code: Code, uppers: Buffer, rows: Value, doubts: Value, tile: 
         row, _, bound = values = [items.load(doubt) for items in fields]
         for items, value in zip(fields, values, strict=True):
             items.store(left.value, value)
-        open_ = bound <= uppers.load(row)
+        open_: Value = bound <= uppers.load(row)
         tile.marked.store(strip_of(row), tile.marked.load(strip_of(row)) | open_.to(I32) << (row & LANES - 1))
         left.value += open_.to(I64)
     return left.value
