@@ -19,6 +19,7 @@ from clio_client.errors import UnavailableError
 lazy from chimod_server.engine.warm import warm
 
 IDLE_SECONDS = 3.0  # after which the child ends, and its memory with it
+HUNG_SECONDS = 120.0  # after which a child that has not answered is killed; no kernel needs nearly so long
 
 log = logging.getLogger(__name__)
 
@@ -58,9 +59,14 @@ class ChildCompiler:
             self._child = _start_child()
         assert self._child.stdin
         assert self._child.stdout
-        self._child.stdin.write(pickle.dumps(request))
-        self._child.stdin.flush()
-        compiled: bytes | None = pickle.load(self._child.stdout)
+        watchdog = threading.Timer(HUNG_SECONDS, self._child.kill)
+        watchdog.start()
+        try:
+            self._child.stdin.write(pickle.dumps(request))
+            self._child.stdin.flush()
+            compiled: bytes | None = pickle.load(self._child.stdout)
+        finally:
+            watchdog.cancel()
         return compiled
 
     def _end_child(self) -> None:
