@@ -209,6 +209,7 @@ def sipu(options: argparse.Namespace) -> bool:
         *(known.stored(options.sipu) if options.sipu else ()),
         *known.drawn(options.seed),
     ]:
+        cm.fit_kmeans(rows, k=len(true))  # float64 rows have kernels of their own to load
         theirs = measured(here(estimator, "sklearn", "KMeans", rows, len(true)), rows)
         mine = measured(ours(rows, len(true)), rows)
         assert theirs is not None

@@ -31,6 +31,7 @@ NARROWEST, FIRST_WIDTH, WIDEST = 8, 16, (32, 256)
 TREE_WIDTH_SHARE, TREE_WIDTH = 32, 24  # a tree's sweep offers one centroid in so many, and at least so many
 SETTLING_SWEEPS, LAST_SWEEPS = 3, 12  # the most after a tree or a round of swaps, and at the end
 SWEEP_OVERHEAD, PASS_OVERHEAD = 12, 24  # what each costs beside its distances, counted in centroids
+TREE_PASS_K = 256  # a tree's sweeps are priced for at most this k, as a pass prunes most centroids beyond
 SLOWER = 1.7  # a distance in a sweep, beside one in an exact pass, which works in 16 bits
 ROUND_OVERHEAD = 4e6  # a round's Python, in the units of `work_of`
 SWAP_WIDTHS = 110  # a round of swaps costs about as much as one sweep of this width
@@ -70,7 +71,8 @@ def tree_plan(info: RowsInfo, k: int) -> Plan:
     # A mean of r rows misses by 1 / r of their spread. In few dimensions the tree gains far more than that.
     rows = _sample_rows(info, k, k * _within(TREE_ROWS_A_COLUMN * point_dims(info), TREE_ROWS_EACH))
     widest = _within(k // TREE_WIDTH_SHARE, (TREE_WIDTH, _widest(info, k, rows)))
-    fine = Effort(k, rows, widest=widest, candidate=_candidate(info, k, rows), round_gain=TREE_GROSS)
+    candidate = _candidate(info, min(k, TREE_PASS_K), rows)
+    fine = Effort(k, rows, widest=widest, candidate=candidate, round_gain=TREE_GROSS)
     return Plan(_coarse(info, math.isqrt(k), fine), fine)
 
 
