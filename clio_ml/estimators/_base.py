@@ -43,8 +43,8 @@ class Clusterer(Placed, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clust
         result = self._result(X, _weights(sample_weight, X))
         assert result.labels is not None
         self._kind = result.metric, result.module
-        self.cluster_centers_: Array = np.require(result.centers, requirements="W")
-        self.labels_: Array = np.require(result.labels, requirements="W")
+        self.cluster_centers_: Array = _writable(result.centers)
+        self.labels_: Array = _writable(result.labels)
         self.inertia_, self.n_iter_ = result.objective, result.iterations
         if result.warnings and (found := len(np.unique(self.labels_))) < self.n_clusters:
             warnings.warn(
@@ -101,9 +101,9 @@ class Clusterer(Placed, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clust
         return distances * distances if self._model().metric == "euclidean" else distances
 
     def _params[P: Params](self, kind: type[P], X: Any, **options: Any) -> P:
-        """`k` and `seed` are filled in. Errors give an option the estimator's name for it."""
-        seed = self.random_state
-        if not isinstance(seed, numbers.Integral):
+        """`k` is filled in, and `seed` unless it is given. Errors use the estimator's names for options."""
+        seed = options.pop("seed", self.random_state)
+        if type(seed) is not int and not isinstance(seed, numbers.Integral):
             seed = check_random_state(seed).randint(MAX_SEED, dtype=np.int64)
         try:
             params = kind(**options, **{"k": self.n_clusters, "seed": seed})
@@ -130,5 +130,10 @@ class Clusterer(Placed, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clust
         return self._predicted(self._model(), self._rows(X))
 
 
+def _writable(array: Array) -> Array:
+    return array if array.flags.writeable else array.copy()
+
+
 def _weights(sample_weight: Any, X: Any) -> Any:
-    return np.full(X.shape[0], sample_weight) if isinstance(sample_weight, numbers.Real) else sample_weight
+    is_number = sample_weight is not None and isinstance(sample_weight, numbers.Real)
+    return np.full(X.shape[0], sample_weight) if is_number else sample_weight

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ from clio_ml.estimators._base import Clusterer
 
 ALGORITHM = Option(str, "", choices=("lloyd", "elkan"))
 INIT = Option(str, "", choices=("k-means++", "k-means||", *STARTS))
+N_INIT = KMeansParams.options()["n_init"]
 AUTO_RUNS = 10  # from a start that is cheap and often poor
 DEFAULT_TOL = 1e-4
 # The variance misleads if no more than FOOLED_SHARE of it is left without the farthest FEW_ROWS of the rows.
@@ -87,21 +90,23 @@ class KMeans(Clusterer):
             _warn("algorithm='elkan' doesn't make sense for a single cluster. Using 'lloyd' instead.")
         init = INIT.accept("init", self.init).replace("-", "") if isinstance(self.init, str) else None
         auto = AUTO_RUNS if init == "random" or callable(self.init) else 1
-        params = self._params(
+        self._n_init = N_INIT.accept("n_init", auto if self.n_init == "auto" else self.n_init)
+        params = partial(
+            self._params,
             KMeansParams,
             X,
-            init=init,
-            n_init=auto if self.n_init == "auto" else self.n_init,
             iters=self.max_iter,
             tol=self.tol,
             metric=self.metric,
             refine=self.refine,
             on_empty="farthest",
         )
-        self._n_init = params.n_init
-        tries = [params] if init else (replace(params, init_centroids=start) for start in self._starts(X))
-        results = (self._converged(X, each, weights) for each in tries)
-        best = min(results, key=lambda result: result.objective)
+        if init:
+            best = self._converged(X, params(init=init, n_init=self._n_init), weights)
+        else:  # nothing is drawn, so any seed will do
+            tries = (params(init_centroids=start, seed=0) for start in self._starts(X))
+            results = (self._converged(X, each, weights) for each in tries)
+            best = min(results, key=attrgetter("objective"))
         if self.verbose:
             print(f"Iteration {best.iterations}, inertia {best.objective}.")
             if best.stop_reason != "iters":
@@ -145,14 +150,17 @@ class KMeans(Clusterer):
         names = tuple(getattr(self, "feature_names_in_", ())) or None
         for _ in range(self._n_init):
             start = self.init if generator is None else self.init(X, self.n_clusters, random_state=generator)
-            start = whole_block(start, columns=names).array
-            wanted = {"clusters": self.n_clusters, "features of the data": X.shape[1]}
-            for found, (what, count) in zip(start.shape, wanted.items(), strict=True):
-                if found != count:
-                    raise ParamsError(
-                        f"The shape of the initial centers {start.shape} does not match "
-                        f"the number of {what} {count}."
-                    )
+            if type(start) is not np.ndarray or start.ndim != 2:
+                start = whole_block(start, columns=names).array
+            if (shape := start.shape) != (self.n_clusters, X.shape[1]):
+                what = (
+                    f"clusters {self.n_clusters}"
+                    if shape[0] != self.n_clusters
+                    else f"features of the data {X.shape[1]}"
+                )
+                raise ParamsError(
+                    f"The shape of the initial centers {shape} does not match the number of {what}."
+                )
             yield start
 
 

@@ -1,6 +1,6 @@
 """How an estimator takes its rows, and where its work runs."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -88,7 +88,8 @@ class Placed:
 
 def thread_limits() -> AbstractContextManager[None]:
     """Use no more threads than scikit-learn would: it obeys `threadpool_limits` and OMP_NUM_THREADS."""
-    return limited_to(min((library.num_threads for library in _openmp_libraries()), default=CORES))
+    threads = min([library.num_threads for library in _openmp_libraries()], default=CORES)
+    return limited_to(threads) if threads < CORES else nullcontext()
 
 
 @cache
