@@ -85,7 +85,7 @@ def assign_block(
             picks, picked = (
                 (tile.homes[group], tile.home_sizes[group]) if groups > 1 else (tile.chosen, active)
             )
-            out.work[SCORED] += scan(view, group, HOME, picks, picked, tile)
+            out.work[SCORED] += scan(view, bounds.upper, group, HOME, picks, picked, tile)
             doubts = take_home(view, bounds, group, picks, picked, doubts, tile)
         for group in range(groups):
             if groups > 1:
@@ -93,7 +93,7 @@ def assign_block(
             for which in range(2 if groups > 1 else 0):
                 if which == SHOWN or 0 < sizes[MOVERS, group] < sizes[SHOWN, group]:
                     picked = listed(tile.rivals[which], count, tile.chosen)
-                    out.work[SCORED] += scan(view, group, which, tile.chosen, picked, tile)
+                    out.work[SCORED] += scan(view, bounds.upper, group, which, tile.chosen, picked, tile)
                     doubts = take_rivals(view, bounds, group, which, picked, doubts, tile)
 
             # Verify, at the end or when the doubts that are still open leave too little room.

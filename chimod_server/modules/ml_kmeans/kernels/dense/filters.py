@@ -29,6 +29,7 @@ from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     SCALES,
     SCORED,
     SCRATCH,
+    WORST_SHARE,
     CentroidPanels,
     Centroids,
     Quantized,
@@ -39,6 +40,7 @@ from clio_client.contract.blocks import Array
 PATIENCE = 200_000  # scores' worth of time that a filter may lose before it is dropped
 # A step of a re-check costs as much as a filter saves on this many scores. Int8 saves less on narrow rows.
 INT16_STEP, INT8_STEP, INT8_STEP_COLUMNS = 16, 40, 4000
+INT8_WORST_SHARE = 0.04  # of a centroid's length that rounding may lose; a few large values make it more
 NOT_QUANTIZED = Quantized(np.empty((0, 0), np.int32), np.empty((SCALES, 0), np.float32))
 LONGEST_QUANTIZED = QUANTIZED_RANGE[1] * 2**11  # a vector of the largest values, in the most columns
 NO_LIMITS = np.zeros(LIMITS, np.float32)
@@ -84,9 +86,11 @@ class Filter:
         return (self._scratch, SCRATCH) if kept is None else (kept, start)
 
     def follow(self, team: Team, every: bool) -> bool:
-        """Catch up with the centroids. Returns whether they are within the range that can be quantized."""
+        """Catch up with the centroids. Returns whether this filter can still serve for them."""
         write_panels(team, self.quantizer, self._source, every, self.centroids)
-        return isinstance(self.quantizer, Direct) or bool(self.centroids.limits[LONGEST] < LONGEST_QUANTIZED)
+        limits = self.centroids.limits
+        too_coarse = isinstance(self.quantizer, Int8) and limits[WORST_SHARE] > INT8_WORST_SHARE
+        return bool(limits[LONGEST] < LONGEST_QUANTIZED and not too_coarse)
 
     def close(self) -> None:
         self._budget.give(self._taken)

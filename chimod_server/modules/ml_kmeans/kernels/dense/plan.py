@@ -109,7 +109,7 @@ def _best_width(k: int, row_bytes: int, quantized: bool) -> int:
     """Narrow groups skip more scores, but each costs every row some bookkeeping. The formula is a fit."""
     balanced = min(int(16 * math.sqrt(k / (row_bytes + 50))), MAX_WIDTH // 2)
     if row_bytes >= WIDE_BYTES:
-        return max(PANEL if quantized else 2 * SIDE, balanced)
+        return max(PANEL if quantized else 2 * SIDE, balanced * 4 // 5)
     width = max(2 * PANEL if row_bytes > NARROW_BYTES else 4 * PANEL, balanced)
     return width if k > 1.75 * width else k  # a second group would be too small to repay its bookkeeping
 

@@ -16,6 +16,7 @@ from chimod_server.devices.cpu.lanes import (
     Bundle,
     columns_of,
     fold_each,
+    gathered,
     in_lanes,
     joined,
     registers_of,
@@ -52,6 +53,7 @@ from chimod_server.numerics.norms import Euclidean
 MOST_PACKED = 8192  # items of a group's centroids
 EXPANDED_DIMS, EXPANDED_CENTROIDS = 3, 9  # the least for which an `Expansion` pays
 AHEAD = 4096  # bytes of rows that it takes to hide the latency of memory
+MARGIN = 1.002  # on an upper bound, for most scores' error; too little costs only a re-check
 PAIR = 2  # centroids that are scored together when their columns are in the lanes
 # The instructions that it takes to transpose an item of a register of rows, to finish a register of scores,
 # to fold a register of totals, and to find a row's two least scores in a panel.
@@ -59,9 +61,9 @@ TRANSPOSING, FINISHING, FOLDING, CHOOSING = 7, 9, 4, 14
 
 
 @vector_code(types.int64, separate=True)
-def scan(code: Code, view: Any, group: Value, which: Value, picks: Buffer, count: Value, tile: Any) -> Value:
+def scan(code: Code, view: Any, uppers: Buffer, group: Value, which: Value, picks: Buffer, count: Value, tile: Any) -> Value:
     """Against one list of the group's members, in the cheapest shape. Returns the number of scores."""
-    scanner = _Scan(code, view, group, which, picks, count, tile)
+    scanner = _Scan(code, view, uppers, group, which, picks, count, tile)
     tile.expansion_error.store(0, code.constant(F32, 0, 2))
     shapes = [(scanner.columns_cost(), scanner.columns_in_lanes)]
     if not isinstance(view.quantizer, Int8):  # it is only tried on wide rows
@@ -83,11 +85,12 @@ class _Scan:
     NEVER = 1 << 40
 
     def __init__(
-        self, code: Code, view: Any, group: Value, which: Value, picks: Buffer, count: Value, tile: Any
+        self, code: Code, view: Any, uppers: Buffer, group: Value, which: Value, picks: Buffer, count: Value, tile: Any
     ) -> None:
         self._code, self._centroids, self._picks, self._count = code, view.centroids, picks, count
         self._outputs, self._expansion_error = (tile.firsts, tile.seconds), tile.expansion_error
-        self._norm, self._cold, which = view.norm, which.equals(HOME), which.equals(MOVERS).to(I32)
+        self._norm, self._home, which = view.norm, which.equals(HOME), which.equals(MOVERS).to(I32)
+        self._uppers = uppers
         self._whole = which.equals(SHOWN)
         self._first: Value = group * view.centroids.width
         self._members: Buffer = view.centroids.members[which].after(self._first)
@@ -149,7 +152,7 @@ class _Scan:
         lead = (code.index(AHEAD) / rows.strides[0]).min(4 * height).max(height)
         columns = code.room(rows.kind, MOST_TRANSPOSED, height)
         with code.loop(0, self._count, height) as at:
-            fetch = _Fetcher(rows, self._picks.after((at + lead).min(self._count)), height, self._cold)
+            fetch = _Fetcher(rows, self._picks.after((at + lead).min(self._count)), height, self._home)
             for column, mask in code.masked_strips(self._depth + header, 4):
                 with code.loop(0, height, min(height, LANES)) as lane:
                     fetch.some()
@@ -157,7 +160,10 @@ class _Scan:
                     for i, values in enumerate(columns_of(pieces)):
                         columns[column + i].store(lane, values)
             ready, facts = scores.in_lanes(columns, height)
-            least = self._no_scores(height)
+            least, (unranked, cutoff) = self._no_scores(height), self._no_scores(height)
+            with code.when(~self._home):
+                upper = gathered(self._uppers, [self._picks.after(at).load(i) for i in range(height)])
+                cutoff.value = self._norm.term(upper * MARGIN).view(I32)
             with code.loop(0, (self.live + SIDE - 1) / SIDE) as quad:
                 fetch.some()
                 words = [partial(_word, packed[quad], i) for i in range(SIDE)]
@@ -166,11 +172,20 @@ class _Scan:
                     values = ready[column].load(0, height)
                     for total, word in zip(totals, words, strict=True):
                         total.value = scores.add(total.value, word(column), values)
-                for i, (total, word) in enumerate(zip(totals, words, strict=True)):
-                    member = self._members.after(quad * SIDE).load(i)
-                    self._keep(least, scores.score(total.value, facts, scores.of_words(word)), member)
+                found = [scores.score(total.value, facts, scores.of_words(word)) for total, word in zip(totals, words, strict=True)]
+                # Ranking costs as much as a few columns, and most quads of a rival are too far to need it.
+                near = Variable(self._home)
+                with code.when(~self._home):
+                    best = reduce(Value.min, (score.view(I32) for score in found))
+                    near.value = ~(best <= cutoff.value).mask_bits().equals(0)
+                    with code.when(~near.value):
+                        unranked.value = unranked.value.min(best)
+                with code.when(near.value):
+                    for i, score in enumerate(found):
+                        self._keep(least, score, self._members.after(quad * SIDE).load(i))
             fetch.rest()
-            self._store(at, (least[0].value, least[1].value))
+            placeless = unranked.value & (self._centroids.width * -1).to(I32)  # so it counts as two
+            self._store(at, _least_two((least[0].value, least[1].value), (placeless, placeless)))
 
     def centroids_cost(self) -> Value:
         cost = (self._slots + PANEL - 1 & -PANEL) * (self._depth * 2 + FINISHING) + CHOOSING * REGISTER_LANES
