@@ -132,6 +132,18 @@ class Code:
         name.operands = (name, *flags)
         body.terminator.set_metadata("llvm.loop", name)
 
+    @contextmanager
+    def while_(self, going: Variable) -> Iterator[None]:
+        b = self.builder
+        test, body, after = (b.append_basic_block() for _ in range(3))
+        b.branch(test)
+        b.position_at_end(test)
+        b.cbranch(going.value.ir, body, after)
+        b.position_at_end(body)
+        yield
+        b.branch(test)
+        b.position_at_end(after)
+
     def strips(self, count: Value, lanes: int) -> Iterator[tuple[Value, int]]:
         """Cover `count` items with whole vectors and then single lanes: yields (at, lanes) for each loop."""
         whole = count & -lanes

@@ -1,9 +1,9 @@
 """Keeping up with the centroids: which slot each takes, how far it has moved, and whether it is a copy."""
 
+import math
 from typing import Any
 
 import numpy as np
-from numba import types
 
 from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.memory import aligned
@@ -46,7 +46,6 @@ def new_centroids(first: Array, order: Array, width: int) -> Centroids:
     )
 
 
-@vector_code(types.float32)
 def _replace(code: Code, norm: Norm, old: Buffer, new: Buffer) -> Value:
     """Copy `new` over `old`, and return a bound on their distance: zero only if they were equal."""
     total = Variable(code.constant(F64, 0, PANEL))
@@ -61,7 +60,6 @@ def _replace(code: Code, norm: Norm, old: Buffer, new: Buffer) -> Value:
     return (~largest.value.total().equals(0)).where(distance, 0)
 
 
-@vector_code(types.uint32)
 def _hash(code: Code, vector: Buffer) -> Value:
     state = Variable(code.counting(PANEL))
     for column, mask in code.masked_strips(vector.shape[0], PANEL):
@@ -71,7 +69,6 @@ def _hash(code: Code, vector: Buffer) -> Value:
     return mixed ^ mixed >> 15
 
 
-@vector_code(types.boolean)
 def _equal(code: Code, left: Buffer, right: Buffer) -> Value:
     same = Variable(code.index(2**PANEL - 1))
     for column, mask in code.masked_strips(left.shape[0], PANEL):
@@ -81,34 +78,46 @@ def _equal(code: Code, left: Buffer, right: Buffer) -> Value:
 
 @kernel
 def move_to(team: Team, norm: Any, new: Array, to: Centroids) -> None:
-    hashes, table = to.hashes, to.table
     for first in parallel_for(team, len(new), PANEL):
-        for slot in range(first, min(first + PANEL, len(new))):
-            index = to.ids[slot]
-            to.drift[slot] = _replace(norm, to.exact[index], new[index])
-            if to.drift[slot] > 0 or to.hidden[slot]:
-                hashes[index] = _hash(to.exact[index])
-    if team.call:
-        return
+        _move_panel(norm, new, to, first)
+    if not team.call:
+        _hide_copies(to)
+        _list_members(to)
 
-    for entry in range(len(table)):
-        table[entry] = -1
-    for index in range(len(new)):
-        slot = to.slot_of[index]
-        # A copy of an earlier centroid loses every tie. Left in, it would make all its twin's rows ambiguous.
-        entry = hashes[index] & (len(table) - 1)
-        while table[entry] >= 0 and not (
-            hashes[table[entry]] == hashes[index] and _equal(to.exact[table[entry]], to.exact[index])
-        ):
-            entry = (entry + 1) & (len(table) - 1)
-        hidden = table[entry] >= 0
-        if not hidden:
-            table[entry] = index
-        to.stale[slot] = to.drift[slot] > 0 or hidden != to.hidden[slot]
-        if to.hidden[slot] and not hidden:
-            to.drift[slot] = np.inf  # no lower bound has taken it into account
-        to.hidden[slot] = hidden
-    _list_members(to)
+
+@vector_code()
+def _move_panel(code: Code, norm: Norm, new: Buffer, to: Any, first: Value) -> None:
+    with code.loop(first, (first + PANEL).min(new.shape[0])) as slot:
+        index = to.ids.load(slot)
+        to.drift.store(slot, drift := _replace(code, norm, to.exact[index], new[index]))
+        with code.when(~(drift.equals(0) & to.hidden.load(slot).equals(0))):
+            to.hashes.store(index, _hash(code, to.exact[index]))
+
+
+@vector_code()
+def _hide_copies(code: Code, to: Any) -> None:
+    """A copy of an earlier centroid loses every tie. Left in, it would put all its twin's rows in doubt."""
+    table, last = to.table, to.table.shape[0] - 1
+    with code.loop(0, table.shape[0]) as place:
+        table.store(place, code.constant(I32, -1))
+    with code.loop(0, to.exact.shape[0]) as index:
+        hashed = to.hashes.load(index)
+        entry, copy = Variable(code.index(hashed) & last), Variable(index < 0)
+        with code.while_(taken := Variable(~(table.load(entry.value) < 0))):
+            other = table.load(entry.value)
+            with code.when(to.hashes.load(other).equals(hashed)):
+                copy.value = _equal(code, to.exact[other], to.exact[index])
+            entry.value = entry.value + 1 & last
+            taken.value = ~copy.value & ~(table.load(entry.value) < 0)
+        with code.when(~copy.value):
+            table.store(entry.value, index.to(I32))
+
+        slot, flag = to.slot_of.load(index), to.hidden.kind
+        was_copy = ~to.hidden.load(slot).equals(0)
+        to.stale.store(slot, (~to.drift.load(slot).equals(0) | copy.value ^ was_copy).to(flag))
+        to.hidden.store(slot, copy.value.to(flag))
+        with code.when(was_copy & ~copy.value):  # no lower bound has taken it into account
+            to.drift.store(slot, code.constant(F32, math.inf))
 
 
 @vector_code()

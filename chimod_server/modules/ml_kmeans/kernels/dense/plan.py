@@ -19,6 +19,7 @@ from clio_client.contract.blocks import Array
 
 INT8_DIMS = 1 << 16  # past this, a product of int8 vectors could overflow
 MAX_GROUPS = 256
+ONE_PASS_WIDTH = 4  # groups are so much wider if their bounds will serve no later pass
 TILE_ROWS, TILE_ROWS_A_GROUP, LEAST_TILE_ROWS = 4096, 96, 256
 TILE_BYTES = 1 << 20 if FULL_WIDTH else 1 << 19  # a core's L2 cache, which is larger with AVX-512
 MOST_TILE_BYTES = 2 << 20  # in any one of a thread's arrays
@@ -82,7 +83,7 @@ def plan_for(
     if axes.size:
         quantizers, row_bytes = (Int16(), *quantizers), 2 * axes.shape[1]
 
-    width = _best_width(k, row_bytes, len(quantizers) > 1) if repeated else k
+    width = _best_width(k, row_bytes, len(quantizers) > 1) * (1 if repeated else ONE_PASS_WIDTH)
     most_groups = max(1, min(MAX_GROUPS, (spare // rows - 8) // 4))
     width = min(MAX_WIDTH, 1 << (max(SIDE, width, -(-k // most_groups)) - 1).bit_length())
     return Plan(
@@ -108,9 +109,10 @@ def _tile_rows(info: RowsInfo, scored_bytes: int, groups: int, threads: int) -> 
 def _best_width(k: int, row_bytes: int, quantized: bool) -> int:
     """Narrow groups skip more scores, but each costs every row some bookkeeping. The formula is a fit."""
     balanced = min(int(16 * math.sqrt(k / (row_bytes + 50))), MAX_WIDTH // 2)
-    if row_bytes >= WIDE_BYTES:
-        return max(PANEL if quantized else 2 * SIDE, balanced * 4 // 5)
-    width = max(2 * PANEL if row_bytes > NARROW_BYTES else 4 * PANEL, balanced)
+    if row_bytes >= WIDE_BYTES and quantized:
+        return max(PANEL, balanced * 4 // 5)
+    least = 2 * SIDE if row_bytes >= WIDE_BYTES else 2 * PANEL if row_bytes > NARROW_BYTES else 4 * PANEL
+    width = max(least, balanced)
     return width if k > 1.75 * width else k  # a second group would be too small to repay its bookkeeping
 
 

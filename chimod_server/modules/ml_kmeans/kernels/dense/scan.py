@@ -61,7 +61,9 @@ TRANSPOSING, FINISHING, FOLDING, CHOOSING = 7, 9, 4, 14
 
 
 @vector_code(types.int64, separate=True)
-def scan(code: Code, view: Any, uppers: Buffer, group: Value, which: Value, picks: Buffer, count: Value, tile: Any) -> Value:
+def scan(
+    code: Code, view: Any, uppers: Buffer, group: Value, which: Value, picks: Buffer, count: Value, tile: Any
+) -> Value:
     """Against one list of the group's members, in the cheapest shape. Returns the number of scores."""
     scanner = _Scan(code, view, uppers, group, which, picks, count, tile)
     tile.expansion_error.store(0, code.constant(F32, 0, 2))
@@ -85,7 +87,15 @@ class _Scan:
     NEVER = 1 << 40
 
     def __init__(
-        self, code: Code, view: Any, uppers: Buffer, group: Value, which: Value, picks: Buffer, count: Value, tile: Any
+        self,
+        code: Code,
+        view: Any,
+        uppers: Buffer,
+        group: Value,
+        which: Value,
+        picks: Buffer,
+        count: Value,
+        tile: Any,
     ) -> None:
         self._code, self._centroids, self._picks, self._count = code, view.centroids, picks, count
         self._outputs, self._expansion_error = (tile.firsts, tile.seconds), tile.expansion_error
@@ -172,7 +182,10 @@ class _Scan:
                     values = ready[column].load(0, height)
                     for total, word in zip(totals, words, strict=True):
                         total.value = scores.add(total.value, word(column), values)
-                found = [scores.score(total.value, facts, scores.of_words(word)) for total, word in zip(totals, words, strict=True)]
+                found = [
+                    scores.score(total.value, facts, scores.of_words(word))
+                    for total, word in zip(totals, words, strict=True)
+                ]
                 # Ranking costs as much as a few columns, and most quads of a rival are too far to need it.
                 near = Variable(self._home)
                 with code.when(~self._home):
@@ -245,8 +258,9 @@ class _Scan:
         """Rows and centroids as they lie, which suits a few centroids of any width."""
         code, scores, height = self._code, self.scores, REGISTER_LANES // PAIR
         lanes = REGISTER_LANES // self._spans
-        # Columns to fetch at each step, so that the coming rows last through all the centroids.
-        pace = code.index(lanes - 1) / ((self.live + PAIR - 1) / PAIR).max(1) + 1
+        # The coming rows are fetched a line at a time, evenly through the steps of a batch.
+        lines = _lines_in(scores.rows)
+        steps = (self.live + PAIR - 1) / PAIR * ((self._depth + lanes - 1) / lanes)
         ahead = (code.index(AHEAD) / scores.rows.strides[0]).max(2 * height).min(BATCH - height)
 
         def each_row(values: list[Value]) -> Value:
@@ -255,7 +269,7 @@ class _Scan:
         with code.loop(0, self._count, height) as at:
             rows, coming = self._rows(at, height), self._rows(at + ahead, height)
             scales = scores.of_rows(lambda word: joined([in_lanes([row.load(word) for row in rows])] * PAIR))
-            fetched, least = Variable(code.index(0)), self._no_scores(PAIR * height)
+            fetched, due, least = Variable(code.index(0)), Variable(lines - 1), self._no_scores(PAIR * height)
             with code.loop(0, self.live, PAIR) as member:
                 members = [self._members.after(member).load(i) for i in range(PAIR)]
                 slots = [self._slot(each) for each in members]
@@ -263,9 +277,14 @@ class _Scan:
                 totals = [[Variable(scores.zero(lanes)) for _ in rows] for _ in slots]
                 for column, mask in code.masked_strips(self._depth, lanes):
                     values = [vector.load(column + scores.header, lanes, mask) for vector in vectors]
-                    for row in coming:
-                        row.prefetch(fetched.value)
-                    fetched.value += pace
+                    with code.when(~(due.value < 0)):
+                        for row in coming:
+                            row.bytes_on(fetched.value.min(scores.rows.strides[0] - 1)).prefetch(
+                                code.index(0)
+                            )
+                        fetched.value += LINE
+                        due.value -= steps
+                    due.value += lines
                     for r, row in enumerate(rows):
                         piece = row.load(column + scores.header, lanes, mask)
                         for value, each in zip(values, totals, strict=True):
@@ -302,8 +321,7 @@ class _Fetcher:
 
     def __init__(self, rows: Buffer, picks: Buffer, height: int, cold: Value) -> None:
         self._rows, self._picks, self._height, self._done = rows, picks, height, Variable(rows.code.index(0))
-        lines = (rows.strides[0] * 5 / 4 + LINE - 1) / LINE  # a row may straddle one more
-        self._all = cold.where(lines * height, 0)
+        self._all = cold.where(_lines_in(rows) * height, 0)
 
     def some(self) -> None:
         with self._rows.code.when(self._done.value < self._all):
@@ -319,6 +337,11 @@ class _Fetcher:
         line, picks = self._rows.bytes_on(byte), self._picks.after(done & self._height - 1)
         for i in range(4):
             line.bytes_on(self._rows.strides[0] * self._rows.code.index(picks.load(i))).prefetch(done.like(0))
+
+
+def _lines_in(rows: Buffer) -> Value:
+    """The cache lines that a row is likely to touch."""
+    return (rows.strides[0] + (rows.strides[0] / 4).min(LINE - 1) + LINE - 1) / LINE
 
 
 def _room_for_quads(code: Code, kind: Any, items: Value) -> Buffer:

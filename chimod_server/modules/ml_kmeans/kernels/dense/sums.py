@@ -3,7 +3,6 @@
 from typing import Any
 
 from chimod_server.devices.cpu.jit import kernel
-from chimod_server.devices.cpu.references import thread_part
 from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.dense.records import BATCH, WORK, Sums
@@ -55,26 +54,30 @@ def move_rows(
             )
 
 
-@vector_code()
-def _drain(code: Code, total: Buffer, part: Buffer) -> None:
-    with code.loop(0, part.shape[0] * part.shape[1], PADDING) as at:
-        total.store(at, total.load(at, PADDING) + part.load(at, PADDING))
-        part.store(at, code.constant(I64, 0, PADDING))
-
-
 @kernel
 def drain(team: Team, shares: Sums, k: int) -> None:
     """Add the other threads' shares to the first one's, and leave them empty."""
-    total, threads = thread_part(shares, 0), len(shares.sums)
     for first in parallel_for(team, k, DRAINED):
-        for thread in range(1, threads):
-            part = thread_part(shares, thread)
-            for cluster in range(first, min(first + DRAINED, k)):
-                if part.changed[cluster]:
-                    _drain(total.sums[cluster], part.sums[cluster])
-                    _drain(total.mass[cluster], part.mass[cluster])
-                    total.counts[cluster] += part.counts[cluster]
-                    total.changed[cluster], part.changed[cluster], part.counts[cluster] = True, False, 0
-            for item in range(0 if first else WORK):
-                total.work[item] += part.work[item]
-                part.work[item] = 0
+        _drain_some(shares, first, k)
+
+
+@vector_code()
+def _drain_some(code: Code, shares: Any, first: Value, k: Value) -> None:
+    def empty(totals: Buffer, thread: Value, start: Value, stop: Value, lanes: int) -> None:
+        """Some items of a thread's part, taken as flat."""
+        with code.loop(start, stop, lanes) as at:
+            totals[0].store(at, totals[0].load(at, lanes) + totals[thread].load(at, lanes))
+            totals[thread].store(at, code.constant(I64, 0, lanes))
+
+    with code.loop(1, shares.sums.shape[0]) as thread:
+        with code.loop(first, (first + DRAINED).min(k)) as cluster:
+            changed = shares.changed[thread].load(cluster)
+            with code.when(~changed.equals(0)):
+                for totals in shares.sums, shares.mass:
+                    size = totals.shape[2] * totals.shape[3]
+                    empty(totals, thread, cluster * size, (cluster + 1) * size, PADDING)
+                empty(shares.counts, thread, cluster, cluster + 1, 1)
+                shares.changed[0].store(cluster, changed)
+                shares.changed[thread].store(cluster, changed.like(0))
+        with code.when(first.equals(0)):
+            empty(shares.work, thread, first, first + WORK, WORK)
