@@ -15,7 +15,7 @@ from chimod_server.passes.rows import Rows
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import Source
 from chimod_server.passes.steps import Steps
-from clio_client.contract.blocks import compute_dtype
+from clio_client.contract.blocks import Names, compute_dtype
 from clio_client.contract.options import Params
 from clio_client.contract.results import KMeansResult, Model
 
@@ -39,14 +39,20 @@ def fit_steps(
 
 
 def fit_rows(module: Module[Any], rows: Rows, params: Params, context: FitContext) -> Steps[KMeansResult]:
-    """The module's result, with what it need not know to fill in: its own name, the seed and the columns."""
     result = yield from module.fit(rows, params, context)
+    return filled_in(result, params, context, rows.info.columns)
+
+
+def filled_in(
+    result: KMeansResult, params: Params, context: FitContext, columns: Names | None
+) -> KMeansResult:
+    """A module's result, with what it need not know: its own name, the seed and the rows' `columns`."""
     if result.module != params.module:
         result = replace(result, module=params.module)
     if result.seed is None:
         result = replace(result, seed=context.seed)
-    if result.columns is None and rows.info.columns and rows.info.dims == result.centers.shape[1]:
-        result = replace(result, columns=rows.info.columns)
+    if result.columns is None and columns and len(columns) == result.centers.shape[1]:
+        result = replace(result, columns=columns)
     return result
 
 

@@ -1,11 +1,11 @@
 """A fit or a prediction with no runtime: the caller's array, on the caller's thread."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from time import monotonic
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from chimod_server.devices.cpu.thread_pool import CORES
 from chimod_server.devices.cuda import Gpu
 from chimod_server.engine.card_arrays import answered_in_kind, card_source
 from chimod_server.engine.modules import Modules
-from chimod_server.engine.placement import fit_steps, seed_of, threads_of
+from chimod_server.engine.placement import filled_in, fit_steps, seed_of, threads_of
 from chimod_server.engine.ready import ReadyModel
 from chimod_server.module import FitContext
 from chimod_server.passes.array_source import ArraySource
@@ -31,7 +31,7 @@ SMALL_VALUES = 1 << 18  # up to which a module is offered the rows for `fit_at_o
 
 modules = Modules()
 _gpu = Gpu("auto", probes=[modules.probe])
-_ready: WeakKeyDictionary[Model, ReadyModel] = WeakKeyDictionary()
+_ready: dict[int, ReadyModel] = {}  # by the model's id, which is quicker to look up than a weak key
 
 
 class Host(Protocol):
@@ -61,23 +61,18 @@ def fit(
         module.admit(source.info, params)
         return reported(fit_steps(module, source, params, context, resources), on_event)
 
-    if source := card_source(data, weights, resources):
-        with closing(source):
-            return answered_in_kind(fit_source(source), data)
+    if on_card := card_source(data, weights, resources):
+        with closing(on_card):
+            return answered_in_kind(fit_source(on_card), data)
     rows = whole_block(data, weights)
-    values, result = rows.values, None
-    if (
-        isinstance(values, np.ndarray)
-        and values.size <= SMALL_VALUES
-        and rows.weights is None
-        and not on_event
-    ):
+    values = rows.values
+    is_small = isinstance(values, np.ndarray) and values.size <= SMALL_VALUES
+    if is_small and rows.weights is None and on_event is None:
         values = widened(values, compute_dtype(values.dtype))
-        result = module.fit_at_once(values, params, context, resources)
-        if result and rows.columns:
-            result = replace(result, columns=rows.columns)
-    result = result or fit_source(ArraySource(values, rows.weights, resources, columns=rows.columns))
-    return answered_in_kind(result, data)
+        if result := module.fit_at_once(values, params, context, resources):
+            return answered_in_kind(filled_in(result, params, context, rows.columns), data)
+    source = ArraySource(values, rows.weights, resources, columns=rows.columns)
+    return answered_in_kind(fit_source(source), data)
 
 
 def reported[T](steps: Steps[T], on_event: Callable[[Event], None] | None) -> T:
@@ -95,11 +90,12 @@ def reported[T](steps: Steps[T], on_event: Callable[[Event], None] | None) -> T:
 
 def predict(model: Model, data: Any, runtime: Host | None, top: int | None = None) -> Prediction:
     """`data` is whatever the user gave. The model is prepared once, for as long as it lives."""
-    if (ready := _ready.get(model)) is None:
-        ready = _ready[model] = ReadyModel(model, modules.get(model.module))
+    if (ready := _ready.get(id(model))) is None:
+        ready = _ready[id(model)] = ReadyModel(model, modules.get(model.module))
+        weakref.finalize(model, _ready.pop, id(model), None)
     top = None if top is None else check_top(top, model)
     # For a few rows, converting and checking them would take longer than all the rest.
-    is_array = type(data) is np.ndarray and data.ndim == 2 and data.size and data.dtype.char in "efd"
+    is_array = type(data) is np.ndarray and data.ndim == 2 and data.size
     if is_array and ready.for_arrays and (found := ready.for_arrays.at_once(data, top, CORES)):
         return found
     resources = _resources(runtime)

@@ -94,7 +94,8 @@ class KMeansModule(CentroidModule[KMeansParams]):
     def fit_at_once(
         self, rows: Array, params: KMeansParams, context: FitContext, resources: Resources
     ) -> KMeansResult | None:
-        return small_fit(rows, params, context, resources)
+        is_own_fit = type(self).fit is KMeansModule.fit  # a subclass's must not be skipped
+        return small_fit(rows, params, context, resources) if is_own_fit else None
 
     def fit(self, rows: Rows, params: KMeansParams, context: FitContext) -> Steps[KMeansResult]:
         metric = metric_for(params.metric, params.center)

@@ -199,7 +199,7 @@ def test_threads_share_a_prepared_model_which_goes_with_its_model():
         parts = list(pool.map(predict, [model] * 40, np.split(rows[500:], 40)))
     expected = table_of("euclidean", rows[500:], rows[:500]).argmin(axis=1)
     assert np.concatenate([part.labels for part in parts]).tolist() == expected.tolist()
-    prepared = weakref.ref(plain._ready[model].prepared)
+    prepared = weakref.ref(plain._ready[id(model)].prepared)
     assert prepared().nbytes
     del model
     gc.collect()

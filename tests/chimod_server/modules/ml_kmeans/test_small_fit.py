@@ -2,7 +2,8 @@
 
 import subprocess
 import sys
-from dataclasses import fields
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields, replace
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import pytest
 
 import clio_ml as cm
 from chimod_server.devices.cpu.thread_pool import CORES
+from chimod_server.engine import plain
 from chimod_server.module import FitContext
 from chimod_server.modules.ml_kmeans import MODULE
 from chimod_server.modules.ml_kmeans.kernels.dense.small import small_team
@@ -74,6 +76,45 @@ def test_any_small_table_is_fitted_at_once(monkeypatch):
 def test_bad_input_is_still_refused(rows, start, message):
     with pytest.raises(ClioError, match=message):
         cm.fit_kmeans(rows, start, iters=3)
+
+
+def test_a_subclass_keeps_its_own_fit():
+    class Mine(MODULE):
+        def fit(self, rows, params, context):
+            raise NotImplementedError
+
+    arguments = rows_of("noise", 20, 2), KMeansParams(2, 1, init="first"), CONTEXT, Resources()
+    assert MODULE().fit_at_once(*arguments)
+    assert Mine().fit_at_once(*arguments) is None
+
+
+def test_a_result_at_once_gets_its_modules_name_and_the_seed(monkeypatch):
+    class MineParams(KMeansParams):
+        module = "mine"
+
+    class Mine(MODULE):
+        def fit_at_once(self, *arguments):
+            return replace(super().fit_at_once(*arguments), seed=None)
+
+    monkeypatch.setitem(plain.modules.loaded, "mine", Mine())
+    result = cm.fit(rows_of("noise", 20, 2), MineParams(2, 1, init="first", seed=5))
+    assert (result.module, result.seed) == ("mine", 5)
+
+
+@pytest.mark.parametrize("weights", [None, [2.0]])
+def test_a_lone_row_may_have_any_stride(weights):
+    row = np.arange(5, dtype=np.float32)[None]
+    assert row.strides[0] == 0
+    assert cm.fit_kmeans(row, k=1, init="first", weights=weights, iters=0).centers.tolist() == row.tolist()
+
+
+def test_threads_fit_at_the_same_time():
+    def fitted(seed):
+        rows = rows_of("blobs", 1500 if seed % 2 else 100, 30, seed=seed)  # with a team, and alone
+        return plain_values(cm.fit_kmeans(rows, rows[:40], iters=5, seed=0, labels=True))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(fitted, range(24))) == list(map(fitted, range(24)))
 
 
 def test_the_shape_for_avx_512():
