@@ -14,6 +14,13 @@ def _own_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(params=["bounds and filters", "small fit"])
+def each_dense_assigner(request, monkeypatch):
+    """A test's few rows would reach only the assigner for small fits."""
+    if request.param != "small fit":
+        monkeypatch.setattr("chimod_server.modules.ml_kmeans.kernels.dense.small.MOST_TERMS", 0)
+
+
 @pytest.fixture(scope="session")
 def server():
     """One server with no tenants, shared by every test that neither stops it nor counts what it holds."""

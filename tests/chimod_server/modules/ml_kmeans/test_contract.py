@@ -27,10 +27,9 @@ def expected(case):
     return oracle.fit(case.rows, case.rows[: case.k], case.iters, case.weights)
 
 
-@pytest.mark.parametrize("most_terms", [0, np.inf], ids=["filtered", "as a small fit"])
+@pytest.mark.usefixtures("each_dense_assigner")
 @pytest.mark.parametrize("name", CASES)
-def test_case(name, most_terms, monkeypatch):
-    monkeypatch.setattr(small, "MOST_TERMS", most_terms)
+def test_case(name):
     oracle.assert_same(fit(CASES[name]), expected(CASES[name]))
 
 
@@ -88,6 +87,14 @@ def test_any_plan_budget_and_threads(case, plan, spare, threads, axes):
     assert resources.budget.spare == spare
 
 
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(cases())
+def test_any_small_fit(case):
+    case = case._replace(weights=None)
+    oracle.assert_same(fit(case), expected(case))
+
+
+@pytest.mark.usefixtures("each_dense_assigner")
 def test_row_order_does_not_matter():
     rows = rows_of("mixed scales", 3000, 6)
     shuffled = np.concatenate([rows[:9], np.random.default_rng(0).permutation(rows[9:])])
@@ -95,13 +102,10 @@ def test_row_order_does_not_matter():
     assert (first.centers.tobytes(), first.objective) == (second.centers.tobytes(), second.objective)
 
 
-@pytest.mark.parametrize("most_terms", [0, np.inf])
+@pytest.mark.usefixtures("each_dense_assigner")
 @pytest.mark.parametrize(("block_seconds", "saved_after"), [(1e-9, [1, 2, 3, 4, 5, 6]), (1, [6])])
-def test_events_count_moved_rows_and_any_checkpoint_resumes(
-    block_seconds, saved_after, most_terms, monkeypatch
-):
+def test_events_count_moved_rows_and_any_checkpoint_resumes(block_seconds, saved_after, monkeypatch):
     monkeypatch.setattr(shard, "LONGEST_BLOCK", block_seconds)
-    monkeypatch.setattr(small, "MOST_TERMS", most_terms)
     rows = rows_of("blobs", 500, 5)
     params, want = KMeansParams(12, 6, init_centroids=rows[:12]), oracle.fit(rows, rows[:12], 6)
     steps = list(MODULE().fit(shard_of(rows), params, FitContext(0)))

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+from chimod_server.modules.ml_kmeans.kernels.dense import small
 from clio_client.contract.params import METRICS, STARTS
+from clio_client.contract.results import Event
 from tests.chimod_server.modules.ml_kmeans.cases import rows_of
 from tests.chimod_server.modules.scattered import Scattered, bits, checkpoints, run, together
 
@@ -41,6 +43,18 @@ def test_shards_blocks_and_lost_state_change_nothing(form, name):
     assert bits(found) == bits(expected)
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_the_assigner_changes_no_result_or_event(name, metric, monkeypatch):
+    def outcome():
+        result, steps = run(together(ROWS), **{"k": 7, "metric": metric, **OPTIONS[name]})
+        return bits(result), [step for step in steps if isinstance(step, Event)]
+
+    as_small = outcome()
+    monkeypatch.setattr(small, "MOST_TERMS", 0)
+    assert outcome() == as_small
+
+
 @pytest.mark.parametrize("kind", ["noise", "duplicates", "outlier", "mixed scales", "tight blobs"])
 @pytest.mark.parametrize(("dtype", "scale"), [(np.float32, 1), (np.float32, 1e-20), (np.float64, 1e100)])
 def test_the_compiled_seeding_loop_agrees_with_the_passes(kind, dtype, scale):
@@ -49,6 +63,7 @@ def test_the_compiled_seeding_loop_agrees_with_the_passes(kind, dtype, scale):
     assert bits(run(Scattered(rows), k=20, iters=1, init="kmeans++")[0]) == bits(expected)
 
 
+@pytest.mark.usefixtures("each_dense_assigner")
 @pytest.mark.parametrize(
     "options",
     [

@@ -12,6 +12,8 @@ from tests import oracle
 from tests.chimod_server.modules.ml_kmeans.cases import rows_of
 from tests.chimod_server.modules.scattered import run, together
 
+pytestmark = pytest.mark.usefixtures("each_dense_assigner")
+
 ROWS = rows_of("noise", 300, 3, np.float64) * [1, 2, 3] + 1e6
 WEIGHTS = np.random.default_rng(0).choice([0, 1, 7.5], 300)
 
