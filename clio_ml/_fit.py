@@ -88,12 +88,10 @@ def fit_kmeans(
     left out beside them.
     """
     k = options.pop("k", None)
-    if (
-        type(init_centroids) is np.ndarray and init_centroids.ndim == 2
-    ):  # so that a small fit pays for no more
-        params = KMeansParams(
-            len(init_centroids) if k is None else k, init_centroids=init_centroids, **options
-        )
+    # What follows this case would add a sixth to the time of a small fit.
+    if type(init_centroids) is np.ndarray and init_centroids.ndim == 2:
+        k = len(init_centroids) if k is None else k
+        params = KMeansParams(k, init_centroids=init_centroids, **options)
         return fit(X, params, weights=weights, labels=labels, progress=progress, cluster=cluster)
     if isinstance(init_centroids, Params | KMeansResult | Model | str):
         raise ParamsError(

@@ -27,6 +27,7 @@ LANES = VECTOR_BYTES // 4
 ROW_VALUES = 32  # going to a row that is picked costs about as much as widening this many values
 AHEAD = 8  # picks, to hide the latency of memory
 PREFETCH_BYTES = 2048  # the same when all rows are widened
+LAID_OUT = 0x101  # NumPy's flags for C order and alignment, which are quicker to test together
 
 _NO_PICKS = np.zeros(AHEAD + 1, np.int32)
 
@@ -43,7 +44,7 @@ def widened(values: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def is_laid_out(values: Array) -> bool:
-    return values.flags.c_contiguous and values.flags.aligned
+    return values.flags.num & LAID_OUT == LAID_OUT
 
 
 def bytes_of(rows: Array) -> Array:

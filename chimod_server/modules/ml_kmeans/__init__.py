@@ -13,11 +13,7 @@ from chimod_server.modules.ml_kmeans.metrics.columns import narrowed
 from chimod_server.modules.ml_kmeans.metrics.domains import FirstFault, first_below
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric, metric_for
 from chimod_server.modules.ml_kmeans.module import CentroidModule, KMeansModule
-from chimod_server.modules.ml_kmeans.predict import (
-    all_distances,
-    ranker_bytes,
-    ranker_for,
-)
+from chimod_server.modules.ml_kmeans.predict import all_distances, at_unit_length, ranker_bytes, ranker_for
 from chimod_server.modules.ml_kmeans.reference import checked_reference, reference
 from chimod_server.modules.ml_kmeans.seeding.starts import first_centroids
 
@@ -38,6 +34,7 @@ __all__ = [
     "Variance",
     "all_distances",
     "assigned",
+    "at_unit_length",
     "both_devices",
     "checked_reference",
     "emit_squares",

@@ -16,6 +16,7 @@ from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import Ranker, shape
 from chimod_server.modules.ml_kmeans.kernels.ranking.sparse_ranker import SparseRanker, sparse_ranker_bytes
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric, metric_for
 from chimod_server.numerics.csr_view import row_size
+from chimod_server.numerics.normalize import normalize
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.shard import Shard
@@ -26,6 +27,8 @@ from clio_client.contract.results import Model, Prediction
 lazy from chimod_server.modules.ml_kmeans.kernels.cuda.resident import ResidentCentroids
 
 LEFT_VALUES = 1 << 17  # of the rows that a card leaves, ranked at a time
+TABLE_CELLS = 1 << 16  # distances worked out at once, to stay in cache
+CELL_SECONDS = 1e-9  # to write one
 
 
 def ranker_for(metric: Metric, centroids: Array, sparse: bool, rows: float = math.inf) -> Ranker:
@@ -38,6 +41,13 @@ def ranker_for(metric: Metric, centroids: Array, sparse: bool, rows: float = mat
 def ranker_bytes(k: int, dims: int, itemsize: int) -> int:
     """The most that a ranker takes beside its centroids."""
     return max(dense_ranker_bytes(k, dims, itemsize), sparse_ranker_bytes(k, dims))
+
+
+def at_unit_length(values: Array | Csr) -> Array | Csr:
+    """A copy of the rows, as a ranker takes them under cosine."""
+    unit = np.empty_like(values.data if isinstance(values, Csr) else values)
+    normalize(values, unit.reshape(-1))
+    return replace(values, data=unit) if isinstance(values, Csr) else unit
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,19 +63,23 @@ class Nearest:
     resident: ResidentCentroids | None = None  # the same centroids, for a card
 
     def run(self, shard: Shard) -> Steps[Prediction]:
-        centroids, top, sparse = self.centroids, self.top, shard.info.nonzeros is not None
-        has_card_kernels = self.metric.squared and not sparse
-        if top is not None:
-            if has_card_kernels and (on_card := cuda_ranking(shard, centroids, top, self.resident)):
-                return (yield from self._completed(shard, Prediction(*(yield from on_card)), top))
-            return shaped(*(yield from self._ranked(shard, top)), top)
-        if sparse or self.metric.norm is None:  # it scores in float32, where the ranker's table is float64
-            return (yield from self._assigned(assigner_for(self.metric, shard, centroids, repeated=False)))
-        if has_card_kernels and (
-            assigner := cuda_assigner(shard, centroids, repeated=False, resident=self.resident)
-        ):
-            return (yield from self._assigned(assigner))
-        return Prediction(*(yield from self._ranked(shard, 1)))
+        metric, centroids, top = self.metric, self.centroids, self.top
+        sparse = shard.info.nonzeros is not None
+        if metric.squared and not sparse and (found := (yield from self._on_card(shard))):
+            return found
+        # Their assigner scores in float32, and so is quicker than their ranker, whose table is float64.
+        if top is None and (sparse or metric.norm is None):
+            return (yield from self._assigned(assigner_for(metric, shard, centroids, repeated=False)))
+        return (yield from self._ranked(shard))
+
+    def _on_card(self, shard: Shard) -> Steps[Prediction | None]:
+        """None: the CPU should do it."""
+        if self.top is None:
+            assigner = cuda_assigner(shard, self.centroids, repeated=False, resident=self.resident)
+            return (yield from self._assigned(assigner)) if assigner else None
+        if (ranking := cuda_ranking(shard, self.centroids, self.top, self.resident)) is None:
+            return None
+        return (yield from self._completed(shard, Prediction(*(yield from ranking)), self.top))
 
     def _assigned(self, assigner: Assigner) -> Steps[Prediction]:
         with closing(assigner):
@@ -92,8 +106,8 @@ class Nearest:
             yield None
         return found
 
-    def _ranked(self, shard: Shard, top: int) -> Steps[tuple[Array, Array]]:
-        info = shard.info
+    def _ranked(self, shard: Shard) -> Steps[Prediction]:
+        info, top = shard.info, self.top or 1
         ranker = ranker_for(self.metric, self.centroids, info.nonzeros is not None, max(info.rows, 1))
         ranker.build(top)
         labels, distances = np.empty(info.rows * top, np.int32), np.empty(info.rows * top)
@@ -103,13 +117,10 @@ class Nearest:
             ranker.rank(block.values, top, labels[out], distances[out], team.size)
 
         yield from shard.scan_in_team(visit, ranker.seconds(1, row_size(info), top))
-        return labels, distances
+        return shaped(labels, distances, self.top)
 
     def merge(self, first: Prediction, second: Prediction) -> Prediction:
         return Prediction.joined([first, second])
-
-
-CELLS = 1 << 16  # distances worked out at once, to stay in cache
 
 
 def all_distances(model: Model, values: Array | Csr) -> Array:
@@ -133,7 +144,8 @@ class _Table:
     def run(self, shard: Shard) -> Steps[Array]:
         info = replace(shard.whole, values=shard.whole.values | magnitudes_of(self.centroids))
         approximate, k = self.metric.approximate_distances(self.centroids, info), len(self.centroids)
-        out, caps = np.empty((shard.info.rows, k), info.dtype), np.full(max(64, CELLS // k), math.inf)
+        out = np.empty((shard.info.rows, k), info.dtype)
+        caps = np.full(max(64, TABLE_CELLS // k), math.inf)
 
         def visit(block: Block, start: int, _: int) -> None:
             for at in range(0, len(block), len(caps)):
@@ -141,5 +153,5 @@ class _Table:
                 table = approximate.capped(rows, caps[: len(rows)]).T
                 out[start + at : start + at + len(rows)] = self.metric.reported(table)
 
-        yield from shard.scan(visit, k * (approximate.row_seconds + 1e-9))
+        yield from shard.scan(visit, k * (approximate.row_seconds + CELL_SECONDS))
         return out

@@ -13,8 +13,7 @@ from chimod_server.modules.ml_kmeans.kernels.ranking.dense_ranker import DenseRa
 from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import LABEL, STEP_SECONDS, row_size_of, shaped
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric, metric_for
 from chimod_server.modules.ml_kmeans.metrics.prepare import prepare
-from chimod_server.modules.ml_kmeans.predict import Nearest, ranker_for
-from chimod_server.numerics.normalize import normalize
+from chimod_server.modules.ml_kmeans.predict import Nearest, at_unit_length, ranker_for
 from chimod_server.numerics.norms import Euclidean
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.shard import Shard
@@ -33,6 +32,7 @@ CONVERTED_BYTES = 1 << 20  # in a step, unless one row is larger
 MOST_SPARSE_VALUES = 1 << 25  # in a sparse ranker's table; a pass makes one of only the columns in use
 # What it costs a pass to start, and to take in each value of a centroid.
 PASS_SECONDS, PASS_VALUE_SECONDS = 3e-4, 3e-9
+PASS_LEAD = 4  # a sparse pass is quicker for work of this many times what its start costs
 
 
 class PreparedCentroids:
@@ -41,7 +41,7 @@ class PreparedCentroids:
     def __init__(self, model: Model) -> None:
         self._centers, self._metric = model.centers, metric_for(model.metric)
         self._forms: dict[tuple[np.dtype[Any], bool], _Form | None] = {}  # by the rows' type, and if sparse
-        self._rooted: dict[np.dtype[Any], DenseRanker] = {}  # those that need no step before or after them
+        self._rooted: dict[np.dtype[Any], DenseRanker] = {}  # those of the forms that have one
 
     @property
     def nbytes(self) -> int:
@@ -56,13 +56,12 @@ class PreparedCentroids:
         rooted = None if type(values) is Csr else self._rooted.get(values.dtype)
         if rooted and (found := rooted.rank_few(values, top, LARGEST)):
             return found
-        form, places = self._forms.get((values.dtype, type(values) is Csr)), top or 1
-        if form is None or (rows := len(values)) * form.ranker.ready_seconds(values, places) > STEP_SECONDS:
+        form, rows, places = self._forms.get((values.dtype, type(values) is Csr)), len(values), top or 1
+        if form is None or rows * form.ranker.ready_seconds(values, places) > STEP_SECONDS:
             return None
         labels, distances = np.empty(rows * places, LABEL), np.empty(rows * places)
-        if not form.rank(values, places, labels, distances, threads):
-            return None
-        return shaped(labels, distances, top) if top else Prediction(labels, distances)
+        is_done = form.rank(values, places, labels, distances, threads)
+        return shaped(labels, distances, top) if is_done else None
 
     def predict(self, values: Array | Csr, top: int | None, resources: Resources) -> Steps[Prediction | None]:
         form = self._form(values.dtype, isinstance(values, Csr))
@@ -79,7 +78,7 @@ class PreparedCentroids:
             if monotonic() >= resources.deadline:
                 yield None
             start = stop
-        return shaped(labels, distances, top) if top else Prediction(labels, distances)
+        return shaped(labels, distances, top)
 
     def on_card(self, rows: Shard, top: int | None) -> Steps[Prediction | None]:
         info, metric = rows.info, self._metric
@@ -98,9 +97,8 @@ class PreparedCentroids:
         rows = len(values)
         if form.is_dense:
             return self._metric.squared and predicts_on_card(resources, rows, self._centers, top)
-        # A sparse pass scores in float32, and so is quicker once it has repaid its start.
         starting = PASS_SECONDS + self._centers.size * PASS_VALUE_SECONDS
-        return top is None and form.ranker.seconds(rows, row_size_of(values), 1) > 4 * starting
+        return top is None and form.ranker.seconds(rows, row_size_of(values), 1) > PASS_LEAD * starting
 
     def _form(self, rows: np.dtype[Any], sparse: bool) -> _Form | None:
         dtype = np.promote_types(compute_dtype(rows), self._centers.dtype)
@@ -116,6 +114,7 @@ class _Form:
 
     def __init__(self, metric: Metric, centroids: Array, sparse: bool, copied: int) -> None:
         self.is_dense = metric.norm is not None and not sparse
+        # A ranker that takes the square roots itself, so that the common case needs no step after it.
         is_euclidean = self.is_dense and metric.name == "euclidean"
         self.rooted = DenseRanker(Euclidean(), centroids, roots=True) if is_euclidean else None
         self.ranker = self.rooted or ranker_for(metric, centroids, sparse)
@@ -164,13 +163,7 @@ class _Form:
         values = widened(replace(values, dims=self._dims) if isinstance(values, Csr) else values, self._dtype)
         if not (self._checks_itself or _is_ordinary(self._metric, values)):
             return None
-        return _at_unit_length(values) if self._metric.unit else values
-
-
-def _at_unit_length(values: Array | Csr) -> Array | Csr:
-    unit = np.empty_like(values.data if isinstance(values, Csr) else values)
-    normalize(values, unit.reshape(-1))
-    return replace(values, data=unit) if isinstance(values, Csr) else unit
+        return at_unit_length(values) if self._metric.unit else values
 
 
 def _is_ordinary(metric: Metric, values: Array | Csr) -> bool:

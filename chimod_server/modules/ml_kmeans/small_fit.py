@@ -39,15 +39,9 @@ def small_fit(
     start = rows[:k] if params.init == "first" else params.init_centroids
     if start is None or start.shape != (k, dims) or k > count or not iters or iters > MOST_ITERS:
         return None
-    if (
-        params.metric != "euclidean"
-        or params.center == "median"
-        or params.refine
-        or params.tol
-        or params.accuracy
-    ):
+    if params.metric != "euclidean" or params.center == "median" or params.refine:
         return None
-    if not is_small_shape(count, dims, rows.itemsize, k):
+    if params.tol or params.accuracy or not is_small_shape(count, dims, rows.itemsize, k):
         return None
     if predicts_on_card(resources, count, start, None):
         return None
@@ -62,7 +56,7 @@ def small_fit(
     limits = FusedLimits(iters, shift, filled=params.on_empty not in (None, "keep"))
     done, moved = iterate_small(state, team, new_fused_state(ALONE, state.centroids, limits))
     ran_out = done == iters
-    if moved and not ran_out:
+    if moved and not ran_out:  # the kernel stopped at something that Lloyd's loop must decide
         return None
     by_tol = params.tol is not None and not ran_out
     found = evaluated(state)

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from chimod_server.devices.cpu.team import team_for
-from chimod_server.modules.ml_kmeans import Metric, ranker_for
+from chimod_server.modules.ml_kmeans import Metric, at_unit_length, ranker_for
 from chimod_server.numerics.csr_view import row_size
-from chimod_server.numerics.normalize import first_zero_row, normalize
+from chimod_server.numerics.normalize import first_zero_row
 from chimod_server.numerics.superaccumulator import cost_of
 from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.rows import Rows
@@ -27,17 +26,12 @@ from clio_client.errors import DataError, LimitError
 # The size of a chunk can change a result, so the memory that is free has no say in it.
 CHUNK_ROWS, CHUNK_VALUES = 2048, 1 << 19
 CHUNK_VALUE_BYTES, CHUNK_ROW_BYTES = 48, 64  # a value in all its forms; a row's label, distance and weight
-BYTE_SECONDS = 4e-11  # to check one
 # Within these no square or sum can overflow or vanish, however long the stream is.
 VALUE_RANGE, WEIGHT_RANGE = (1e-100, 1e100), (1e-50, 1e50)
 
 
 def _chunk_rows(info: RowsInfo) -> int:
     return min(CHUNK_ROWS, math.ceil(CHUNK_VALUES / max(row_size(info), 1)))
-
-
-def checked(block: Block, threads: int) -> RowsInfo:
-    return validate(block, team=team_for(block.nbytes * BYTE_SECONDS, threads))
 
 
 def chunk_bytes(info: RowsInfo) -> int:
@@ -110,15 +104,10 @@ class Batch:
         width, dims = values.shape[1], self._centers.shape[1]
         if width > dims or (width < dims and not isinstance(values, Csr)):
             raise DataError(f"the model has {dims} columns, but the data has {width}")
-        if isinstance(values, Csr):
-            values = replace(values, data=values.data.astype(dtype, copy=False), dims=dims)
-        else:
-            values = widened(values, dtype)
+        values = widened(replace(values, dims=dims) if isinstance(values, Csr) else values, dtype)
         if self._metric.unit:
             _check_directions(values, block.weights, first_row)
-            unit = np.empty_like(values.data if isinstance(values, Csr) else values)
-            normalize(values, unit.reshape(-1))
-            values = replace(values, data=unit) if isinstance(values, Csr) else unit
+            values = at_unit_length(values)
         return Block(values, block.weights)
 
 

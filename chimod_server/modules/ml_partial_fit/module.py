@@ -2,20 +2,18 @@
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
 from chimod_server.module import FitContext
 from chimod_server.modules.ml_kmeans import CentroidModule, KMeansModule, limits, metric_for, ranker_bytes
-from chimod_server.modules.ml_partial_fit.batch import CHUNK_ROWS, Batch, checked, chunk_bytes
+from chimod_server.modules.ml_partial_fit.batch import Batch, chunk_bytes
 from chimod_server.modules.ml_partial_fit.stream import Stream
 from chimod_server.modules.ml_partial_fit.summary import stored_size
-from chimod_server.passes.resources import Resources
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.source import RowsInfo
-from chimod_server.passes.steps import Steps, finish, silently
-from clio_client.contract.blocks import Array, Block
+from chimod_server.passes.steps import Steps, silently
+from clio_client.contract.blocks import Array
 from clio_client.contract.params import KMeansParams
 from clio_client.contract.partial_fit import PartialFitParams
 from clio_client.contract.results import Event, KMeansResult, Model
@@ -46,61 +44,32 @@ class PartialFitModule(CentroidModule[PartialFitParams]):
             )
             model = Model(start.centers, start.metric, columns=rows.info.columns)
             counts = masses = np.zeros(len(model.centers))
-        prior = _Prior(model, counts, masses)
-        return (yield from _updated(prior, rows, rows.info, params, context, rows.resources.threads))
-
-    def fit_at_once(
-        self, rows: Array, params: PartialFitParams, context: FitContext, resources: Resources
-    ) -> KMeansResult | None:
-        # These rows have lost their names, so they cannot be matched to a model's columns.
-        if params.columns or len(rows) > CHUNK_ROWS or (model := params.model()) is None:
-            return None
-        info = checked(block := Block(rows), resources.threads)
-        self.admit(info, params)
-        prior = _Prior(model, *_sizes(params, len(model.centers)))
-        return finish(_updated(prior, block, info, params, context, resources.threads))
-
-
-class _Prior(NamedTuple):
-    model: Model
-    counts: Array
-    masses: Array
-
-
-def _updated(
-    prior: _Prior,
-    rows: Rows | Block,
-    info: RowsInfo,
-    params: PartialFitParams,
-    context: FitContext,
-    threads: int,
-) -> Steps[KMeansResult]:
-    (model, counts, masses), metric = prior, metric_for(prior.model.metric)
-    more = (params.k or len(counts)) - len(counts)
-    centers = _widened(model, info, more)
-    if more:
-        counts, masses = np.pad(counts, (0, more)), np.pad(masses, (0, more))
-    batch = Batch(rows, info, metric, centers, model)
-    stream = Stream(metric, centers, counts, masses, params.summary)
-    if not params.counted:
-        yield from stream.update(batch, params.decay, threads)
-    centers = stream.centers()
-    objective, labels, distances = yield from batch.evaluate(centers, threads, context.labels)
-    yield Event(1, info.rows, total=1)
-    return KMeansResult(
-        centers=centers,
-        counts=stream.counts(),
-        objective=objective,
-        iterations=1,
-        stop_reason="iters",
-        seed=params.seed,
-        metric=metric.name,
-        module=params.module,
-        labels=labels if context.labels else None,
-        distances=distances if context.labels else None,
-        arrays={"masses": stream.masses(), "summary": stream.sealed(centers)},
-        **(model.input_fields() if centers.shape[1] == model.centers.shape[1] else {}),
-    )
+        info, threads, metric = rows.info, rows.resources.threads, metric_for(model.metric)
+        more = (params.k or len(counts)) - len(counts)
+        centers = _widened(model, info, more)
+        if more:
+            counts, masses = np.pad(counts, (0, more)), np.pad(masses, (0, more))
+        batch = Batch(rows, info, metric, centers, model)
+        stream = Stream(metric, centers, counts, masses, params.summary)
+        if not params.counted:
+            yield from stream.update(batch, params.decay, threads)
+        centers = stream.centers()
+        objective, labels, distances = yield from batch.evaluate(centers, threads, context.labels)
+        yield Event(1, info.rows, total=1)
+        return KMeansResult(
+            centers=centers,
+            counts=stream.counts(),
+            objective=objective,
+            iterations=1,
+            stop_reason="iters",
+            seed=params.seed,
+            metric=metric.name,
+            module=params.module,
+            labels=labels if context.labels else None,
+            distances=distances if context.labels else None,
+            arrays={"masses": stream.masses(), "summary": stream.sealed(centers)},
+            **(model.input_fields() if centers.shape[1] == model.centers.shape[1] else {}),
+        )
 
 
 @lru_cache(64)

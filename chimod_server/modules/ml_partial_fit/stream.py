@@ -6,7 +6,7 @@ import numpy as np
 
 from chimod_server.modules.ml_kmeans import Metric
 from chimod_server.modules.ml_partial_fit import kernels
-from chimod_server.modules.ml_partial_fit.batch import Batch, Labeller, checked
+from chimod_server.modules.ml_partial_fit.batch import Batch, Labeller
 from chimod_server.modules.ml_partial_fit.summary import (
     PARTS,
     RECENT,
@@ -19,11 +19,14 @@ from chimod_server.modules.ml_partial_fit.summary import (
     summary_in,
 )
 from chimod_server.numerics.csr_view import csr_view, weights_of
+from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Steps
+from chimod_server.passes.validation import validate
 from clio_client.contract.blocks import Array, Block, Csr
 
 FORGOTTEN = 1e-100  # a part that has decayed below this weight is empty
 STEP_VALUES = 1 << 22  # that splits may read between two chances to yield
+BYTE_SECONDS = 4e-11  # to check one of a batch
 
 
 class Stream:
@@ -77,7 +80,8 @@ class Stream:
         return self._stored
 
     def batch_of(self, block: Block, threads: int) -> Batch:
-        return Batch(block, checked(block, threads), self.metric, self.means)
+        team = Resources(threads=threads).team(block.nbytes * BYTE_SECONDS)
+        return Batch(block, validate(block, team=team), self.metric, self.means)
 
     def _fade(self, decay: float) -> None:
         summary = self._summary

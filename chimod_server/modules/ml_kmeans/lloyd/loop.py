@@ -1,4 +1,4 @@
-"""Lloyd's loop: the only one, whatever the metric, the device or the place of the rows."""
+"""Lloyd's loop, for every metric, device and place of the rows. Only `small_fit` does without it."""
 
 from collections.abc import Iterable
 

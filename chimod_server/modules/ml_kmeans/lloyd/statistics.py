@@ -6,7 +6,12 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from chimod_server.modules.ml_kmeans.kernels.assigner import CardAssigner, ClusterSums, VisitMeasured
+from chimod_server.modules.ml_kmeans.kernels.assigner import (
+    Assigner,
+    CardAssigner,
+    ClusterSums,
+    VisitMeasured,
+)
 from chimod_server.modules.ml_kmeans.kernels.seeding.greedy import scale_for
 from chimod_server.modules.ml_kmeans.kernels.statistics import COST, MASS, RADIUS, ROW, count_in
 from chimod_server.modules.ml_kmeans.kernels.tasks import Assign, assigned
@@ -142,6 +147,13 @@ def _scan(shard: Shard, metric: Metric, centroids: Array, visit: VisitMeasured) 
     assigner = (yield from assigned(shard, metric, centroids)) if len(centroids) > 1 else None
     if isinstance(assigner, CardAssigner):
         return (yield from assigner.visit_measured(centroids, visit))
+    yield from scan_assigned(shard, metric, centroids, assigner, visit)
+
+
+def scan_assigned(
+    shard: Shard, metric: Metric, centroids: Array, assigner: Assigner | None, visit: VisitMeasured
+) -> Steps[None]:
+    """Measure and visit every row. The `assigner` has the labels of these centroids; one needs none."""
     exact = metric.exact_distances(centroids, shard.whole)
 
     def measure(block: Block, start: int, thread: int) -> None:

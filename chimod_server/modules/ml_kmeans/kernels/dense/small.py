@@ -37,8 +37,8 @@ MOST_BYTES = 1 << 20  # of rows: two copies of them must fit the scratch space t
 TERM_SECONDS = 3e-11
 SHARED_TERMS = 1 << 19  # in a pass, for each thread that it is worth
 CHUNKS_A_THREAD = 8
-# What keeping a score costs, and a row beside its scores. The first is set high, as bounds suit narrow rows.
-SCORE_COLUMNS, ROW_TERMS = 8, 64
+SCORE_COLUMNS = 8  # what keeping a score costs, in columns; set high, as bounds suit narrow rows better
+ROW_TERMS = 64  # what a row costs beside its scores
 
 
 def terms_of(rows: int, dims: int, itemsize: int, k: int) -> int:
@@ -70,7 +70,7 @@ def new_small_state(norm: Norm, rows: Array, first: Array, magic: Array, team: T
     (count, dims), k, dtype = rows.shape, len(first), rows.dtype
     lanes = PANEL_BYTES // dtype.itemsize
     labels = np.empty(count, np.int32)
-    labels.fill(-1)
+    labels.fill(-1)  # quicker than `np.full`
     return SmallState(
         norm,
         frozen(rows),
@@ -154,7 +154,8 @@ class SmallAssigner:
         if fusion.iterations > (most := int(self._shard.block_seconds / self._pass_seconds)):
             fusion = fusion._replace(iterations=most)
         fused = new_fused_state(ALONE, centroids, fusion)
-        (_, moved), self._fresh = iterate_small(state, self._team, fused), False
+        _, moved = iterate_small(state, self._team, fused)
+        self._fresh = False
         yield None
         result = fused_result(fused, state.centroids)
         return ClusterSums(state.counts, state.sums, None, state.changed, moved, "cpu", fused=result)

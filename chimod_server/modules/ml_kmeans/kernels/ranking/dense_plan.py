@@ -38,7 +38,10 @@ REACH = 0.9  # of a search, in the sides of a leaf's box, if a leaf's worth of c
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Way:
-    """A method, and what it costs for centroids of one shape."""
+    """A method, and what it costs for centroids of one shape.
+
+    Its *surplus* is the work that depends on the data: candidates beyond the `top`, or visits to a tree.
+    """
 
     method: Method
     row_seconds: float  # if there is no more surplus than is `expected`
@@ -54,15 +57,13 @@ def ways_for(count: int, dims: int, itemsize: int, euclidean: bool, top: int, ro
 
     Each is quicker than the next at its best, and more easily slowed by the data. The last always serves.
     """
-    ways: list[Way] = []
-    for way in possible_ways(count, dims, itemsize, euclidean, top):
-        if not ways:
-            ways.append(way)
-        elif (saving := ways[0].row_seconds - way.row_seconds) > (
-            way.setup_seconds - ways[0].setup_seconds
-        ) / rows:
-            ways.insert(0, replace(way, saving=saving))
-    return tuple(ways)
+    best, *others = possible_ways(count, dims, itemsize, euclidean, top)
+    ways = [best]
+    for way in others:
+        saving = best.row_seconds - way.row_seconds
+        if saving > (way.setup_seconds - best.setup_seconds) / rows:
+            ways.append(best := replace(way, saving=saving))
+    return tuple(reversed(ways))
 
 
 def possible_ways(count: int, dims: int, itemsize: int, euclidean: bool, top: int) -> list[Way]:

@@ -26,6 +26,7 @@ from chimod_server.modules.ml_kmeans.kernels.ranking.products import PRODUCTS
 from chimod_server.modules.ml_kmeans.kernels.ranking.ranker import LABEL, Ranker, shaped
 from chimod_server.modules.ml_kmeans.kernels.ranking.records import HEIGHT, NO_COPY, Method, Ranked, slots_for
 from chimod_server.numerics.norms import Euclidean, Norm
+from chimod_server.passes.widen import LAID_OUT
 from clio_client.contract.blocks import Array, Csr
 from clio_client.contract.results import Prediction
 
@@ -35,7 +36,6 @@ QUANTIZED_VALUE_BYTES, SLOT_BYTES = 5, 96  # two filters and the words behind on
 TREE_COPIES = 6  # of the centroids, while a tree is built
 MOST_SCRATCH_BYTES = 256 << 20  # of one method, for all threads
 MOST_SHARED_VALUES = 1 << 13  # in centroids whose scratch space, about 100 KB a thread, outlives them
-LAID_OUT = 0x101  # NumPy's flags for C order and alignment, which are quicker to test together
 
 type _Kernel = Callable[..., tuple[float, float]]
 # Compiled, by all that decides their arguments' types. Finding those takes longer than a small call does.
@@ -77,9 +77,10 @@ class DenseRanker(Ranker):
         self._rows = rows
         self._built: dict[Method, _Built] = {}
         self._pools: dict[object, _ScratchPool] = {}  # by kernel, as the filters can share one
-        self._losses: dict[Way, float] = {}  # seconds that have not been made up for
-        self._plans: dict[int, tuple[Way, ...]] = {}  # by the bits of `top`, so that few are kept
-        self._current: dict[int, tuple[Way, _Built]] = {}  # likewise
+        self._losses: dict[Way, float] = {}  # seconds by which each has been slower than the next
+        # By `bits`: the base-2 logarithm of `top`, rounded up, so that few are kept.
+        self._plans: dict[int, tuple[Way, ...]] = {}
+        self._current: dict[int, tuple[Way, _Built]] = {}
         self._surplus_seconds = 0.0  # what a row cost in the last call, beyond its way's estimate
 
     @property
@@ -88,7 +89,7 @@ class DenseRanker(Ranker):
         return layouts + sum(pool.nbytes for pool in list(self._pools.values()))
 
     def build(self, top: int) -> None:
-        self._take_up((top - 1).bit_length())
+        self._switch_to_best((top - 1).bit_length())
 
     def seconds(self, rows: int, row_size: float, top: int) -> float:
         return rows * (self._way((top - 1).bit_length()).row_seconds + self._surplus_seconds)
@@ -98,7 +99,8 @@ class DenseRanker(Ranker):
         return current[0].row_seconds + self._surplus_seconds if current else math.inf
 
     def rank(self, values: Array | Csr, top: int, labels: Array, distances: Array, threads: int) -> float:
-        way, built = self._current.get(bits := (top - 1).bit_length()) or self._take_up(bits)
+        bits = (top - 1).bit_length()
+        way, built = self._current.get(bits) or self._switch_to_best(bits)
         rows, pool, team = len(values), built.pool, ALONE
         if rows > HEIGHT and rows * way.row_seconds > SHORTEST_SHARE:
             team = team_for(rows * way.row_seconds, min(threads, pool.threads))
@@ -115,9 +117,10 @@ class DenseRanker(Ranker):
         return farthest
 
     def rank_few(self, values: Any, top: int | None, limit: float) -> Prediction | None:
-        """`rank` for rows so few that Python is most of their time.
+        """`rank` and its callers' checks as one function, which saves a tenth of the time of one row.
 
-        None: they are too many or not laid out, a distance is not below `limit`, or there is more to do.
+        None leaves the rows to `rank`: they are many or not laid out, a distance is not below `limit`, or
+        something must first be built.
         """
         places, bits = (top, (top - 1).bit_length()) if top else (1, 0)
         if (current := self._current.get(bits)) is None:
@@ -141,15 +144,15 @@ class DenseRanker(Ranker):
         return shaped(labels, distances, top) if top else Prediction(labels, distances)
 
     def _ways(self, bits: int) -> tuple[Way, ...]:
-        return self._plans.get(bits) or self._plans.setdefault(
-            bits, ways_for(*self._shape, 1 << bits, self._rows)
-        )
+        if bits not in self._plans:
+            self._plans.setdefault(bits, ways_for(*self._shape, 1 << bits, self._rows))
+        return self._plans[bits]
 
     def _way(self, bits: int) -> Way:
         return next(way for way in self._ways(bits) if self._losses.get(way, 0) < PATIENCE)
 
     def _judge(self, used: Way, bits: int, rows: int, surplus: float) -> None:
-        """Weigh what a way has saved against its surplus, and let those before it recover."""
+        """Set the time of a call's surplus against what its way saves. Ways given up earn another try."""
         extra = (surplus / rows - used.expected) * used.surplus_seconds
         self._surplus_seconds = extra if extra > 0 else 0.0
         if not self._losses and extra <= used.saving:
@@ -163,7 +166,7 @@ class DenseRanker(Ranker):
         if self._way(bits) is not used:
             self._current.pop(bits, None)
 
-    def _take_up(self, bits: int) -> tuple[Way, _Built]:
+    def _switch_to_best(self, bits: int) -> tuple[Way, _Built]:
         way = self._way(bits)
         while not (built := self._built.get(way.method) or self._build(way.method)):
             self._losses[way] = math.inf

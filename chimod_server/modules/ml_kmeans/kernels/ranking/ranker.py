@@ -47,8 +47,10 @@ class Ranker(ABC):
         return math.ceil(rows / TILE_ROWS) * TILE_ROWS * threads
 
 
-def shaped(labels: Array, distances: Array, top: int) -> Prediction:
+def shaped(labels: Array, distances: Array, top: int | None) -> Prediction:
     """From the flat arrays that `rank` fills."""
+    if top is None:
+        return Prediction(labels, distances)
     return Prediction(labels.reshape(-1, top), distances.reshape(-1, top))
 
 
