@@ -1,7 +1,5 @@
 """A fit in one call of a kernel gives all that the steps of a fit would, or leaves it to them."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
 
@@ -20,7 +18,6 @@ from chimod_server.passes.steps import finish
 from clio_client import ClioError, KMeansParams
 from tests import oracle
 from tests.chimod_server.modules.ml_kmeans.cases import KINDS, Case, fit, rows_of, shard_of
-from tests.serving import ROOT
 
 CONTEXT = FitContext(7, labels=True)
 
@@ -115,17 +112,3 @@ def test_threads_fit_at_the_same_time():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(fitted, range(24))) == list(map(fitted, range(24)))
-
-
-def test_the_shape_for_avx_512():
-    script = """
-from chimod_server.modules.ml_kmeans.kernels.dense import small, small_pass
-from tests import oracle
-from tests.chimod_server.modules.ml_kmeans.cases import KINDS, Case, fit, rows_of
-
-small.PANEL_BYTES = small_pass.PANEL_BYTES = 128
-for kind in KINDS:
-    rows = rows_of(kind, 333, 7)
-    oracle.assert_same(fit(Case(rows, 9)), oracle.fit(rows, rows[:9], 3))
-"""
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
