@@ -20,11 +20,11 @@ import numpy as np
 
 from benchmarks.harness import header, row, target
 from benchmarks.workloads import blobs
+from chimod_server.admin import Admin
 from chimod_server.engine.modules import Modules
 from chimod_server.runtime.objects.ledger import Account
 from chimod_server.runtime.runtime import Runtime
 from chimod_server.runtime.settings import Settings
-from chimod_server.runtime.tenants import Tenants
 from chimod_server.storage.directory import new_id
 from clio_client import KMeansClient, KMeansParams, Model, errors
 from clio_client.contract.backend import FitRequest
@@ -193,9 +193,9 @@ def fairness(seconds: float = 15) -> None:
 
 def _iterations(server: ServerProcess, clients: Sequence[KMeansClient]) -> list[int]:
     """How many each tenant's jobs have made. Lowered quotas stop them all at once."""
-    with Tenants.at(server.data_dir) as tenants:
+    with Admin.at(server.data_dir) as admin:
         for name in TENANTS:
-            tenants.set_quota(name, memory=1, job_seconds=1e-9)
+            admin.tenants.set_quota(name, memory=1, job_seconds=1e-9)
     return [sum(len(list(client.job(info.id).events())) for info in client.jobs()) for client in clients]
 
 

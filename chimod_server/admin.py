@@ -6,7 +6,6 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from chimod_server.runtime.settings import Settings
 from chimod_server.runtime.tenants import Quota, Tenants
 from chimod_server.storage.catalog import Catalog
 from chimod_server.storage.database import Database
@@ -53,7 +52,7 @@ class Admin:
         self._directory.upgrade()
         count = self.tenants.remove(name)
         if not self._tenant_changed(name):
-            Store(self._directory, self._catalog, Settings(self._directory.root)).drop_all(name)
+            Store(self._directory, self._catalog).drop_all(name)
         return count
 
     def jobs(self) -> list[dict[str, Any]]:

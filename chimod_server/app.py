@@ -18,7 +18,7 @@ from chimod_server.rpc.certificates import Certificates
 from chimod_server.rpc.gate import Gate
 from chimod_server.rpc.listening import Listening
 from chimod_server.rpc.server import Server
-from chimod_server.runtime.metrics import Metric
+from chimod_server.runtime.metrics import Metric, gauge
 from chimod_server.runtime.runtime import Runtime
 from chimod_server.runtime.settings import Settings
 from clio_client.contract.options import Params
@@ -100,8 +100,8 @@ def _metrics(
         yield from runtime.metrics()
         yield from gate.metrics()
         for path, end in certificates.expiry.items() if certificates else ():
-            name, text = "clio_certificate_expiry_timestamp_seconds", "When a certificate expires."
-            yield Metric(name, "gauge", text, end.timestamp(), {"file": path.name})
+            name, text = "certificate_expiry_timestamp_seconds", "When a certificate expires."
+            yield gauge(name, text, end.timestamp(), file=path.name)
 
     gate.on_call = histogram("clio_rpc_duration_seconds", "How long calls took.", "method")
     runtime.scheduler.on_wait = histogram(

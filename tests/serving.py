@@ -11,7 +11,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from chimod_server.runtime.tenants import Quota, Tenants
+from chimod_server.admin import Admin
 from clio_client import KMeansClient
 
 ROOT = Path(__file__).parent.parent
@@ -68,8 +68,8 @@ class ServerProcess:
             return self.process.wait(60)
 
     def add_tenant(self, name, **quota):
-        with Tenants.at(self.data_dir) as tenants:
-            self.tokens[name] = tenants.add(name, Quota(**quota))
+        with Admin.at(self.data_dir, create=True) as admin:
+            self.tokens[name] = admin.add_tenant(name, **quota)
         return self.tokens[name]
 
     def client(self, tenant=None, **options):

@@ -7,12 +7,11 @@ company.
 
 import asyncio
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 
 import numpy as np
 
-from chimod_server.rpc.call import Call
 from chimod_server.runtime.jobs.predictor import QUICK_BYTES, QUICK_SECONDS, Predictor
 from clio_client.contract.backend import parts_of
 from clio_client.contract.blocks import Array, Block, Csr
@@ -32,48 +31,46 @@ class _Request:
     @property
     def kind(self) -> Hashable:
         """Requests of one kind can be served as one."""
-        return (
-            self
-            if isinstance(self.rows, Csr)
-            else (self.predictor.ready, self.predictor.top, self.rows.dtype)
-        )
+        if isinstance(self.rows, Csr):
+            return self
+        return self.predictor.ready, self.predictor.top, self.rows.dtype
 
     @property
     def nbytes(self) -> int:
         return max(self.rows.nbytes, len(self.rows) * self.predictor.answer_bytes)
 
 
-# By the identity of a tenant's `Usage`, while it has a batch running: its requests, and the task.
-_waiting: dict[int, tuple[deque[_Request], asyncio.Task[None]]] = {}
+class Batcher:
+    """One tenant's. Only the event loop touches it."""
 
+    def __init__(self, on_thread: Callable[..., Awaitable[list[Prediction | None]]]) -> None:
+        self._on_thread = on_thread
+        self._queue: deque[_Request] = deque()
+        self._serving: asyncio.Task[None] | None = None
 
-async def without_a_job(call: Call, predictor: Predictor, block: Block) -> Prediction | None:
-    """None if these rows need a job."""
-    if (quick := predictor.quick_rows(block)) is None:
-        return None
-    rows, seconds = quick
-    if seconds <= LOOP_SECONDS:
-        return predictor.at_once(rows)
-    if (tenant := id(call.usage)) not in _waiting:
-        _waiting[tenant] = deque(), asyncio.create_task(_serve(call, tenant))
-    request = _Request(predictor, rows, seconds, asyncio.get_running_loop().create_future())
-    _waiting[tenant][0].append(request)
-    return await request.answer
+    async def predict(self, predictor: Predictor, block: Block) -> Prediction | None:
+        """None if these rows need a job."""
+        if (quick := predictor.quick_rows(block)) is None:
+            return None
+        rows, seconds = quick
+        if seconds <= LOOP_SECONDS:
+            return predictor.at_once(rows)
+        request = _Request(predictor, rows, seconds, asyncio.get_running_loop().create_future())
+        self._queue.append(request)
+        self._serving = self._serving or asyncio.create_task(self._serve())
+        return await request.answer
 
-
-async def _serve(call: Call, tenant: int) -> None:
-    queue, batch = _waiting[tenant][0], []
-    try:
-        while queue:
-            batch = _next_batch(queue)
-            for request, answer in zip(batch, await call.work(_predicted, batch), strict=True):
+    async def _serve(self) -> None:
+        while self._queue:
+            batch = _next_batch(self._queue)
+            try:
+                answers = await self._on_thread(_predicted, batch)
+            except Exception:  # each one's job will meet the error, and report it
+                answers = [None] * len(batch)
+            for request, answer in zip(batch, answers, strict=True):
                 if not request.answer.done():  # or else its call was cancelled
                     request.answer.set_result(answer)
-    finally:
-        del _waiting[tenant]
-        for request in (*batch, *queue):  # after an error, which each one's job will meet and report
-            if not request.answer.done():
-                request.answer.set_result(None)
+        self._serving = None
 
 
 def _next_batch(queue: deque[_Request]) -> list[_Request]:

@@ -1,67 +1,32 @@
 """One call, as its handler sees it."""
 
 import asyncio
-import threading
-from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import cache
 from typing import Any
 
 import grpc
 
-from chimod_server.rpc.memory import CallMemory, Kept, Part
-from chimod_server.rpc.pacing import Line
+from chimod_server.rpc.memory import CallMemory, Part
+from chimod_server.rpc.usage import Shared
 from chimod_server.runtime.objects.sizes import bytes_of
-from chimod_server.runtime.runtime import Runtime
 from chimod_server.runtime.scheduling.job import Job
 from chimod_server.runtime.scheduling.scheduler import STUCK_SECONDS
-from chimod_server.runtime.tenants import OWNER, Tenant
+from chimod_server.runtime.tenants import Tenant
 from chimod_server.storage.catalog import Kind
 from clio_client.contract.backend import check_name
-from clio_client.contract.options import Params
 from clio_client.errors import AuthError, InputError
 from clio_client.wire.arrays import CHUNK_BYTES, INLINE_BYTES
 from clio_client.wire.codec import Decoder, encode, parse
 from clio_client.wire.schema import CLIENT_KEY, TOKEN_KEY, Method
 
-type Handler = Callable[["Call"], Awaitable[None]]
+type Handler = Callable[[Call], Awaitable[None]]
+type Received = tuple[Any, Decoder]  # a message, and the way to read its parts
 
-THREADS, THREADS_PER_TENANT = 24, 8  # for disk work; fits run on the runtime's own
 RECEIVED_COPIES = 2  # of what a message carries inside it: protobuf's, and the arrays read from that
 SENT_COPIES = 3  # of a reply that waits for its reader: protobuf's message, its bytes, and gRPC's
-
-
-# A message's size is known only once it has been read, so few calls may read their first at the same time.
-FIRST_READS, OWNERS_FIRST_READS = 8, 64  # for a tenant, and where there are no tenants
 FIRST_READ_SECONDS = 0.25  # after which a caller who is slow to send lets the next one begin
-
-
-@dataclass
-class Usage:
-    """What one tenant's calls hold of the server. Only the event loop touches it."""
-
-    first_reads: asyncio.Semaphore
-    unary_calls: int = 0
-    line: Line = field(default_factory=Line)
-    kept: dict[int, Kept] = field(default_factory=dict)  # what calls hold, by its identity
-    threads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(THREADS_PER_TENANT))
-    drops: OrderedDict[str, asyncio.Future[None]] = field(default_factory=OrderedDict)  # by request id
-
-
-class Shared:
-    """What all calls use."""
-
-    def __init__(self, runtime: Runtime, params: Mapping[str, type[Params]]) -> None:
-        self.runtime, self.params = runtime, params
-        self.usage: dict[str, Usage] = {}
-        self.pool = ThreadPoolExecutor(THREADS, "chimod-io")
-        # All start now, so that the count of threads is one that an operator can watch for leaks.
-        together = threading.Barrier(THREADS)
-        for _ in range(THREADS):
-            self.pool.submit(together.wait)
 
 
 class Call:
@@ -69,19 +34,16 @@ class Call:
 
     def __init__(self, shared: Shared, method: Method, context: Any) -> None:
         """Refuses a caller with no valid token, before a byte of the request is read."""
-        self.runtime, self._shared = shared.runtime, shared
+        self.runtime, self.shared = shared.runtime, shared
         self._method, self._context = method, context
         metadata = dict(context.invocation_metadata() or ())
         scheme, _, token = metadata.get(TOKEN_KEY, "").partition(" ")
         self._token = token if scheme.lower() == "bearer" else None
-        tenant = self._authenticate()
+        self.tenant = tenant = self._authenticate()
         self.client: str = metadata.get(CLIENT_KEY, "")[:200]
         self.backend = shared.runtime.backend(tenant, self.client)
-        if tenant.name not in shared.usage:
-            shared.usage[tenant.name] = Usage(
-                asyncio.Semaphore(OWNERS_FIRST_READS if tenant is OWNER else FIRST_READS)
-            )
-        self.usage = shared.usage[tenant.name]
+        self.usage = shared.usage(tenant)
+        self.work = self.usage.work
         self._messages = 0
         self.sole_reply: bytes | None = None  # of a unary method
         self._memory = CallMemory(shared.runtime.ledger, tenant, self.usage.kept)
@@ -97,12 +59,12 @@ class Call:
         if self._messages > 2:  # one each way needs no second look
             self._authenticate()
 
-    async def receive(self, expected: int = 0) -> tuple[Any, Decoder] | None:
-        """The next message and the way to read its parts, or None at the end of the stream.
+    async def receive(self, expected: int = 0) -> Received | None:
+        """The next message, or None at the end of the stream.
 
         If the handler says what size is `expected`, a message that finds no room waits a while for it.
         """
-        decoder, kind, memory = Decoder(self._shared.params), self._method.request, self._memory
+        decoder, kind, memory = Decoder(self.shared.params), self._method.request, self._memory
         part: Part = "latest" if self._messages else "first"
         patience = STUCK_SECONDS if expected else 0
         memory.begin_message()
@@ -119,6 +81,17 @@ class Call:
             raise InputError("the stream ended after chunks that belong to no message")
         return None
 
+    @asynccontextmanager
+    async def receiving(self, expected: int = 0) -> AsyncIterator[Awaitable[Received | None]]:
+        """`receive` in the background, so that the next message arrives while the last is worked on."""
+        coming = asyncio.create_task(self.receive(expected))
+        try:
+            yield coming
+        except BaseException:
+            coming.cancel()
+            await asyncio.gather(coming, return_exceptions=True)
+            raise
+
     async def _read(self) -> Any:
         if self._messages or not _carries_arrays(self._method.request.DESCRIPTOR):
             return await self._context.read()
@@ -128,7 +101,7 @@ class Call:
             turn.callback(asyncio.get_running_loop().call_later(FIRST_READ_SECONDS, turn.close).cancel)
             return await self._context.read()
 
-    async def request(self) -> tuple[Any, Decoder]:
+    async def request(self) -> Received:
         if (received := await self.receive()) is None:
             raise InputError("the call has no request")
         return received
@@ -144,7 +117,7 @@ class Call:
 
     async def make_room(self, kind: Kind, name: str) -> None:
         """Before a stored model or result is read into memory, to be sent or held."""
-        entry = await self.work(self.runtime.store.find, self.backend.tenant, kind, name)
+        entry = await self.work(self.runtime.store.find, self.tenant, kind, name)
         self._memory.count("reply", _reply_bytes(entry.nbytes))
 
     def hold(self, value: object) -> None:
@@ -152,11 +125,19 @@ class Call:
         self._memory.count("reply", 0)
         self._memory.keep(value)
 
+    @contextmanager
+    def owning[J: Job[Any]](self, job: J) -> Iterator[J]:
+        """However the call ends, a job that it started is cancelled and its result's memory freed."""
+        try:
+            yield job
+        finally:
+            self.runtime.scheduler.release(job)
+
     def collect[T](self, job: Job[T]) -> T:
         """The result of a job that has ended, to be sent next. Its memory passes from the job to the call."""
         result = job.result()
         self._memory.count("reply", _reply_bytes(bytes_of(result)), force=True)
-        job.release()
+        self.runtime.scheduler.release(job)
         return result
 
     def close(self) -> None:
@@ -176,16 +157,6 @@ class Call:
         """Small messages are read at once; checking a large one would hold up the loop."""
         self._memory.count("decoded", self._memory["first"])  # params and models copy their arrays
         return await self.work(decode, message) if len(decode.chunks) > CHUNK_BYTES else decode(message)
-
-    async def work[T](self, function: Callable[..., T], *arguments: Any) -> T:
-        """Run on a thread. Cancelling a call cannot stop that, so it waits for the thread to return."""
-        async with self.usage.threads:
-            running = asyncio.get_running_loop().run_in_executor(self._shared.pool, function, *arguments)
-            try:
-                return await asyncio.shield(running)
-            except asyncio.CancelledError:
-                await asyncio.gather(running, return_exceptions=True)
-                raise
 
     @asynccontextmanager
     async def holding[T](self, make: Callable[[], T], release: Callable[[T], object]) -> AsyncIterator[T]:

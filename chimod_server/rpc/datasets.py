@@ -1,6 +1,5 @@
 """The Datasets service."""
 
-import asyncio
 from typing import Any
 
 from chimod_server.rpc.call import Call, request_id
@@ -42,16 +41,11 @@ async def _receive_rows(call: Call, upload: Upload) -> None:
 
     received = await call.receive(BLOCK_BYTES)
     while received and received[0].HasField("block"):
-        following = asyncio.ensure_future(call.receive(BLOCK_BYTES))  # it arrives while this one is written
-        try:
+        async with call.receiving(BLOCK_BYTES) as following:
             total = await call.work(append, *received)
             del received
             call.discard_messages()
             received = await following
-        except BaseException:
-            following.cancel()
-            await asyncio.gather(following, return_exceptions=True)
-            raise
     if not received or not received[0].HasField("finish"):
         raise DataError(f"the upload was cut after {checker.rows} rows, with no `finish`; nothing was stored")
     finish = received[0].finish

@@ -11,11 +11,12 @@ from typing import Any
 
 import grpc
 
-from chimod_server.rpc.call import Call, Handler, Shared, Usage
-from chimod_server.runtime.metrics import Metric
+from chimod_server.rpc.call import Call, Handler
+from chimod_server.rpc.usage import Shared
+from chimod_server.runtime.metrics import Metric, counter, gauge
 from chimod_server.runtime.objects.sizes import clear_variables
 from chimod_server.runtime.tenants import OWNER
-from clio_client.errors import ClioError, ResourceError, UnavailableError
+from clio_client.errors import ClioError, UnavailableError
 from clio_client.wire.errors import REASON_KEY, to_status
 from clio_client.wire.schema import Method
 
@@ -42,9 +43,9 @@ class Gate:
             started, code, tenant = time.monotonic(), grpc.StatusCode.CANCELLED, None
             try:
                 call = Call(self._shared, method, context)
-                tenant = call.backend.tenant.name
+                tenant = call.tenant.name
                 with self._admitted(call, method):
-                    if call.backend.tenant is not OWNER:
+                    if call.tenant is not OWNER:
                         await call.usage.line.pass_through()
                     await handler(call)
                 code = grpc.StatusCode.OK
@@ -66,7 +67,8 @@ class Gate:
     def _admitted(self, call: Call, method: Method) -> Iterator[None]:
         if not self.accepting:
             raise UnavailableError("the server is shutting down")
-        with _unary_place(call.usage) if method.unary else call.backend.stream():
+        ledger = call.runtime.ledger
+        with ledger.place(call.tenant, "calls", UNARY_CALLS) if method.unary else call.backend.stream():
             self._active += 1
             self.idle.clear()
             try:
@@ -86,26 +88,11 @@ class Gate:
 
     def metrics(self) -> Iterator[Metric]:
         """Called from another thread, hence the copies."""
-        yield Metric("clio_rpc_active", "gauge", "Calls in progress.", self._active, {})
+        yield gauge("rpc_active", "Calls in progress.", self._active)
         for (path, code), count in dict(self._outcomes).items():
-            yield Metric(
-                "clio_rpc_total", "counter", "Calls that ended.", count, {"method": path, "code": code}
-            )
+            yield counter("rpc", "Calls that ended.", count, method=path, code=code)
         for path, seconds in dict(self._seconds).items():
-            yield Metric(
-                "clio_rpc_seconds_total", "counter", "Time spent in calls.", seconds, {"method": path}
-            )
-
-
-@contextmanager
-def _unary_place(usage: Usage) -> Iterator[None]:
-    if usage.unary_calls >= UNARY_CALLS:
-        raise ResourceError(f"this tenant has {UNARY_CALLS} calls in progress, which is the limit")
-    usage.unary_calls += 1
-    try:
-        yield
-    finally:
-        usage.unary_calls -= 1
+            yield counter("rpc_seconds", "Time spent in calls.", seconds, method=path)
 
 
 def _report(error: Exception, method: Method, context: Any) -> grpc.StatusCode:

@@ -1,6 +1,5 @@
 """The Jobs service."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -8,13 +7,13 @@ from typing import Any
 
 from chimod_server.rpc.call import Call, request_id
 from chimod_server.rpc.catalog import by_name, listing
-from chimod_server.rpc.waiting import changes, released, until_ended
+from chimod_server.rpc.waiting import changes, ended_within, until_ended
 from chimod_server.runtime.backend import TenantBackend
 from chimod_server.runtime.jobs.fit import Fit
+from chimod_server.runtime.jobs.update import updated_model
 from chimod_server.runtime.scheduling.job import Job
 from clio_client.contract.backend import FitRequest, check_name
 from clio_client.contract.checks import sole_block
-from clio_client.contract.partial_fit import PartialFitParams
 from clio_client.contract.results import KMeansResult
 from clio_client.errors import DeadlineError, InputError, NotFoundError
 
@@ -43,16 +42,20 @@ async def _fit(call: Call) -> None:
 
 @asynccontextmanager
 async def _started(call: Call, request: FitRequest) -> AsyncIterator[Fit]:
-    """However the call ends, its job is cancelled and the result's memory freed."""
-    start, params = partial(call.backend.start, request), request.params
-    if isinstance(params, PartialFitParams) and params.name is not None:  # it reads a saved model to start
+    """It starts on the loop, which is quicker, unless it may have to read a model or compile a kernel."""
+    start, rows = partial(call.backend.start, request), request.rows
+    form = None if rows is None else (type(rows.values), rows.values.dtype, rows.weights is None)
+    kind = request.params.module, form
+    if (model := updated_model(request)) is not None:
         with suppress(NotFoundError):
-            await call.make_room("model", params.name)
-        async with call.holding(start, Fit.release) as job:
+            await call.make_room("model", model)
+    elif kind in call.shared.compiled:
+        with call.owning(start()) as job:
             yield job
-    else:
-        with released(start()) as job:
-            yield job
+        return
+    async with call.holding(start, call.runtime.scheduler.release) as job:
+        call.shared.compiled.add(kind)
+        yield job
 
 
 async def _submit(call: Call) -> None:
@@ -95,16 +98,7 @@ async def _send_events(call: Call, job: Job[Any], cursor: int, stages: bool) -> 
             if ended:
                 return
             await changed.wait()
-            await _ended_within(job, PROGRESS_SECONDS if events else 0)
-
-
-async def _ended_within(job: Job[Any], seconds: float | None) -> bool:
-    try:
-        async with asyncio.timeout(seconds):
-            await until_ended(job)
-    except TimeoutError:
-        return False
-    return True
+            await ended_within(job, PROGRESS_SECONDS if events else 0)
 
 
 async def _result(call: Call) -> None:
@@ -112,7 +106,7 @@ async def _result(call: Call) -> None:
     job = await _found(call, request.id)
     await call.send()
     timeout = max(0.0, request.timeout) if request.HasField("timeout") else None
-    if not await _ended_within(job, timeout):
+    if not await ended_within(job, timeout):
         raise DeadlineError(f"job {job.id} is still {job.state}, and the timeout has passed")
     if job.state == "done" and job.durable:
         await call.make_room("job", job.id)

@@ -4,12 +4,10 @@ import asyncio
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
-from chimod_server.rpc.batching import without_a_job
 from chimod_server.rpc.call import Call, request_id
 from chimod_server.rpc.catalog import dropping, listing
-from chimod_server.rpc.waiting import released, until_ended
+from chimod_server.rpc.waiting import until_ended
 from chimod_server.runtime.backend import TenantBackend
 from chimod_server.runtime.jobs.predictor import Predictor
 from chimod_server.runtime.scheduling.job import Job
@@ -21,8 +19,6 @@ from clio_client.errors import InputError, LimitError
 from clio_client.wire.codec import Decoder
 
 BYTE_SECONDS = 7e-10  # the least that gRPC takes to bring one
-
-_loading: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()  # by tenant and name
 
 
 async def _save(call: Call) -> None:
@@ -52,7 +48,7 @@ async def _predict(call: Call) -> None:
         async with call.holding(make, Predictor.close) as predictor:
             call.hold(predictor.ready.model)
             await call.send()
-            return await _answer(call, predictor, predictor.dataset_jobs())
+            return await _answer(call, predictor.dataset_jobs())
     predictor = await _predictor(call, start, decode)
     call.hold(predictor.ready.model)
     await call.send()
@@ -60,17 +56,13 @@ async def _predict(call: Call) -> None:
 
 
 async def _predict_blocks(call: Call, predictor: Predictor) -> None:
-    """The next block arrives while the last one is worked on."""
-    checker, coming = BlockChecker(), asyncio.create_task(call.receive())
-    try:
-        while received := await coming:
-            message, decode = received
-            block, coming = decode(message.block), asyncio.create_task(call.receive())
-            if checker.accept(block):
-                await _answer(call, predictor, predictor.block_jobs(block, block.nbytes * BYTE_SECONDS))
-    finally:
-        coming.cancel()
-        await asyncio.gather(coming, return_exceptions=True)
+    checker, received = BlockChecker(), await call.receive()
+    while received:
+        message, decode = received
+        async with call.receiving() as following:
+            if checker.accept(block := decode(message.block)):
+                await _answer(call, predictor.block_jobs(block, block.nbytes * BYTE_SECONDS))
+            received = await following
     checker.finish()
 
 
@@ -98,7 +90,7 @@ async def _predictor(call: Call, start: Any, decode: Decoder) -> Predictor:
     if predictor := cached():
         return predictor
     # Calls that come together wait for the first, or each would be charged for a copy that only one reads.
-    async with _loading.setdefault((call.backend.tenant.name, check_name(start.model_name)), asyncio.Lock()):
+    async with call.usage.loading.setdefault(check_name(start.model_name), asyncio.Lock()):
         return cached() or await _new_predictor(call, start, decode)
 
 
@@ -123,16 +115,16 @@ def _top(start: Any) -> int | None:
 
 
 async def _answer_whole(call: Call, predictor: Predictor, rows: Block) -> None:
-    if prediction := await without_a_job(call, predictor, rows):
+    if prediction := await call.usage.batcher.predict(predictor, rows):
         await call.send(prediction=prediction)
     else:
         call.hold(predictor.ready.model)
-        await _answer(call, predictor, predictor.block_jobs(rows))
+        await _answer(call, predictor.block_jobs(rows))
 
 
-async def _answer(call: Call, predictor: Predictor, jobs: Iterable[Job[Prediction]]) -> None:
+async def _answer(call: Call, jobs: Iterable[Job[Prediction]]) -> None:
     for job in jobs:
-        with released(predictor.start(job)):
+        with call.owning(call.runtime.scheduler.start(job)):
             await until_ended(job)
             prediction = call.collect(job)
         await call.send(prediction=prediction)

@@ -9,9 +9,10 @@ import grpc
 from grpc_reflection.v1alpha import reflection
 
 from chimod_server.rpc import catalog, datasets, health, jobs, models
-from chimod_server.rpc.call import Call, Handler, Shared
+from chimod_server.rpc.call import Call, Handler
 from chimod_server.rpc.gate import Gate
 from chimod_server.rpc.listening import Listening
+from chimod_server.rpc.usage import Shared
 from chimod_server.runtime.runtime import Runtime
 from clio_client.contract.address import Address
 from clio_client.contract.options import Params
@@ -70,7 +71,7 @@ class Server:
         """Refuse new calls, park submitted jobs, and give the calls in progress this long."""
         self._health.stop_serving()
         self.gate.accepting = False
-        draining = asyncio.ensure_future(asyncio.to_thread(self._runtime.drain, grace_seconds))
+        draining = asyncio.ensure_future(asyncio.to_thread(self._runtime.scheduler.drain, grace_seconds))
         await self._until_idle(grace_seconds)
         await draining
         await self._server.stop(_LAST_REPLIES_SECONDS)

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from chimod_server.runtime.scheduling.job import Job
@@ -12,15 +13,8 @@ from chimod_server.runtime.scheduling.job import Job
 def changes(job: Job[Any], events: bool) -> Iterator[asyncio.Event]:
     """A flag that is set when the job ends and, if asked, on each of its events."""
     loop, changed = asyncio.get_running_loop(), asyncio.Event()
-
-    def notify() -> None:
-        loop.call_soon_threadsafe(changed.set)
-
-    unsubscribe = job.subscribe(notify, events)
-    try:
+    with job.watched(partial(loop.call_soon_threadsafe, changed.set), events):
         yield changed
-    finally:
-        unsubscribe()
 
 
 async def until_ended(job: Job[Any]) -> None:
@@ -29,10 +23,8 @@ async def until_ended(job: Job[Any]) -> None:
             await changed.wait()
 
 
-@contextmanager
-def released[J: Job[Any]](job: J) -> Iterator[J]:
-    """However the call ends, a job that it started is cancelled and its result's memory freed."""
-    try:
-        yield job
-    finally:
-        job.release()
+async def ended_within(job: Job[Any], seconds: float | None) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await until_ended(job)
+    return job.ended

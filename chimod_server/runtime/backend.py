@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing
-from functools import partial
 
 from chimod_server.engine.ready import ReadyModel
 from chimod_server.release import release
@@ -40,7 +39,7 @@ class TenantBackend:
 
     def stream(self) -> AbstractContextManager[None]:
         """Count a call against the tenant's quota of streams."""
-        return self._services.ledger.place(self.tenant, "streams")
+        return self._services.ledger.place(self.tenant, "streams", self.tenant.quota.streams)
 
     def upload(self, options: DatasetOptions, request_id: str = "") -> Upload:
         self._services.scheduler.check_open()
@@ -70,7 +69,7 @@ class TenantBackend:
         self._services.store.drop(self._services.store.find(self.tenant, "dataset", name, dataset_id))
 
     def start(self, request: FitRequest) -> Fit:
-        """Begin a fit on another thread. The caller must `release` it."""
+        """Begin a fit on another thread. The caller must have the scheduler `release` it."""
         return self._services.scheduler.start(self._services.fits.blocking(self.tenant, request))
 
     def fit(self, request: FitRequest, on_event: Callable[[Event], None] | None = None) -> KMeansResult:
@@ -89,17 +88,16 @@ class TenantBackend:
         return self._services.fits.info(self.tenant, job_id)
 
     def events(self, job_id: str) -> Iterator[Event]:
-        job, changed = self.find(job_id), threading.Event()
-        unsubscribe, cursor, ended = job.subscribe(changed.set), 0, False
-        changed.set()
-        try:
-            while not ended and changed.wait():
+        job, changed, cursor = self.find(job_id), threading.Event(), 0
+        with job.watched(changed.set, events=True):
+            while True:
                 changed.clear()
                 ended = job.ended
                 events, cursor = job.log.after(cursor)
                 yield from events
-        finally:
-            unsubscribe()
+                if ended:
+                    return
+                changed.wait()
 
     def result(self, job_id: str, timeout: float | None = None) -> KMeansResult:
         job = self.find(job_id)
@@ -110,7 +108,7 @@ class TenantBackend:
     def cancel(self, job_id: str) -> None:
         """Waits for the end, which is when it is on disk."""
         if job := self._services.fits.live(self.tenant, job_id):
-            job.cancel()
+            self._services.scheduler.cancel(job)
             job.wait(CANCEL_SECONDS)
 
     def predictor(
@@ -119,25 +117,19 @@ class TenantBackend:
         """It may read a saved model from disk. If it has a dataset, the caller must close it."""
         services = self._services
         if isinstance(model, str):
-            predictor = self.cached_predictor(model, top) or self._named(
-                services.models.get(self.tenant, model), top
-            )
+            found = services.models.cached(self.tenant, model) or services.models.ready(self.tenant, model)
+            predictor = Predictor(services, self.tenant, top, *found)
         else:
             ready = ReadyModel(model, services.modules.get(model.module))
-            predictor = Predictor(services.datasets, services.scheduler, self.tenant, ready, top)
+            predictor = Predictor(services, self.tenant, top, ready)
         if dataset is not None:
             predictor.open_dataset(dataset, dataset_id)
         return predictor
 
     def cached_predictor(self, name: str, top: int | None) -> Predictor | None:
         """For a saved model that is in memory. It does no I/O."""
-        found = self._services.models.find(self.tenant, name)
-        return found and self._named(found, top)
-
-    def _named(self, found: tuple[models.Slot, ReadyModel], top: int | None) -> Predictor:
-        services, (slot, ready) = self._services, found
-        recount = partial(services.models.keep, slot, ready)
-        return Predictor(services.datasets, services.scheduler, self.tenant, ready, top, recount)
+        found = self._services.models.cached(self.tenant, name)
+        return found and Predictor(self._services, self.tenant, top, *found)
 
     def predict(
         self, model: Model | str, rows: Iterable[Block] | str, dataset_id: str = "", top: int | None = None
@@ -158,13 +150,13 @@ class TenantBackend:
 
     def save_model(self, model: Model, save_as: SaveAs, request_id: str = "") -> ModelInfo:
         self._services.modules.get(model.module).admit_model(model)
-        return models.save(self._services.store, self.tenant, model, save_as, request_id)
+        return self._services.models.save(self.tenant, model, save_as, request_id)
 
     def models(self) -> list[ModelInfo]:
         return [models.describe(entry) for entry in self._services.store.entries(self.tenant, "model")]
 
     def model(self, name: str) -> Model:
-        return models.fetch(self._services.store, self.tenant, name)
+        return self._services.models.read(self.tenant, name)[1]
 
     def drop_model(self, name: str) -> None:
         self._services.store.drop(self._services.store.find(self.tenant, "model", name))

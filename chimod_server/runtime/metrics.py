@@ -17,11 +17,11 @@ class Metric(NamedTuple):
     labels: dict[str, str]
 
 
-def _gauge(name: str, help: str, value: float, **labels: str) -> Metric:
+def gauge(name: str, help: str, value: float, **labels: str) -> Metric:
     return Metric(f"clio_{name}", "gauge", help, value, labels)
 
 
-def _counter(name: str, help: str, value: float, **labels: str) -> Metric:
+def counter(name: str, help: str, value: float, **labels: str) -> Metric:
     return Metric(f"clio_{name}_total", "counter", help, value, labels)
 
 
@@ -42,36 +42,36 @@ def _quotas(services: Services, tenant: Tenant, jobs: list[Job[Any]]) -> Iterato
     limits = vars(tenant.quota) | {"memory": ledger.limit(tenant)}
     for quota, value in used.items():
         limit = math.inf if limits[quota] is None else limits[quota]
-        yield _gauge("quota_limit", "A tenant's quota.", limit, tenant=name, quota=quota)
-        yield _gauge("quota_used", "How much of it is in use.", value, tenant=name, quota=quota)
+        yield gauge("quota_limit", "A tenant's quota.", limit, tenant=name, quota=quota)
+        yield gauge("quota_used", "How much of it is in use.", value, tenant=name, quota=quota)
 
 
-def measure(services: Services, tenants: list[Tenant]) -> Iterator[Metric]:
+def measure(services: Services) -> Iterator[Metric]:
     """Other threads change these tables, so each is copied before it is read."""
     memory, scheduler = services.ledger.figures(), services.scheduler
-    yield _gauge("memory_limit_bytes", "Memory that the runtime may use.", memory["limit"])
+    yield gauge("memory_limit_bytes", "Memory that the runtime may use.", memory["limit"])
     for part in ("pages", "jobs", "row_state", "calls"):
-        yield _gauge("memory_bytes", "Memory in use.", memory[part], part=part)
+        yield gauge("memory_bytes", "Memory in use.", memory[part], part=part)
     beyond = services.ledger.leased_beyond.copy().total()
-    yield _gauge("call_memory_bytes", "Memory that open calls hold beyond the limit.", beyond)
+    yield gauge("call_memory_bytes", "Memory that open calls hold beyond the limit.", beyond)
     jobs = scheduler.jobs()
-    for each in tenants:
+    for each in services.tenants.list():
         yield from _quotas(services, each, jobs)
     for figure, nbytes in services.gpu.memory().items():
-        yield _gauge(f"{figure}_bytes", "The GPU's memory.", nbytes)
+        yield gauge(f"{figure}_bytes", "The GPU's memory.", nbytes)
     for tenant, share in services.ledger.pool.shares.copy().items():
-        yield _gauge("tenant_memory_bytes", "Memory that a tenant uses.", share.used, tenant=tenant)
+        yield gauge("tenant_memory_bytes", "Memory that a tenant uses.", share.used, tenant=tenant)
     for tenant, kind, count, nbytes in services.store.catalog.totals():
-        yield _gauge("objects", "Stored datasets, models and jobs.", count, tenant=tenant, kind=kind)
-        yield _gauge("disk_bytes", "Disk that stored objects fill.", nbytes, tenant=tenant, kind=kind)
+        yield gauge("objects", "Stored datasets, models and jobs.", count, tenant=tenant, kind=kind)
+        yield gauge("disk_bytes", "Disk that stored objects fill.", nbytes, tenant=tenant, kind=kind)
     for state, count in scheduler.counts().items():
-        yield _gauge("jobs", "Fits that have not ended.", count, state=state)
+        yield gauge("jobs", "Fits that have not ended.", count, state=state)
     for (tenant, state), count in dict(scheduler.outcomes).items():
-        yield _counter("jobs_ended", "Fits that have ended.", count, tenant=tenant, state=state)
+        yield counter("jobs_ended", "Fits that have ended.", count, tenant=tenant, state=state)
     for tenant, seconds in scheduler.turns.seconds.copy().items():
-        yield _counter("turn_seconds", "Time for which a tenant had the cores.", seconds, tenant=tenant)
+        yield counter("turn_seconds", "Time for which a tenant had the cores.", seconds, tenant=tenant)
     for event, count in dict(services.datasets.page_counts).items():
-        yield _counter("page_events", "Page faults, evictions and read errors.", count, event=event)
+        yield counter("page_events", "Page faults, evictions and read errors.", count, event=event)
     for name, module in services.modules.loaded.copy().items():
         for figure, value in module.monitor().items():
-            yield _gauge("module_figure", "What a module reports.", value, module=name, figure=figure)
+            yield gauge("module_figure", "What a module reports.", value, module=name, figure=figure)

@@ -13,12 +13,11 @@ from chimod_server.engine.modules import Modules
 from chimod_server.engine.workers import Workers
 from chimod_server.passes.resources import FixedBudget, Resources
 from chimod_server.runtime.backend import TenantBackend
-from chimod_server.runtime.jobs.fit import FitServices
 from chimod_server.runtime.jobs.fits import Fits
 from chimod_server.runtime.metrics import Metric, measure
 from chimod_server.runtime.objects.datasets import Datasets
 from chimod_server.runtime.objects.ledger import Ledger
-from chimod_server.runtime.objects.models import ModelCache
+from chimod_server.runtime.objects.models import Models
 from chimod_server.runtime.objects.store import Store
 from chimod_server.runtime.scheduling.scheduler import Scheduler
 from chimod_server.runtime.services import Services
@@ -37,7 +36,7 @@ def _remove(directory: Path, maker: int) -> None:
         shutil.rmtree(directory, ignore_errors=True)
 
 
-class Runtime:
+class Runtime(Services):
     def __init__(self, settings: Settings, on_fatal: Callable[[DeviceError], None] | None = None) -> None:
         """Lock the data directory, sweep it, and resume its jobs."""
         self.settings = settings
@@ -45,15 +44,15 @@ class Runtime:
         self.modules = Modules()
         self._on_fatal = on_fatal
         self.gpu = Gpu(settings.device, settings.device_memory, [self.modules.probe], self._faulted)
-        self._workers: Workers | None = None
+        self.workers = None
         with ExitStack() as closers:
             self._open_storage(closers)
             if settings.scheduler is not None:
-                self._workers = Workers.of(
+                self.workers = Workers.of(
                     settings.scheduler, {}, device=settings.device, device_memory=settings.device_memory
                 )
-                closers.callback(self._workers.exchange.close)
-                self._workers.exchange.client()  # now, or jobs that resume would fail for want of it
+                closers.callback(self.workers.exchange.close)
+                self.workers.exchange.client()  # now, or jobs that resume would fail for want of it
             closers.callback(self.modules.close)
             closers.callback(self.gpu.close)
             if settings.data_dir is not None or settings.device == "cuda":  # else when a fit is worth it
@@ -84,25 +83,14 @@ class Runtime:
 
     def _begin(self) -> None:
         """Make everything that has a lock or a thread."""
-        self.store = Store(self._directory, self._catalog, self.settings)
+        self.store = Store(self._directory, self._catalog, durable=self.settings.data_dir is not None)
         self.store.on_delete.append(self.gpu.drop)
         self.ledger = Ledger(self.settings.memory, self.store)
-        self.datasets = Datasets(self.store, self.ledger)
+        self.datasets = Datasets(self.store, self.ledger, self.settings.temporary_days)
+        self.models = Models(self.store, self.ledger, self.modules)
         self.scheduler = Scheduler(self.ledger, self.gpu)
-        self.fits = Fits(
-            FitServices(self.settings, self.modules, self.datasets, self.scheduler, self._workers)
-        )
-        self._services = Services(
-            self.modules,
-            self.gpu,
-            self.store,
-            self.ledger,
-            self.datasets,
-            self.scheduler,
-            self.fits,
-            ModelCache(self.store, self.ledger, self.modules),
-        )
-        self.upkeep = Upkeep(self._services, self.tenants)
+        self.fits = Fits(self)
+        self.upkeep = Upkeep(self)
 
     def _faulted(self, reason: str) -> None:
         """The job that met the fault fails, so it cannot bring down the next server too. Others resume."""
@@ -113,31 +101,24 @@ class Runtime:
 
     def after_fork(self) -> None:
         """In a child, carry on with the parent's datasets but none of its jobs. For a temporary runtime."""
-        inherited = self._services
         self._begin()
-        vars(inherited).update(vars(self._services))  # which backends made before the fork still use
-        self._services = inherited
         self.store.borrowed = self._catalog.ids()
         self.upkeep.start()
 
     def backend(self, tenant: Tenant = OWNER, client: str = "") -> TenantBackend:
         """`client` identifies the maker of unnamed datasets, which go when its backend is closed."""
-        return TenantBackend(self._services, tenant, client)
+        return TenantBackend(self, tenant, client)
 
     def resources(self) -> Resources:
         """For a fit on the caller's own array: this runtime's device and its bound on memory."""
         return Resources(FixedBudget(self.settings.memory // 2), device=self.gpu.share())
 
     def metrics(self) -> list[Metric]:
-        return sorted(measure(self._services, self.tenants.list()), key=lambda metric: metric.name)
-
-    def drain(self, grace_seconds: float) -> None:
-        """Refuse new work, checkpoint submitted jobs, and give callers who are waiting this long."""
-        self.scheduler.drain(grace_seconds)
+        return sorted(measure(self), key=lambda metric: metric.name)
 
     def _end(self) -> None:
         self.upkeep.stop()
-        self.drain(0)
+        self.scheduler.drain(0)
         self.datasets.close()
 
     def close(self) -> None:

@@ -8,14 +8,12 @@ import secrets
 import sqlite3
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 from chimod_server.storage.database import Database
-from chimod_server.storage.directory import Directory
 from clio_client.errors import NameTakenError, NotFoundError, ParamsError
 
 UNLIMITED = sys.maxsize
@@ -81,15 +79,6 @@ def _tenant(name: str, quota: str, revoked: int) -> Tenant:
 class Tenants:
     def __init__(self, database: Database) -> None:
         self._database = database
-
-    @classmethod
-    @contextmanager
-    def at(cls, data_dir: Path) -> Iterator[Tenants]:
-        """For the operator's commands, whether or not a server is running there."""
-        directory = Directory(Path(data_dir))
-        with closing(Database(directory)) as database:
-            directory.upgrade()
-            yield cls(database)
 
     def add(self, name: str, quota: Quota | None = None) -> str:
         """Returns the token, which is stored nowhere. A revoked tenant that is added again keeps its data."""

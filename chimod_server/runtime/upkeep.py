@@ -10,7 +10,7 @@ from chimod_server.runtime.objects.store import DAY
 from chimod_server.runtime.scheduling.job import Job
 from chimod_server.runtime.scheduling.scheduler import STOP_SECONDS
 from chimod_server.runtime.services import Services
-from chimod_server.runtime.tenants import Tenant, Tenants
+from chimod_server.runtime.tenants import Tenant
 from chimod_server.storage.orders import Order, Orders
 from clio_client.errors import JobCancelledError, ResourceError
 
@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 
 
 class Upkeep:
-    def __init__(self, services: Services, tenants: Tenants) -> None:
+    def __init__(self, services: Services) -> None:
         self._store, self._datasets = services.store, services.datasets
-        self._scheduler, self._tenants = services.scheduler, tenants
+        self._scheduler, self._tenants = services.scheduler, services.tenants
         self._orders = Orders(services.store.catalog.database)
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._keep_going, name="chimod-upkeep", daemon=True)

@@ -21,20 +21,16 @@ from clio_client.contract.backend import (
     Status,
 )
 from clio_client.contract.blocks import Array, Block, Csr
+from clio_client.contract.classes import result_class
 from clio_client.contract.options import Params
 from clio_client.contract.results import Event, KMeansResult, Model, Prediction, Stats
 from clio_client.errors import DataError, InputError, NotFoundError, ParamsError
 from clio_client.wire.arrays import CHUNK_BYTES, INLINE_BYTES, ArrayWriter, read_array
 from clio_client.wire.schema import params_message
 
-RECORDS: dict[str, type] = {
-    record.__name__: record
-    for group in (
-        (Csr, Dataset, DatasetOptions, FitRequest, JobInfo, ModelInfo, SaveAs, Status),
-        (Event, Model, Prediction, Stats),
-    )
-    for record in group
-}
+_REQUEST_RECORDS = Csr, DatasetOptions, FitRequest, Model, SaveAs
+_REPLY_RECORDS = Dataset, Event, JobInfo, ModelInfo, Prediction, Stats, Status
+RECORDS: dict[str, type] = {record.__name__: record for record in (*_REQUEST_RECORDS, *_REPLY_RECORDS)}
 _CHUNK_TAG = b"\x0a"  # field 1, of bytes, in every message that has chunks
 _LONG_TEXTS = ("columns", "notes", "preprocessing")  # may go into their message's `overflow`
 _RESULT_FIELDS = {each.name for each in fields(KMeansResult)}
@@ -225,10 +221,7 @@ def _result_class(parts: dict[str, Any]) -> type:
     """A module's own result class, with its fields moved into `parts`; the plain one if it is unknown."""
     kind, added = parts.pop("kind", None), parts.pop("texts", {})
     added |= {name: array if array.ndim else array.item() for name, array in parts.pop("extras", {}).items()}
-    found: list[type] = [KMeansResult]
-    for result in found:
-        if result.__name__ == kind:
-            parts |= {each.name: added[each.name] for each in fields(result) if each.name in added}
-            return result
-        found += result.__subclasses__()
-    return KMeansResult
+    if not kind or not (result := result_class(kind)):
+        return KMeansResult
+    parts |= {each.name: added[each.name] for each in fields(result) if each.name in added}
+    return result

@@ -3,6 +3,7 @@
 from grpc import StatusCode
 
 from clio_client import errors
+from clio_client.contract.classes import error_class
 from clio_client.errors import ClioError
 
 REASON_KEY = "clio-reason"
@@ -22,11 +23,6 @@ _CODES: dict[type[ClioError], StatusCode] = {
     errors.DeadlineError: StatusCode.DEADLINE_EXCEEDED,
 }
 _BY_CODE = {code: kind for kind, code in _CODES.items()}
-_BY_REASON = {
-    kind.reason: kind
-    for kind in vars(errors).values()
-    if isinstance(kind, type) and issubclass(kind, ClioError)
-}
 
 
 def to_status(error: ClioError) -> tuple[StatusCode, str]:
@@ -36,5 +32,5 @@ def to_status(error: ClioError) -> tuple[StatusCode, str]:
 
 def from_status(code: StatusCode, text: str, reason: object) -> ClioError:
     """A status with no reason comes from gRPC itself; one with an unknown reason, from a later release."""
-    kind = _BY_REASON.get(str(reason)) or _BY_CODE.get(code, ClioError)
+    kind = error_class(reason) or _BY_CODE.get(code, ClioError)
     return kind(text)

@@ -2,8 +2,11 @@
 
 import signal
 import subprocess
+import sys
+import time
 import urllib.request
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import fields
 
 import grpc
@@ -19,10 +22,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from chimod_server import config
 from chimod_server.app import Operation
 from chimod_server.cli import main
+from chimod_server.engine import compiling
 from chimod_server.rpc.listening import Listening
 from chimod_server.runtime.settings import Settings
 from chimod_server.runtime.tenants import Quota
-from clio_client import ClioError
+from clio_client import ClioError, KMeansParams
 from tests.chimod_server.runtime.toy import ToyParams
 from tests.serving import COMMAND, ROOT, eventually
 
@@ -160,3 +164,34 @@ def test_a_server_compiles_in_a_child_that_ends_with_it(serve, tmp_path, monkeyp
         return True
 
     eventually(has_ended)
+
+
+def test_a_stalled_compiler_holds_up_only_the_call_that_needs_it(serve, tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    server, bad = serve(), np.array([[0.0], [np.nan]])
+    client = server.client(timeout=60)
+    with pytest.raises(ClioError, match="NaN"):
+        client.register(bad)
+    (child,) = psutil.Process(server.process.pid).children()
+    child.suspend()
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            fit = thread.submit(client.fit, bad.astype(np.float32), KMeansParams(1))
+            time.sleep(0.3)
+            assert server.client(timeout=10).status().devices == ("cpu",)
+            assert not fit.done()
+        finally:
+            child.kill()
+        with pytest.raises(ClioError, match="NaN at row 1"):
+            fit.result()
+    assert "compiled in the server itself" in server.log()
+
+
+def test_a_compiler_that_hangs_is_ended(monkeypatch):
+    monkeypatch.setattr(compiling, "HUNG_SECONDS", 0.05)
+    sleeper = [sys.executable, "-c", "import time; time.sleep(20)"]
+    child = subprocess.Popen(sleeper, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    monkeypatch.setattr(compiling, "_start_child", lambda: child)
+    with closing(compiling.ChildCompiler()) as compiler:
+        assert compiler("module", "kernel", ()) is None
+    assert child.returncode == -signal.SIGKILL

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
-from chimod_server.engine.modules import Modules
 from chimod_server.engine.placement import fit_steps, seed_of, threads_of
 from chimod_server.engine.workers import Workers
 from chimod_server.module import FitContext
@@ -13,11 +12,9 @@ from chimod_server.passes.array_source import ArraySource
 from chimod_server.passes.paged_source import PagedSource
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Steps
-from chimod_server.runtime.objects import models
-from chimod_server.runtime.objects.datasets import Datasets, Stored
+from chimod_server.runtime.jobs.services import JobServices
+from chimod_server.runtime.objects.datasets import Stored
 from chimod_server.runtime.scheduling.job import Job
-from chimod_server.runtime.scheduling.scheduler import Scheduler
-from chimod_server.runtime.settings import Settings
 from chimod_server.runtime.tenants import DEFAULT_MEMORY_SHARE, UNLIMITED, Tenant
 from clio_client.contract.backend import LABEL_BYTES, FitRequest, JobInfo
 from clio_client.contract.blocks import Array, Block
@@ -25,23 +22,12 @@ from clio_client.contract.results import KMeansResult
 from clio_client.errors import NameTakenError, ResourceError
 
 
-@dataclass(frozen=True)
-class FitServices:
-    """What every fit uses."""
-
-    settings: Settings
-    modules: Modules
-    datasets: Datasets
-    scheduler: Scheduler
-    workers: Workers | None
-
-
 class Fit(Job[KMeansResult]):
     counted = True
 
     def __init__(
         self,
-        services: FitServices,
+        services: JobServices,
         tenant: Tenant,
         request: FitRequest,
         rows: Stored | Block,
@@ -56,22 +42,15 @@ class Fit(Job[KMeansResult]):
             need = 0
         else:
             self._rows, need = rows, services.datasets.need(tenant, rows)
-        limit = services.datasets.ledger.limit(tenant)
-        least = self._module.admit(self._rows.info, request.params)
+        limit, least = services.ledger.limit(tenant), self._module.admit(self._rows.info, request.params)
         need += least
         self._workers: Workers | None = None
-        if (
-            services.workers
-            and isinstance(rows, Stored)
-            and rows.describe().nbytes >= services.settings.spread_from
-        ):
-            with_workers = need + services.workers.overhead(least)
-            if with_workers <= limit:
-                self._workers, need = _within_quota(services.workers, tenant), with_workers
+        if (workers := _workers_for(services, tenant, rows)) and need + workers.overhead(least) <= limit:
+            self._workers, need = workers, need + workers.overhead(least)
         labels = LABEL_BYTES * self._rows.info.rows * request.labels
         if request.params.labels_by_predict and need + labels > limit // 2:
             labels = 0  # the caller streams them from `predict` instead
-        super().__init__(services.scheduler, tenant, need + labels, job_id)
+        super().__init__(tenant, need + labels, job_id)
         self.label_bytes = labels
         self._info = JobInfo(
             self.id, request.params.module, request.dataset, self.state, 0, request.labels, bool(labels)
@@ -109,19 +88,27 @@ class Fit(Job[KMeansResult]):
                 self._services.datasets.release(self._rows)
 
     def _recorded(self, value: KMeansResult | None, error: BaseException | None) -> KMeansResult | None:
+        """Store what must outlive the job."""
         if value is None or (save_as := self.request.save_as) is None:
             return value
         try:
             once = self.request.request_id or self.id
-            models.save(self._services.datasets.store, self.tenant, value.model, save_as, once)
+            self._services.models.save(self.tenant, value.model, save_as, once)
         except (NameTakenError, ResourceError) as refusal:  # it was checked at the start: keep the work
             return replace(value, warnings=(*value.warnings, f"the model was not saved: {refusal}"))
         return value
 
 
-def _within_quota(workers: Workers, tenant: Tenant) -> Workers:
+def _workers_for(services: JobServices, tenant: Tenant, rows: Stored | Block) -> Workers | None:
+    """Held to the tenant's quotas, if there are any and the rows are worth sending to them."""
+    if (
+        not services.workers
+        or isinstance(rows, Block)
+        or rows.describe().nbytes < services.settings.spread_from
+    ):
+        return None
     quota = tenant.quota
-    return workers.limited(
+    return services.workers.limited(
         tenant=tenant.name,
         memory=quota.memory or UNLIMITED,
         memory_share=1.0 if quota.memory else DEFAULT_MEMORY_SHARE,

@@ -2,14 +2,15 @@
 
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from functools import partial
 from weakref import WeakValueDictionary
 
-from chimod_server.runtime.jobs.fit import Fit, FitServices
+from chimod_server.runtime.jobs.fit import Fit
 from chimod_server.runtime.jobs.journal import Journal
+from chimod_server.runtime.jobs.services import JobServices
 from chimod_server.runtime.jobs.submitted import PastFit, SubmittedFit
-from chimod_server.runtime.jobs.update import fit_for
+from chimod_server.runtime.jobs.update import Update, updated_model
 from chimod_server.runtime.objects.datasets import Stored
 from chimod_server.runtime.tenants import Tenant, Tenants
 from chimod_server.storage.catalog import Entry
@@ -20,8 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class Fits:
-    def __init__(self, services: FitServices) -> None:
-        self._services, self._store = services, services.datasets.store
+    def __init__(self, services: JobServices) -> None:
+        self._services, self._store = services, services.store
         self._lock = threading.Lock()
         self._submitting: dict[str, threading.Lock] = {}  # by tenant, so that one request makes one job
         # The scheduler keeps a job alive until it ends; after that, callers who ask at once share one copy.
@@ -29,16 +30,17 @@ class Fits:
 
     def blocking(self, tenant: Tenant, request: FitRequest) -> Fit:
         """A job that is ready for the scheduler."""
+        make = partial(Fit if updated_model(request) is None else Update, self._services, tenant, request)
         if request.rows is not None:
-            return self._accepted(fit_for(self._services, tenant, request, request.rows))
-        with self._handing_over(self._hold(tenant, request)) as stored:
-            return self._accepted(fit_for(self._services, tenant, request, stored))
+            return self._accepted(make(request.rows))
+        with self._dataset_of(tenant, request) as stored:
+            return self._accepted(make(stored))
 
     def submit(self, tenant: Tenant, request: FitRequest) -> JobInfo:
         with self._submitting.setdefault(tenant.name, threading.Lock()):
             if earlier := self._store.catalog.requested(tenant.name, "job", request.request_id):
                 return self._info(tenant, earlier)
-            with self._handing_over(self._hold(tenant, request)) as stored:
+            with self._dataset_of(tenant, request) as stored:
                 job = SubmittedFit(self._services, tenant, request, stored)
                 self._accepted(job)
                 self._store.check_disk(tenant, job.label_bytes)
@@ -49,17 +51,9 @@ class Fits:
             self._services.scheduler.start(job)
             return job.info()
 
-    def _hold(self, tenant: Tenant, request: FitRequest) -> Stored:
-        return self._services.datasets.hold(tenant, request.dataset, request.dataset_id)
-
-    @contextmanager
-    def _handing_over(self, stored: Stored) -> Iterator[Stored]:
-        """A held dataset is the job's to release, unless the job is refused."""
-        try:
-            yield stored
-        except BaseException:
-            self._services.datasets.release(stored)
-            raise
+    def _dataset_of(self, tenant: Tenant, request: FitRequest) -> AbstractContextManager[Stored]:
+        datasets = self._services.datasets
+        return datasets.handing_over(datasets.hold(tenant, request.dataset, request.dataset_id))
 
     def _accepted(self, job: Fit) -> Fit:
         self._services.scheduler.check(job)
@@ -72,18 +66,15 @@ class Fits:
 
     def resume(self, tenants: Tenants) -> None:
         """Queue again every submitted job that had not ended."""
+        services, datasets = self._services, self._services.datasets
         for entry in self._store.catalog.open_jobs():
             tenant = tenants.find(entry.tenant)
             assert tenant  # even a removed one keeps its row
             journal = Journal(self._store, tenant, entry)
             try:
-                with self._handing_over(
-                    self._services.datasets.hold_by_id(entry.details["dataset_id"])
-                ) as stored:
-                    job = SubmittedFit(
-                        self._services, tenant, journal.request(self._services.modules), stored, entry.id
-                    )
-                    self._services.datasets.ledger.check(tenant, job.need)
+                with datasets.handing_over(datasets.hold_by_id(entry.details["dataset_id"])) as stored:
+                    job = SubmittedFit(services, tenant, journal.request(services.modules), stored, entry.id)
+                    services.ledger.check(tenant, job.need)
             except ClioError as error:
                 log.warning("job cannot resume", extra={"fields": {"job": entry.id, "cause": str(error)}})
                 journal.close(None, error, journal.events(), self._services.settings.job_days)
@@ -95,10 +86,10 @@ class Fits:
     def live(self, tenant: Tenant, job_id: str) -> Fit | None:
         """The job if it has not ended, None if it has, and an error if the tenant has no such job."""
         job = self._jobs.get(job_id)
-        if not isinstance(job, Fit) or job.ended or job.durable or job.tenant.name != tenant.name:
-            self._store.find(tenant, "job", job_id)
-            return job if isinstance(job, Fit) and not job.ended else None
-        return job
+        live = job if isinstance(job, Fit) and not job.ended else None
+        if not live or live.durable or live.tenant.name != tenant.name:
+            self._store.find(tenant, "job", job_id)  # the catalog says whose a submitted job is
+        return live
 
     def find(self, tenant: Tenant, job_id: str) -> Fit | PastFit:
         if job := self.live(tenant, job_id) or self._jobs.get(job_id):

@@ -1,12 +1,12 @@
 """What is stored about a submitted job: its request, its last checkpoint, and how it ended."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
 from chimod_server.engine.modules import Modules
-from chimod_server.runtime.objects.store import Draft, Store, after
+from chimod_server.runtime.objects.store import Store, after
 from chimod_server.runtime.scheduling.events import EventLog
 from chimod_server.runtime.scheduling.job import final_state
 from chimod_server.runtime.tenants import Tenant
@@ -14,15 +14,9 @@ from chimod_server.storage.catalog import Entry
 from chimod_server.storage.records import Record, read_record
 from clio_client.contract.backend import FitRequest, JobInfo, SaveAs
 from clio_client.contract.blocks import Array
+from clio_client.contract.classes import error_class, result_class
 from clio_client.contract.results import KMeansResult, Stats
 from clio_client.errors import ClioError, JobCancelledError, StorageError
-
-
-def _family[T](base: type[T]) -> Iterator[type[T]]:
-    """A stored name only ever selects among classes that are already imported."""
-    yield base
-    for child in base.__subclasses__():
-        yield from _family(child)
 
 
 class Journal:
@@ -98,7 +92,7 @@ class Journal:
         if "error" not in self.entry.details:
             return None
         reason, message = self.entry.details["error"]
-        return next((kind for kind in _family(ClioError) if kind.reason == reason), ClioError)(message)
+        return (error_class(reason) or ClioError)(message)
 
     def result(self, modules: Modules) -> KMeansResult:
         """Of a job that has ended. Each call reads it again."""
@@ -106,21 +100,19 @@ class Journal:
             raise error
         details = self.entry.details
         modules.get(details["module"])  # which imports its class of result
-        kind = next(kind for kind in _family(KMeansResult) if kind.__name__ == details["result"])
+        kind = result_class(details["result"])
+        assert kind
         value = self._read("outcome", only=("value",))["value"]
         return kind(**value | {"stats": Stats(**value["stats"]), "module": details["module"]})
 
     def _write(self, part: str, content: Mapping[str, Any]) -> None:
         record = Record(content)
-        draft = Draft(self._store, self._tenant, self.entry.id)
-        try:
-            draft.charge(record.nbytes)
-            record.write(draft.path(part), f"the {part} of job {draft.id}", self._store.durable)
+        with self._store.writing(self._tenant, self.entry.id, part, record, self._what(part)):
             self._sizes[part] = record.nbytes
-            self._store.catalog.update(draft.id, synced=False, nbytes=sum(self._sizes.values()))
-        finally:
-            draft.close()
+            self._store.catalog.update(self.entry.id, synced=False, nbytes=sum(self._sizes.values()))
 
     def _read(self, part: str, only: Collection[str] | None = None) -> dict[str, Any]:
-        path = self._store.directory.path(self.entry.id, part)
-        return read_record(path, f"the {part} of job {self.entry.id}", only)
+        return read_record(self._store.directory.path(self.entry.id, part), self._what(part), only)
+
+    def _what(self, part: str) -> str:
+        return f"the {part} of job {self.entry.id}"

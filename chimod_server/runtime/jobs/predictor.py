@@ -12,9 +12,10 @@ from chimod_server.engine.placement import predict_dtype
 from chimod_server.engine.ready import ReadyModel
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Steps
-from chimod_server.runtime.objects.datasets import Datasets, Stored
+from chimod_server.runtime.jobs.services import JobServices
+from chimod_server.runtime.objects.datasets import Stored
+from chimod_server.runtime.objects.models import Slot
 from chimod_server.runtime.scheduling.job import Job
-from chimod_server.runtime.scheduling.scheduler import Scheduler
 from chimod_server.runtime.tenants import Tenant
 from clio_client.contract.backend import LABEL_BYTES, check_top
 from clio_client.contract.blocks import Array, Block, Csr
@@ -34,33 +35,30 @@ class Predictor:
 
     def __init__(
         self,
-        datasets: Datasets,
-        scheduler: Scheduler,
+        services: JobServices,
         tenant: Tenant,
-        ready: ReadyModel,
         top: int | None,
-        recount: Callable[[], None] | None = None,
+        ready: ReadyModel,
+        slot: Slot | None = None,
     ) -> None:
-        """`recount` is called after each job, which may have prepared more of the model."""
-        self._datasets, self._scheduler, self._tenant, self._recount = datasets, scheduler, tenant, recount
+        """`slot` is that of a saved model."""
+        self._services, self._tenant, self._slot = services, tenant, slot
+        self._datasets, self._scheduler = services.datasets, services.scheduler
         self.ready, self.top = ready, check_top(top, ready.model)
         self.answer_bytes = ready.answer_bytes(self.top)  # a row
         self._need = ready.need
         self._stored: Stored | None = None
         self._done = 0  # rows
-        datasets.ledger.check(tenant, self._need)
+        services.ledger.check(tenant, self._need)
 
     def open_dataset(self, name: str, dataset_id: str) -> None:
         """Hold it until `close`."""
-        stored = self._stored = self._datasets.hold(self._tenant, name, dataset_id)
-        try:
+        with self._datasets.handing_over(self._datasets.hold(self._tenant, name, dataset_id)) as stored:
             self._need += self._datasets.need(self._tenant, stored)
             if stored.info.nonzeros is not None and not stored.info.fixed_width:
                 self._need += self.ready.padding_bytes(stored.info.dims, stored.info.nonzeros)
-            self._datasets.ledger.check(self._tenant, self._need)
-        except BaseException:
-            self.close()
-            raise
+            self._services.ledger.check(self._tenant, self._need)
+        self._stored = stored
 
     def close(self) -> None:
         if stored := self._stored:
@@ -112,17 +110,14 @@ class Predictor:
         assert stored is not None
         while rows := range(self._done, min(self._done + self.run_rows, stored.info.rows)):
             job = self._job(partial(self._read, stored, rows), len(rows))
-            self._datasets.store.hold(lambda: stored.entry)  # a cancelled job may still read after `close`
-            job.subscribe(partial(self._datasets.release, stored), events=False)
+            self._services.store.hold(lambda: stored.entry)  # a cancelled job may still read after `close`
+            job.subscribe(partial(self._datasets.release, stored))
             yield job
-
-    def start(self, job: Job[Prediction]) -> Job[Prediction]:
-        return self._scheduler.start(job)
 
     @property
     def run_rows(self) -> int:
         """The most rows in one answer, which then fits in one message."""
-        most = min(RUN_BYTES, self._datasets.ledger.limit(self._tenant) // SMALL_JOB)
+        most = min(RUN_BYTES, self._services.ledger.limit(self._tenant) // SMALL_JOB)
         return max(1, most // self.answer_bytes)
 
     def _read(self, stored: Stored, rows: range, resources: Resources) -> Steps[Prediction]:
@@ -133,19 +128,17 @@ class Predictor:
             return (yield from self.ready.pass_over(source, self.top, resources, rows.start))
 
     def _job(self, work: Work, rows: int, more_bytes: int = 0) -> Job[Prediction]:
-        job = _Predict(
-            self._scheduler, self._tenant, self._need + more_bytes + rows * self.answer_bytes, work
-        )
+        job = _Predict(self._tenant, self._need + more_bytes + rows * self.answer_bytes, work)
         self._scheduler.check(job)
-        if self._recount:
-            job.subscribe(self._recount, events=False)
+        if self._slot:  # the job may prepare more of the model
+            job.subscribe(partial(self._services.models.keep, self.ready, self._slot))
         self._done += rows
         return job
 
 
 class _Predict(Job[Prediction]):
-    def __init__(self, scheduler: Scheduler, tenant: Tenant, need: int, work: Work) -> None:
-        super().__init__(scheduler, tenant, need)
+    def __init__(self, tenant: Tenant, need: int, work: Work) -> None:
+        super().__init__(tenant, need)
         self._work = work
 
     def steps(self, resources: Resources) -> Steps[Prediction]:

@@ -5,8 +5,9 @@ from time import monotonic
 
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Checkpoint, Steps
-from chimod_server.runtime.jobs.fit import Fit, FitServices
+from chimod_server.runtime.jobs.fit import Fit
 from chimod_server.runtime.jobs.journal import Journal
+from chimod_server.runtime.jobs.services import JobServices
 from chimod_server.runtime.objects.datasets import Stored
 from chimod_server.runtime.objects.sizes import bytes_of
 from chimod_server.runtime.scheduling.job import Job
@@ -24,7 +25,7 @@ class SubmittedFit(Fit):
     durable = True
 
     def __init__(
-        self, services: FitServices, tenant: Tenant, request: FitRequest, rows: Stored, job_id: str = ""
+        self, services: JobServices, tenant: Tenant, request: FitRequest, rows: Stored, job_id: str = ""
     ) -> None:
         super().__init__(services, tenant, request, rows, job_id)
         self._unsaved: tuple[Checkpoint, int] | None = None  # with the number of events before it
@@ -46,7 +47,7 @@ class SubmittedFit(Fit):
     def note(self, checkpoint: Checkpoint) -> bool:
         self._unsaved = checkpoint, self.log.count
         self._next_save = self._next_save or monotonic() + self._services.settings.checkpoint_seconds
-        return monotonic() >= self._next_save and self._services.datasets.store.durable
+        return monotonic() >= self._next_save and self._services.store.durable
 
     def save(self) -> None:
         if self._unsaved is None:
@@ -79,17 +80,14 @@ class SubmittedFit(Fit):
             raise self.error
         return self._journal.result(self._services.modules)
 
-    def release(self) -> None:
-        """It belongs to no caller."""
-
 
 class PastFit(Job[KMeansResult]):
     """A submitted fit that has ended, read back for whoever asks."""
 
     durable = True
 
-    def __init__(self, services: FitServices, tenant: Tenant, journal: Journal) -> None:
-        super().__init__(services.scheduler, tenant, 0, journal.entry.id)
+    def __init__(self, services: JobServices, tenant: Tenant, journal: Journal) -> None:
+        super().__init__(tenant, 0, journal.entry.id)
         self._journal, self._modules = journal, services.modules
         self.log = journal.events()
         self.end(None, journal.error())

@@ -1,17 +1,15 @@
 """A `partial_fit` of a saved model. Updates of one model take turns, and each replaces it whole."""
 
-import threading
 from contextlib import ExitStack
 from dataclasses import replace
-from weakref import WeakValueDictionary
 
 import numpy as np
 from xxhash import xxh64_intdigest
 
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Steps
-from chimod_server.runtime.jobs.fit import Fit, FitServices
-from chimod_server.runtime.objects import models
+from chimod_server.runtime.jobs.fit import Fit
+from chimod_server.runtime.jobs.services import JobServices
 from chimod_server.runtime.objects.datasets import Stored
 from chimod_server.runtime.tenants import Tenant
 from chimod_server.storage.catalog import Entry
@@ -25,28 +23,23 @@ from clio_client.errors import NotFoundError, ResourceError
 BATCHES, MOST_BATCHES = "batches", 1024
 WAIT_SECONDS = 0.02  # between two chances to be cancelled
 
-_locks: WeakValueDictionary[tuple[int, str, str], threading.Lock] = WeakValueDictionary()
-_finding_lock = threading.Lock()
 
-
-def fit_for(services: FitServices, tenant: Tenant, request: FitRequest, rows: Stored | Block) -> Fit:
-    """The job for a caller who waits."""
-    updates = isinstance(request.params, PartialFitParams) and request.params.name is not None
-    return (Update if updates else Fit)(services, tenant, request, rows)
+def updated_model(request: FitRequest) -> str | None:
+    """The name of the saved model that this fit replaces, if it is an `Update`."""
+    return request.params.name if isinstance(request.params, PartialFitParams) else None
 
 
 class Update(Fit):
     def __init__(
-        self, services: FitServices, tenant: Tenant, request: FitRequest, rows: Stored | Block
+        self, services: JobServices, tenant: Tenant, request: FitRequest, rows: Stored | Block
     ) -> None:
         asked = request.params
         assert isinstance(asked, PartialFitParams)
         assert asked.name is not None
-        self._asked, self._name, self._store = asked, asked.name, services.datasets.store
+        self._asked, self._name, self._models = asked, asked.name, services.models
         self._saved: tuple[Entry, Model] | None = None
         self._ending = ExitStack()
-        with _finding_lock:
-            self._turn = _locks.setdefault((id(self._store), tenant.name, self._name), threading.Lock())
+        self._model_lock = services.models.update_lock(tenant, self._name)
         # The model is read here only to learn its size. Others may update it before this job's turn.
         now = self._params(self._read(tenant))
         super().__init__(services, tenant, replace(request, params=now), rows)
@@ -54,12 +47,12 @@ class Update(Fit):
         self._batch = np.uint64(xxh64_intdigest((asked.batch_id or request.request_id or self.id).encode()))
 
     def steps(self, resources: Resources) -> Steps[KMeansResult]:
-        while not self._turn.acquire(blocking=False):
+        while not self._model_lock.acquire(blocking=False):
             self._services.scheduler.turns.leave(self.seat)
-            if self._turn.acquire(timeout=WAIT_SECONDS):
+            if self._model_lock.acquire(timeout=WAIT_SECONDS):
                 break
             yield None
-        self._ending.callback(self._turn.release)
+        self._ending.callback(self._model_lock.release)
         self._services.scheduler.turns.leave(self.seat)
         self._saved = self._read(self.tenant)
         yield None
@@ -84,12 +77,10 @@ class Update(Fit):
     def _publish(self, new: Model) -> None:
         arrays = new.arrays | {BATCHES: np.append(self._batches(), self._batch)[-MOST_BATCHES:]}
         if self._saved is None:
-            models.save(self._store, self.tenant, replace(new, arrays=arrays), SaveAs(self._name), "")
+            self._models.save(self.tenant, replace(new, arrays=arrays), SaveAs(self._name))
         else:
             entry, old = self._saved
-            models.supersede(
-                self._store, self.tenant, entry, replace(old, centers=new.centers, arrays=arrays)
-            )
+            self._models.supersede(self.tenant, entry, replace(old, centers=new.centers, arrays=arrays))
 
     def _batches(self) -> Array:
         listed = self._saved[1].arrays.get(BATCHES, ()) if self._saved else ()
@@ -98,15 +89,11 @@ class Update(Fit):
     def _read(self, tenant: Tenant) -> tuple[Entry, Model] | None:
         """None if there is no such model, and the caller has given k to make one."""
         try:
-            entry = models.hold(self._store, tenant, self._name)
+            return self._models.read(tenant, self._name)
         except NotFoundError:
             if self._asked.k is None:
                 raise
             return None
-        try:
-            return entry, models.load(self._store, entry)
-        finally:
-            self._store.release(entry)
 
     def _params(self, saved: tuple[Entry, Model] | None, counted: bool = False) -> PartialFitParams:
         options = vars(self._asked) | {"name": None, "batch_id": None, "counted": counted}

@@ -93,8 +93,8 @@ def _damaged(entry: Entry) -> StorageError:
 
 
 class Datasets:
-    def __init__(self, store: Store, ledger: Ledger) -> None:
-        self.store, self.ledger = store, ledger
+    def __init__(self, store: Store, ledger: Ledger, temporary_days: float) -> None:
+        self.store, self.ledger, self.temporary_days = store, ledger, temporary_days
         self.used_at: dict[str, float] = {}  # by id; a temporary dataset expires only when unused
         self.page_counts: Counter[str] = Counter()
         self._lock = threading.Lock()
@@ -115,6 +115,15 @@ class Datasets:
     def release(self, stored: Stored) -> None:
         self.used_at[stored.entry.id] = time.time()
         self.store.release(stored.entry)
+
+    @contextmanager
+    def handing_over(self, stored: Stored) -> Iterator[Stored]:
+        """A held dataset, on its way to the job that will release it. If the job is refused, this does."""
+        try:
+            yield stored
+        except BaseException:
+            self.release(stored)
+            raise
 
     def need(self, tenant: Tenant, stored: Stored) -> int:
         """The memory that a job must have in order to read the dataset with none of it cached."""

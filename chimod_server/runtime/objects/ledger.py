@@ -20,7 +20,7 @@ CALL_BYTES = 48 << 20  # for all tenants' calls together
 LEAST_CALL_BYTES = 4 << 20  # for a tenant that finds them all in use
 CALLS_SHARE = 1 / 3  # the most that several calls then get of a tenant's memory, and of the runtime's
 
-type Place = Literal["uploads", "streams"]
+type Place = Literal["uploads", "streams", "calls"]
 
 
 class Shortfall(NamedTuple):
@@ -82,9 +82,8 @@ class Ledger:
             return None if max(self.shortfall(tenant, need)) > 0 else Account(self, tenant, need)
 
     @contextmanager
-    def place(self, tenant: Tenant, kind: Place) -> Iterator[None]:
-        """Count an upload or a stream against the tenant's quota of them."""
-        most: int = getattr(tenant.quota, kind)
+    def place(self, tenant: Tenant, kind: Place, most: int) -> Iterator[None]:
+        """Count one more of a kind of which the tenant may have only so many at once."""
         with self.pool.lock:
             if self.places[tenant.name, kind] >= most:
                 raise ResourceError(f"this tenant has {most} {kind} open, which is its quota")

@@ -5,12 +5,13 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO
 
-from chimod_server.runtime.settings import Settings, format_size
+from chimod_server.runtime.settings import format_size
 from chimod_server.runtime.tenants import UNLIMITED, Tenant
 from chimod_server.storage.catalog import Catalog, Entry, Kind, name_taken
 from chimod_server.storage.directory import Directory, new_id, sync
@@ -33,10 +34,9 @@ def after(days: float | None) -> float | None:
 
 
 class Store:
-    def __init__(self, directory: Directory, catalog: Catalog, settings: Settings) -> None:
-        self.directory, self.catalog = directory, catalog
-        self.durable = settings.data_dir is not None  # otherwise nothing is worth a sync
-        self.temporary_days = settings.temporary_days
+    def __init__(self, directory: Directory, catalog: Catalog, durable: bool = True) -> None:
+        """Unless it is `durable`, the directory is a temporary one, and nothing is worth a sync."""
+        self.directory, self.catalog, self.durable = directory, catalog, durable
         self.on_drop: list[Callable[[str], None]] = []  # told as soon as an object has lost its name
         self.on_delete: list[Callable[[str], None]] = []
         self.borrowed: set[str] = set()  # objects whose files belong to the process that forked this one
@@ -108,16 +108,22 @@ class Store:
         self, tenant: Tenant, entry: Entry, part: str, record: Record, replace: bool | str = False
     ) -> None:
         """Write and publish an object that is a single record."""
-        draft = Draft(self, tenant, entry.id)
-        draft.charge(record.nbytes)
         try:
-            record.write(draft.path(part), f"{entry.kind} {entry.name!r}", self.durable)
-            self.publish(entry._replace(nbytes=record.nbytes), replace)
+            with self.writing(tenant, entry.id, part, record, f"{entry.kind} {entry.name!r}"):
+                self.publish(entry._replace(nbytes=record.nbytes), replace)
         except ClioError:
             self.delete_files(entry.id, entry.kind)
             raise
+
+    @contextmanager
+    def writing(self, tenant: Tenant, object_id: str, part: str, record: Record, what: str) -> Iterator[None]:
+        """Write a record within the tenant's quota. Meanwhile the caller enters it in the catalog."""
+        self.charge(tenant, record.nbytes)
+        try:
+            record.write(self.directory.path(object_id, part), what, self.durable)
+            yield
         finally:
-            draft.close()
+            self.charge(tenant, -record.nbytes)
 
     def sync(self, object_id: str, kind: Kind) -> None:
         if self.durable:
@@ -192,43 +198,21 @@ class Store:
         return self.catalog.disk_used(tenant.name) + self._drafted[tenant.name]
 
     def spill_file(self, tenant: Tenant, nbytes: int) -> IO[bytes]:
-        draft = Draft(self, tenant)
-        draft.charge(nbytes)
-        try:
-            with storing("make a file for per-row state"):
-                return _Spill(draft)
-        except BaseException:
-            draft.close()
-            raise
-
-
-class Draft:
-    """Files that count against a tenant's disk quota before the catalog knows of them."""
-
-    def __init__(self, store: Store, tenant: Tenant, object_id: str | None = None) -> None:
-        self.id = object_id or new_id()
-        self.nbytes = 0
-        self._store, self._tenant = store, tenant
-
-    def path(self, part: str) -> Path:
-        return self._store.directory.path(self.id, part)
-
-    def charge(self, nbytes: int) -> None:
-        self._store.charge(self._tenant, nbytes)
-        self.nbytes += nbytes
-
-    def close(self) -> None:
-        """The files are gone, or the catalog counts them now."""
-        self.charge(-self.nbytes)
+        """A nameless file, which counts against the tenant's quota until it is closed."""
+        self.charge(tenant, nbytes)
+        with storing("make a file for per-row state"):
+            return _Spill(self.directory.path(new_id(), "spill"), partial(self.charge, tenant, -nbytes))
 
 
 class _Spill(io.FileIO):
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
-        super().__init__(draft.path("spill"), "x+")
-        draft.path("spill").unlink()
+    def __init__(self, path: Path, on_close: Callable[[], None]) -> None:
+        self._closers = ExitStack()
+        with ExitStack() as unless_made:
+            unless_made.callback(on_close)
+            super().__init__(path, "x+")
+            path.unlink()
+            self._closers = unless_made.pop_all()
 
     def close(self) -> None:
-        if not self.closed:
+        with self._closers:
             super().close()
-            self._draft.close()

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from chimod_server.passes.description import describe
 from chimod_server.passes.source import RowsInfo
 from chimod_server.passes.widen import WIDENED_BYTES, widened
 from chimod_server.runtime.objects.datasets import Datasets, Stored, details_of
-from chimod_server.runtime.objects.store import Draft, after
+from chimod_server.runtime.objects.store import after
 from chimod_server.runtime.settings import format_size
 from chimod_server.runtime.tenants import Tenant
 from chimod_server.storage.catalog import Entry
+from chimod_server.storage.directory import new_id
 from chimod_server.storage.faults import storing
 from chimod_server.storage.layout import Form
 from chimod_server.storage.page_files import PageWriter
@@ -38,16 +40,17 @@ class Upload:
         self._request_id = request_id
         self._memory = datasets.ledger.limit(tenant)
         self._client = None if options.name else client
-        self._days = options.lifecycle_days or (None if options.name else self._store.temporary_days)
+        self._days = options.lifecycle_days or (None if options.name else datasets.temporary_days)
         if options.name and not options.replace:
             self._store.check_name(tenant, "dataset", options.name, request_id)
-        self._draft = Draft(self._store, tenant)
+        self._id = new_id()
+        self._nbytes = 0  # counted against the disk quota, until the catalog counts them
         self._info: RowsInfo | None = None
         self._writer: PageWriter | None = None
         self._lock = threading.RLock()
         self._open: ExitStack | None = ExitStack()
-        self._open.enter_context(datasets.ledger.place(tenant, "uploads"))
-        self._open.callback(self._draft.close)
+        self._open.enter_context(datasets.ledger.place(tenant, "uploads", tenant.quota.uploads))
+        self._open.callback(lambda: self._charge(-self._nbytes))
 
     @property
     def rows(self) -> int:
@@ -69,17 +72,22 @@ class Upload:
         form = Form.of(block)
         if self._writer is None:
             sizes = (min(nbytes, self._memory // FEWEST_FRAMES) for nbytes in PAGE_BYTES)
-            self._writer = PageWriter(self._draft.path, form, self._options.page_rows, *sizes)
+            paths = partial(self._store.directory.path, self._id)
+            self._writer = PageWriter(paths, form, self._options.page_rows, *sizes)
         first = self._writer.form
         if (replace(form, dims=first.dims) if form.sparse else form) != first:
             raise DataError(f"the rows from {self.rows} are {form}, but those before are {first}")
-        self._draft.charge(block.nbytes + self._writer.table_bytes(len(block)))
+        self._charge(block.nbytes + self._writer.table_bytes(len(block)))
         self._writer.append(block)
         if self._writer.frame_bytes > self._memory:
             raise ResourceError(
                 f"a page of {format_size(self._writer.frame_bytes)} does not fit in the "
                 f"{format_size(self._memory)} of memory; choose a smaller page_rows"
             )
+
+    def _charge(self, nbytes: int) -> None:
+        self._store.charge(self._tenant, nbytes)
+        self._nbytes += nbytes
 
     def _write_widened(self, block: Block, dtype: np.dtype[Any]) -> None:
         for piece in block.pieces(WIDENED_BYTES // dtype.itemsize):
@@ -88,39 +96,45 @@ class Upload:
     def _widen_written(self, dtype: np.dtype[Any]) -> None:
         """The first blocks were of one narrow type, but a later one is not."""
         assert self._writer is not None
-        narrow, charged = self._writer, self._draft.nbytes
+        narrow, charged = self._writer, self._nbytes
         with narrow.taken_back(WIDENED_BYTES) as blocks:
             self._writer = None
             for block in blocks:
                 self._write_widened(block, dtype)
-        self._draft.charge(-charged)
+        self._charge(-charged)
 
     def finish(self) -> Dataset:
         with self._step():
             if self._writer is None or self._info is None or not self._info.rows:
                 raise DataError("the data has no rows")
-            options, draft = self._options, self._draft
+            options = self._options
             details = details_of(self._info, self._writer.finish(ENOUGH_PAGES), options.cache_pages)
-            draft.charge(sum(map(len, self._info.columns or ())))
-            name = options.name or f"tmp-{draft.id}"
+            self._charge(sum(map(len, self._info.columns or ())))
             entry = Entry(
-                draft.id, "dataset", self._tenant.name, name, details | {"days": self._days}, draft.nbytes
-            )._replace(expires=after(self._days), client=self._client, request_id=self._request_id or None)
+                id=self._id,
+                kind="dataset",
+                tenant=self._tenant.name,
+                name=options.name or f"tmp-{self._id}",
+                details=details | {"days": self._days},
+                nbytes=self._nbytes,
+                expires=after(self._days),
+                client=self._client,
+                request_id=self._request_id or None,
+            )
             if options.name:
-                self._store.sync(draft.id, "dataset")
-            published = self._publish(entry)
+                self._store.sync(self._id, "dataset")
+            published = self._earlier() or self._publish(entry)
             self._close(keep=published is entry)
             return Stored.of(published).describe()
 
     def _publish(self, entry: Entry) -> Entry:
         try:
-            if not self._earlier():
-                self._store.publish(entry, self._options.replace, synced=entry.client is None)
-                return entry
+            self._store.publish(entry, self._options.replace, synced=entry.client is None)
         except NameTakenError:
-            if not self._earlier():  # unless two tries of one request met
-                raise
-        return self._earlier() or entry
+            if earlier := self._earlier():  # two tries of one request met
+                return earlier
+            raise
+        return entry
 
     def _earlier(self) -> Entry | None:
         return self._store.catalog.requested(self._tenant.name, "dataset", self._request_id)
@@ -148,4 +162,4 @@ class Upload:
                 if not keep:
                     if self._writer:
                         self._writer.abandon()
-                    self._store.delete_files(self._draft.id, "dataset")
+                    self._store.delete_files(self._id, "dataset")

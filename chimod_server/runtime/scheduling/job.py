@@ -2,9 +2,9 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import monotonic
-from typing import Any, Protocol
 
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Checkpoint, Steps
@@ -17,23 +17,14 @@ from clio_client.contract.results import MAIN_STAGE, Event
 from clio_client.errors import JobCancelledError
 
 
-class Supervisor(Protocol):
-    """What a job asks of the scheduler that runs it."""
-
-    def stop(self, job: Job[Any], error: BaseException) -> None: ...
-
-    def release(self, job: Job[Any]) -> None: ...
-
-
 class Job[T](ABC):
     counted = False  # against the tenant's quotas of running and queued jobs
     durable = False
 
-    def __init__(self, scheduler: Supervisor, tenant: Tenant, need: int, job_id: str = "") -> None:
+    def __init__(self, tenant: Tenant, need: int, job_id: str = "") -> None:
         self.id = job_id or new_id()
         self.tenant, self.need = tenant, need
         self.state = "queued"
-        self.ended = False
         self.progress: Event | None = None  # the latest event of a stage that is not logged
         self.stopping: BaseException | None = None  # what it has been told to end with
         self.error: BaseException | None = None
@@ -44,10 +35,9 @@ class Job[T](ABC):
         self.log = EventLog()
         self.queued_at = monotonic()
         self._started: float | None = None
-        self._scheduler = scheduler
         self._value: T | None = None
-        self._lock = threading.Lock()
-        self._watchers: dict[Callable[[], None], bool] = {}
+        self._lock, self._ended = threading.Lock(), threading.Event()
+        self._watchers: dict[Callable[[], object], bool] = {}
 
     @abstractmethod
     def steps(self, resources: Resources) -> Steps[T]: ...
@@ -62,6 +52,10 @@ class Job[T](ABC):
     def conclude(self, value: T | None, error: BaseException | None) -> T | None:
         """The last work before watchers hear of the end, outside the job's turn. Returns the result."""
         return value
+
+    @property
+    def ended(self) -> bool:
+        return self._ended.is_set()
 
     @property
     def memory(self) -> int:
@@ -90,31 +84,30 @@ class Job[T](ABC):
 
     def end(self, value: T | None, error: BaseException | None) -> None:
         with self._lock:
-            self._value, self.error = value, error
-            self.state, self.ended = final_state(error), True
+            self._value, self.error, self.state = value, error, final_state(error)
+            self._ended.set()
             watchers = list(self._watchers)
         for watcher in watchers:
             watcher()
 
-    def subscribe(self, callback: Callable[[], None], events: bool = True) -> Callable[[], object]:
-        """Call back, from any thread, at the end and on each event. Returns the way to stop."""
+    def subscribe(self, callback: Callable[[], object], events: bool = False) -> None:
+        """Call back, from any thread, at the end and, if asked, on each event."""
         with self._lock:
             self._watchers[callback] = events
 
-        def unsubscribe() -> None:
+    @contextmanager
+    def watched(self, callback: Callable[[], object], events: bool) -> Iterator[None]:
+        """A subscription that ends with the context."""
+        self.subscribe(callback, events)
+        try:
+            yield
+        finally:
             with self._lock:
-                self._watchers.pop(callback, None)
-
-        return unsubscribe
+                del self._watchers[callback]
 
     def wait(self, timeout: float | None = None) -> bool:
         """Returns whether the job has ended."""
-        done = threading.Event()
-        unsubscribe = self.subscribe(done.set, events=False)
-        try:
-            return self.ended or done.wait(timeout and min(timeout, threading.TIMEOUT_MAX))
-        finally:
-            unsubscribe()
+        return self._ended.wait(timeout and min(timeout, threading.TIMEOUT_MAX))
 
     def result(self) -> T:
         """Once the job has ended."""
@@ -122,13 +115,6 @@ class Job[T](ABC):
             raise self.error
         assert self._value is not None
         return self._value
-
-    def cancel(self) -> None:
-        self._scheduler.stop(self, JobCancelledError(f"job {self.id} was cancelled"))
-
-    def release(self) -> None:
-        """The caller has its result, or has gone."""
-        self._scheduler.release(self)
 
 
 def final_state(error: BaseException | None) -> str:

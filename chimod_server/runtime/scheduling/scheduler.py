@@ -20,9 +20,9 @@ from chimod_server.runtime.scheduling.turns import Turns
 from chimod_server.runtime.settings import format_size
 from chimod_server.runtime.tenants import Tenant
 from clio_client.contract.results import Event
-from clio_client.errors import ClioError, ResourceError, UnavailableError
+from clio_client.errors import ClioError, JobCancelledError, ResourceError, UnavailableError
 
-OnEvent = Callable[[Event], None] | None
+type OnEvent = Callable[[Event], None] | None
 
 STUCK_SECONDS = 5.0  # how long a caller waits for memory that only other open calls can free
 STOP_SECONDS = 10.0  # how long a drain waits for a job that it has told to stop
@@ -88,7 +88,7 @@ class Scheduler:
     def run[T](self, job: Job[T], on_event: OnEvent = None) -> T:
         """Run it on the caller's thread, which spares a small job two hand-offs."""
         admitted = threading.Event()
-        job.subscribe(admitted.set, events=False)
+        job.subscribe(admitted.set)
         try:
             try:
                 self._enqueue(job, admitted.set)
@@ -100,7 +100,7 @@ class Scheduler:
             job.wait()
             return job.result()
         finally:
-            job.release()
+            self.release(job)
 
     def _enqueue(self, job: Job[Any], go: Callable[[], None]) -> None:
         with self._lock:
@@ -206,14 +206,18 @@ class Scheduler:
             self._admission.remove(job)
         self._end(job, None, error)
 
+    def cancel(self, job: Job[Any]) -> None:
+        self.stop(job, JobCancelledError(f"job {job.id} was cancelled"))
+
     def release(self, job: Job[Any]) -> None:
+        """Its caller has the result, or has gone: free the result's memory, or cancel the job."""
         with self._lock:
             job.released = True
             if job.account and job.memory and job not in self._running:
                 job.account.close()
                 self._admit()
         if not job.ended:
-            job.cancel()
+            self.cancel(job)
 
     def park(self) -> list[Job[Any]]:
         """Admit no more, and stop the submitted jobs that are not in mid-turn. Returns every job."""
@@ -226,7 +230,7 @@ class Scheduler:
         return jobs
 
     def drain(self, grace: float) -> None:
-        """Park the jobs that will resume after a restart, and give the others time to end."""
+        """Refuse new work, park the jobs that resume after a restart, and give the others time to end."""
         jobs = self.park()
         for job in jobs:
             if job.durable or job.state == "queued":

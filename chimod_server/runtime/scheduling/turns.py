@@ -24,10 +24,10 @@ class Seat:
         self.tenant, self.resources = tenant, resources
         self.urgent = False  # it has been told to stop, and needs a turn only to clean up
         self.since: float | None = None  # when its time was last charged; None outside its turn
-        self.granted = 0.0
+        self.granted = 0.0  # when its latest turn began
         self.used = 0.0  # seconds
-        self.call = threading.Lock()
-        self.call.acquire()
+        self.called = threading.Lock()  # released to tell it that its turn has come
+        self.called.acquire()
 
 
 class Turns:
@@ -50,7 +50,8 @@ class Turns:
             self._end_turn(seat)
             if self._holder:
                 self._charge(self._holder)
-            self._join(seat)
+            self._catch_up(seat.tenant)
+            self._waiting.append(seat)
             if not self._holder:
                 self._pass_on()
             elif self._may_cut_in(seat, self._holder):
@@ -59,7 +60,7 @@ class Turns:
                 self._grant(seat)
             else:
                 self._hurry(self._holder, seat)
-        while not seat.call.acquire(timeout=OVERRUN * (1 + len(self._waiting) // 8)):
+        while not seat.called.acquire(timeout=OVERRUN * (1 + len(self._waiting) // 8)):
             with self._lock:
                 if self._holder and self._waiting and monotonic() > self._holder.resources.deadline + OVERRUN:
                     self._pass_on()
@@ -86,10 +87,6 @@ class Turns:
                 self._charge(self._holder)
             own = self._clocks.get(tenant.name, 0.0)
             return any(own > self._clock(seat) + CREDIT for seat in self._active())
-
-    def _join(self, seat: Seat) -> None:
-        self._catch_up(seat.tenant)
-        self._waiting.append(seat)
 
     def _catch_up(self, tenant: Tenant) -> None:
         """Time spent idle earns little credit, and time spent alone leaves no debt."""
@@ -124,7 +121,7 @@ class Turns:
         seat.since = seat.granted = monotonic()
         lengths = (SLICE if other.used < LONG_SLICE else LONG_SLICE for other in self._waiting)
         seat.resources.deadline = seat.granted + min(lengths, default=math.inf)
-        seat.call.release()
+        seat.called.release()
 
     def _end_turn(self, seat: Seat) -> None:
         self._charge(seat)

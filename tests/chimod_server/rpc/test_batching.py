@@ -1,7 +1,6 @@
 """Small calls that wait together are served together, and each gets its own answer."""
 
 import asyncio
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -30,9 +29,9 @@ def serve(monkeypatch):
             return await asyncio.to_thread(function, batch)
 
         async def together(requests, cancelled):
-            call = SimpleNamespace(usage=object(), work=work)
+            batcher = batching.Batcher(work)
             calls = [
-                asyncio.create_task(batching.without_a_job(call, backend.predictor(name, top), Block(rows)))
+                asyncio.create_task(batcher.predict(backend.predictor(name, top), Block(rows)))
                 for name, rows, top in requests
             ]
             await asyncio.sleep(0)

@@ -177,7 +177,7 @@ def _measured(runtime, run, seconds):
 
     def cancel():
         for job in runtime.scheduler.jobs():
-            job.cancel()
+            runtime.scheduler.cancel(job)
 
     timer = threading.Timer(seconds, cancel)
     with (

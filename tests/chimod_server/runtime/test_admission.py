@@ -37,7 +37,7 @@ def queue():
             running.append(job)
 
     def add(name, mebibytes, **quota):
-        admission.add(job := Idle(None, Tenant(name, Quota(**quota)), int(mebibytes * MIB)))
+        admission.add(job := Idle(Tenant(name, Quota(**quota)), int(mebibytes * MIB)))
         admit()
         return job
 

@@ -98,7 +98,7 @@ def test_a_blocking_fit_ends_when_its_caller_goes(runtime, owner, toy):
         owner.fit(X, ToyParams(pause_at=1), progress=interrupt)
     job = runtime.backend().start(FitRequest(owner.register(X).name, ToyParams(pause_at=1), labels=True))
     assert [info.id for info in owner.jobs()] == [job.id]
-    job.release()
+    runtime.scheduler.release(job)
     assert job.wait(30)
     assert (job.state, owner.jobs(), owner.status().memory["jobs"]) == ("cancelled", [], 0)
 
@@ -126,8 +126,8 @@ def test_a_drain_parks_submitted_jobs_and_lets_waiting_callers_finish(start, run
     parked = runtime.backend().find(submitted.id)
     waited_for = runtime.backend().start(FitRequest(owner.register(X, "rows").name, ToyParams(pause_at=1)))
     assert all(toy.paused.acquire(timeout=30) for _ in range(2))
-    parked.subscribe(toy.gate.set, events=False)
-    runtime.drain(30)
+    parked.subscribe(toy.gate.set)
+    runtime.scheduler.drain(30)
     assert waited_for.state == "done"
     for call in submitted.result, lambda: owner.fit("rows", ToyParams()), lambda: owner.register(X):
         with pytest.raises(UnavailableError):

@@ -85,7 +85,7 @@ def test_a_fit_that_ends_or_is_cancelled_frees_its_rows_without_a_garbage_collec
     gc.disable()
     try:
         assert toy.paused.acquire(timeout=30) if pause_at else job.wait(30)
-        job.release()
+        runtime.scheduler.release(job)
         del job
         eventually(lambda: rows() is None, 10)
     finally:

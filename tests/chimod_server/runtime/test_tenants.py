@@ -3,7 +3,8 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from chimod_server.runtime.tenants import OWNER, Quota, Tenants
+from chimod_server.admin import Admin
+from chimod_server.runtime.tenants import OWNER, Quota
 from clio_client.contract.backend import DatasetOptions
 from clio_client.errors import NameTakenError, NotFoundError, ParamsError, ResourceError
 from tests.chimod_server.runtime.toy import ToyParams
@@ -15,7 +16,8 @@ MIB = 1 << 20
 def test_tokens_work_at_once_are_not_stored_and_revoking_does_not_open_the_runtime(runtime):
     authenticate, folder = runtime.tenants.authenticate, runtime.settings.data_dir
     assert authenticate(None) is OWNER
-    with Tenants.at(folder) as operator:
+    with Admin.at(folder) as admin:
+        operator = admin.tenants
         token = operator.add("ada", Quota(jobs=2))
         assert authenticate(token).quota.jobs == 2
         assert [authenticate(wrong) for wrong in (None, "", token[:-1], "\ud800")] == [None] * 4
