@@ -23,6 +23,7 @@ lazy from chimod_server.engine.warm import warm
 type Run = Callable[[argparse.Namespace], None]
 
 _DATA_DIR = {"data_dir": config.SERVE["data_dir"]}
+_JOB_HEADING = "id tenant state module iteration age running on_cores memory dataset"
 _UNSET = {"memory": f"{DEFAULT_MEMORY_SHARE:.0%}", "job_seconds": "none"}  # how a quota of None is shown
 
 
@@ -87,8 +88,7 @@ def _admin(arguments: argparse.Namespace, create: bool = False) -> AbstractConte
 
 
 def _serve(arguments: argparse.Namespace) -> None:
-    values = config.settings(arguments, config.SERVE)
-    serve(values)
+    serve(config.settings(arguments, config.SERVE))
 
 
 def _warm(_: argparse.Namespace) -> None:
@@ -108,19 +108,7 @@ def _jobs(arguments: argparse.Namespace) -> None:
             print(f"Cancelled {arguments.cancel}.")
             return
         jobs = admin.jobs()
-    heading = [
-        "id",
-        "tenant",
-        "state",
-        "module",
-        "iteration",
-        "age",
-        "running",
-        "on_cores",
-        "memory",
-        "dataset",
-    ]
-    _print_table([heading, *map(_job_row, jobs)])
+    _print_table([_JOB_HEADING.split(), *map(_job_row, jobs)])
 
 
 def _job_row(job: Mapping[str, Any]) -> list[str]:

@@ -54,10 +54,9 @@ class _Collector:
     def collect(self) -> Iterable[Any]:
         families: dict[str, prometheus_client.Metric] = {}
         for name, kind, text, value, labels in self._measure():
-            family = families.setdefault(
-                name, prometheus_client.Metric(name.removesuffix("_total"), text, kind)
-            )
-            family.add_sample(name, labels, value)
+            if name not in families:
+                families[name] = prometheus_client.Metric(name.removesuffix("_total"), text, kind)
+            families[name].add_sample(name, labels, value)
         return families.values()
 
 

@@ -85,6 +85,8 @@ def _size(value: Any) -> float:
 
 
 class _Front[B]:
+    """A blocking object whose methods are awaited."""
+
     def __init__(self, blocking: B, runner: _Runner) -> None:
         self._blocking, self._runner = blocking, runner
 

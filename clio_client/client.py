@@ -90,7 +90,7 @@ class KMeansClient:
     ) -> Dataset:
         """Store an array, a memmap, a data frame, a sparse matrix, or an iterator of such blocks."""
         options = DatasetOptions(name, cache_pages, page_rows, replace, lifecycle_days)
-        with scope.entered(scope.shortened(timeout)):
+        with scope.limited(timeout):
             return self._backend.register(to_blocks(data, weights), options)
 
     def datasets(self) -> list[Dataset]:
@@ -118,12 +118,8 @@ class KMeansClient:
     ) -> KMeansResult:
         """Fit and wait. The job is cancelled if this call is interrupted or this process ends."""
         request = _request(params, labels, save_as, replace, lifecycle_days)
-        with (
-            scope.entered(scope.shortened(timeout)),
-            ExitStack() as temporaries,
-            listener(progress) as on_event,
-        ):
-            request = self._supplied(request, data, weights, temporaries, inline=True)
+        with scope.limited(timeout), ExitStack() as temporaries, listener(progress) as on_event:
+            request = self._with_rows(request, data, weights, temporaries, inline=True)
             result = self._backend.fit(request, on_event if self._remote else _within_scope(on_event))
             if labels and result.labels is None:
                 rows = request.dataset if request.rows is None else to_blocks(request.rows)
@@ -145,7 +141,7 @@ class KMeansClient:
         """Start a fit that outlives this client, and a restart of the server."""
         request = _request(params, labels, save_as, replace, lifecycle_days)
         with ExitStack() as temporaries:
-            info = self._backend.submit(self._supplied(request, data, weights, temporaries, inline=False))
+            info = self._backend.submit(self._with_rows(request, data, weights, temporaries, inline=False))
             if info.labels and not info.keeps_labels:
                 temporaries.pop_all()  # the labels will come from this copy, since the caller's may change
         return Job(self._backend, info)
@@ -160,7 +156,7 @@ class KMeansClient:
         self, model: ModelLike | Array, data: Any, *, top: int | None = None, timeout: float | None = None
     ) -> Prediction:
         """Each row's nearest centroid, and its distance from it. With `top`, that many, the nearest first."""
-        with scope.entered(scope.shortened(timeout)):
+        with scope.limited(timeout):
             return Prediction.joined(self.predict_stream(model, data, top=top))
 
     def predict_stream(
@@ -248,7 +244,7 @@ class KMeansClient:
                 columns = self.model(name).columns
         yield from to_blocks(chain(head, parts), columns=columns)
 
-    def _supplied(
+    def _with_rows(
         self, request: FitRequest, data: Any, weights: Any, temporaries: ExitStack, inline: bool
     ) -> FitRequest:
         """The request with its rows. A job keeps its rows to its end, even when their dataset is dropped."""
@@ -361,5 +357,5 @@ def _within_scope(on_event: Listener | None) -> Listener | None:
 @contextmanager
 def _cleaning_up() -> Iterator[None]:
     """Try briefly, even after a cancellation: what is left behind expires anyway."""
-    with scope.entered(None), scope.entered(scope.shortened(_CLEAN_UP_SECONDS)), suppress(ClioError):
+    with scope.entered(None), scope.limited(_CLEAN_UP_SECONDS), suppress(ClioError):
         yield

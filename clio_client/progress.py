@@ -3,8 +3,8 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from clio_client.contract.results import MAIN_STAGE, Event
 
@@ -13,17 +13,11 @@ type Listener = Callable[[Event], None]
 _WIDTH = 24
 
 
-@contextmanager
-def listener(progress: bool | Listener) -> Iterator[Listener | None]:
+def listener(progress: bool | Listener) -> AbstractContextManager[Listener | None]:
     """What a `progress` argument stands for: nothing, a bar, or the caller's own function."""
-    if callable(progress) or not progress:
-        yield progress if callable(progress) else None
-        return
-    bar = _Bar()
-    try:
-        yield bar.update
-    finally:
-        bar.draw("\n")
+    if callable(progress):
+        return nullcontext(progress)
+    return _Bar() if progress else nullcontext()
 
 
 class _Bar:
@@ -31,6 +25,12 @@ class _Bar:
         self._event: Event | None = None
         self._drawn, self._length = -math.inf, 0
         self._period = 0.1 if sys.stderr.isatty() else 1.0  # a log keeps every line
+
+    def __enter__(self) -> Listener:
+        return self.update
+
+    def __exit__(self, *_: object) -> None:
+        self.draw("\n")
 
     def update(self, event: Event) -> None:
         self._event = event

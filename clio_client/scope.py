@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
@@ -76,3 +76,8 @@ def shortened(timeout: float | None) -> Scope | None:
     scope = current() or Scope()
     deadline = time.monotonic() + SECONDS.accept("timeout", timeout)
     return replace(scope, deadline=min(scope.deadline, deadline))
+
+
+def limited(timeout: float | None) -> AbstractContextManager[None]:
+    """Calls within this context end no later than this many seconds from now."""
+    return entered(shortened(timeout))

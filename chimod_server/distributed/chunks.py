@@ -14,6 +14,7 @@ lazy from dask import array
 
 from chimod_server.distributed.connection import Connection
 from chimod_server.distributed.limits import WorkerLimits
+from chimod_server.distributed.sources import stored_bytes
 from chimod_server.distributed.tree import AgentAddress, split
 from chimod_server.passes.description import describe
 from chimod_server.passes.source import RowsInfo
@@ -54,11 +55,10 @@ class Chunks:
         Every shard has centroids and sums of its own. If those would outweigh the rows, neighbouring chunks
         are copied from worker to worker instead, to make one shard each.
         """
-        chunks, info = self._chunks, self.info
+        chunks = self._chunks
         runs = [[*run] for _, run in groupby(range(len(chunks)), self._workers.__getitem__)]
         homes = [self._workers[run[0]] for run in runs]
-        nbytes = (info.nonzeros or info.rows * info.dims) * info.stored_dtype.itemsize
-        allowed = min(max(STATE_BYTES, nbytes // (2 * len(workers))), limits.memory // 4)
+        allowed = min(max(STATE_BYTES, stored_bytes(self.info) // (2 * len(workers))), limits.memory // 4)
         if len(runs) > len(workers) * max(1, allowed // max(limits.need, 1)):
             runs, homes = [[*run] for run in split(len(chunks), len(workers))], workers
         shards = (range(chunks[run[0]].rows.start, chunks[run[-1]].rows.stop) for run in runs)
@@ -193,7 +193,7 @@ def _hand_over(
     model: Model | None,
     values: Any,
     weights: Any,
-    _: None,
+    _previous: None,  # the task for the shard's chunk before this one, which Dask then runs first
 ) -> None:
     block = as_block(values, weights, first_row, info.stored_dtype, info.columns)
     get_worker().state.actors[key].receive(shard, first_row, _features(block, model, first_row))

@@ -14,7 +14,7 @@ from chimod_server.distributed.tree import WorkerLostError
 from chimod_server.passes.steps import Steps
 from clio_client.errors import ClioError, UnavailableError
 
-Failure = Callable[[Exception], ClioError]
+type Failure = Callable[[Exception], ClioError]
 
 POLL_SECONDS = 0.02  # between yields
 WATCH_SECONDS = 0.25  # between asking the scheduler for its workers
@@ -47,8 +47,8 @@ class Connection:
         """`needs` are the workers without which it may never end."""
         try:
             while not (yield from self.pause(future)):
-                for worker in set(needs).difference(self._workers or ()):
-                    raise WorkerLostError(worker)
+                if lost := set(needs).difference(self._workers or ()):
+                    raise WorkerLostError(min(lost))
             return future.result()
         finally:
             future.cancel()

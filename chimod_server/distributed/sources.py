@@ -12,10 +12,16 @@ from chimod_server.distributed.limits import WorkerLimits
 from chimod_server.distributed.tree import AgentAddress, split
 from chimod_server.passes.source import RowsInfo, Source
 from chimod_server.passes.steps import Steps
+from chimod_server.storage.layout import Form
 from clio_client.contract.blocks import Block
 
 PIECE_BYTES = 5 << 20  # over 4 MiB, from which NumPy asks for huge pages
 MOST_IN_FLIGHT = 2  # pieces
+
+
+def stored_bytes(info: RowsInfo) -> int:
+    form = Form(info.dims, info.stored_dtype, info.nonzeros is not None, info.weights is not None)
+    return int(sum(form.offsets(info.rows, info.nonzeros)))
 
 
 class ShardSource(Protocol):
@@ -59,16 +65,9 @@ class SentRows:
 
     def _pieces(self, rows: range) -> Iterator[tuple[int, Block]]:
         info, start = self.info, rows.start
-        row_bytes = (
-            info.dims * info.stored_dtype.itemsize
-            if info.nonzeros is None
-            else 12 * info.nonzeros // info.rows
-        )
+        piece_rows = 1 + PIECE_BYTES * info.rows // stored_bytes(info)
         while start < rows.stop:
-            most = min(
-                rows.stop - start,
-                1 + PIECE_BYTES // (row_bytes + 8 * (info.weights is not None or info.nonzeros is not None)),
-            )
+            most = min(rows.stop - start, piece_rows)
             stop = self._source.cut(start, most, most)
             with self._source.pin(start, stop) as block:
                 piece = deepcopy(block)  # the pin must end before the next yield

@@ -96,7 +96,7 @@ class Call:
         if self._messages or not _carries_arrays(self._method.request.DESCRIPTOR):
             return await self._context.read()
         await self.usage.first_reads.acquire()
-        with ExitStack() as turn:
+        with ExitStack() as turn:  # which ends when the message has come, or after a while
             turn.callback(self.usage.first_reads.release)
             turn.callback(asyncio.get_running_loop().call_later(FIRST_READ_SECONDS, turn.close).cancel)
             return await self._context.read()
@@ -172,6 +172,7 @@ class Call:
 
 @cache
 def _carries_arrays(request: Any) -> bool:
+    """Whether a message of this descriptor can be large."""
     return any(each.message_type for each in request.fields)
 
 

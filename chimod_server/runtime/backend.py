@@ -140,11 +140,10 @@ class TenantBackend:
                 yield from map(run, predictor.dataset_jobs())
             return
         predictor = self.predictor(model, top)
-        if (block := small_block(rows)) is not None:
-            quick = predictor.quick_rows(block)
-            if found := quick and predictor.at_once(quick[0]):
-                yield found
-                return
+        quick = None if (block := small_block(rows)) is None else predictor.quick_rows(block)
+        if quick and (found := predictor.at_once(quick[0])):
+            yield found
+            return
         for block in rows:
             yield from map(run, predictor.block_jobs(block))
 

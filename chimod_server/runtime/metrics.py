@@ -55,8 +55,8 @@ def measure(services: Services) -> Iterator[Metric]:
     beyond = services.ledger.leased_beyond.copy().total()
     yield gauge("call_memory_bytes", "Memory that open calls hold beyond the limit.", beyond)
     jobs = scheduler.jobs()
-    for each in services.tenants.list():
-        yield from _quotas(services, each, jobs)
+    for owner in services.tenants.list():
+        yield from _quotas(services, owner, jobs)
     for figure, nbytes in services.gpu.memory().items():
         yield gauge(f"{figure}_bytes", "The GPU's memory.", nbytes)
     for tenant, share in services.ledger.pool.shares.copy().items():

@@ -71,11 +71,11 @@ class Pool:
             share.charged += nbytes
             if share.used <= share.limit and self.free >= 0:
                 return
-            by_need = sorted(self._kept, key=lambda prefix: prefix.busy)
-            self._evict([p for p in by_need if p.share is share], share.used - share.limit, share)
-            by_need.sort(key=lambda prefix: prefix.busy + (prefix.busy and prefix.share is share))
-            self._evict(by_need, -self.free, share)
-            self._evict(by_need, -self.free, None)
+            # Idle datasets go first, then other tenants' busy ones, then this tenant's.
+            victims = sorted(self._kept, key=lambda p: (p.busy, p.busy and p.share is share))
+            self._evict([p for p in victims if p.share is share], share.used - share.limit)
+            self._evict(victims, -self.free, share)
+            self._evict(victims, -self.free)  # last, even what is within a fair share
 
     def grow(self, prefix: Prefix) -> int:
         """Let a busy dataset keep as many pages as it fairly can. Returns how many others were evicted."""
@@ -86,10 +86,9 @@ class Pool:
                 evicted += self._evict([p for p in idle if p.share is share], share.used + want - share.limit)
                 want = int(min(want, share.limit - share.used))
                 evicted += self._evict(idle, want - self.free, share)
-                owed = min(want, -self._excess(share, share))
-                evicted += self._evict(
-                    [p for p in self._kept if p.share is not share], owed - self.free, share
-                )
+                owed = min(want, -self._excess(share, share))  # what it lacks of its fair share
+                others = [p for p in self._kept if p.share is not share]
+                evicted += self._evict(others, owed - self.free, share)
                 self._resize(prefix, prefix.nbytes + max(0, min(want, self.free)))
             if prefix in self._kept:
                 self._kept[prefix] = self._kept.pop(prefix)
@@ -110,8 +109,9 @@ class Pool:
         for victim in victims:
             if nbytes <= 0:
                 break
-            spared = claimant is not None and victim.share is not claimant
-            most = min(nbytes, self._excess(victim.share, claimant)) if claimant and spared else nbytes
+            most = nbytes
+            if claimant is not None and victim.share is not claimant:
+                most = min(nbytes, self._excess(victim.share, claimant))
             if most > 0:
                 pages, held = victim.pages, victim.nbytes
                 self._resize(victim, max(0, held - most))

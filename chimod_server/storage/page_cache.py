@@ -86,7 +86,7 @@ class PageCache:
             return self._reader
 
     def cut(self, start: int, want: int, most: int) -> int:
-        """Kept pages make blocks of any length. One that streams goes whole to one worker, if it can."""
+        """Kept pages make blocks of any length. One that streams goes whole to one thread, if it can."""
         rows, kept, page = self.layout.rows, self._prefix.pages, self.layout.page_of(start)
         if page >= kept:
             return rows[page + 1] if rows[page + 1] - start <= most else start + want
@@ -118,20 +118,21 @@ class PageCache:
 
     def _spare_frame(self, page: int, counts: Counts) -> Frames:
         """The frame that has this page, or else one that can take it. Waits while all are pinned."""
-        while True:
-            frame = next((frame for frame in self._streaming if frame.first == page), None)
-            if frame is None and len(self._streaming) < self.spare:
-                frame = Frames(self.layout, self.layout.largest(), 1)
-            elif frame := frame or next((frame for frame in self._streaming if not frame.pins), None):
-                self._streaming.remove(frame)
-            else:
-                self._changed.wait()
-                continue
-            if frame.first != page:
-                counts.evicts += frame.states[0] == READY
-                frame.first, frame.states[0] = page, ABSENT
-            self._streaming.append(frame)
+        while (frame := self._frame_for(page)) is None:
+            self._changed.wait()
+        if frame.first != page:
+            if frame.states[0] == READY:
+                counts.evicts += 1
+            frame.first, frame.states[0] = page, ABSENT
+        self._streaming = [*(other for other in self._streaming if other is not frame), frame]
+        return frame
+
+    def _frame_for(self, page: int) -> Frames | None:
+        if frame := next((frame for frame in self._streaming if frame.first == page), None):
             return frame
+        if len(self._streaming) < self.spare:
+            return Frames(self.layout, self.layout.largest(), 1)
+        return next((frame for frame in self._streaming if not frame.pins), None)
 
     def _claim(self, frames: Frames, low: int, high: int) -> int:
         """A frame among these for the caller to load, or -1 once all are ready."""
@@ -144,18 +145,18 @@ class PageCache:
             return slot
 
     def _load(self, frames: Frames, slot: int, counts: Counts) -> None:
-        state, damaged = ABSENT, False
+        state = ABSENT
         try:
             self.reader().read(frames.first + slot, frames.buffers(frames.first + slot))
             state = READY
         except StorageError:
-            damaged = True
+            with self._lock:
+                counts.get_errors += 1
             raise
         finally:
             with self._lock:
                 frames.states[slot] = state
                 counts.faults += state == READY
-                counts.get_errors += damaged
                 self._changed.notify_all()
 
     def _shrunk(self) -> None:

@@ -98,9 +98,8 @@ class PageWriter:
 
     def __init__(self, paths: Paths, form: Form, page_rows: int | None, *page_bytes: int) -> None:
         """Without `page_rows`, a page holds about `page_bytes`: one size, or a small and a large one."""
-        small, large = (
-            _Size(page_rows) if page_rows else _Size.about(page_bytes[at], form) for at in (0, -1)
-        )
+        sizes = [_Size(page_rows)] if page_rows else [_Size.about(nbytes, form) for nbytes in page_bytes]
+        small, large = sizes[0], sizes[-1]
         self.form = form
         self._paths, self._page_rows = paths, small.rows
         self._nonzeros = 0

@@ -82,10 +82,12 @@ class RemoteBackend:
 
     def result(self, job_id: str, timeout: float | None = None) -> KMeansResult:
         wait = None if timeout is None else scope.shortened(timeout)
-        with scope.entered(scope.shortened(None if timeout is None else timeout + _DELIVERY_SECONDS)):
-            return _result(
-                self._attached("Jobs.GetResult", lambda: {"id": job_id, "timeout": wait and wait.remaining})
-            )
+
+        def request() -> dict[str, Any]:
+            return {"id": job_id, "timeout": wait.remaining if wait else None}
+
+        with scope.limited(None if timeout is None else timeout + _DELIVERY_SECONDS):
+            return _result(self._attached("Jobs.GetResult", request))
 
     def cancel(self, job_id: str) -> None:
         self._all("Jobs.Cancel", {"name": job_id})
@@ -99,9 +101,9 @@ class RemoteBackend:
         if (block := small_block(rows)) is None:
             return predictions(self._connection, start, rows)
         answer_bytes = len(block) * (top or 1) * LABEL_BYTES
-        fitting = min(REQUEST_INLINE_BYTES // block.nbytes, UNARY_BYTES // answer_bytes)  # in a unary call
-        if fitting and isinstance(model, str):
-            return self._predicted_once(start, block, combinable=fitting >= MOST_TOGETHER)
+        per_call = min(REQUEST_INLINE_BYTES // block.nbytes, UNARY_BYTES // answer_bytes)  # such blocks
+        if per_call and isinstance(model, str):
+            return self._predicted_once(start, block, combinable=per_call >= MOST_TOGETHER)
         return self._predicted(start | {"rows": block})
 
     def _predicted_once(self, start: dict[str, Any], block: Block, combinable: bool) -> Iterator[Prediction]:
@@ -113,10 +115,9 @@ class RemoteBackend:
             return self._connection.channel.combiner.predict(kind, block, limits, call)
 
         try:
-            found = self._connection.retried(attempt)
+            yield self._connection.retried(attempt)
         except LimitError:  # the request or its answer is too large after all
-            found = None
-        yield from [found] if found else self._predicted(start | {"rows": block})
+            yield from self._predicted(start | {"rows": block})
 
     def _call_once(self, start: dict[str, Any], limits: Scope, rows: Block) -> Prediction:
         reply, decode = self._connection.ask_once("Models.PredictOnce", start | {"rows": rows}, limits)

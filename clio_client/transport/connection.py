@@ -25,7 +25,7 @@ from clio_client.wire.errors import REASON_KEY, from_status
 from clio_client.wire.schema import CLIENT_KEY, TOKEN_KEY, method
 lazy from clio_client.transport import loop
 
-Reply = tuple[Any, Decoder]
+type Reply = tuple[Any, Decoder]
 
 _FIRST_CONTACT_SECONDS = 1.0  # a server that has never answered is more likely a wrong address than a restart
 _NO_LIMITS = Scope()  # nobody can cancel it
@@ -73,10 +73,11 @@ class Connection:
         if scope.on_loop.get():
             self._caller().close()
 
-    def limits(self) -> Scope:
+    def _limits(self) -> Scope:
         """The caller's scope, under the client's own timeout if it has none."""
-        limits = scope.current() or _NO_LIMITS
-        return limits if limits.deadline < math.inf else scope.shortened(self._settings.timeout) or limits
+        if (limits := scope.current()) and limits.deadline < math.inf:
+            return limits
+        return scope.shortened(self._settings.timeout) or _NO_LIMITS
 
     def retried[T](self, attempt: Callable[[Scope], T]) -> T:
         backoff = self.backoff()
@@ -88,7 +89,7 @@ class Connection:
 
     def backoff(self) -> Backoff:
         most = self._settings.retry_seconds
-        return Backoff(self.limits(), lambda: most if self._answered else min(most, _FIRST_CONTACT_SECONDS))
+        return Backoff(self._limits(), lambda: most if self._answered else min(most, _FIRST_CONTACT_SECONDS))
 
     def ask(self, name: str, request: Any, limits: Scope) -> Iterator[Reply]:
         """Send one request, and yield its replies."""
@@ -168,12 +169,9 @@ class Connection:
         if code is grpc.StatusCode.DEADLINE_EXCEEDED:
             return DeadlineError("the call did not finish within its timeout")
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-            hint = (
-                ""
-                if self._answered
-                else "; is `chimod-server serve` running there, with the same TLS settings?"
-            )
-            return UnavailableError(f"no server answers at {self._settings.address}{hint} ({text})")
+            hint = "; is `chimod-server serve` running there, with the same TLS settings?"
+            where = f"{self._settings.address}{'' if self._answered else hint}"
+            return UnavailableError(f"no server answers at {where} ({text})")
         return from_status(code, f"{self._settings.address} answered {code.name}: {text}", None)
 
 

@@ -8,7 +8,6 @@ from functools import partial
 from time import thread_time
 
 from chimod_server.devices.cpu.thread_pool import CORES
-from chimod_server.engine.placement import predict_dtype
 from chimod_server.engine.ready import ReadyModel
 from chimod_server.passes.resources import Resources
 from chimod_server.passes.steps import Steps
@@ -93,7 +92,7 @@ class Predictor:
         If one core can do it in the `idle_seconds` until the next block, it leaves the others to bring that.
         """
         values, padding, prepared = block.values, 0, self.ready.prepared
-        alone = idle_seconds and prepared and prepared.seconds(values, self.top) < idle_seconds
+        alone = prepared and idle_seconds > 0 and prepared.seconds(values, self.top) < idle_seconds
         if isinstance(values, Csr) and not values.fixed_width:
             padding = self.ready.padding_bytes(values.dims, len(values.data))
         step = len(block) if self.answer_bytes <= LABEL_BYTES else self.run_rows
@@ -121,10 +120,7 @@ class Predictor:
         return max(1, most // self.answer_bytes)
 
     def _read(self, stored: Stored, rows: range, resources: Resources) -> Steps[Prediction]:
-        model = self.ready.model
-        with self._datasets.open(
-            self._tenant, stored, rows, predict_dtype(model, stored.info.dtype)
-        ) as source:
+        with self._datasets.open(self._tenant, stored, self.ready.model, rows) as source:
             return (yield from self.ready.pass_over(source, self.top, resources, rows.start))
 
     def _job(self, work: Work, rows: int, more_bytes: int = 0) -> Job[Prediction]:

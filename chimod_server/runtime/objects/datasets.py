@@ -102,9 +102,8 @@ class Datasets:
         store.on_delete.append(self._forget)
 
     def hold(self, tenant: Tenant, name: str, dataset_id: str) -> Stored:
-        return Stored.of(
-            self.store.hold(lambda: _intact(self.store.find(tenant, "dataset", name, dataset_id)))
-        )
+        entry = self.store.hold(lambda: _intact(self.store.find(tenant, "dataset", name, dataset_id)))
+        return Stored.of(entry)
 
     def hold_by_id(self, dataset_id: str) -> Stored:
         """For a job that resumes: its dataset may have lost its name."""
@@ -137,9 +136,9 @@ class Datasets:
 
     @contextmanager
     def open(
-        self, tenant: Tenant, stored: Stored, rows: range | None = None, dtype: Any = None
+        self, tenant: Tenant, stored: Stored, model: Model | None = None, rows: range | None = None
     ) -> Iterator[PagedSource]:
-        """A held dataset as a job's source: all of it as stored, or some rows in a wider type."""
+        """A held dataset as a job's source: as stored, or as `model` would predict on all or some rows."""
         key, counts = (stored.entry.id, tenant.name), Counts()
         with self._lock:
             cache = self._caches.pop(key) if key in self._caches else self._new_cache(tenant, stored)
@@ -149,9 +148,10 @@ class Datasets:
                 for other in [other for other, each in self._caches.items() if not each.users][:-IDLE_CACHES]:
                     self._caches.pop(other).clear()
         try:
-            if rows is None:
+            if model is None:
                 yield PagedSource(cache, stored.info, counts, cache_key=(stored.entry.id,))
             else:
+                rows, dtype = rows or range(stored.info.rows), predict_dtype(model, stored.info.dtype)
                 nonzeros = stored.info.nonzeros and cache.layout.nonzeros_near(rows)
                 info = replace(stored.info, rows=len(rows), dtype=dtype, weights=None, nonzeros=nonzeros)
                 yield PagedSource(cache, info, counts, rows.start)
@@ -162,11 +162,10 @@ class Datasets:
 
     @contextmanager
     def reading(self, dataset: Dataset, model: Model | None = None) -> Iterator[PagedSource]:
-        """The owner's dataset outside any job: as it is stored, or as `model` would predict on it."""
+        """The owner's dataset outside any job, as `open` gives it."""
         stored = self.hold(OWNER, dataset.name, dataset.id)
-        view = (range(stored.info.rows), predict_dtype(model, stored.info.dtype)) if model else ()
         try:
-            with self.open(OWNER, stored, *view) as source:
+            with self.open(OWNER, stored, model) as source:
                 yield source
         finally:
             self.release(stored)

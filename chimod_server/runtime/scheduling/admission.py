@@ -14,6 +14,7 @@ from weakref import WeakSet
 
 from chimod_server.runtime.objects.ledger import Ledger
 from chimod_server.runtime.scheduling.job import Job
+from chimod_server.runtime.tenants import Tenant
 
 SMALL_SHARE = 1 / 16  # a job that needs less than this part of its tenant's memory is small
 # Others wait this long for a blocked job's sake. Overtakers that still run then count as having been there
@@ -98,7 +99,7 @@ class Admission:
     def _is_stuck(self, job: Job[Any]) -> bool:
         """Whether it would lack memory even if every running job ended: open calls hold the rest."""
         short = self._ledger.shortfall(job.tenant, job.need)
-        return short.server > self._held(self.running) or short.quota > self._held(self.running, job)
+        return short.server > self._held(self.running) or short.quota > self._held(self.running, job.tenant)
 
     def _start(self, job: Job[Any], overtaken: list[_Blocked], ends_turn: bool) -> None:
         name, small = job.tenant.name, job.need < self._large_from(job)
@@ -122,7 +123,7 @@ class Admission:
         if not own and self._ledger.is_light(job.tenant, job.need):  # it takes nothing from others
             return False
         short = self._ledger.shortfall(blocked.job.tenant, blocked.job.need)
-        if own and -job.need < short.quota <= self._held(blocked.small, job):
+        if own and -job.need < short.quota <= self._held(blocked.small, job.tenant):
             return True
         if short.quota > 0:  # it waits for its own tenant's jobs, whatever others do
             return False
@@ -130,10 +131,10 @@ class Admission:
             return -job.need < short.server <= self._held(blocked.small)
         return -job.need < short.server - self._held(blocked.small) <= self._held(blocked.large)
 
-    def _held(self, jobs: Iterable[Job[Any]], tenant_of: Job[Any] | None = None) -> int:
-        """By those of the jobs that still run, or only by those that have the same tenant as one job."""
-        name = tenant_of and tenant_of.tenant.name
-        return sum(job.memory for job in jobs if job in self.running and name in (None, job.tenant.name))
+    def _held(self, jobs: Iterable[Job[Any]], tenant: Tenant | None = None) -> int:
+        """The memory of those of the jobs that still run, or only of one tenant's."""
+        running = (job for job in jobs if job in self.running)
+        return sum(job.memory for job in running if tenant is None or job.tenant.name == tenant.name)
 
     def _large_from(self, job: Job[Any]) -> float:
         return self._ledger.limit(job.tenant) * SMALL_SHARE

@@ -1,5 +1,6 @@
 """A job's log of iterations."""
 
+import sys
 import threading
 from array import array
 from bisect import bisect_left
@@ -41,11 +42,11 @@ class EventLog:
                 del self._numbers[FIRST_EVENTS * _FIELDS : -LATEST_EVENTS * _FIELDS]
             self._numbers.fromlist([self.count, event.iteration, event.moved, event.elapsed, event.total])
 
-    def after(self, cursor: int, most: int | None = None) -> tuple[list[Event], int]:
+    def after(self, cursor: int, most: int = sys.maxsize) -> tuple[list[Event], int]:
         """The kept events that follow the first `cursor`, and the cursor for the next ones."""
         with self._lock:
             start = self._start_of(cursor)
-            numbers = self._numbers[start : most and start + most * _FIELDS]
+            numbers = self._numbers[start : start + most * _FIELDS]
         events = [_event(*row) for row in batched(numbers, _FIELDS, strict=True)]
         return events, int(numbers[-_FIELDS]) + 1 if numbers else cursor
 
