@@ -17,9 +17,10 @@ from chimod_server.modules.ml_kmeans.kernels.search.draws import (
     WEIGHT,
     draw_by_priority,
 )
+from chimod_server.modules.ml_kmeans.lloyd.statistics import scan_assigned
 from chimod_server.modules.ml_kmeans.lloyd.typical import typical_distance
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric
-from chimod_server.numerics.csr_view import UNWEIGHTED, weights_of
+from chimod_server.numerics.csr_view import UNWEIGHTED
 from chimod_server.numerics.random import draw_targets
 from chimod_server.numerics.sampling import Sample
 from chimod_server.passes.rows import Rows
@@ -179,14 +180,8 @@ def _measured(shard: Shard, metric: Metric, centroids: Array, visit: VisitMeasur
             finally:
                 budget.give(count * MEASURED_BYTES)
             return
-
-        def measure(block: Block, start: int, thread: int) -> None:
-            labels = assigner.labels(start, start + len(block))
-            visit(shard.first_row + start, thread, weights_of(block), labels, exact.own(block, labels))
-
-        exact = metric.exact_distances(centroids, shard.whole)
         yield from assigner.assign(centroids)
-        yield from shard.scan(measure, DRAW_SECONDS + exact.row_seconds)
+        yield from scan_assigned(shard, metric, centroids, assigner, visit)
 
 
 @dataclass(frozen=True, slots=True)
