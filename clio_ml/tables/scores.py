@@ -52,12 +52,9 @@ def score_table(
         else:
             found, squares = _in_column(reader.table.find(labels), upload.origins), None
         result = vars(client.fit(dataset, replace(params, labels=found), progress=progress))
+    ratio = squares / result["objective"] if squares and result["objective"] else 1
     is_comparable = params.metric == "euclidean" and not (roles.columns or roles.weight_column)
-    if (
-        squares
-        and is_comparable
-        and not LEAST_SQUARES <= squares / (result["objective"] or squares) <= MOST_SQUARES
-    ):
+    if is_comparable and not LEAST_SQUARES <= ratio <= MOST_SQUARES:
         raise DataError(
             f"the distances in {assignments} are not among these features; give the fit's flags again, "
             "such as --standardize and --metric, or name the features with --columns"

@@ -149,7 +149,7 @@ class Converter:
             return to_numbers(batch.cells[name], self._style(name, batch.cells[name]))
         except NotANumberError as error:
             cell = batch.cells[name][error.row].as_py()
-            fault = "the header is repeated here; give each table as a file" if cell == name else _fault(cell)
+            fault = _fault(cell, name)
             if self.table.unit == "line" and not error.row and batch.places[0] < TOP_LINES and cell.isalpha():
                 fault += "; if the header is on this line, see --skip-rows"
             raise DataError(f"{self._where(batch, error.row, name)}: {fault}") from None
@@ -157,12 +157,8 @@ class Converter:
     def _style(self, name: str, cells: pa.Array) -> str:
         """If the first rows had only whole numbers, a point may yet turn out to group thousands."""
         style, table = self.styles.get(name, PLAIN), self.table
-        if (
-            style != PLAIN
-            or table.usual_mark == "."
-            or name not in table.columns
-            or cells.type != pa.string()
-        ):
+        is_text = cells.type == pa.string() and name in table.columns
+        if style != PLAIN or table.usual_mark == "." or not is_text:
             return style
         marked = cells.filter(pc.match_substring_regex(cells, "[.,]"))[:WATCHED_CELLS].to_pylist()
         sample = [*table.columns[name].cells[:WATCHED_CELLS], *map(str.strip, marked)]
@@ -235,9 +231,11 @@ class Converter:
                 raise DataError(f"{where} has numbers, but its first rows are all missing; {advice}")
 
 
-def _fault(cell: str) -> str:
+def _fault(cell: str, column: str) -> str:
     """What is wrong with a cell that is not a number, and what would mend it."""
     leave_out = "or leave the column out with --exclude"
+    if cell == column:
+        return "the header is repeated here; give each table as a file"
     if cell == NOT_CALCULATED:
         return f"its formula was never calculated; open and save the file in a spreadsheet, {leave_out}"
     if SHEET_ERROR(cell):
