@@ -19,7 +19,7 @@ from clio_client.contract.blocks import Array
 BIN_BITS, DIGITS = 32, 3
 LAST_BIN = 63  # of terms from 2**993 up, infinity and NaN; a sum that reaches it has overflowed
 SUM_BYTES = 8 * (DIGITS + 1)
-LANES = VECTOR_BYTES // 8
+STRIP = VECTOR_BYTES // 8
 PADDING = 8  # lets a vector of any machine's width start at the last sum
 
 
@@ -30,10 +30,10 @@ def new_sums(count: int) -> Array:
 
 def add_terms(terms: Buffer, count: Value, sums: Buffer, first: Value) -> None:
     """Add `terms[i]` to sum number `first + i`, for each i below `count`."""
-    for at, live in terms.code.padded_strips(count, LANES):
-        term = terms.load(at, LANES, live)
+    for at, live in terms.code.padded_strips(count, STRIP):
+        term = terms.load(at, STRIP, live)
         own_bin = (abs(term).view(I64) >> FRACTION_BITS) >> (BIN_BITS.bit_length() - 1)
-        old = sums[0].load(first + at, LANES)
+        old = sums[0].load(first + at, STRIP)
         top = own_bin.max(old)
         rest = term * ((top * -BIN_BITS + 2 * BIAS) << FRACTION_BITS).view(F64)  # in units of the top bin
         digits = []
@@ -46,8 +46,8 @@ def add_terms(terms: Buffer, count: Value, sums: Buffer, first: Value) -> None:
 
 def _digits(sums: Buffer, at: Value, top: Value) -> list[Value]:
     """The digits of some sums from bin `top` down, which is at or above their own highest."""
-    rise = top - sums[0].load(at, LANES)
-    held = [sums[1 + place].load(at, LANES) for place in range(DIGITS)]
+    rise = top - sums[0].load(at, STRIP)
+    held = [sums[1 + place].load(at, STRIP) for place in range(DIGITS)]
     digits = [top.like(0)] * DIGITS
     for place in range(DIGITS):
         for bins in range(place + 1):
@@ -63,8 +63,8 @@ def _add_digits(sums: Buffer, at: Value, top: Value, digits: list[Value]) -> Non
 
 @vector_code()
 def _emit_merge(code: Code, sums: Buffer, others: Buffer) -> None:
-    with code.loop(0, sums.shape[1] - PADDING, LANES) as at:
-        top = sums[0].load(at, LANES).max(others[0].load(at, LANES))
+    with code.loop(0, sums.shape[1] - PADDING, STRIP) as at:
+        top = sums[0].load(at, STRIP).max(others[0].load(at, STRIP))
         _add_digits(sums, at, top, _digits(others, at, top))
 
 

@@ -15,6 +15,7 @@ class _Move:
 
     def add(self, values: Value, column: Value | int) -> None:
         code = self._magic.code
+        # Most values fit in the top limb.
         rest = Variable(self._add_limb(values, column, self._top, self._top_magic))
         with code.when(~(~rest.value.equals(0)).mask_bits().equals(0)), code.loop(0, self._top) as done:
             limb = self._top - 1 - done

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import reduce
 from itertools import repeat
 from operator import add
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -197,13 +196,8 @@ def _permuted(items: Value, places: Value) -> Value:
     return items.made(result)
 
 
-def numbers(code: Code, count: int) -> Buffer:
-    """A table of the int32 from 0 on."""
-    return _table(code, f"numbers{count}", np.arange(count), I32)
-
-
-def _table(code: Code, name: str, items: Array, kind: Any = I8) -> Buffer:
-    b, content = code.builder, cgutils.make_bytearray(items.astype(f"i{kind.width // 8}").tobytes())
+def _table(code: Code, name: str, items: Array) -> Buffer:
+    b, content = code.builder, cgutils.make_bytearray(items.astype(np.int8).tobytes())
     table = b.module.globals.get(name) or cgutils.global_constant(b.module, name, content)
     table.align = LINE
-    return Buffer(code, b.bitcast(table, kind.as_pointer()), kind, [], [code.index(kind.width // 8)])
+    return Buffer(code, b.bitcast(table, I8.as_pointer()), I8, [], [code.index(1)])

@@ -65,7 +65,7 @@ class Expansion:
     def add(self, total: Value, centroid: Value, row: Value) -> Value:
         return row.call("fmuladd", centroid, total)
 
-    def of_words(self, word: Callable[[int], Value]) -> Bundle:
+    def of_rows(self, word: Callable[[int], Value]) -> Bundle:
         return ()
 
     def score(self, total: Value, row: Bundle, centroid: Bundle) -> Value:

@@ -8,7 +8,7 @@ import numpy as np
 from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.devices.cpu.team import Team, parallel_for
-from chimod_server.devices.cpu.vector import F32, F64, I32, Buffer, Code, Value, Variable, vector_code
+from chimod_server.devices.cpu.vector import F32, F64, I1, I32, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     INFINITE,
     MOVERS,
@@ -102,7 +102,7 @@ def _hide_copies(code: Code, to: Any) -> None:
         table.store(place, code.constant(I32, -1))
     with code.loop(0, to.exact.shape[0]) as index:
         hashed = to.hashes.load(index)
-        entry, copy = Variable(code.index(hashed) & last), Variable(index < 0)
+        entry, copy = Variable(code.index(hashed) & last), Variable(code.constant(I1, 0))
         with code.while_(taken := Variable(~(table.load(entry.value) < 0))):
             other = table.load(entry.value)
             with code.when(to.hashes.load(other).equals(hashed)):

@@ -12,6 +12,7 @@ from chimod_server.devices.cpu.vector import I32, I64, Buffer, Code, Value, Vari
 from chimod_server.modules.ml_kmeans.kernels.dense.records import BATCH
 from chimod_server.modules.ml_kmeans.kernels.dense.scores import scores_of
 
+AHEAD = 4096  # bytes of rows that it takes to hide the latency of memory
 TOGETHER = 4  # marks that are read before any is acted on
 
 
@@ -27,6 +28,11 @@ def mark(marks: Buffer, row: Value, wanted: Value, live: Value | None = None) ->
 def pad(picks: Buffer, count: Value) -> None:
     """Kernels work on whole batches of picks, where it is harmless to meet the last one again."""
     picks.store(count, picks.load((count - 1).max(0)).spread(BATCH))
+
+
+def lead_for(rows: Buffer, least: int, most: int) -> Value:
+    """How many picks ahead to fetch rows."""
+    return (rows.code.index(AHEAD) / (rows.shape[1] * rows.item_bytes)).min(most).max(least)
 
 
 def some_picks(picks: Buffer, at: Value) -> list[Value]:

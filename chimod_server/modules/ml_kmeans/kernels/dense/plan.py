@@ -30,6 +30,7 @@ NARROW_BYTES, WIDE_BYTES = 96, 200  # in a row whose scores cost far less, or mo
 ROW_SECONDS, COLUMN_SECONDS = 2e-9, 1e-10
 SCORE_BYTE_SECONDS = 2e-12 if FULL_WIDTH else 4e-12
 READ_SECONDS = 2e-10  # for each column, if the rows stream
+MOST_SAVING = 4  # that axes are counted on for, since their filter may be dropped in mid-pass
 SCORE_BYTES = 16  # keeping a score costs as much as so many more
 
 # Quantizing pays when enough bytes of a row meet enough centroids: beyond FREE_BYTES, and beyond the first
@@ -80,8 +81,10 @@ def plan_for(
     row_bytes = dims * (info.dtype.itemsize, 2, 1)[len(quantizers) - 1]
     most_axes = int(rows * k * dims / (AXIS_PRODUCTS + dims * AXIS_COLUMN_PRODUCTS))
     axes = principal_axes(first, most_axes) if len(quantizers) > 1 else NO_AXES
+    timed_bytes = row_bytes
     if axes.size:
         quantizers, row_bytes = (Int16(), *quantizers), 2 * axes.shape[1]
+        timed_bytes = max(row_bytes, timed_bytes // MOST_SAVING)
 
     width = _best_width(k, row_bytes, len(quantizers) > 1) * (1 if repeated else ONE_PASS_WIDTH)
     most_groups = max(1, min(MAX_GROUPS, (spare // rows - 8) // 4))
@@ -93,7 +96,7 @@ def plan_for(
         _tile_rows(info, row_bytes, -(-k // width), threads),
         ROW_SECONDS
         + dims * (COLUMN_SECONDS + streams * READ_SECONDS)
-        + k * (row_bytes + SCORE_BYTES) * SCORE_BYTE_SECONDS,
+        + k * (timed_bytes + SCORE_BYTES) * SCORE_BYTE_SECONDS,
         axes,
     )
 

@@ -15,6 +15,7 @@ from chimod_server.modules.ml_kmeans.kernels.error import FLOOR, ROUNDOFF
 from clio_client.contract.blocks import Array
 
 FEWEST_TRIED, MOST_AXES = 8, 48
+MOST_DIMS = 4096  # with more, the search would take too long a turn
 SAMPLE = 144  # points that the axes are found from
 SAVING = 3  # there are at least so many columns, and so many points, for each axis
 PROBES = 15  # points whose nearest neighbours are found
@@ -34,7 +35,7 @@ def principal_axes(points: Array, most: int) -> Array:
     """
     sample = points[:: -(-len(points) // SAMPLE)]
     most = min(most, MOST_AXES, min(sample.shape) // SAVING)
-    if most < FEWEST_TRIED or not np.abs(sample).max() < QUANTIZED_RANGE[1]:
+    if most < FEWEST_TRIED or sample.shape[1] > MOST_DIMS or not np.abs(sample).max() < QUANTIZED_RANGE[1]:
         return NO_AXES
     left, axes = sample.astype(np.float64) - origin_of(points), np.empty((0, sample.shape[1]))
     tails = np.einsum("ij,ij->i", left, left)

@@ -7,6 +7,7 @@ import numpy as np
 from chimod_server.devices.cpu.lanes import REGISTER_LANES, fold_each, scatter, totals_of
 from chimod_server.devices.cpu.memory import reused
 from chimod_server.devices.cpu.vector import F32, I32, Buffer, Code, Value, Variable, vector_code
+from chimod_server.modules.ml_kmeans.kernels.dense.picks import lead_for
 from chimod_server.modules.ml_kmeans.kernels.dense.projection import Projection
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import INT8_BIAS, Direct, Int8, Int16, Quantizer
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
@@ -23,7 +24,6 @@ from chimod_server.modules.ml_kmeans.kernels.error import FLOOR, ROUNDOFF
 
 COLUMNS = 32  # at a time, of all the vectors, so that one total does not wait for itself
 TOGETHER = 4  # rows
-AHEAD = 2048  # bytes of rows that are on their way from memory
 
 
 def quantized_words(quantizer: Quantizer, dims: int) -> int:
@@ -49,7 +49,7 @@ def length_error(dims: Value) -> Value:
 @vector_code(separate=True)
 def quantize_rows(code: Code, view: Any, count: Value, tile: Any) -> None:
     """Those that are chosen."""
-    lead = (code.index(AHEAD) / view.rows.strides[0]).max(TOGETHER).min(BATCH - TOGETHER)
+    lead = lead_for(view.rows, TOGETHER, BATCH - TOGETHER)
     with code.loop(0, count, TOGETHER) as at:
         picks, coming = (
             [tile.chosen.after(first).load(i) for i in range(TOGETHER)] for first in (at, at + lead)

@@ -25,6 +25,7 @@ from chimod_server.devices.cpu.lanes import (
 from chimod_server.devices.cpu.memory import LINE
 from chimod_server.devices.cpu.vector import (
     F32,
+    I1,
     I32,
     REGISTERS,
     VECTOR_BYTES,
@@ -35,7 +36,7 @@ from chimod_server.devices.cpu.vector import (
     vector_code,
 )
 from chimod_server.modules.ml_kmeans.kernels.dense.expansion import Expansion
-from chimod_server.modules.ml_kmeans.kernels.dense.picks import pad
+from chimod_server.modules.ml_kmeans.kernels.dense.picks import lead_for, pad
 from chimod_server.modules.ml_kmeans.kernels.dense.quantizers import Int8
 from chimod_server.modules.ml_kmeans.kernels.dense.records import (
     BATCH,
@@ -52,7 +53,6 @@ from chimod_server.numerics.norms import Euclidean
 
 MOST_PACKED = 8192  # items of a group's centroids
 EXPANDED_DIMS, EXPANDED_CENTROIDS = 3, 9  # the least for which an `Expansion` pays
-AHEAD = 4096  # bytes of rows that it takes to hide the latency of memory
 MARGIN = 1.002  # on an upper bound, for most scores' error; too little costs only a re-check
 PAIR = 2  # centroids that are scored together when their columns are in the lanes
 # The instructions that it takes to transpose an item of a register of rows, to finish a register of scores,
@@ -64,7 +64,10 @@ TRANSPOSING, FINISHING, FOLDING, CHOOSING = 7, 9, 4, 14
 def scan(
     code: Code, view: Any, uppers: Buffer, group: Value, which: Value, picks: Buffer, count: Value, tile: Any
 ) -> Value:
-    """Against one list of the group's members, in the cheapest shape. Returns the number of scores."""
+    """Against one list of the group's members, in the cheapest shape. Returns the number of scores.
+
+    Unless `which` is HOME, a score that is beyond the row's upper bound may come without its place.
+    """
     scanner = _Scan(code, view, uppers, group, which, picks, count, tile)
     tile.expansion_error.store(0, code.constant(F32, 0, 2))
     shapes = [(scanner.columns_cost(), scanner.columns_in_lanes)]
@@ -142,10 +145,8 @@ class _Scan:
         if not (isinstance(scores, Differences) and isinstance(self._norm, Euclidean)):
             self._transposed(scores, packed)
             return
-        expansion, suits = (
-            Expansion(packed, _room_for_quads(code, F32, items), items),
-            Variable(self.live < 0),
-        )
+        expansion = Expansion(packed, _room_for_quads(code, F32, items), items)
+        suits = Variable(code.constant(I1, 0))
         with code.when(~(items < EXPANDED_DIMS) & ~(self.live < EXPANDED_CENTROIDS)):
             suits.value = expansion.pack(quads)
         with code.either(suits.value) as (expanded, plain):
@@ -157,9 +158,8 @@ class _Scan:
 
     def _transposed(self, scores: Scores | Expansion, packed: Buffer) -> None:
         code, rows, header = self._code, self.scores.rows, self.scores.header
-        height = REGISTERS // 2 // SIDE * VECTOR_BYTES // packed.item_bytes
-        height = min(height, BATCH)
-        lead = (code.index(AHEAD) / rows.strides[0]).min(4 * height).max(height)
+        height = min(REGISTERS // 2 // SIDE * VECTOR_BYTES // packed.item_bytes, BATCH)
+        lead = lead_for(rows, height, 4 * height)
         columns = code.room(rows.kind, MOST_TRANSPOSED, height)
         with code.loop(0, self._count, height) as at:
             fetch = _Fetcher(rows, self._picks.after((at + lead).min(self._count)), height, self._home)
@@ -183,7 +183,7 @@ class _Scan:
                     for total, word in zip(totals, words, strict=True):
                         total.value = scores.add(total.value, word(column), values)
                 found = [
-                    scores.score(total.value, facts, scores.of_words(word))
+                    scores.score(total.value, facts, scores.of_rows(word))
                     for total, word in zip(totals, words, strict=True)
                 ]
                 # Ranking costs as much as a few columns, and most quads of a rival are too far to need it.
@@ -261,7 +261,7 @@ class _Scan:
         # The coming rows are fetched a line at a time, evenly through the steps of a batch.
         lines = _lines_in(scores.rows)
         steps = (self.live + PAIR - 1) / PAIR * ((self._depth + lanes - 1) / lanes)
-        ahead = (code.index(AHEAD) / scores.rows.strides[0]).max(2 * height).min(BATCH - height)
+        ahead = lead_for(scores.rows, 2 * height, BATCH - height)
 
         def each_row(values: list[Value]) -> Value:
             return joined([value.spread(height) for value in values])
@@ -317,11 +317,11 @@ class _Scan:
 
 
 class _Fetcher:
-    """Fetches a batch of rows, a cache line of four at a time, if they are `cold`."""
+    """Fetches a batch of rows, a cache line of four at a time, if that is `wanted`."""
 
-    def __init__(self, rows: Buffer, picks: Buffer, height: int, cold: Value) -> None:
+    def __init__(self, rows: Buffer, picks: Buffer, height: int, wanted: Value) -> None:
         self._rows, self._picks, self._height, self._done = rows, picks, height, Variable(rows.code.index(0))
-        self._all = cold.where(_lines_in(rows) * height, 0)
+        self._all = wanted.where(_lines_in(rows) * height, 0)
 
     def some(self) -> None:
         with self._rows.code.when(self._done.value < self._all):

@@ -27,10 +27,8 @@ class Differences:
         """From transposed rows: the columns to score, and what `score` needs to know of the rows."""
         return columns, ()
 
-    def of_words(self, word: Callable[[int], Value]) -> Bundle:
-        return ()
-
     def first_total(self, row: Bundle, word: Callable[[int], Value], lanes: int) -> Value:
+        """For transposed rows, and the centroid with these words."""
         return self.zero(lanes)
 
     def add_columns(self, total: Value, centroid: Value, row: Value) -> Value:
@@ -75,9 +73,6 @@ class Products:
     def in_lanes(self, columns: Buffer, lanes: int) -> tuple[Buffer, Bundle]:
         return columns, self.of_rows(lambda word: columns[word].load(0, lanes))
 
-    def of_words(self, word: Callable[[int], Value]) -> Bundle:
-        return self.of_rows(word)
-
     def first_total(self, row: Bundle, word: Callable[[int], Value], lanes: int) -> Value:
         return self.zero(lanes)
 
@@ -85,7 +80,7 @@ class Products:
         return self._quantizer.add_products(total, [(row, self._quantizer.as_in_panels(centroid))])
 
     def of_rows(self, word: Callable[[int], Value]) -> Bundle:
-        """What `score` needs to know of one row, or of a row a lane, given the way to their words."""
+        """What `score` needs to know of one vector, or of a row a lane, given the way to their words."""
         return _doubled_once(word(UNIT).view(F32)), word(NORM).view(F32)
 
     def of_slots(self, slot: Value, lanes: int) -> Bundle:

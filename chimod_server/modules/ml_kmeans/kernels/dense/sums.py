@@ -5,10 +5,10 @@ from typing import Any
 from chimod_server.devices.cpu.jit import kernel
 from chimod_server.devices.cpu.team import Team, parallel_for
 from chimod_server.devices.cpu.vector import F64, I64, Buffer, Code, Value, Variable, vector_code
+from chimod_server.modules.ml_kmeans.kernels.dense.picks import lead_for
 from chimod_server.modules.ml_kmeans.kernels.dense.records import BATCH, WORK, Sums
 from chimod_server.numerics.row_sums import PADDING, add_values, move_row
 
-AHEAD = 2048  # bytes of rows that are on their way from memory
 DRAINED = 64  # clusters at a time: a cache line of `changed`
 
 
@@ -32,7 +32,7 @@ def move_rows(
 ) -> None:
     """Take the chosen rows to their winners, from their slots or, if they are `fresh`, from nowhere."""
     weight, news, olds = Variable(code.constant(F64, 1)), tile.firsts, tile.seconds  # those are done with
-    lead = (code.index(AHEAD) / rows.strides[0]).max(2).min(BATCH)
+    lead = lead_for(rows, 2, BATCH)
 
     # Looked up first, since each load of the second loop waits until the stores before it have an address.
     with code.loop(0, count) as i:

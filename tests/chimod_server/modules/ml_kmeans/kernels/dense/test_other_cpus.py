@@ -15,11 +15,15 @@ FITS = """
 from chimod_server.modules.ml_kmeans.kernels.dense import small
 from tests import oracle
 from tests.chimod_server.modules.ml_kmeans.cases import Case, fit, rows_of
+from tests.chimod_server.modules.ml_kmeans.test_predict import assert_every_method_ranks
 
 for small.MOST_TERMS in 0, 1e9:
     for dims, k in (3, 170), (100, 5), (100, 90), (20, 300):
         rows = rows_of("blobs", 400, dims)
         oracle.assert_same(fit(Case(rows, k)), oracle.fit(rows, rows[:k], 3))
+
+rows = rows_of("blobs", 130, 7)
+assert_every_method_ranks(rows[:85], rows[83:], (1, 5))
 """
 
 FOR_ARM = """
