@@ -169,7 +169,7 @@ def columns_of(rows: list[Row]) -> Iterator[pa.Array]:
 def _squeezed(data: bytes) -> bytes:
     """Columns that are aligned with spaces, with one space between them and none around."""
     codes = np.frombuffer(data, np.uint8)
-    data = codes[(codes != ord(" ")) | (np.append(codes[1:], np.uint8(0)) > ord(" "))].tobytes()
+    data = bytes(codes[(codes != ord(" ")) | (np.append(codes[1:], np.uint8(0)) > ord(" "))])
     return data.replace(b"\n ", b"\n").replace(b"\r ", b"\r").removeprefix(b" ")
 
 
