@@ -10,7 +10,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -20,12 +20,12 @@ import numpy as np
 
 from benchmarks.harness import header, row, target
 from benchmarks.workloads import blobs
-from chimod_server.admin import Admin
 from chimod_server.engine.modules import Modules
 from chimod_server.runtime.objects.ledger import Account
 from chimod_server.runtime.runtime import Runtime
 from chimod_server.runtime.settings import Settings
-from chimod_server.storage.directory import new_id
+from chimod_server.storage.database import Database
+from chimod_server.storage.directory import Directory, new_id
 from clio_client import KMeansClient, KMeansParams, Model, errors
 from clio_client.contract.backend import FitRequest
 from clio_client.contract.blocks import Array
@@ -193,9 +193,9 @@ def fairness(seconds: float = 15) -> None:
 
 def _iterations(server: ServerProcess, clients: Sequence[KMeansClient]) -> list[int]:
     """How many each tenant's jobs have made. Lowered quotas stop them all at once."""
-    with Admin.at(server.data_dir) as admin:
-        for name in TENANTS:
-            admin.tenants.set_quota(name, memory=1, job_seconds=1e-9)
+    lower = "UPDATE tenants SET quota = json_set(quota, '$.memory', 1, '$.job_seconds', 1e-9)"
+    with closing(Database(Directory(server.data_dir))) as database, database.write() as change:
+        change.execute(lower)  # in one transaction, or the last tenant would work on after the first
     return [sum(len(list(client.job(info.id).events())) for info in client.jobs()) for client in clients]
 
 
