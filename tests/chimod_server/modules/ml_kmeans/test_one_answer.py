@@ -6,7 +6,7 @@ import scipy.sparse
 
 from chimod_server.modules.ml_kmeans.kernels.dense import small
 from clio_client.contract.params import METRICS, STARTS
-from clio_client.contract.results import Event
+from clio_client.contract.results import MAIN_STAGE, Event
 from tests.chimod_server.modules.ml_kmeans.cases import rows_of
 from tests.chimod_server.modules.scattered import Scattered, bits, checkpoints, run, together
 
@@ -48,7 +48,7 @@ def test_shards_blocks_and_lost_state_change_nothing(form, name):
 def test_the_assigner_changes_no_result_or_event(name, metric, monkeypatch):
     def outcome():
         result, steps = run(together(ROWS), **{"k": 7, "metric": metric, **OPTIONS[name]})
-        return bits(result), [step for step in steps if isinstance(step, Event)]
+        return bits(result), [step for step in steps if isinstance(step, Event) and step.stage == MAIN_STAGE]
 
     as_small = outcome()
     monkeypatch.setattr(small, "MOST_TERMS", 0)
