@@ -90,6 +90,7 @@ def test_a_plain_fit_takes_the_card_when_it_is_large(twin, monkeypatch):
     monkeypatch.setattr(plain, "_gpu", choosing.Gpu("auto"))
     assert cm.fit_kmeans(ROWS, **OPTIONS).device == "cpu"
     monkeypatch.setattr(choosing, "WORTH_OPENING", 1e6)
+    monkeypatch.setattr(choosing, "WORTH_USING", 1e6)
     assert cm.fit_kmeans(ROWS, **OPTIONS).device == "cuda"
 
 
