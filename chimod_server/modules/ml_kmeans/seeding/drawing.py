@@ -17,10 +17,9 @@ from chimod_server.modules.ml_kmeans.kernels.search.draws import (
     WEIGHT,
     draw_by_priority,
 )
-from chimod_server.modules.ml_kmeans.lloyd.statistics import scan_assigned
 from chimod_server.modules.ml_kmeans.lloyd.typical import typical_distance
 from chimod_server.modules.ml_kmeans.metrics.metric import Metric
-from chimod_server.numerics.csr_view import UNWEIGHTED
+from chimod_server.numerics.csr_view import UNWEIGHTED, weights_of
 from chimod_server.numerics.random import draw_targets
 from chimod_server.numerics.sampling import Sample
 from chimod_server.passes.rows import Rows
@@ -32,7 +31,7 @@ FAR_SHARE = 4  # of a sample, one row in this many is drawn for its cost
 LEAST_FLOOR = 1e-25  # times the least weight that a fit accepts, this does not underflow
 DRAW_SECONDS = 2e-9  # for each row
 MEASURED_BYTES = 12  # of a row's label and distance
-PIECE_ROWS = 1 << 14  # a draw holds some 100 bytes for each row that it looks at together
+PIECE_ROWS = 1 << 13  # a draw holds some 100 bytes for each row that it looks at together
 
 
 class Drawn(NamedTuple):
@@ -180,8 +179,16 @@ def _measured(shard: Shard, metric: Metric, centroids: Array, visit: VisitMeasur
             finally:
                 budget.give(count * MEASURED_BYTES)
             return
+
+        def measure(block: Block, start: int, thread: int) -> None:
+            for at in range(0, len(block), PIECE_ROWS):  # a whole block's distances would take megabytes
+                piece, first = block[at : at + PIECE_ROWS], start + at
+                labels = assigner.labels(first, first + len(piece))
+                visit(shard.first_row + first, thread, weights_of(piece), labels, exact.own(piece, labels))
+
+        exact = metric.exact_distances(centroids, shard.whole)
         yield from assigner.assign(centroids)
-        yield from scan_assigned(shard, metric, centroids, assigner, visit)
+        yield from shard.scan(measure, DRAW_SECONDS + exact.row_seconds)
 
 
 @dataclass(frozen=True, slots=True)

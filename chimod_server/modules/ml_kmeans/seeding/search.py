@@ -37,6 +37,7 @@ MOST_ROUNDS = 64  # of swaps
 
 # What a search holds at its peak: a round has half as many clusters again, and keeps the state before it.
 ROW_BYTES, CLUSTER_BYTES = 96, 128
+SURPLUS_BYTES = 56  # for each row of a sample: a draw holds others too, until costlier ones displace them
 WINDOW_COPIES, CENTROID_COPIES, LIST_COPIES = 3, 8, 4
 CELL_COPIES, PAIR_BYTES = 4, 32
 
@@ -45,7 +46,8 @@ def search_memory(info: RowsInfo, plan: Plan) -> int:
     """Bytes, beside the coarse stage's pass and the sample's points, which spill to a file if they must."""
     effort, size = plan.fine, point_bytes(info)
     count = max(effort.rows + sum(plan.additions), plan.coarse.rows if plan.coarse else 0)
-    sample = count * ROW_BYTES + WINDOW_COPIES * min(count, window_size(info)) * size
+    row = ROW_BYTES + (SURPLUS_BYTES if effort.rows < info.rows else 0)
+    sample = count * row + WINDOW_COPIES * min(count, window_size(info)) * size
     cluster = CLUSTER_BYTES + CENTROID_COPIES * size + LIST_COPIES * 4 * min(effort.widest, effort.k)
     means = 2 * 8 * info.dims if is_sketched(info) else 0  # others take the room of the trials
     cells = min(effort.cells, count)

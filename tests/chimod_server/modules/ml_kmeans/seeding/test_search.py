@@ -277,7 +277,12 @@ def test_hard_rows_converge_to_exact_means_with_no_cluster_wasted(case):
 
 @pytest.mark.parametrize(
     ("init", "shape", "k"),
-    [("auto", (60_000, 64), 300), ("tree", (60_000, 64), 900), ("hierarchical", (20_000, 2), 1500)],
+    [
+        ("auto", (60_000, 64), 300),
+        ("auto", (1_000_000, 1), 2),
+        ("tree", (60_000, 64), 900),
+        ("hierarchical", (20_000, 2), 1500),
+    ],
 )
 def test_a_start_stays_within_the_memory_that_it_was_admitted_with(init, shape, k):
     rows, metric = rows_of("noise", *shape), metric_for("euclidean")
