@@ -6,7 +6,7 @@ So a swap takes the same time in any number of dimensions.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numba import types
@@ -157,7 +157,7 @@ def _close(code: Code, groups: Any) -> Value:
         )
         groups.wanted.store(at, own.equals(closed.value).where(rivals, own))
         groups.nearest.store(at, own.equals(closed.value).where(offers, nearest))
-    return closed.value
+    return cast(Value, closed.value)
 
 
 @vector_code()
@@ -201,7 +201,7 @@ def _relabel(code: Code, groups: Any, labels: Buffer, afresh: Value) -> Value:
         mass = groups.masses.load(group)
         groups.costs.store(group, cost := mass.equals(0).where(zero, groups.costs.load(group) / (mass * 2)))
         objective.value += cost
-    return objective.value
+    return cast(Value, objective.value)
 
 
 @vector_code(separate=True)
@@ -242,4 +242,4 @@ def _sweep(code: Code, groups: Any) -> Value:
                     _add_to(groups.costs, group, change * cost)
                 groups.labels.store(point, rival)
                 gain.value += weight * (saved - added)
-    return gain.value
+    return cast(Value, gain.value)
