@@ -4,6 +4,8 @@ The steps of a fit cost 0.2 ms of Python, which is more than such a fit's arithm
 decision or an error is left to them.
 """
 
+import numpy as np
+
 from chimod_server.devices.cpu.team import ALONE
 from chimod_server.devices.cuda.gpu import Demand
 from chimod_server.module import FitContext
@@ -17,7 +19,9 @@ from chimod_server.modules.ml_kmeans.kernels.dense.small import (
     new_small_state,
     small_team,
 )
+from chimod_server.modules.ml_kmeans.kernels.dense.small_pass import SmallState
 from chimod_server.modules.ml_kmeans.limits import cluster_warnings, is_ordinary
+from chimod_server.modules.ml_kmeans.lloyd.statistics import farthest_rows
 from chimod_server.modules.ml_kmeans.metrics.metric import metric_for
 from chimod_server.numerics.limbs import Limbs
 from chimod_server.numerics.norms import Euclidean
@@ -53,11 +57,22 @@ def small_fit(
 
     limbs = Limbs.holding(values, 24 if rows.itemsize == 4 else 53, count)
     team = small_team(rows, k, resources)
-    state = new_small_state(Euclidean(), rows, start, limbs.magic, team)
     shift = NO_FUSION.shift if params.tol is None else 0.0
-    limits = FusedLimits(iters, shift, filled=params.on_empty not in (None, "keep"))
-    done, moved = iterate_small(state, team, new_fused_state(ALONE, state.centroids, limits))
-    ran_out = done == iters
+    filled, left, refilled = params.on_empty not in (None, "keep"), iters, set[bytes]()
+    while True:
+        state = new_small_state(Euclidean(), rows, start, limbs.magic, team)
+        fused = new_fused_state(ALONE, state.centroids, FusedLimits(left, shift, filled))
+        done, moved = iterate_small(state, team, fused)
+        left -= done
+        # To refill is to go on from another start, unless the iteration then ends where it began, which
+        # Lloyd's loop must judge. That shows as a repeat, provided that another iteration follows.
+        if params.on_empty != "farthest" or left < 2 or state.counts.all():
+            break
+        if (stopped_at := state.centroids.tobytes()) in refilled:
+            return None
+        refilled.add(stopped_at)
+        start = _refilled(state)
+    ran_out = not left
     if moved and not ran_out:  # the kernel stopped at something that Lloyd's loop must decide
         return None
     by_tol = params.tol is not None and not ran_out
@@ -67,10 +82,19 @@ def small_fit(
         centers=state.centroids,
         counts=state.counts_before if ran_out else state.counts,
         objective=_EUCLIDEAN.objective(found.objective),
-        iterations=done + 1 if by_tol else iters,
+        iterations=iters - left + 1 if by_tol else iters,
         stop_reason="tol" if by_tol else "iters",
         seed=context.seed,
         labels=found.labels if context.labels else None,
         distances=_EUCLIDEAN.reported(found.distances) if context.labels else None,
         warnings=cluster_warnings(found),
     )
+
+
+def _refilled(state: SmallState) -> Array:
+    """The centroids, with those of empty clusters moved onto the farthest rows."""
+    empty, distances = np.flatnonzero(state.counts == 0), evaluated(state).distances
+    assert distances is not None
+    farthest = farthest_rows(distances, len(empty))
+    state.centroids[empty[: len(farthest)]] = state.rows[farthest]
+    return state.centroids

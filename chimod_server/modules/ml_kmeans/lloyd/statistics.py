@@ -62,6 +62,13 @@ def model_arrays(rows: Rows, metric: Metric, centroids: Array) -> Steps[dict[str
     return {"masses": masses_of(rows.info, (yield from rows.run(Assign(metric, centroids, None))))}
 
 
+def farthest_rows(distances: Array, count: int) -> Array:
+    """The first row at each of the `count` greatest distances that are not zero, the farthest first."""
+    far = np.flatnonzero((distances >= np.unique(distances)[-count:][0]) & (distances > 0))
+    rows: Array = far[np.unique(distances[far], return_index=True)[1][::-1]]
+    return rows
+
+
 def ranked(values: Array) -> Array:
     """The clusters whose value is not zero, the greatest first."""
     return np.argsort(-values, kind="stable")[: np.count_nonzero(values)]
@@ -108,7 +115,7 @@ class Outliers:
         def visit(first: int, thread: int, weights: Array, labels: Array, distances: Array) -> None:
             if len(weights):
                 distances *= weights > 0
-            rows = np.flatnonzero((distances >= np.unique(distances)[-self.count :][0]) & (distances > 0))
+            rows = farthest_rows(distances, self.count)
             found[thread] = self.merge(found[thread], (distances[rows], first + rows))
 
         yield from _scan(shard, self.metric, self.centroids, visit)

@@ -44,6 +44,22 @@ def test_same_result_as_in_steps(options):
     assert set(reasons) == ({"iters", "tol"} if options else {"iters"})
 
 
+@pytest.mark.parametrize("tol", [None, 0.0])
+def test_empty_clusters_are_refilled_at_once(tol):
+    rng, at_once = np.random.default_rng(0), 0
+    for number in range(300):
+        rows = rng.integers(4 + number % 9, size=(rng.integers(12, 60), rng.integers(1, 4))).astype("f4")
+        # Equal centroids leave a cluster empty at once, and bunched ones often do later.
+        start = rows[[0, *range(rng.integers(1, 9))]] * (1 if number % 2 else 0.3)
+        params = KMeansParams(
+            len(start), int(rng.choice([1, 2, 3, 9])), init_centroids=start, tol=tol, on_empty="farthest"
+        )
+        if quick := MODULE().fit_at_once(rows, params, CONTEXT, Resources()):
+            assert plain_values(quick) == plain_values(finish(MODULE().fit(shard_of(rows), params, CONTEXT)))
+            at_once += 1
+    assert at_once > 120
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_team_gives_the_oracles_bits(kind):
     rows = rows_of(kind, 1501, 30)
