@@ -53,8 +53,10 @@ def answered_in_kind[R: (KMeansResult, Prediction)](answer: R, data: Any) -> R:
 
 
 def _like(data: Any, values: Array | CardAnswer) -> Any:
-    library = sys.modules["torch"] if hasattr(data, "detach") else cupy
-    library = data.__array_namespace__() if hasattr(data, "__array_namespace__") else library
-    if not isinstance(values, np.ndarray):
-        return library.from_dlpack(values.owner)
-    return library.asarray(values, device=data.device) if hasattr(data, "detach") else library.asarray(values)
+    if hasattr(data, "detach"):
+        library, placement = sys.modules["torch"], {"device": data.device}
+    else:
+        library, placement = data.__array_namespace__() if hasattr(data, "__array_namespace__") else cupy, {}
+    if isinstance(values, np.ndarray):
+        return library.asarray(values, **placement)
+    return library.from_dlpack(values.owner)

@@ -72,6 +72,11 @@ def accumulate(values: Array, weights: Array, accumulator: Array) -> None:
 
 def cost_of(block: Block, distances: Array) -> int:
     """The exact sum of the rows' distances times their weights, in `accumulated_units`."""
+    return exact_total(distances, weights_of(block))
+
+
+def exact_total(values: Array, weights: Array) -> int:
+    """What `accumulate` adds up, in `accumulated_units`."""
     accumulator = np.zeros(ACCUMULATOR_DIGITS, np.int64)
-    accumulate(distances, weights_of(block), accumulator)
+    accumulate(values, weights, accumulator)
     return accumulated_units(accumulator)

@@ -36,9 +36,8 @@ class ArraySource(Source):
         self._dtype = dtype = dtype or compute_dtype(values.dtype)
         self._most = sys.maxsize
         if rows == 1 and not isinstance(values, Csr):
-            values = (
-                values.copy()
-            )  # a lone row counts as contiguous with any stride, and kernels divide by it
+            # NumPy calls a lone row contiguous even with a stride of 0, and kernels divide by the stride.
+            values = values.copy()
         if not isinstance(values, Csr) and not (values.dtype == dtype and is_laid_out(values)):
             values = self._rearranged(values, resources)
         self._rows = Block(values, weights, columns)

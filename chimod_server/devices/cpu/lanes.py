@@ -32,9 +32,8 @@ LANES = 16  # 32-bit items in a cache line, and so in one vector with AVX-512
 WIDE_LANES = 8  # the same for 64-bit items
 REGISTER_LANES = VECTOR_BYTES // 4  # those in one of this machine's registers
 FULL_WIDTH = REGISTER_LANES == LANES
-PERMUTED_ITEMS = (
-    256 if FULL_WIDTH else 64
-)  # up to this length, permuting a whole table beats fetching an item for each lane
+# Up to this length, permuting a whole table beats fetching an item for each lane.
+PERMUTED_ITEMS = 256 if FULL_WIDTH else 64
 
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little").astype(np.int8)
 
@@ -67,9 +66,14 @@ def fold_each(bundles: list[Bundle], combine: Callable[[Bundle, Bundle], Bundle]
     return tuple(joined(list(each)).shuffled(range(count)) for each in zip(*bundles, strict=True))
 
 
+def folds_of(vectors: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Lane i combines the lanes of vector i."""
+    return fold_each([(vector,) for vector in vectors], lambda a, b: (combine(a[0], b[0]),))[0]
+
+
 def totals_of(vectors: list[Value]) -> Value:
     """Lane i is the sum of the lanes of vector i."""
-    return fold_each([(vector,) for vector in vectors], lambda a, b: (a[0] + b[0],))[0]
+    return folds_of(vectors, add)
 
 
 def registers_of(vector: Value) -> list[Value]:

@@ -48,14 +48,14 @@ class Answers:
 
     def __init__(self, card: Card, on_card: bool, *shape: int) -> None:
         self._stream = card.compute
-        # Typed as arrays, because the modules hand either kind on to the caller in the same way.
-        self.arrays: list[Any] = [
-            CardAnswer(card, dtype, *shape) if on_card else np.empty(shape, dtype)
-            for dtype in (np.int32, np.float64)
-        ]
+
+        def empty(dtype: DTypeLike) -> Any:  # modules hand either kind on to the caller in the same way
+            return CardAnswer(card, dtype, *shape) if on_card else np.empty(shape, dtype)
+
+        self.labels, self.distances = empty(np.int32), empty(np.float64)
 
     def put(self, rows: slice, labels: DeviceArray, distances: DeviceArray) -> None:
-        for whole, part in zip(self.arrays, (labels, distances), strict=True):
+        for whole, part in ((self.labels, labels), (self.distances, distances)):
             if isinstance(whole, CardAnswer):
                 self._stream.copy(whole.values[rows], part[: rows.stop - rows.start])
             else:

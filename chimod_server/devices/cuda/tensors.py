@@ -48,10 +48,14 @@ _opened = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.
 )
 
 
-def address_of(array: Any, stream: Stream) -> int:
-    """Of another library's array. The stream then waits for that library's work on it."""
+def _exported(array: Any, stream: Stream) -> tuple[object, _DLTensor]:
+    """A capsule, and the description that it keeps alive. The stream then waits for the array's writer."""
     capsule = array.__dlpack__(stream=stream.handle)
-    given = _opened(capsule, b"dltensor").contents
+    return capsule, _opened(capsule, b"dltensor").contents
+
+
+def address_of(array: Any, stream: Stream) -> int:
+    _capsule, given = _exported(array, stream)
     return int(given.data + given.byte_offset)
 
 
@@ -67,8 +71,7 @@ class Tensor(NamedTuple):
     @classmethod
     def from_dlpack(cls, array: Any, stream: Stream) -> Tensor | None:
         """The stream then waits for the producer's work. None unless it is rows that the kernels can read."""
-        capsule = array.__dlpack__(stream=stream.handle)
-        given = _opened(capsule, b"dltensor").contents
+        capsule, given = _exported(array, stream)
         shape, name = tuple(given.shape[: given.ndim]), TYPES.get((given.code, given.bits))
         if name is None or len(shape) != 2 or not all(shape):
             return None

@@ -7,10 +7,9 @@ decision or an error is left to them.
 import numpy as np
 
 from chimod_server.devices.cpu.team import ALONE
-from chimod_server.devices.cuda.gpu import Demand
 from chimod_server.module import FitContext
 from chimod_server.modules.ml_kmeans.kernels.assigner import NO_FUSION, FusedLimits
-from chimod_server.modules.ml_kmeans.kernels.cuda import FIT_PASSES, ROW_OVERHEAD
+from chimod_server.modules.ml_kmeans.kernels.cuda import fits_on_card
 from chimod_server.modules.ml_kmeans.kernels.dense.fused import new_fused_state
 from chimod_server.modules.ml_kmeans.kernels.dense.small import (
     evaluated,
@@ -48,8 +47,7 @@ def small_fit(
         return None
     if params.tol or params.accuracy or not is_small_shape(count, dims, rows.itemsize, k):
         return None
-    demand = Demand(count * k * (dims + ROW_OVERHEAD), passes=FIT_PASSES)
-    if resources.device is not None and resources.device.card_for(demand) is not None:
+    if fits_on_card(resources, rows, k):
         return None
     values = magnitudes_of(rows)
     if not is_ordinary(values, start):

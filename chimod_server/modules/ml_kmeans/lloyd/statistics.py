@@ -19,7 +19,7 @@ from chimod_server.modules.ml_kmeans.metrics.metric import Metric
 from chimod_server.numerics.csr_view import weights_of
 from chimod_server.numerics.limbs import limbs_for
 from chimod_server.numerics.quotients import quotients
-from chimod_server.numerics.superaccumulator import ACCUMULATOR_DIGITS, accumulate, accumulated_units
+from chimod_server.numerics.superaccumulator import exact_total
 from chimod_server.passes.rows import Rows
 from chimod_server.passes.shard import Shard
 from chimod_server.passes.source import RowsInfo
@@ -139,9 +139,7 @@ class Cost:
         units: list[int] = []
 
         def visit(first: int, thread: int, weights: Array, labels: Array, distances: Array) -> None:
-            accumulator = np.zeros(ACCUMULATOR_DIGITS, np.int64)
-            accumulate(distances, weights, accumulator)
-            units.append(accumulated_units(accumulator))
+            units.append(exact_total(distances, weights))
 
         yield from _scan(shard, self.metric, self.centroids, visit)
         return sum(units)

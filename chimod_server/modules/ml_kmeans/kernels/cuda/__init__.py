@@ -19,6 +19,8 @@ ROW_OVERHEAD = 16  # what a score costs beyond its columns, in multiply-adds
 MOST_ROWS = 2**31  # of a shard: the card adds all its distances into one accumulator, which holds no more
 FIT_PASSES = 10  # full passes that a fit is worth, about, once bounds have skipped what they can
 SEEDING_PASSES, SEEDING_POINTS = 64, 8  # the same for k-means++, and the points that each pass tries
+# A greater `top` would have too many candidates; ranking.cuh says why.
+MOST_TOP, MOST_TOP_OF_MANY, MANY_CENTROIDS = 32, 64, 512
 
 
 def cuda_assigner(
@@ -37,8 +39,16 @@ def cuda_ranking(
 
 
 def _ranks(centroids: Array, top: int) -> bool:
-    """A greater `top` than this would have too many candidates; ranking.cuh says why."""
-    return filter_pays(*centroids.shape) and top <= (64 if len(centroids) >= 512 else 32)
+    most = MOST_TOP_OF_MANY if len(centroids) >= MANY_CENTROIDS else MOST_TOP
+    return filter_pays(*centroids.shape) and top <= most
+
+
+def fits_on_card(resources: Resources, rows: Array, k: int) -> bool:
+    if resources.device is None:
+        return False
+    count, dims = rows.shape
+    demand = _demand(count, dims, rows.itemsize, k, FIT_PASSES, resources.threads)
+    return resources.device.card_for(demand) is not None
 
 
 def predicts_on_card(resources: Resources, rows: int, centroids: Array, top: int | None) -> bool:

@@ -139,7 +139,7 @@ class CudaAssigner:
             return (yield from self._measure(centroids, lambda *_: None))
         answers = Answers(self._rows.card, self._shard.source.on_card, self._shard.info.rows)
         measure = yield from self._measure(centroids, lambda span, *found: answers.put(span.rows, *found))
-        return measure._replace(labels=answers.arrays[0], distances=answers.arrays[1])
+        return measure._replace(labels=answers.labels, distances=answers.distances)
 
     def _visit_measured(self, centroids: Array, visit: VisitMeasured) -> Steps[None]:
         def fetch(span: Span, labels: DeviceArray, distances: DeviceArray) -> None:

@@ -30,7 +30,7 @@ def _ranked(rows: DeviceRows, launches: Launches, centroids: Array, top: int) ->
     launches.place_frame(centroids)
     launches.begin(centroids)
     yield from launches.queue_pass(lambda span, *_: answers.put(span.rows, **launches.ranking))
-    labels, distances = answers.arrays
+    labels, distances = answers.labels, answers.distances
     if launches.report.fetch()["undecided"][0]:
         return np.asarray(labels), np.asarray(distances)
     return labels, distances

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from chimod_server.devices.cpu.lanes import REGISTER_LANES, fold_each, scatter, totals_of
+from chimod_server.devices.cpu.lanes import REGISTER_LANES, folds_of, scatter, totals_of
 from chimod_server.devices.cpu.memory import reused
 from chimod_server.devices.cpu.vector import F32, I32, Buffer, Code, Value, Variable, vector_code
 from chimod_server.modules.ml_kmeans.kernels.dense.picks import lead_for
@@ -120,7 +120,7 @@ def _quantize_some(
         for i in range(len(vectors)):
             add_square(squares[i], value := centred(i, column, mask))
             peaks[i].value = peaks[i].value.max(abs(value))
-    (peak,) = fold_each([(each.value,) for each in peaks], lambda a, b: (a[0].max(b[0]),))
+    peak = folds_of([each.value for each in peaks], Value.max)
     length = (norm := totals(squares)).call("sqrt")
     scale = quantizer.scale(length.max(FLOOR), peak.max(FLOOR))
     for column, mask in code.masked_strips(dims, lanes):

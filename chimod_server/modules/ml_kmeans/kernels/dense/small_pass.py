@@ -23,6 +23,7 @@ from chimod_server.devices.cpu.vector import (
     Variable,
     vector_code,
 )
+from chimod_server.modules.ml_kmeans.kernels.dense.recheck import lowest_bit
 from chimod_server.numerics.distances import exact_distance
 from chimod_server.numerics.row_sums import move_row
 from clio_client.contract.blocks import Array
@@ -150,5 +151,5 @@ def _set_bits(code: Code, mask: Value) -> Iterator[Value]:
     """A loop over the lanes of a mask that are set."""
     left = Variable(mask.mask_bits())
     with code.loop(0, left.value.call("ctpop")):
-        yield (~left.value & left.value - 1).call("ctpop")
+        yield lowest_bit.emit(code, left.value)
         left.value &= left.value - 1

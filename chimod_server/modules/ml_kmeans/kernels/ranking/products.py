@@ -5,14 +5,13 @@ contract's distance less |x|^2, it is off by at most (dims + 4) (|x| + |c|)^2 ti
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
 
 from chimod_server.devices.cpu.jit import kernel, part
-from chimod_server.devices.cpu.lanes import fold_each
+from chimod_server.devices.cpu.lanes import folds_of, totals_of
 from chimod_server.devices.cpu.memory import aligned
 from chimod_server.devices.cpu.references import by_reference, thread_part
 from chimod_server.devices.cpu.team import Team, parallel_for
@@ -158,7 +157,7 @@ class _Tile:
         least = [each for first in range(0, height, together) for each in self._score(first, together)]
         # Two scores can each be off. The square overflows before a score can, and then all are candidates.
         share = (rows.shape[1] + 8).to(F64) * (0.55 * ROUNDING[rows.item_bytes])
-        cutoffs = _folded(least, Value.min) + ((reach * 2) * (reach * 2) * share.to(rows.kind) + UNDERFLOW)
+        cutoffs = folds_of(least, Value.min) + ((reach * 2) * (reach * 2) * share.to(rows.kind) + UNDERFLOW)
         self._table[HEIGHT].store(0, cutoffs)
         tallies = self._tallies()
         live = code.counting(height) < rows.shape[0].to(I32)
@@ -176,7 +175,7 @@ class _Tile:
             for i, (row, square) in enumerate(zip(given, squares, strict=True)):
                 self._centred[i].store(column, gap := row.load(column, lanes, mask) - origin)
                 square.value = gap.call("fmuladd", gap, square.value)
-        return _folded([square.value for square in squares], Value.__add__).call("sqrt")
+        return totals_of([square.value for square in squares]).call("sqrt")
 
     def _score(self, first: int, count: int) -> list[Value]:
         """Write the scores of some rows. Returns the least in each lane, for each of them."""
@@ -216,12 +215,7 @@ class _Tile:
             hits = code.counting(lanes) + HIT + slot.to(I32)
             for row, (cutoff, tally) in enumerate(zip(cutoffs, tallies, strict=True)):
                 tally.value += (~(cutoff < table[row].load(slot, lanes))).where(hits, 0)
-        return _folded([tally.value for tally in tallies], Value.__add__)
-
-
-def _folded(vectors: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
-    """A lane for each vector."""
-    return fold_each([(each,) for each in vectors], lambda a, b: (combine(a[0], b[0]),))[0]
+        return totals_of([tally.value for tally in tallies])
 
 
 PRODUCTS = Method(_label_block, _panels_of, _forms)

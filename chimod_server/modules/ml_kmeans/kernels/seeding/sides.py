@@ -2,7 +2,7 @@
 
 from numba import types
 
-from chimod_server.devices.cpu.lanes import WIDE_LANES, fold_each
+from chimod_server.devices.cpu.lanes import WIDE_LANES, totals_of
 from chimod_server.devices.cpu.vector import F64, Buffer, Code, Value, Variable, vector_code
 
 STRIP_BYTES = 64  # whatever the machine, so that every machine adds the same terms in the same order
@@ -31,7 +31,7 @@ def emit_squares(code: Code, row: Buffer, left: Buffer, right: Buffer) -> tuple[
             total.value = (a + b) + (c + d)
     for column, mask in code.masked_strips(dims - whole, lanes):
         add(totals, whole + column, mask)
-    (both,) = fold_each([(total.value,) for total in totals], lambda a, b: (a[0] + b[0],))
+    both = totals_of([total.value for total in totals])
     return both.to(F64).lane(0), both.to(F64).lane(1)
 
 
